@@ -1,0 +1,1 @@
+"""The C51 agent: networks, collector, learner and the LightningModule."""
