@@ -1,0 +1,51 @@
+"""Choose the back end for a device, once."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+
+import torch
+
+from fox_kernels.interface import Backend, BackendUnavailableError
+
+
+def backend_for(device: torch.device | str) -> Backend:
+    """The back end of a device. Raises BackendUnavailableError, saying what to do, if none."""
+    found = _load(_indexed(torch.device(device)))
+    if isinstance(found, str):
+        raise BackendUnavailableError(found)
+    return found
+
+
+def find_backend(device: torch.device) -> Backend | None:
+    found = _load(_indexed(device))
+    return None if isinstance(found, str) else found
+
+
+def replay_device(device: torch.device | str) -> torch.device:
+    """Where replay can live for a network on `device`: there, or else on the host, with a warning."""
+    try:
+        return backend_for(device).device
+    except BackendUnavailableError as reason:
+        warnings.warn(f"Replay stays on the host. {reason}", stacklevel=2)
+        return torch.device("cpu")
+
+
+def _indexed(device: torch.device) -> torch.device:
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return device
+
+
+@functools.cache
+def _load(device: torch.device) -> Backend | str:
+    """The back end, or the reason why there is none. Imports wait until here: both are slow."""
+    if device.type not in ("cpu", "cuda"):
+        return f"There are replay kernels for 'cpu' and 'cuda' devices, and none for '{device}'."
+    try:
+        backend: Backend = importlib.import_module(f"fox_kernels.{device.type}").load(device)
+    except BackendUnavailableError as reason:
+        return str(reason)
+    return backend

@@ -1,0 +1,185 @@
+"""What a back end provides. These docstrings are the specification that the contract tests hold.
+
+Callers check arguments, so a back end gets contiguous tensors of the stated dtype on its own
+device, without gradients and, unless stated, not empty. No call reads device memory back to the
+host, and the launches of `update`, `sample` and `step` depend only on the arguments' shapes.
+Upper-case names are entries of `state.counters` and `state.gauges`. Arithmetic is in float64
+unless stated; masses and weights need only be right to 1e-5, relatively.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from fox_kernels.state import SamplerSettings, SamplerState
+
+
+class BackendUnavailableError(RuntimeError):
+    """The device has no working back end. The message is one line that says what to install."""
+
+
+class Column(NamedTuple):
+    """One field of a packed row: its first byte, and the shape and dtype of one item."""
+
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Sampler(Protocol):
+    """Kernels bound to one state, whose tensors only ever change in place.
+
+    It owns trees derived from that state, of at most 3 bytes per slot with any scratch. A parent
+    is always recomputed from its children. Terms:
+
+    - The priority of an error e is `float32(clamp(min(|e| + min_priority, max_priority)))`, and
+      its mass `float32(clamp(priority ** alpha))`. Both clamps are to [SMALLEST, LARGEST].
+    - The default priority is the highest stored when the call begins, or
+      `clamp(min(max(1, min_priority), max_priority))` if there is none.
+    - With `by_rank`, the mass that `add` or `release` gives its j-th item (from 0) is instead
+      `clamp((FRESH + j + 1) ** -alpha)`, and `update` leaves masses alone.
+    - An id is current if `max(0, HEAD - capacity) <= id < HEAD`. Its slot is `id % capacity`.
+    - The live mass of a slot is 0 while it is cooling, and its mass otherwise.
+    """
+
+    def add(self, count: int, errors: Tensor | None = None, held: bool = False) -> None:
+        """Start `count <= capacity` items in the slots from HEAD on, and advance HEAD.
+
+        Each slot stops cooling and its place becomes UNRANKED. If `held`, its priority and mass
+        are 0. Otherwise its priority is that of its entry in `errors` (float32), or the default
+        if there are none or the entry is not finite (which adds to NON_FINITE), and FRESH then
+        grows by `count`. DRAWABLE and COOLING stay true.
+        """
+
+    def release(self, ids: Tensor) -> None:
+        """Give held items the default priority. `ids` (int64) are distinct, current and held.
+
+        DRAWABLE and FRESH grow by their number.
+        """
+
+    def update(self, ids: Tensor, errors: Tensor) -> int:
+        """Set priorities from `errors` (float32), for `ids` (int64) of any value.
+
+        An entry adds to STALE if its id is not current or its slot's priority is 0, else to
+        NON_FINITE if its error is, else to UPDATES. Only the last kind takes effect, and of those
+        with the same id, the last. A cooling slot stays cooling.
+
+        Returns how many were non-finite if that is known without waiting, and 0 otherwise.
+        """
+
+    def sample(self, size: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Draw `size` rows, up to `top <= size` of them from the ranking. Needs DRAWABLE > 0.
+
+        Returns new tensors: current ids (int64), weights (float32), and which rows came from the
+        ranking (bool). With N = DRAWABLE and T the total mass:
+
+        1. Window, if `cooldown > 0`. It is due if `WINDOW_BATCHES >= cooldown`, or if
+           `window_share > 0` and `COOLING >= window_share * N`. It is short if
+           `N - COOLING < size`. FALLBACKS grows by 1 if it is short and not due, or if
+           `N < size`. If it is due or short, and WINDOW_BATCHES > 0, it closes: LAST_BATCHES,
+           LAST_REACH, LAST_PRESSURE and LAST_RAREST take the values of WINDOW_BATCHES, REACH,
+           PRESSURE and RAREST; those four, CURSOR and COOLING become 0; WINDOW grows by 1.
+        2. The batch is plain if `N < size`, or if `cooldown == 0` and `top == 0`. A plain batch is
+           round 0 of step 4 with repeats kept and nothing cooled. Each row's chance is its mass.
+           Go to step 6.
+        3. Top rows. Scan `ranking[CURSOR:RANKED]` for the first `top` positions i whose slot has
+           `place == i` and is not cooling. They are the first rows, in that order, and start
+           cooling. CURSOR and REACH become one past the last of them, or RANKED if too few were
+           found. If `top == 0`, neither changes.
+        4. Draws, in rounds r = 0, 1, ... until the batch is full. With m rows missing and L the
+           total live mass, PRESSURE grows by `m * T / L`, and draw j < m takes the slot whose
+           interval `[before, before + live mass)` holds `(j + uniform(r, j)) / m * L`. Rounding
+           must never yield a slot without live mass: take the nearest that has some. If
+           `cooldown == 0`, every draw is kept and none cools. Otherwise a draw that equals the one
+           before it is dropped (slots never fall within a round), and the rest are appended in
+           order and start cooling. Each round keeps at least one; two or three rounds are usual.
+        5. Chances. A top row's is 1. For another, with `x = P * mass / T`:
+           - `cooldown == 0`: x, with P = PRESSURE.
+           - `cooldown == 1`: `min(1, x)`, with P = PRESSURE.
+           - Otherwise 1 if `place < R`, since the scan would have reached it anyway, and else
+             `1 - (1 - min(1, x / W)) ** W`. This is `1 - exp(-x)` for draws that are stratified
+             within each of W batches. W, P and R are LAST_BATCHES, LAST_PRESSURE and LAST_REACH.
+             If LAST_BATCHES is 0 they are forecast: `W = min(cooldown, N // size)`, and at most
+             `ceil(window_share * N / size)` if that is on; `R = top * W`;
+             `P = -N * log(1 - min(W * size / N, 0.999))`. Chances are at least SMALLEST, and a P
+             of 0 (a window of top rows only) counts as 1.
+        6. Weights are `max(SMALLEST, min(1, reference / chance) ** beta)`, with beta from
+           `settings.beta_at(STEPS)`. Unless the batch is plain, RAREST first becomes the smallest
+           chance of this window's batches. The reference is:
+           - with `normalize_by_buffer`, the chance of an unranked slot with the smallest mass
+             above 0 in the buffer (at most 1 unless the batch is plain);
+           - else, for a plain batch, its smallest chance;
+           - else LAST_RAREST if `cooldown > 1` and LAST_BATCHES > 0, and RAREST otherwise.
+        7. EFFECTIVE_SIZE is set, BATCHES grows by 1 and SAMPLES by `size`. Unless the batch is
+           plain, WINDOW_BATCHES grows by 1, and if `cooldown == 0` the window closes as in step 1.
+
+        Random numbers, in wrapping uint64 arithmetic with G = 0x9E3779B97F4A7C15:
+
+            mix(z):  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
+                     z = (z ^ z >> 27) * 0x94D049BB133111EB
+                     return z ^ z >> 31
+            key = mix(mix(SEED) + G * (BATCHES + 1))
+            uniform(r, j) = (mix(key + G * ((r << 32) + j + 1)) >> 11) * 2 ** -53
+        """
+
+    def rank(self, count: int) -> None:
+        """Rank the `count <= capacity` highest priorities; equal ones by rising slot.
+
+        RANKED becomes `min(count, DRAWABLE)`, and CURSOR and FRESH 0. `ranking` and `place` are
+        set for those slots, and every other place is UNRANKED. With `by_rank`, `count` is the
+        capacity and each ranked slot's mass becomes `clamp((place + 1) ** -alpha)`. It may take
+        O(capacity), and is never captured in a graph.
+        """
+
+    def step(self, count: int) -> None:
+        """Add `count` to STEPS."""
+
+    def rebuild(self) -> None:
+        """Recompute the trees, after the caller has written to the state. O(capacity)."""
+
+    def totals(self) -> Tensor:
+        """The trees' own total mass and total live mass, float64 (2,). For checks."""
+
+
+class Backend(Protocol):
+    """The kernels for one device."""
+
+    name: str
+    device: torch.device
+
+    def sort(self, values: Tensor) -> Tensor:
+        """An ascending copy of a float32 vector: -0.0 before 0.0, and every NaN last."""
+
+    def sort_by_key(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Both vectors, by ascending float32 key with NaN last. `values` has any dtype.
+
+        The sort is stable: ties keep their order. -0.0 ties with 0.0, and a NaN with any other.
+        """
+
+    def project(self, atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
+        """Split each `probs[b, d, m]` between the two `atoms[d]` around `targets[b, d, m]`.
+
+        All float32: atoms (D, N >= 2), strictly increasing; targets and probs (B, D, M), in any
+        order; the result (B, D, N). A target is clamped to the support and split linearly, which
+        keeps the mean. A NaN target makes its row hold a NaN, and never an index out of range.
+        """
+
+    def sampler(self, settings: SamplerSettings, state: SamplerState) -> Sampler:
+        """Bind to an empty state. After filling the state by other means, call `rebuild`."""
+
+    def reader(self, rows: Tensor, columns: Sequence[Column]) -> Callable[[Tensor], list[Tensor]]:
+        """Bind a gather to `rows`, uint8 (capacity, width), where the width is a multiple of 4.
+
+        The result maps B ids (int64, not negative) to one new contiguous (B, *shape) tensor per
+        column, read from rows `id % capacity`. A column whose size is a multiple of 4 bytes starts
+        on one; no other alignment is promised. A column may have no bytes.
+        """

@@ -1,0 +1,137 @@
+"""The sampler's state, laid out the same way for every back end and every saved buffer.
+
+Everything that changes is in these tensors, so that a captured CUDA graph stays valid. The trees
+are not here: they are derived data, which a back end lays out as it likes and can rebuild.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from enum import IntEnum
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FAN = 16
+"""Slots per cooling word, and children per tree node."""
+
+SMALLEST, LARGEST = 1e-30, 1e30
+"""Bounds of a stored priority and of a mass: no denormal, and no sum that overflows."""
+
+UNRANKED = 2**31 - 1
+MAX_CAPACITY = 2**31 - 2 * FAN
+
+
+class Counter(IntEnum):
+    """Positions in `SamplerState.counters`."""
+
+    HEAD = 0  # ids handed out; the next item gets this one, in slot HEAD % capacity
+    DRAWABLE = 1  # slots whose priority is above 0
+    SEED = 2
+    BATCHES = 3  # batches ever drawn, which is the random counter
+    STEPS = 4  # beta's clock
+    WINDOW = 5  # number of the open window, from 1
+    WINDOW_BATCHES = 6  # batches in the open window
+    COOLING = 7  # slots drawn in the open window
+    RANKED = 8  # valid entries of `ranking`
+    CURSOR = 9  # where the next top-K scan of `ranking` starts
+    REACH = 10  # CURSOR after the latest batch; unlike CURSOR it survives a new ranking
+    LAST_BATCHES = 11  # WINDOW_BATCHES of the previous window; 0 if there was none
+    LAST_REACH = 12
+    FRESH = 13  # items given a priority by add or release since the ranking was made
+    SAMPLES = 14  # rows drawn
+    UPDATES = 15
+    STALE = 16
+    NON_FINITE = 17
+    FALLBACKS = 18
+
+
+class Gauge(IntEnum):
+    """Positions in `SamplerState.gauges`."""
+
+    PRESSURE = 0  # over the open window's draws, the sum of total mass / remaining mass
+    LAST_PRESSURE = 1
+    RAREST = 2  # smallest chance of inclusion in the open window; 0 before its first batch
+    LAST_RAREST = 3
+    EFFECTIVE_SIZE = 4  # (sum w)^2 / sum w^2 of the latest batch
+
+
+@dataclass(frozen=True)
+class SamplerSettings:
+    """What stays fixed for a sampler's life. The caller has checked the values."""
+
+    capacity: int
+    alpha: float = 0.6
+    beta: float = 0.4
+    beta_max: float = 1.0
+    beta_annealing_steps: int = 500_000
+    min_priority: float = 1e-6
+    max_priority: float = LARGEST
+    cooldown: int = 50
+    window_share: float = 0.0  # 0 is off
+    by_rank: bool = False
+    normalize_by_buffer: bool = False
+
+    def beta_at(self, steps: int) -> float:
+        if steps >= self.beta_annealing_steps:
+            return self.beta_max
+        return self.beta + (self.beta_max - self.beta) * steps / self.beta_annealing_steps
+
+
+@dataclass(frozen=True)
+class SamplerState:
+    """Contiguous tensors on one device. `padded` is the capacity rounded up to a multiple of FAN.
+
+    Attributes:
+        priority: float32 (padded,). 0 marks a slot that cannot be drawn: empty, held or padding.
+        mass: float32 (padded,). What draws are proportional to; 0 exactly where priority is 0.
+        cooling: int64 (padded / FAN,). `window << 16 | bits`: slot s is cooling if the window of
+            word `s // 16` is the open one and bit `s % 16` is set. Raising WINDOW frees them all.
+        ranking: int32 (padded,). Slots by falling priority; the first RANKED are valid.
+        place: int32 (padded,). A slot's position in `ranking`, or UNRANKED if it has none or was
+            overwritten since.
+        counters: int64, indexed by `Counter`.
+        gauges: float64, indexed by `Gauge`.
+    """
+
+    priority: Tensor
+    mass: Tensor
+    cooling: Tensor
+    ranking: Tensor
+    place: Tensor
+    counters: Tensor
+    gauges: Tensor
+
+    @classmethod
+    def empty(cls, capacity: int, seed: int, device: torch.device | str = "cpu") -> SamplerState:
+        groups = -(-capacity // FAN)
+        state = cls(
+            priority=zeros(groups * FAN, torch.float32, device),
+            mass=zeros(groups * FAN, torch.float32, device),
+            cooling=zeros(groups, torch.int64, device),
+            ranking=zeros(groups * FAN, torch.int32, device),
+            place=zeros(groups * FAN, torch.int32, device).fill_(UNRANKED),
+            counters=zeros(len(Counter), torch.int64, device),
+            gauges=zeros(len(Gauge), torch.float64, device),
+        )
+        state.counters[Counter.SEED] = seed
+        state.counters[Counter.WINDOW] = 1
+        return state
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+
+def zeros(count: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """A zeroed vector that starts on a cache line.
+
+    Host memory comes from NumPy, which asks for huge pages and touches none until it is used.
+    Random access to a large buffer is otherwise dominated by misses in the page tables' cache.
+    """
+    if torch.device(device).type != "cpu":
+        return torch.zeros(count, dtype=dtype, device=device)
+    size = count * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[start : start + size]).view(dtype)
