@@ -1,0 +1,24 @@
+"""A C51 agent for Lightning that needs no value range."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fox_agent.agent.c51 import C51
+    from fox_agent.agent.settings import C51Settings
+
+__all__ = ["C51", "C51Settings"]
+__version__ = "0.1.0"
+
+# Imported on first use, so that replay and the command line's help load no Lightning.
+_HOMES = {"C51": "fox_agent.agent.c51", "C51Settings": "fox_agent.agent.settings"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

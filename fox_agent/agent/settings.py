@@ -1,0 +1,192 @@
+"""Every setting of the agent, with its default and its range. Imports no torch."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args, get_origin
+
+
+@dataclasses.dataclass(frozen=True)
+class C51Settings:
+    """The keyword arguments of `C51`.
+
+    Args:
+        seed: Seeds the networks, envs, exploration and replay. None draws one from torch.
+        steps_per_epoch: Env steps in an epoch, all envs together.
+        num_envs: Envs stepped side by side. None is 8, or as many as a given instance holds.
+        rollout_length: Steps of the vector env in one Trainer step.
+        async_envs: Run each env in its own process, which pays for slow simulators.
+        updates_per_step: Updates per step of the vector env; may be a fraction. None is one
+            update per 4 env steps.
+        learning_starts: Env steps collected before the first update.
+        total_steps: Env steps that the schedules span. None follows the Trainer's budget.
+        head: "categorical" is C51, and "scalar" is plain DQN.
+        scalar_loss: The loss of the scalar head.
+        hidden_sizes: Widths of the hidden layers.
+        layer_norm: Normalise each hidden layer.
+        dueling: Split the head into a state value and advantages.
+        normalize_observations: Standardise vector observations by their running statistics.
+        num_atoms: Atoms in each action branch's support.
+        atom_learning_rate: Step size of the SGD that refines the atoms. 0 turns it off.
+        gamma: Discount factor.
+        n_steps: Rewards summed before bootstrapping.
+        double_q: Let the online network choose the action that the target network values.
+        batch_size: Transitions in an update.
+        learning_rate: Adam's step size at the start.
+        final_learning_rate_fraction: Share of the step size left at the end of the run.
+        target_update_rate: Share of the way that the target network moves at each update.
+        epsilon_start: Chance of a random action at the start.
+        epsilon_end: Chance of a random action once exploration has decayed.
+        exploration_fraction: Share of the run over which epsilon falls.
+        cvar: Act on the mean of this worst share of returns. None acts on the mean of all.
+        buffer_size: Rows that replay holds.
+        use_per: Prioritize replay. False samples uniformly, with no diversity or top-K.
+        per_alpha: Exponent of the priorities. 0 is uniform.
+        per_beta_start: Exponent of the importance weights at the start.
+        per_beta_max: Exponent of the importance weights at the end.
+        per_beta_annealing_steps: Updates over which beta rises. None spans the run.
+        per_topk_fraction: Share of each batch given to the highest priorities.
+        per_cooldown: Batches within which no transition is drawn twice. 0 turns it off.
+        atom_warm_start: Attach `AtomWarmStart`, unless the Trainer already has one.
+        popart: Attach `RobustPopArt`, unless the Trainer already has one.
+        curriculum: Attach `Curriculum`, unless the Trainer already has one.
+        curriculum_warmup_epochs: Epochs for which the default curriculum stays easy.
+        eval_episodes: Greedy episodes in each validation. 0 turns validation off.
+        eval_max_steps: Steps after which an evaluation episode is cut.
+        cuda_graph: Replay the update as a CUDA graph when replay lives on the GPU.
+        save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
+    """
+
+    seed: int | None = None
+    steps_per_epoch: int = 2_000
+    num_envs: int | None = None
+    rollout_length: int = 5
+    async_envs: bool = False
+    updates_per_step: float | None = None
+    learning_starts: int = 1_000
+    total_steps: int | None = None
+    head: Literal["categorical", "scalar"] = "categorical"
+    scalar_loss: Literal["huber", "squared"] = "huber"
+    hidden_sizes: tuple[int, ...] = (128, 128)
+    layer_norm: bool = True
+    dueling: bool = True
+    normalize_observations: bool = True
+    num_atoms: int = 51
+    atom_learning_rate: float = 0.01
+    gamma: float = 0.99
+    n_steps: int = 3
+    double_q: bool = True
+    batch_size: int = 128
+    learning_rate: float = 1e-3
+    final_learning_rate_fraction: float = 0.05
+    target_update_rate: float = 0.02
+    epsilon_start: float = 1.0
+    epsilon_end: float = 0.02
+    exploration_fraction: float = 0.2
+    cvar: float | None = None
+    buffer_size: int = 100_000
+    use_per: bool = True
+    per_alpha: float = 0.6
+    per_beta_start: float = 0.4
+    per_beta_max: float = 1.0
+    per_beta_annealing_steps: int | None = None
+    per_topk_fraction: float = 0.2
+    per_cooldown: int = 50
+    atom_warm_start: bool = True
+    popart: bool = True
+    curriculum: bool = True
+    curriculum_warmup_epochs: int = 2
+    eval_episodes: int = 10
+    eval_max_steps: int = 10_000
+    cuda_graph: bool = True
+    save_replay: bool = True
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = _checked(field.name, field.type, getattr(self, field.name))
+            object.__setattr__(self, field.name, value)
+        if self.per_beta_start > self.per_beta_max:
+            raise ValueError(
+                f"per_beta_start ({self.per_beta_start}) must not exceed per_beta_max "
+                f"({self.per_beta_max}): beta only rises."
+            )
+        if self.batch_size > self.buffer_size:
+            raise ValueError(
+                f"batch_size ({self.batch_size}) must not exceed buffer_size ({self.buffer_size})."
+            )
+        if self.cvar is not None and self.head == "scalar":
+            raise ValueError('cvar needs a return distribution: use head="categorical".')
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "C51Settings":
+        """Build the settings, and name the nearest known one if a keyword is misspelt."""
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords:
+            if name not in known:
+                raise TypeError(f"C51 has no setting {name!r}. {_advice(name, known)}")
+        return cls(**keywords)
+
+
+def _advice(name: str, known: list[str]) -> str:
+    if name.replace("_", "").lower() in ("vmin", "vmax"):
+        return "It needs no value range: the atoms are placed from the returns it sees."
+    near = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
+
+
+# A number's range, as (lowest, whether the lowest is allowed, highest).
+_RANGES: dict[str, tuple[float, bool, float]] = {
+    name: limits
+    for limits, names in {
+        (0, True, math.inf): "seed learning_starts atom_learning_rate per_alpha per_cooldown "
+        "per_beta_annealing_steps curriculum_warmup_epochs eval_episodes",
+        (1, True, math.inf): "steps_per_epoch num_envs rollout_length total_steps hidden_sizes "
+        "n_steps batch_size buffer_size eval_max_steps",
+        (2, True, math.inf): "num_atoms",
+        (0, False, math.inf): "updates_per_step learning_rate",
+        (0, True, 1): "gamma final_learning_rate_fraction epsilon_start epsilon_end "
+        "exploration_fraction per_beta_start per_beta_max per_topk_fraction",
+        (0, False, 1): "target_update_rate cvar",
+    }.items()
+    for name in names.split()
+}
+
+
+def _checked(name: str, annotation: Any, value: Any) -> Any:
+    """Return `value` as a plain Python value, which a weights-only checkpoint can hold."""
+    options = get_args(annotation)
+    if get_origin(annotation) is Literal:
+        if value not in options:
+            raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
+        return str(value)
+    if get_origin(annotation) is tuple:
+        if isinstance(value, str) or not isinstance(value, Iterable):
+            raise ValueError(f"{name} must be a list of widths such as [128, 128], not {value!r}.")
+        return tuple(_number(name, int, item) for item in value)
+    if annotation is bool:
+        if value not in (True, False):
+            raise ValueError(f"{name} must be True or False, not {value!r}.")
+        return bool(value)
+    if value is None and type(None) in options:
+        return None
+    return _number(name, options[0] if options else annotation, value)
+
+
+def _number(name: str, kind: type, value: Any) -> Any:
+    low, low_allowed, high = _RANGES[name]
+    number: Any = value
+    if (
+        isinstance(value, numbers.Real)
+        and not isinstance(value, bool)
+        and math.isfinite(number)
+        and (kind is float or number == int(number))
+        and (low <= number if low_allowed else low < number)
+        and number <= high
+    ):
+        return kind(value)
+    noun = "a whole number" if kind is int else "a number"
+    lower = f"at least {low}" if low_allowed else f"above {low}"
+    upper = f" and at most {high}" if high < math.inf else ""
+    raise ValueError(f"{name} must be {noun} that is {lower}{upper}, not {value!r}.")
