@@ -1,0 +1,42 @@
+"""Trading envs that never flatter a result, and a reader for price files. Needs no torch.
+
+Importing this package registers FoxTrading-v0, FoxBracketTrading-v0 and FoxRegime-v0.
+"""
+
+import gymnasium as gym
+
+from fox_envs._features import Features
+from fox_envs._prices.load import demo_bars, load_bars
+from fox_envs._prices.notes import BarsError, BarsWarning
+from fox_envs._regime import RegimeEnv, RegimeVectorEnv
+from fox_envs._trading import (
+    BracketTradingEnv,
+    BracketTradingVectorEnv,
+    TradingEnv,
+    TradingVectorEnv,
+    latest_observation,
+    run_actions,
+)
+
+__all__ = [
+    "BarsError",
+    "BarsWarning",
+    "BracketTradingEnv",
+    "BracketTradingVectorEnv",
+    "Features",
+    "RegimeEnv",
+    "RegimeVectorEnv",
+    "TradingEnv",
+    "TradingVectorEnv",
+    "demo_bars",
+    "latest_observation",
+    "load_bars",
+    "run_actions",
+]
+
+for _name in ("Trading", "BracketTrading", "Regime"):
+    gym.register(
+        f"Fox{_name}-v0",
+        entry_point=f"fox_envs:{_name}Env",
+        vector_entry_point=f"fox_envs:{_name}VectorEnv",
+    )

@@ -1,0 +1,96 @@
+"""Price series laid end to end as arrays, and the choice of where an episode runs."""
+
+import bisect
+import itertools
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fox_envs._arguments import integer
+from fox_envs._features import Features
+from fox_envs._leaks import warn_of_leaks
+from fox_envs._prices.load import as_series
+from fox_envs._prices.notes import BarsError
+
+SECONDS_PER_YEAR = 365.25 * 24 * 3600
+
+
+class Market:
+    """Positions inside a series are called bars, and positions in the joined arrays, rows."""
+
+    def __init__(
+        self, bars: Any, features: Features, start: Any, episode_length: int | None
+    ) -> None:
+        series = as_series(bars, features.columns)
+        for frame in series:
+            warn_of_leaks(frame)
+        self.indexes = [frame.index for frame in series]
+        self.zones = [index.tz for index in self.indexes]
+        self.offsets = [0, *itertools.accumulate(map(len, series))]
+        self.bars = np.concatenate([_ledger_bars(frame) for frame in series])
+        self.features = np.concatenate([features._rows(frame) for frame in series])
+        self.times = np.concatenate([index.values for index in self.indexes])
+        self.length = len(self.bars)
+        if episode_length is not None:
+            self.length = integer("episode_length", episode_length, 1)
+
+        self.firsts = [self._locate(which, start) for which in range(len(series))]
+        counts = [
+            max(len(index) - first - self.length, 1)
+            for index, first in zip(self.indexes, self.firsts, strict=True)
+        ]
+        self.starts_before = [0, *itertools.accumulate(counts)]
+
+    def episode(self, rng: np.random.Generator, options: dict[str, Any]) -> tuple[int, int, int]:
+        """Draw an episode evenly from all possible ones: its first row, last row and series."""
+        low, high = 0, self.starts_before[-1]
+        if "series" in options:
+            which = integer("series", options["series"], 0)
+            if which >= len(self.indexes):
+                raise ValueError(f"series must be below {len(self.indexes)}, got {which}")
+            low, high = self.starts_before[which : which + 2]
+        draw = int(rng.integers(low, high))
+        which = bisect.bisect_right(self.starts_before, draw) - 1
+        bar = self.firsts[which] + draw - self.starts_before[which]
+        if "start" in options:
+            bar = self._locate(which, options["start"])
+        first = self.offsets[which] + bar
+        return first, min(first + self.length, self.offsets[which + 1] - 1), which
+
+    def time(self, row: int, which: int) -> pd.Timestamp:
+        time, zone = pd.Timestamp(self.times[row]), self.zones[which]
+        return time if zone is None else time.tz_localize("UTC").tz_convert(zone)
+
+    def _locate(self, which: int, start: Any) -> int:
+        """The bar that `start` names: a position, or the first bar at or after a time."""
+        index = self.indexes[which]
+        if len(index) < 2:
+            raise BarsError(f"trading needs at least 2 bars, and there is {len(index)}")
+        if isinstance(start, Integral | float):
+            bar = integer("start", start, 0)
+        else:
+            try:
+                time = pd.Timestamp(start)
+            except (TypeError, ValueError) as error:
+                raise ValueError(
+                    f"start must be a bar's position or a time, got {start!r}"
+                ) from error
+            if time.tz is None or index.tz is None:
+                time = time.tz_localize(index.tz)
+            bar = int((index < time).sum())
+        if bar > len(index) - 2:
+            raise ValueError(
+                f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
+                f"and the last is at {index[-1]}"
+            )
+        return bar
+
+
+def _ledger_bars(frame: pd.DataFrame) -> np.ndarray:
+    prices = frame[["open", "high", "low", "close"]].to_numpy()
+    seconds = np.diff(frame.index.values, prepend=frame.index.values[0]) / np.timedelta64(1, "s")
+    # The range is widened to hold the open and the close, so that no stop is missed.
+    columns = prices[:, 0], prices.max(axis=1), prices.min(axis=1), prices[:, 3]
+    return np.ascontiguousarray(np.column_stack([*columns, seconds / SECONDS_PER_YEAR]))
