@@ -1,0 +1,119 @@
+"""Chronological training, validation and test periods, for one split or a walk forward."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+
+MIN_PERIOD_BARS = 20
+
+
+@dataclass(frozen=True)
+class Period:
+    """The bars from ``first`` to ``last``, both included, whose returns count."""
+
+    first: pd.Timestamp
+    last: pd.Timestamp
+
+    def rows(self, index: pd.DatetimeIndex) -> range:
+        """The row numbers of ``index`` that fall in the period."""
+        return range(index.searchsorted(self.first), index.searchsorted(self.last, side="right"))
+
+    def to_dict(self) -> dict[str, str]:
+        return {"first": self.first.isoformat(), "last": self.last.isoformat()}
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Weights are fitted on ``train``, chosen on ``validation`` and judged on ``test``."""
+
+    train: Period
+    validation: Period
+    test: Period
+
+    def periods(self) -> dict[str, Period]:
+        return {"train": self.train, "validation": self.validation, "test": self.test}
+
+
+def shared_timeline(series: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
+    """Every time at which any series has a bar.
+
+    Several series are cut at the same dates. Cut by their own lengths, one's training period
+    could overlap the test period of another that moves with it.
+    """
+    return reduce(pd.DatetimeIndex.union, (bars.index for bars in series))
+
+
+def row_at(timeline: pd.DatetimeIndex, date: str, setting: str) -> int:
+    """The first row at or after ``date``, which is read in the bars' own time zone."""
+    try:
+        moment = pd.Timestamp(date)
+    except ValueError:
+        moment = pd.NaT
+    if moment is pd.NaT:
+        raise ValueError(f"{setting} must be a date such as 2021-06-30, not {date!r}")
+    if moment.tz is None:
+        moment = moment.tz_localize(timeline.tz)
+    elif timeline.tz is None:
+        raise ValueError(f"{setting} has a UTC offset but the bars have none: leave it out")
+    if not timeline[0] <= moment <= timeline[-1]:
+        raise ValueError(
+            f"{setting} {date} is outside the bars, which run from {timeline[0]} to {timeline[-1]}"
+        )
+    return int((timeline < moment).sum())
+
+
+def make_folds(
+    timeline: pd.DatetimeIndex,
+    *,
+    validation_fraction: float,
+    test_fraction: float,
+    folds: int = 1,
+    rolling: bool = False,
+    validation_start: str | None = None,
+    test_start: str | None = None,
+) -> list[Fold]:
+    """Cut ``timeline`` into folds whose test periods tile its end.
+
+    The first fold is placed by the fractions, or by the dates where given. Each later one keeps
+    the length of its validation period, and with ``rolling`` that of its training period too.
+    """
+    size = len(timeline)
+    if test_start is None:
+        first_test = size - round(size * test_fraction)
+    else:
+        first_test = row_at(timeline, test_start, "test_start")
+    if validation_start is None:
+        validation = round(size * validation_fraction)
+    else:
+        validation = first_test - row_at(timeline, validation_start, "validation_start")
+        if validation <= 0:
+            raise ValueError("validation_start must come before the start of the test period")
+    train = first_test - validation
+    lengths = {"training": train, "validation": validation, "test": (size - first_test) // folds}
+    for name, length in lengths.items():
+        if length < MIN_PERIOD_BARS:
+            raise ValueError(
+                f"a {name} period would have {max(length, 0)} of the {size:,} usable bars, and "
+                f"needs at least {MIN_PERIOD_BARS}: give more bars, or change "
+                + ("folds, " if folds > 1 else "")
+                + "validation_fraction or test_fraction"
+            )
+
+    def period(start: int, stop: int) -> Period:
+        return Period(timeline[start], timeline[stop - 1])
+
+    edges = np.linspace(first_test, size, folds + 1).round().astype(int)
+    return [
+        Fold(
+            train=period(start - first_test if rolling else 0, start - validation),
+            validation=period(start - validation, start),
+            test=period(start, stop),
+        )
+        for start, stop in pairwise(edges)
+    ]
