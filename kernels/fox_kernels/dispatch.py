@@ -25,7 +25,7 @@ def find_backend(device: torch.device) -> Backend | None:
 
 
 def replay_device(device: torch.device | str) -> torch.device:
-    """Where replay can live for a network on `device`: there, or else on the host, with a warning."""
+    """Where replay can live beside a network: on `device`, or else on the host, with a warning."""
     try:
         return backend_for(device).device
     except BackendUnavailableError as reason:

@@ -1,0 +1,163 @@
+"""The general-purpose prioritized replay buffer."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fox_agent.replay import files, snapshot
+from fox_agent.replay.base import BaseReplay
+from fox_agent.replay.options import Options
+from fox_agent.replay.storage import Storage, layout_of
+from fox_kernels.interface import Backend
+
+
+class Batch(NamedTuple):
+    """A sample of B items. Every tensor is new, and on the buffer's device.
+
+    Attributes:
+        data: Each field, (B, ...).
+        indices: (B,) int64 ids, for `update_priorities`.
+        weights: (B,) float32 in (0, 1]. Multiply each item's loss by its weight.
+        top: (B,) bool, true for the rows that top-K chose.
+    """
+
+    data: dict[str, Tensor]
+    indices: Tensor
+    weights: Tensor
+    top: Tensor
+
+
+class PrioritizedReplay(BaseReplay):
+    """Prioritized experience replay (Schaul et al. 2016) over any named fields.
+
+    The first `add` fixes the fields, and the oldest items are overwritten once the buffer is full.
+    All methods are safe to call from several threads.
+
+    Args:
+        capacity: The most items it holds.
+        alpha: Items are drawn in proportion to `priority ** alpha`; 0 is uniform.
+        beta: The exponent of the weights at first. `step` moves it linearly to `beta_max`.
+        beta_max: The exponent in the end; 1 removes all bias.
+        beta_annealing_steps: How many steps that takes; 0 means at once.
+        min_priority: Added to each absolute error, so that every item can be drawn.
+        cooldown: No item is drawn twice within a window of this many batches. 0 allows repeats.
+        topk_fraction: The share of each batch that holds the highest priorities not yet drawn.
+        strategy: "proportional", or "rank" for a priority of `1 / rank`.
+        device: Where items live. Without a back end for it they stay on the host, with a warning.
+        seed: Seeds the draws. None takes a random seed.
+        max_priority: A cap on priorities.
+        window_share: Also end a window once this share of the items has been drawn. Without it, a
+            buffer smaller than `cooldown` batches is swept evenly whatever its priorities.
+        refresh_interval: Batches between rankings, for top-K and the "rank" strategy.
+        normalize: Divide weights by the largest of the "batch" (of the previous window, if
+            `cooldown` is above 1) or by the largest possible in the "buffer".
+        backend: Kernels to use in place of the device's own, for tests.
+    """
+
+    _FORMAT = "PrioritizedReplay"
+
+    def __init__(
+        self,
+        capacity: int,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        beta_max: float = 1.0,
+        beta_annealing_steps: int = 500_000,
+        min_priority: float = 1e-6,
+        cooldown: int = 50,
+        topk_fraction: float = 0.2,
+        strategy: str = "proportional",
+        device: torch.device | str = "cpu",
+        seed: int | None = None,
+        *,
+        max_priority: float | None = None,
+        window_share: float | None = None,
+        refresh_interval: int = 50,
+        normalize: str = "batch",
+        backend: Backend | None = None,
+    ) -> None:
+        options = Options(
+            alpha=alpha,
+            beta=beta,
+            beta_max=beta_max,
+            beta_annealing_steps=beta_annealing_steps,
+            min_priority=min_priority,
+            max_priority=max_priority,
+            cooldown=cooldown,
+            window_share=window_share,
+            topk_fraction=topk_fraction,
+            refresh_interval=refresh_interval,
+            strategy=strategy,
+            normalize=normalize,
+        )
+        super().__init__(capacity, options, device, seed, backend)
+
+    def add(self, /, *, priorities: Any = None, **fields: Any) -> Tensor:
+        """Store copies of some items, and return their ids.
+
+        Args:
+            priorities: One error for each item, as for `update_priorities`. Without them, new
+                items get the highest priority now in the buffer.
+            **fields: Arrays or tensors that share a leading dimension, also for a single item.
+        """
+        if not fields:
+            raise ValueError("add needs at least one field, as in add(obs=..., reward=...).")
+        with self._lock:
+            storage = self._storage or Storage(self._capacity, layout_of(fields), self._device)
+            values, count = storage.conform(fields)
+            errors = None if priorities is None else self._checked_priorities(priorities, count)
+            if storage is not self._storage and count:
+                self._attach(storage)
+
+            first = self._head
+            for start in range(0, count, self._capacity):
+                part = slice(start, start + self._capacity)
+                size = min(self._capacity, count - start)
+                chunk = values if size == count else {k: v[part] for k, v in values.items()}
+                storage.write(self._head, size, chunk)
+                self._sampler.add(size, None if errors is None else errors[part])
+                self._head += size
+            self._size = min(self._size + count, self._capacity)
+        if self._on_card:
+            return torch.arange(first, first + count, device=self._device)
+        return torch.from_numpy(np.arange(first, first + count))
+
+    def sample(self, batch_size: int) -> Batch:
+        """Draw a batch. If the buffer holds fewer items than that, they repeat."""
+        with self._lock:
+            ids, weights, top = self._draw(batch_size)
+            return Batch(dict(zip(self._names, self._read(ids))), ids, weights, top)  # noqa: B905
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole buffer to a file. An existing file is replaced only once that is done."""
+        files.write(self.state_dict(), path)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], device: torch.device | str = "cpu"
+    ) -> PrioritizedReplay:
+        """Read a buffer that `save` wrote, with its options. No code in the file is run."""
+        state = files.read(path)
+        snapshot.check_header(state, cls._FORMAT)
+        replay = cls(state["capacity"], device=device, **state["options"])
+        replay.load_state_dict(state)
+        return replay
+
+    def _attach(self, storage: Storage | None) -> None:
+        super()._attach(storage)
+        if storage is not None:
+            self._names = tuple(storage.columns)
+            self._read = self._backend.reader(storage.rows, list(storage.columns.values()))
+
+    def _checked_priorities(self, priorities: Any, count: int) -> Tensor:
+        errors = self._as_errors("priorities", priorities).view(-1)
+        if len(errors) != count:
+            raise ValueError(f"There are {count} items but {len(errors)} priorities.")
+        if errors.is_cpu and not np.isfinite(errors.numpy()).all():
+            self._warn_of_non_finite()
+        return errors

@@ -1,0 +1,50 @@
+"""Refuse a buffer that cannot fit, before any of it is allocated.
+
+The operating system hands out memory lazily, so without this check a buffer that is too large
+would be killed hours into a run, as it fills.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from pathlib import Path
+
+import psutil
+import torch
+
+SAMPLER_BYTES = 20
+"""Per item, at most: 16.5 of state and up to 3 of trees."""
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def require_memory(capacity: int, row_bytes: int, device: torch.device, allocated: int = 0) -> None:
+    """Check room for `capacity` rows and their sampler, of which `allocated` bytes exist."""
+    needed, free = capacity * (row_bytes + SAMPLER_BYTES), available_bytes(device) + allocated
+    if needed > free:
+        what = f"{row_bytes:,} bytes of fields and {SAMPLER_BYTES} of priorities each"
+        raise MemoryError(
+            f"A replay buffer of {capacity:,} items needs {_readable(needed)} "
+            f"({what if row_bytes else 'before any fields'}), but {_readable(free)} is available "
+            f"on {device}. Lower the capacity to less than "
+            f"{free // (row_bytes + SAMPLER_BYTES):,}, or store smaller items."
+        )
+
+
+def available_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    for path in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):  # no such file, or it says "max"
+            free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    return max(free, 0)
+
+
+def _readable(size: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if size < 1024:
+            return f"{size:,.1f} {unit}"
+        size /= 1024
+    return f"{size:,.1f} TiB"

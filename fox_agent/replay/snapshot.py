@@ -1,0 +1,83 @@
+"""The sampler's state as plain tensors, and the checks that make it safe to load.
+
+Kernels trust this state and index memory with it, so nothing is loaded until all of it is sound.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fox_kernels.state import FAN, LARGEST, UNRANKED, Counter, SamplerState
+
+VERSION = 1
+
+
+def capture(state: SamplerState, used: int) -> dict[str, Tensor]:
+    """Host copies of the state, as far as the `used` slots that were ever written."""
+    lengths = _lengths(state, used)
+    return {
+        name: tensor[: lengths[name]].to("cpu", copy=True)
+        for name, tensor in state.tensors().items()
+    }
+
+
+def restore(state: SamplerState, saved: Mapping[str, Tensor]) -> None:
+    """Overwrite the state in place with a snapshot that has passed `check`."""
+    for name, tensor in state.tensors().items():
+        tensor[: len(saved[name])] = saved[name]
+        tensor[len(saved[name]) :] = UNRANKED if name == "place" else 0
+
+
+def check_header(saved: Any, kind: str) -> None:
+    if not isinstance(saved, Mapping) or saved.get("format") != kind:
+        raise ValueError(f"This is not the saved state of a {kind}.")
+    if saved.get("version") != VERSION:
+        raise ValueError(
+            f"The replay was saved in format {saved.get('version')}, and this fox-agent reads "
+            f"format {VERSION}. Upgrade fox-agent."
+        )
+
+
+def check(state: SamplerState, saved: Mapping[str, Tensor], used: int) -> None:
+    """Raise ValueError unless `saved` is a consistent snapshot that fits `state`."""
+    lengths = _lengths(state, used)
+    for name, tensor in state.tensors().items():
+        _require(saved[name].shape == (lengths[name],) and saved[name].dtype == tensor.dtype, name)
+    host = {name: tensor.cpu() for name, tensor in saved.items()}
+    priority, mass, counters = host["priority"], host["mass"], host["counters"].tolist()
+    drawable = priority > 0
+
+    _require(min(counters) >= 0 and 0 < counters[Counter.WINDOW] < 2**47, "counters")
+    _require(bool((host["gauges"] >= 0).all() and host["gauges"].isfinite().all()), "gauges")
+    for name in ("priority", "mass"):
+        _require(bool(((host[name] >= 0) & (host[name] <= 2 * LARGEST)).all()), name)
+    _require(torch.equal(mass > 0, drawable) and not drawable[used:].any(), "mass")
+    _require(int(drawable.sum()) == counters[Counter.DRAWABLE], "priority")
+
+    words = host["cooling"]
+    bits = torch.where(words >> 16 == counters[Counter.WINDOW], words & 0xFFFF, 0).int()
+    cooling = (bits[:, None] >> torch.arange(FAN, dtype=torch.int32) & 1).view(-1).bool()
+    _require(not (words >> 16 > counters[Counter.WINDOW]).any(), "cooling")
+    _require(int(cooling.sum()) == counters[Counter.COOLING], "cooling")
+    _require(not (cooling & ~drawable).any(), "cooling")
+    _require(counters[Counter.WINDOW_BATCHES] > 0 or not cooling.any(), "cooling")
+
+    ranking = host["ranking"][: counters[Counter.RANKED]]
+    _require(counters[Counter.RANKED] <= used, "ranking")
+    _require(bool(((ranking >= 0) & (ranking < used)).all()), "ranking")
+    _require(bool((host["place"][~drawable] == UNRANKED).all()), "place")
+
+
+def _lengths(state: SamplerState, used: int) -> dict[str, int]:
+    groups = -(-used // FAN)
+    lengths = dict.fromkeys(state.tensors(), groups * FAN)
+    return lengths | {"cooling": groups, "counters": len(Counter), "gauges": len(state.gauges)}
+
+
+def _require(condition: bool, part: str) -> None:
+    if not condition:
+        raise ValueError(f"The saved replay is damaged: its {part!r} is inconsistent.")

@@ -1,0 +1,208 @@
+"""A ring of packed rows. An item's fields lie side by side, so a draw touches few cache lines."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fox_agent.replay.memory import SAMPLER_BYTES, require_memory
+from fox_kernels.interface import Column
+from fox_kernels.state import zeros
+
+Array = NDArray[Any] | Tensor
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
+"""The shape and dtype of one item of each field."""
+
+_STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+class Storage:
+    """`capacity` rows on one device. The item with id i lives in row `i % capacity`."""
+
+    def __init__(self, capacity: int, layout: Layout, device: torch.device) -> None:
+        self.capacity, self.layout = capacity, layout
+        sizes = {name: Column(0, *spec).nbytes for name, spec in layout.items()}
+        offsets, width = {}, 0
+        for name in sorted(sizes, key=lambda name: (-min(sizes[name] & -sizes[name], 16), name)):
+            offsets[name] = width  # the best aligned first, so that no padding is needed between
+            width += sizes[name]
+        self.columns = {name: Column(offsets[name], *spec) for name, spec in layout.items()}
+        self.width = max(4, -(-width // 4) * 4)
+
+        require_memory(capacity, self.width, device, allocated=capacity * SAMPLER_BYTES)
+        self.rows = zeros(capacity * self.width, torch.uint8, device).view(capacity, self.width)
+        self._host = self._views(self.rows.numpy()) if self.rows.is_cpu else None
+        # An array that already has a field's dtype is taken as it is. NumPy has no bfloat16.
+        self._expected = {
+            name: (shape, carrier(dtype) if _carrier_dtype(dtype) == dtype else np.dtype("V1"))
+            for name, (shape, dtype) in layout.items()
+        }
+
+    def conform(self, fields: Mapping[str, Any]) -> tuple[dict[str, Array], int]:
+        """Check fields against the layout. Returns them as `write` takes them, and their length."""
+        if fields.keys() != self.layout.keys():
+            raise ValueError(
+                f"The buffer's fields are {list(self.layout)}, but "
+                f"{[name for name in self.layout if name not in fields]} are missing and "
+                f"{[name for name in fields if name not in self.layout]} are unknown."
+            )
+        values, count = {}, -1
+        for name, (shape, dtype) in self._expected.items():
+            value = fields[name]
+            if type(value) is not np.ndarray or value.dtype != dtype:
+                value = self._convert(name, value)
+            if value.shape[1:] != shape or not value.ndim or 0 <= count != len(value):
+                wanted = ", ".join(map(str, ["items" if count < 0 else count, *shape]))
+                raise ValueError(
+                    f"Field {name!r} has shape {tuple(value.shape)}, but must have ({wanted}): "
+                    "a leading dimension that all fields share, then the shape first added."
+                )
+            values[name], count = value, len(value)
+        return values, count
+
+    def write(self, first_id: int, count: int, values: Mapping[str, Array]) -> None:
+        """Start `count <= capacity` rows. Fields that are left out hold no meaningful value."""
+        start = first_id % self.capacity
+        room = self.capacity - start
+        if count > room:
+            self.write(start, room, {name: value[:room] for name, value in values.items()})
+            self.write(0, count - room, {name: value[room:] for name, value in values.items()})
+        elif self._host is not None:
+            for name, value in values.items():
+                self._host[name][start : start + count] = value
+        else:
+            self._upload(self.rows[start : start + count], values)
+
+    def scatter(self, name: str, slots: NDArray[np.int64], values: NDArray[Any]) -> None:
+        """Overwrite one field of some rows."""
+        if self._host is not None:
+            self._host[name][slots] = values
+        else:
+            device = self.rows.device
+            field = self._bytes_of(name, self.rows)
+            field[torch.from_numpy(slots).to(device)] = _as_bytes(torch.tensor(values)).to(device)
+
+    def state_dict(self, used: int) -> dict[str, Any]:
+        layout = {
+            name: [list(shape), str(dtype).removeprefix("torch.")]
+            for name, (shape, dtype) in self.layout.items()
+        }
+        return {"layout": layout, "rows": self.rows[:used].to("cpu", copy=True)}
+
+    @classmethod
+    def restore(
+        cls, state: Mapping[str, Any], used: int, capacity: int, device: torch.device, old: Any
+    ) -> Storage:
+        """Load into `old` if it has the same layout, since a captured graph knows its address."""
+        layout = {
+            name: (tuple(shape), getattr(torch, dtype))
+            for name, (shape, dtype) in state["layout"].items()
+        }
+        same = old is not None and list(old.layout.items()) == list(layout.items())
+        storage = old if same else cls(capacity, layout, device)
+        if state["rows"].shape != (used, storage.width) or state["rows"].dtype != torch.uint8:
+            raise ValueError("The saved replay is damaged: its rows do not match its fields.")
+        storage.rows[:used] = state["rows"]
+        return storage
+
+    def _convert(self, name: str, value: Any) -> Array:
+        """The value in the field's dtype: an array, unless it and the rows are both on a card."""
+        tensor, dtype = as_tensor(name, value, keep_precision=True), self.layout[name][1]
+        if tensor.dtype != dtype:
+            cast = tensor.to(dtype) if torch.can_cast(tensor.dtype, dtype) else None
+            exact = dtype.is_floating_point or dtype.is_complex or not tensor.is_cpu
+            if cast is None or not (exact or torch.equal(cast.to(tensor.dtype), tensor)):
+                raise TypeError(
+                    f"Field {name!r} was first added as {dtype}, which cannot hold these "
+                    f"{tensor.dtype} values. Add it with the wider dtype from the start."
+                )
+            tensor = cast
+        if self._host is None and not tensor.is_cpu:
+            return tensor
+        return tensor.view(_carrier_dtype(dtype)).numpy(force=True)
+
+    def _upload(self, rows: Tensor, values: Mapping[str, Array]) -> None:
+        """Host fields travel in one copy; fields that are on the device never leave it."""
+        on_host = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
+        if on_host:
+            packed = np.zeros(tuple(rows.shape), np.uint8)
+            views = self._views(packed)
+            for name, array in on_host.items():
+                views[name][:] = array
+            rows.copy_(torch.from_numpy(packed))
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                self._bytes_of(name, rows).copy_(_as_bytes(value))
+
+    def _bytes_of(self, name: str, rows: Tensor) -> Tensor:
+        column = self.columns[name]
+        return rows[:, column.offset : column.offset + column.nbytes]
+
+    def _views(self, rows: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
+        return {
+            name: rows[:, column.offset : column.offset + column.nbytes]
+            .view(carrier(column.dtype))
+            .reshape(len(rows), *column.shape)
+            for name, column in self.columns.items()
+        }
+
+
+def layout_of(fields: Mapping[str, Any]) -> Layout:
+    """The layout of a first batch. Arrays keep their dtype, and Python floats become float32."""
+    tensors = {name: as_tensor(name, value) for name, value in fields.items()}
+    for name, tensor in tensors.items():
+        if tensor.ndim == 0:
+            raise ValueError(
+                f"Field {name!r} is a scalar, but every field needs a leading dimension of items. "
+                f"For one item, pass {name}=[value]."
+            )
+    return {name: (tuple(tensor.shape[1:]), tensor.dtype) for name, tensor in tensors.items()}
+
+
+def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
+    """A dense tensor without gradients, which may share memory with `value`."""
+    if isinstance(value, Tensor):
+        return value.detach().to_dense()
+    try:
+        array = np.asarray(value)
+        native = array.dtype.newbyteorder("=")
+        if not (
+            array.flags.carray and array.dtype == native and min(array.strides, default=0) >= 0
+        ):
+            array = np.array(array, native, order="C")
+        tensor = torch.from_numpy(array)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(
+            f"{name!r} must be a rectangular array or tensor of numbers, but is a "
+            f"{type(value).__name__} that is not. Give each entry of a dict as a field of its own."
+        ) from error
+    if tensor.dtype == torch.float64 and not (keep_precision or hasattr(value, "dtype")):
+        return tensor.float()
+    return tensor
+
+
+@functools.cache
+def carrier(dtype: torch.dtype) -> np.dtype:
+    """The NumPy dtype in which a field's values travel on the host."""
+    return torch.empty(0, dtype=_carrier_dtype(dtype), device="cpu").numpy().dtype
+
+
+@functools.cache
+def _carrier_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype itself, or an integer of its size if NumPy lacks it, as it does bfloat16."""
+    try:
+        torch.empty(0, dtype=dtype, device="cpu").numpy()
+    except TypeError:
+        return _STAND_INS[dtype.itemsize]
+    return dtype
+
+
+def _as_bytes(value: Tensor) -> Tensor:
+    flat = value.reshape(-1).clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).view(len(value), -1)

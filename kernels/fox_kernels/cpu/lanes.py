@@ -1,0 +1,118 @@
+"""Branch-free operations on 16 sibling nodes at once.
+
+They are written as LLVM vectors, which compile to whatever SIMD the machine has. In each,
+`values[at : at + 16]` are the siblings, and those whose bit is set in `hidden` count as 0.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_INT16, _INT32, _INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+_DOUBLES = ir.VectorType(ir.DoubleType(), 16)
+_INTS = ir.VectorType(_INT32, 16)
+_FLAGS = ir.VectorType(ir.IntType(1), 16)
+_ZEROS = ir.Constant(_DOUBLES, [0.0] * 16)
+
+
+def _load(builder: Any, pointer: Any, at: Any, vector: Any) -> Any:
+    return builder.load(builder.bitcast(builder.gep(pointer, [at]), vector.as_pointer()), align=4)
+
+
+def _visible(builder: Any, dtype: Any, pointer: Any, at: Any, hidden: Any) -> Any:
+    if dtype == types.float32:
+        floats = _load(builder, pointer, at, ir.VectorType(ir.FloatType(), 16))
+        values = builder.fpext(floats, _DOUBLES)
+    else:
+        values = _load(builder, pointer, at, _DOUBLES)
+    return builder.select(builder.bitcast(builder.trunc(hidden, _INT16), _FLAGS), _ZEROS, values)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
+    order = list(lanes)
+    return builder.shuffle_vector(
+        first, second, ir.Constant(ir.VectorType(_INT32, len(order)), order)
+    )
+
+
+def _shift(builder: Any, values: Any, by: int) -> Any:
+    return _shuffle(builder, _ZEROS, values, range(16 - by, 32 - by))
+
+
+def _reduce(builder: Any, operation: str, bits: Any) -> Any:
+    kind = ir.FunctionType(_INT32, [_INTS])
+    name = f"llvm.vector.reduce.{operation}.v16i32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [bits])
+
+
+@intrinsic
+def total(typing: Any, values: Any, at: Any, hidden: Any) -> Any:
+    """The sum, in float64 and in a fixed order."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = _visible(builder, values.dtype, *args)
+        for half in (8, 4, 2, 1):
+            low = _shuffle(builder, sums, sums, range(half))
+            sums = builder.fadd(low, _shuffle(builder, sums, sums, range(half, 2 * half)))
+        return builder.extract_element(sums, _INT32(0))
+
+    return types.float64(values, types.int64, types.int64), generate
+
+
+@intrinsic
+def highest(typing: Any, values: Any, at: Any) -> Any:
+    """The largest of float32 values that are not negative, whose bits order as integers do."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = _reduce(builder, "umax", _load(builder, args[0], args[1], _INTS))
+        return builder.bitcast(bits, ir.FloatType())
+
+    return types.float32(values, types.int64), generate
+
+
+@intrinsic
+def lowest(typing: Any, values: Any, at: Any) -> Any:
+    """The smallest float32 above 0, or 0 if there is none: subtracting 1 wraps 0 to the top."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = builder.sub(_load(builder, args[0], args[1], _INTS), ir.Constant(_INTS, [1] * 16))
+        return builder.bitcast(
+            builder.add(_reduce(builder, "umin", bits), _INT32(1)), ir.FloatType()
+        )
+
+    return types.float32(values, types.int64), generate
+
+
+@intrinsic
+def pick(typing: Any, values: Any, at: Any, hidden: Any, point: Any) -> Any:
+    """The sibling whose interval holds `point`, and how far into it the point lies.
+
+    Only a sibling with mass is ever picked: the last one, if rounding put the point past the end.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        masses = _visible(builder, values.dtype, *args[:3])
+        ends = masses
+        for by in (1, 2, 4, 8):
+            ends = builder.fadd(ends, _shift(builder, ends, by))
+        points = builder.insert_element(_ZEROS, args[3], _INT32(0))
+        points = _shuffle(builder, points, points, [0] * 16)
+
+        def as_bits(flags: Any) -> Any:
+            return builder.zext(builder.bitcast(flags, _INT16), _INT64)
+
+        filled = as_bits(builder.fcmp_ordered(">", masses, _ZEROS))
+        beyond = builder.and_(as_bits(builder.fcmp_ordered(">", ends, points)), filled)
+        defined = ir.IntType(1)(0)
+        last = builder.sub(_INT64(63), builder.ctlz(builder.or_(filled, _INT64(1)), defined))
+        child = builder.cttz(builder.or_(beyond, builder.shl(_INT64(1), last)), defined)
+        rest = builder.fsub(args[3], builder.extract_element(_shift(builder, ends, 1), child))
+        return context.make_tuple(builder, signature.return_type, [child, rest])
+
+    result = types.Tuple([types.int64, types.float64])
+    return result(values, types.int64, types.int64, types.float64), generate

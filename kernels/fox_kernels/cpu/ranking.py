@@ -1,0 +1,71 @@
+"""Rank the highest priorities without looking at most of the buffer.
+
+The n highest leaves lie under the n highest nodes of every level of the `peak` tree, so each level
+keeps n nodes and expands only those. NumPy does the selecting and the sorting, on keys that pack
+a falling priority above a rising index.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fox_kernels.cpu.jit import kernel
+from fox_kernels.cpu.memory import i32, i64, prefetch
+from fox_kernels.cpu.tree import tree_at
+from fox_kernels.state import UNRANKED, Counter
+
+_TOP = 2**31 - 1
+_INDEX = 2**32 - 1
+
+
+def highest_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int64]:
+    """Sorted keys of the highest leaves. `levels` are the float32 bits of each, leaves first."""
+    start = max((i for i, level in enumerate(levels) if len(level) > 2 * count), default=0)
+    keys = np.arange(len(levels[start]) // 16)
+    floor = 1
+    for level in levels[start::-1]:
+        children = np.empty(16 * len(keys), np.int64)
+        keys = children[: _expand(keys, level, floor, children)]
+        if len(keys) > count:
+            keys.partition(count - 1)
+            keys = keys[:count]
+            floor = _TOP - (int(keys[-1]) >> 32)
+    keys.sort()
+    return keys
+
+
+@kernel
+def _expand(
+    parents: NDArray[np.int64], level: NDArray[np.int32], floor: int, out: NDArray[np.int64]
+) -> int:
+    """Write the keys of those children that reach `floor`, and return their number."""
+    bits, kept = i32(level.ctypes.data), np.uint64(0)
+    for i in range(len(parents)):
+        prefetch(bits, 16 * (parents[min(i + 12, len(parents) - 1)] & _INDEX))
+        first = 16 * (parents[i] & _INDEX)
+        for child in range(first, first + 16):
+            out[kept] = (_TOP - bits[child]) << 32 | child
+            kept += np.uint64(bits[child] >= floor)
+    return int(kept)
+
+
+@kernel
+def install(address: int, keys: NDArray[np.int64]) -> None:
+    """Make sorted keys the ranking."""
+    tree = tree_at(address)
+    ranking, place, counters = i32(tree.ranking), i32(tree.place), i64(tree.counters)
+    ranked = counters[Counter.RANKED.value]
+    if 16 * ranked > tree.capacity:
+        for slot in range(tree.capacity):
+            place[slot] = UNRANKED
+    else:
+        for i in range(ranked):
+            prefetch(place, ranking[min(i + 16, ranked - 1)])
+            place[ranking[i]] = UNRANKED
+    for i in range(len(keys)):
+        prefetch(place, keys[min(i + 16, len(keys) - 1)] & _INDEX)
+        ranking[i] = keys[i] & _INDEX
+        place[ranking[i]] = i
+    counters[Counter.RANKED.value] = len(keys)
+    counters[Counter.CURSOR.value] = counters[Counter.FRESH.value] = 0

@@ -1,0 +1,200 @@
+"""The 16-way trees over a sampler's slots.
+
+Inner nodes lie level after level in flat arrays. Level 0 holds the leaves' parents, and the last
+level is one group of 16, so there is no root. Four arrays share that numbering:
+
+    total   float64  sum of mass
+    live    float64  sum of mass that is not cooling
+    peak    float32  highest priority
+    least   float32  smallest mass above 0, kept only when weights are normalised by it
+
+A group of `live` siblings counts only if its stamp is the open window. Otherwise nothing under it
+is cooling, and `total` stands in. That is what lets a window close in constant time.
+
+Work goes one level at a time over many rows, so that their cache misses overlap.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba import from_dtype
+
+from fox_kernels.cpu import lanes
+from fox_kernels.cpu.jit import inlined, kernel, routine
+from fox_kernels.cpu.memory import address_as, copy, f32, f64, i64, prefetch
+from fox_kernels.state import Counter
+
+CHUNK = 128
+"""Rows handled together: enough to hide memory latency, few enough to stay in the L1 cache."""
+
+_ADDRESSES = ["priority", "mass", "cooling", "ranking", "place", "counters", "gauges"]
+_ADDRESSES += ["total", "live", "stamp", "peak", "least", "starts", "nodes", "others", "points"]
+_INTEGERS = ["capacity", "depth", "cooldown", "by_rank", "normalize_by_buffer"]
+_REALS = ["alpha", "beta", "beta_max", "beta_annealing_steps", "min_priority", "max_priority"]
+TREE = np.dtype(
+    [(name, np.int64) for name in _ADDRESSES + _INTEGERS]
+    + [(name, np.float64) for name in [*_REALS, "window_share"]],
+    align=True,
+)
+"""All that a kernel needs, behind one address.
+
+`starts` is each level's first node. `nodes`, `others` (int64) and `points` (float64) are scratch
+of CHUNK entries.
+"""
+
+tree_at = address_as(from_dtype(TREE))
+
+
+def level_starts(capacity: int) -> list[int]:
+    """Each level's first node, and then the number of nodes."""
+    starts, count = [0], -(-capacity // 16)
+    while True:
+        count = -(-count // 16)
+        starts.append(starts[-1] + 16 * count)
+        if count == 1:
+            return starts
+
+
+@inlined
+def cooling_bits(word: int, window: int) -> int:
+    return word & 0xFFFF if word >> 16 == window else 0
+
+
+@inlined
+def summit(tree: Any) -> int:
+    """The first node of the last level."""
+    return i64(tree.starts)[tree.depth - 1]
+
+
+@inlined
+def live_sums(tree: Any, first: int, window: int) -> Any:
+    """The array that holds the live mass of the group that starts at node `first`."""
+    return f64(tree.live if i64(tree.stamp)[first >> 4] == window else tree.total)
+
+
+@routine
+def total_mass(tree: Any) -> float:
+    return lanes.total(f64(tree.total), summit(tree), 0)
+
+
+@routine
+def live_mass(tree: Any) -> float:
+    window = i64(tree.counters)[Counter.WINDOW.value]
+    return lanes.total(live_sums(tree, summit(tree), window), summit(tree), 0)
+
+
+@routine
+def _to_parents(nodes: Any, count: int) -> int:
+    """Replace nodes by their parents, without neighbouring repeats. Returns how many are left."""
+    kept, previous = 0, -1
+    for i in range(count):
+        parent = nodes[i] >> 4
+        nodes[kept] = parent
+        kept += parent != previous
+        previous = parent
+    return kept
+
+
+@routine
+def repair(tree: Any, slots: Any, count: int) -> None:
+    """Recompute `total`, `peak` and `least` above the given slots, which are overwritten."""
+    total, peak, least = f64(tree.total), f32(tree.peak), f32(tree.least)
+    mass, priority, starts = f32(tree.mass), f32(tree.priority), i64(tree.starts)
+    for level in range(tree.depth):
+        count = _to_parents(slots, count)
+        here = starts[level]
+        if level == 0:
+            for i in range(count):
+                node = slots[i]
+                total[node] = lanes.total(mass, 16 * node, 0)
+                peak[node] = lanes.highest(priority, 16 * node)
+        else:
+            below = starts[level - 1]
+            for i in range(count):
+                node = slots[i]
+                total[here + node] = lanes.total(total, below + 16 * node, 0)
+                peak[here + node] = lanes.highest(peak, below + 16 * node)
+        if tree.normalize_by_buffer:
+            children = mass if level == 0 else f32(tree.least + 4 * starts[level - 1])
+            for i in range(count):
+                least[here + slots[i]] = lanes.lowest(children, 16 * slots[i])
+
+
+@routine
+def repair_live(tree: Any, slots: Any, count: int) -> None:
+    """Recompute `live` above the given slots, which are overwritten. `total` must be right."""
+    live, stamp, starts = f64(tree.live), i64(tree.stamp), i64(tree.starts)
+    mass, cooling = f32(tree.mass), i64(tree.cooling)
+    window = i64(tree.counters)[Counter.WINDOW.value]
+    for level in range(tree.depth):
+        count = _to_parents(slots, count)
+        here, below = starts[level], starts[max(level - 1, 0)]
+        for i in range(count):
+            node = slots[i]
+            group = (here + node) >> 4
+            if stamp[group] != window:
+                stamp[group] = window
+                copy(tree.live + 128 * group, tree.total + 128 * group, 128)
+            if level == 0:
+                live[node] = lanes.total(mass, 16 * node, cooling_bits(cooling[node], window))
+            else:
+                live[here + node] = lanes.total(live, below + 16 * node, 0)
+
+
+@routine
+def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
+    """Find the slot at each point of the live mass. `points` is overwritten."""
+    mass, cooling, starts = f32(tree.mass), i64(tree.cooling), i64(tree.starts)
+    counters = i64(tree.counters)
+    window, any_cooling = counters[Counter.WINDOW.value], counters[Counter.COOLING.value] > 0
+    total = f64(tree.total)
+    for i in range(count):
+        slots[i] = 0
+    for level in range(tree.depth - 1, -1, -1):
+        here, below = starts[level], starts[max(level - 1, 0)]
+        for i in range(count):
+            first = here + 16 * slots[i]
+            sums = live_sums(tree, first, window) if any_cooling else total
+            child, points[i] = lanes.pick(sums, first, 0, points[i])
+            node = slots[i] = 16 * slots[i] + child
+            if level == 0:
+                prefetch(mass, 16 * node)
+                if any_cooling:
+                    prefetch(cooling, node)
+            elif level == 1:
+                first = below + 16 * node
+                sums = live_sums(tree, first, window) if any_cooling else total
+                prefetch(sums, first)
+                prefetch(sums, first + 8)
+    for i in range(count):
+        node = slots[i]
+        hidden = cooling_bits(cooling[node], window) if any_cooling else 0
+        slots[i] = 16 * node + lanes.pick(mass, 16 * node, hidden, points[i])[0]
+
+
+@kernel
+def rebuild(address: int) -> None:
+    """Recompute every node. Stamps must have been cleared."""
+    tree = tree_at(address)
+    nodes, cooling = i64(tree.nodes), i64(tree.cooling)
+    window = i64(tree.counters)[Counter.WINDOW.value]
+    groups = (tree.capacity + 15) >> 4
+    for first in range(0, groups, CHUNK):
+        count = min(CHUNK, groups - first)
+        for i in range(count):
+            nodes[i] = 16 * (first + i)
+        repair(tree, nodes, count)
+    for first in range(0, groups, CHUNK):
+        count = np.int64(0)
+        for group in range(first, min(first + CHUNK, groups)):
+            nodes[count] = 16 * group
+            count += cooling_bits(cooling[group], window) != 0
+        repair_live(tree, nodes, count)
+
+
+@kernel
+def totals(address: int) -> tuple[float, float]:
+    tree = tree_at(address)
+    return total_mass(tree), live_mass(tree)

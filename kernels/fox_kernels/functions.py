@@ -1,0 +1,85 @@
+"""Sort and projection for any tensor: check the arguments, then run where they are."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fox_kernels import portable
+from fox_kernels.dispatch import find_backend
+from fox_kernels.interface import Backend
+
+_NUMPY_SORTS = (torch.float64, torch.int64, torch.int32)
+
+
+def sort(values: Tensor) -> Tensor:
+    """An ascending 1-D copy of all of `values`, with -0.0 before 0.0 and every NaN last."""
+    values = _prepared("values", values).view(-1)
+    backend = _sorter(values)
+    return backend.sort(values) if backend else portable.sort(values)
+
+
+def sort_by_key(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Copies of two vectors, in the order of ascending `keys`.
+
+    Ties keep their order. -0.0 ties with 0.0, and NaN keys come last.
+    """
+    keys, values = _prepared("keys", keys), _prepared("values", values)
+    if keys.ndim != 1 or keys.shape != values.shape:
+        raise ValueError(
+            "keys and values must be vectors of one length, "
+            f"but their shapes are {tuple(keys.shape)} and {tuple(values.shape)}."
+        )
+    _check_one_device(keys=keys, values=values)
+    backend = _sorter(keys)
+    return backend.sort_by_key(keys, values) if backend else portable.sort_by_key(keys, values)
+
+
+def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
+    """Project distributions onto a support that need not be even (Bellemare et al. 2017).
+
+    Each probability is split between the two atoms around its target, which keeps the mean unless
+    the target lies outside the support. No gradient flows through the result.
+
+    Args:
+        atoms: (D, N), strictly increasing in each of D branches. That is not checked, because a
+            GPU would have to wait for it.
+        targets: (B, D, M), where each probability lies.
+        probs: (B, D, M).
+
+    Returns:
+        (B, D, N), float32.
+    """
+    atoms = _prepared("atoms", atoms).float()
+    targets, probs = _prepared("targets", targets).float(), _prepared("probs", probs).float()
+    if atoms.ndim != 2 or atoms.shape[1] < 2:
+        raise ValueError(f"atoms must be (branches, 2 or more), but are {tuple(atoms.shape)}.")
+    if targets.ndim != 3 or targets.shape[1] != len(atoms) or probs.shape != targets.shape:
+        raise ValueError(
+            f"targets and probs must both be (batch, {len(atoms)}, any), "
+            f"but are {tuple(targets.shape)} and {tuple(probs.shape)}."
+        )
+    _check_one_device(atoms=atoms, targets=targets, probs=probs)
+    backend = find_backend(atoms.device) if targets.numel() else None
+    if backend is None:
+        return portable.project(atoms, targets, probs)
+    return backend.project(atoms, targets, probs)
+
+
+def _prepared(name: str, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}: use as_tensor.")
+    return tensor.detach().contiguous()
+
+
+def _check_one_device(**tensors: Tensor) -> None:
+    if len({tensor.device for tensor in tensors.values()}) > 1:
+        places = ", ".join(f"{name} on {tensor.device}" for name, tensor in tensors.items())
+        raise ValueError(f"The tensors must be on one device, but have {places}.")
+
+
+def _sorter(keys: Tensor) -> Backend | None:
+    backend = find_backend(keys.device) if keys.numel() else None
+    if backend is None or keys.dtype == torch.float32:
+        return backend
+    return backend if backend.name == "numba" and keys.dtype in _NUMPY_SORTS else None
