@@ -1,0 +1,43 @@
+"""`interface.Backend` for a CUDA card."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fox_kernels.cuda import sorting
+from fox_kernels.cuda.launch import Kernel
+from fox_kernels.cuda.reader import CudaReader
+from fox_kernels.cuda.sampler import CudaSampler
+from fox_kernels.interface import Column
+from fox_kernels.state import SamplerSettings, SamplerState
+
+_project = Kernel("project.cu", "project")
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def sort(self, values: Tensor) -> Tensor:
+        return sorting.sort(values)
+
+    def sort_by_key(self, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        return sorting.sort_by_key(keys, values)
+
+    def project(self, atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
+        size, branches, n_targets = targets.shape
+        n_atoms = atoms.shape[1]
+        result = atoms.new_empty((size, branches, n_atoms))
+        _project(size * branches, atoms, targets, probs, result, branches, n_atoms, n_targets)
+        return result
+
+    def sampler(self, settings: SamplerSettings, state: SamplerState) -> CudaSampler:
+        return CudaSampler(settings, state)
+
+    def reader(self, rows: Tensor, columns: Sequence[Column]) -> CudaReader:
+        return CudaReader(rows, columns)

@@ -1,0 +1,54 @@
+"""The only code that asks CuPy to compile or launch anything."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+import torch
+
+from fox_kernels.cuda import source
+
+_streams: dict[tuple[int, int], Any] = {}
+
+
+def prepare(device: int) -> None:
+    """Compile and load every kernel for a card, so that none does so inside a graph's capture."""
+    with torch.cuda.device(device):
+        torch.empty(1, device="cuda")  # torch makes its context only when it needs one.
+        for file in source.files():
+            for kernel in _module(file).values():
+                kernel.compile()
+
+
+def launch(file: str, name: str, device: int, blocks: int, threads: int, args: list[Any]) -> None:
+    """Queue a kernel on torch's current stream of a card. Nothing here checks ``args``."""
+    if device < 0:
+        raise ValueError(f"{name} runs on a CUDA card, but its tensors are in host memory")
+    if device == torch.cuda.current_device():
+        _module(file)[name]((blocks,), (threads,), tuple(args), stream=_current_stream(device))
+    else:
+        with torch.cuda.device(device):
+            launch(file, name, device, blocks, threads, args)
+
+
+@cache
+def _module(file: str) -> dict[str, Any]:
+    """A file's kernels. CuPy compiles them once per card, and keeps the result on disk."""
+    import cupy
+
+    module = cupy.RawModule(code=source.text(file), options=source.OPTIONS)
+    return {name: module.get_function(name) for name in source.signatures(file)}
+
+
+def _current_stream(device: int) -> Any:
+    # Asked at every launch, since a graph is captured on a stream of its own. The raw handle is
+    # what Triton's launcher uses: building the two Stream objects would cost as much as a launch.
+    key = (device, torch._C._cuda_getCurrentRawStream(device))
+    stream = _streams.get(key)
+    if stream is None:
+        import cupy
+
+        stream = cupy.cuda.Stream.from_external(torch.cuda.current_stream(device))
+        _streams[key] = stream
+    return stream
