@@ -39,6 +39,18 @@ class Fold:
     def periods(self) -> dict[str, Period]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
+    def to_dict(self) -> dict[str, dict[str, str]]:
+        return {name: period.to_dict() for name, period in self.periods().items()}
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, dict[str, str]]) -> Fold:
+        return cls(
+            **{
+                name: Period(pd.Timestamp(period["first"]), pd.Timestamp(period["last"]))
+                for name, period in saved.items()
+            }
+        )
+
 
 def shared_timeline(series: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
     """Every time at which any series has a bar.

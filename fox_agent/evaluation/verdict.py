@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from fox_agent.evaluation.bootstrap import mean_interval
+from fox_agent.evaluation.wording import BASELINES
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "not distinguishable"
-BASELINES = {"buy_and_hold": "buy-and-hold", "flat": "staying flat"}
 MIN_BARS = 60
 
 # Below this mean log return per bar, a difference is rounding error.
@@ -23,7 +23,7 @@ def judge(
     *,
     per_year: float,
     confidence: float,
-    out_of_sample: bool = True,
+    unfair: str | None = None,
 ) -> dict[str, Any]:
     """Compare log returns after costs, bar by bar.
 
@@ -39,16 +39,16 @@ def judge(
         fixed_exposure: (seeds, bars), each seed's average exposure held throughout.
         per_year: Bars per year.
         confidence: Of the verdicts together.
-        out_of_sample: False if the bars overlap those that trained or chose the agent.
+        unfair: Why the test proves nothing, such as that the agent was trained on these bars.
     """
     level = 1 - (1 - confidence) / len(BASELINES)
     rivals = {"buy_and_hold": buy_and_hold, "flat": 0.0, "fixed_exposure": fixed_exposure}
     against = {name: _compare(agent - logs, per_year, level) for name, logs in rivals.items()}
     results = {name: comparison["result"] for name, comparison in against.items()}
-    edge = out_of_sample and all(result == BETTER for result in results.values())
+    edge = not unfair and all(result == BETTER for result in results.values())
 
-    if not out_of_sample:
-        headline = "Not a fair test: these dates overlap the agent's training or validation"
+    if unfair:
+        headline = f"Not a fair test: {unfair}"
     elif agent.shape[1] < MIN_BARS:
         headline = f"No verdict: the test period has fewer than {MIN_BARS} bars"
     elif edge:

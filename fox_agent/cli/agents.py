@@ -1,0 +1,44 @@
+"""Make a job's agent, or load the one that it ended with."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fox_agent.agent.c51 import C51
+from fox_agent.cli.config import Config
+from fox_agent.cli.run_folder import Job, Run
+
+if TYPE_CHECKING:
+    from fox_agent.cli.prices import Prices
+
+
+def check_accelerator(name: str) -> None:
+    if name in ("auto", "cpu"):
+        return
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if not found.get(name, any(found.values())):
+        raise ValueError(
+            f"accelerator is {name}, but torch finds no such device: use --accelerator cpu, or "
+            "see fox-agent doctor"
+        )
+
+
+def make_agent(config: Config, job: Job, prices: Prices | None) -> C51:
+    env, keywords = config.run.env or "", config.run.env_kwargs
+    if prices is not None:
+        env, keywords = prices.market.training_env(
+            prices.folds[job.fold].train, prices.features[job.fold], config.trading.episode_length
+        )
+    settings = dataclasses.asdict(config.agent) | {"seed": job.seed}
+    return C51(env, env_kwargs=keywords, **settings)
+
+
+def load_agent(run: Run, job: Job, config: Config, **overrides: Any) -> C51:
+    """The checkpoint that validation chose, acting as ``config`` says."""
+    run.training(job)  # Refuses a job that is unfinished.
+    torch.set_num_threads(config.run.threads)
+    path = run.job_folder(job) / "best.ckpt"
+    return C51.load_from_checkpoint(path, cvar=config.agent.cvar, **overrides)

@@ -1,0 +1,233 @@
+"""Every setting of a run: defaults, then a config file, then flags."""
+
+import dataclasses
+import difflib
+import math
+import re
+import secrets
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+import yaml
+
+from fox_agent.agent.settings import C51Settings
+from fox_agent.cli.settings import (
+    ENV_STEPS,
+    PRICE_AGENT_DEFAULTS,
+    PRICE_STEPS,
+    EvaluationSettings,
+    LoadingSettings,
+    RunSettings,
+    TradingSettings,
+)
+from fox_agent.cli.values import convert, read_yaml
+
+FORMAT_VERSION = 1
+CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+SECTIONS: dict[str, type] = {
+    "run": RunSettings,
+    "trading": TradingSettings,
+    "evaluation": EvaluationSettings,
+    "loading": LoadingSettings,
+    "agent": C51Settings,
+}
+PRICE_SECTIONS = ("trading", "evaluation", "loading")
+
+# Settings that say the same thing in different ways. A later layer's choice replaces them all.
+_ALTERNATIVES = (
+    {"env", "prices", "demo"},
+    {"steps", "epochs"},
+    {"validation_fraction", "validation_start"},
+    {"test_fraction", "test_start"},
+)
+_ENV_ONLY = ("env_kwargs", "episodes", "eval_episodes", "eval_max_steps")
+_BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
+
+
+@dataclass(frozen=True)
+class Setting:
+    name: str
+    section: str
+    hint: Any
+    default: Any
+    help: str
+
+
+def _settings_of(section: str, owner: type) -> Iterable[Setting]:
+    entries = re.findall(r"^ +(\w+): (.*(?:\n +(?!\w+: )\S.*)*)", owner.__doc__ or "", re.MULTILINE)
+    helps = {name: " ".join(text.split()) for name, text in entries}
+    defaults = owner()
+    for name, hint in get_type_hints(owner).items():
+        yield Setting(name, section, hint, getattr(defaults, name), helps.get(name, ""))
+
+
+SETTINGS = {each.name: each for item in SECTIONS.items() for each in _settings_of(*item)}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Checked settings in which nothing is left to decide."""
+
+    run: RunSettings
+    trading: TradingSettings
+    evaluation: EvaluationSettings
+    loading: LoadingSettings
+    agent: C51Settings
+
+    @property
+    def trades(self) -> bool:
+        return self.run.env is None
+
+    @property
+    def seeds(self) -> range:
+        first = self.agent.seed or 0
+        return range(first, first + self.run.seeds)
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil((self.run.steps or 0) / self.agent.steps_per_epoch)
+
+    def values(self) -> dict[str, Any]:
+        """The settings that apply to this run, such that `resolve` gives it back."""
+        unused = {"out", "epochs", *_inapplicable(self.trades, self.trading.bracket)}
+        return {
+            name: getattr(getattr(self, setting.section), name)
+            for name, setting in SETTINGS.items()
+            if name not in unused
+        }
+
+    def to_yaml(self) -> str:
+        document: dict[str, Any] = {"fox_agent_format": FORMAT_VERSION}
+        for name, value in self.values().items():
+            document.setdefault(SETTINGS[name].section, {})[name] = value
+        return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def checked(values: Mapping[str, Any]) -> dict[str, Any]:
+    """``values`` under their proper names and with their declared types."""
+    result = {}
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        if name not in SETTINGS:
+            raise ValueError(f"unknown setting {key!r}. {suggestion(name, SETTINGS)}".strip())
+        result[name] = convert(name, SETTINGS[name].hint, value)
+    return result
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    near = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {near[0]}?" if near else ""
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in a TOML or YAML file, whether at its top level or under their sections."""
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no config file {path}")
+    if path.suffix.lower() not in CONFIG_SUFFIXES:
+        raise ValueError(f"{path}: a config file's name must end in .toml, .yaml or .yml")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else read_yaml(text)
+        values = checked(_flatten({} if document is None else document))
+    except (ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+    if "prices" in values:
+        beside = [path.parent / name for name in values["prices"]]
+        values["prices"] = tuple(
+            str(near) if near.exists() else name
+            for near, name in zip(beside, values["prices"], strict=True)
+        )
+    return values
+
+
+def _flatten(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        raise ValueError("expected settings and their values, such as `steps: 10000` in YAML")
+    version = document.pop("fox_agent_format", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise ValueError(
+            f"it has format {version}, and this fox-agent reads format {FORMAT_VERSION}: "
+            "upgrade fox-agent"
+        )
+    values: dict[str, Any] = {}
+    for key, value in document.items():
+        name = str(key).replace("-", "_")
+        if isinstance(value, dict) and name not in SECTIONS and name not in SETTINGS:
+            advice = suggestion(name, [*SECTIONS, *SETTINGS])
+            raise ValueError(f"unknown section or setting {key!r}. {advice}")
+        entries = (value or {}) if name in SECTIONS else {name: value}
+        if not isinstance(entries, dict):
+            raise ValueError(f"{key} is a section, and must hold settings")
+        if twice := values.keys() & entries.keys():
+            raise ValueError(f"{min(twice)} is set twice")
+        values |= entries
+    return values
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay each set of checked values over the ones before it."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        for names in _ALTERNATIVES:
+            if any(layer.get(name) for name in names):
+                values = {name: value for name, value in values.items() if name not in names}
+        values |= layer
+    return values
+
+
+def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
+    """Fill in the defaults that suit the source, and check every value."""
+    sources = [name for name in ("env", "prices", "demo") if given.get(name)]
+    if len(sources) != 1:
+        raise ValueError(
+            "name one thing to train on: an env id such as CartPole-v1, price files, or --demo"
+        )
+    trades = sources != ["env"]
+    if walk_forward and not trades:
+        raise ValueError(f"a walk forward needs prices, and {given['env']} was read as an env id")
+    for name, reason in _inapplicable(trades, given.get("bracket", False)).items():
+        if given.get(name, SETTINGS[name].default) != SETTINGS[name].default:
+            raise ValueError(f"{name} {reason}")
+    if given.get("steps") and given.get("epochs"):
+        raise ValueError("give the budget as steps or as epochs, not both")
+
+    values = {"seed": 0, **(PRICE_AGENT_DEFAULTS if trades else {}), **given}
+    if values["seed"] is None:
+        values["seed"] = secrets.randbelow(2**31)
+    values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
+    split = (0.1, 0.5, 4) if walk_forward else (0.2, 0.2, 1)
+    for name, default in zip(("validation_fraction", "test_fraction", "folds"), split, strict=True):
+        if values.get(name) is None:
+            values[name] = default
+    config = Config(
+        **{
+            section: owner(**{k: v for k, v in values.items() if SETTINGS[k].section == section})
+            for section, owner in SECTIONS.items()
+        }
+    )
+    return _with_budget(config)
+
+
+def _with_budget(config: Config) -> Config:
+    run, agent = config.run, config.agent
+    default = agent.total_steps or (PRICE_STEPS if config.trades else ENV_STEPS)
+    steps = run.epochs * agent.steps_per_epoch if run.epochs else run.steps or default
+    return dataclasses.replace(
+        config,
+        run=dataclasses.replace(run, steps=steps, epochs=None),
+        agent=dataclasses.replace(agent, steps_per_epoch=min(agent.steps_per_epoch, steps)),
+    )
+
+
+def _inapplicable(trades: bool, bracket: bool) -> dict[str, str]:
+    """The settings that such a run would ignore, each with the reason."""
+    if not trades:
+        names = [name for name, each in SETTINGS.items() if each.section in PRICE_SECTIONS]
+        return dict.fromkeys(names, "applies to price files. Give an env's options by env_kwargs")
+    unused = dict.fromkeys(_ENV_ONLY, "applies to an env id, not to prices")
+    if bracket:
+        return unused | {"positions": "does not apply to bracket orders: set sizes"}
+    return unused | dict.fromkeys(_BRACKET_ONLY, "applies to bracket orders: add --bracket")

@@ -1,0 +1,183 @@
+"""Train one agent with Lightning, keeping its best checkpoint and one to resume from."""
+
+from __future__ import annotations
+
+import logging
+import math
+import signal
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.loggers import TensorBoardLogger
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from fox_agent.agent import checkpoint as stored
+from fox_agent.agent.training import derived_seed
+from fox_agent.cli.agents import make_agent
+from fox_agent.cli.progress import Status
+from fox_agent.cli.run_folder import Job, Run
+from fox_agent.cli.stopping import Stopped
+from fox_agent.evaluation.files import replacing, write_json
+
+_CHOICE = "fox_agent_choice"
+_STATUS_SECONDS = 0.25
+
+
+def fit(
+    run: Run, job: Job, report: Callable[[Status], None], must_stop: Callable[[], bool]
+) -> None:
+    """Train ``job`` from its last checkpoint, if it has one, to the end of its budget."""
+    config, folder = run.config, run.job_folder(job)
+    if must_stop():
+        raise Stopped
+    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    torch.set_num_threads(config.run.threads)
+    agent, validate = _agent_and_validation(run, job)
+    folder.mkdir(parents=True, exist_ok=True)
+    keeper = _Keeper(run, job, validate, report, must_stop)
+    trainer = Trainer(
+        max_epochs=config.epochs,
+        accelerator=config.run.accelerator,
+        devices=1,
+        precision=config.run.precision,
+        gradient_clip_val=config.run.gradient_clip_val,
+        callbacks=[keeper],
+        plugins=[_WholeFiles()],
+        logger=TensorBoardLogger(folder, name="", version="", default_hp_metric=False),
+        limit_val_batches=0,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    last = folder / "last.ckpt"
+    if last.exists():
+        stored.agent_part(stored.read(last))  # Says what is wrong with a file, as Lightning won't.
+    trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
+    summary = {"epochs": config.epochs, "best": keeper.best, **keeper.state_dict()}
+    write_json(folder / "training.json", summary)
+
+
+def _agent_and_validation(run: Run, job: Job) -> tuple[Any, Callable[[], float | None]]:
+    config = run.config
+    if not config.trades:
+        agent, episodes = make_agent(config, job, None), config.agent.eval_episodes
+        seed = derived_seed(job.seed, "val")
+        return (
+            agent,
+            lambda: float(agent.evaluate(None, episodes, seed).mean()) if episodes else None,
+        )
+
+    from fox_agent.cli.prices import Prices
+    from fox_agent.evaluation.rollout import Stint, log_return_of
+
+    prices = Prices.load(run)
+    agent = make_agent(config, job, prices)
+    stint = Stint(prices.folds[job.fold].validation, prices.features[job.fold], agent.predict)
+    return agent, lambda: log_return_of(prices.market, stint)
+
+
+class _WholeFiles(TorchCheckpointIO):
+    """Lightning's own write passes through the temporary folder, so it is not always atomic."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        with replacing(Path(path)) as file:
+            try:
+                torch.save(checkpoint | (storage_options or {}), file)
+            except RuntimeError as error:  # How torch reports a write that failed.
+                if isinstance(error.__context__, OSError):
+                    raise error.__context__ from None
+                raise
+
+
+class _Keeper(Checkpoint):
+    """Validates, saves and reports. As a `Checkpoint`, it runs after the other callbacks."""
+
+    def __init__(
+        self,
+        run: Run,
+        job: Job,
+        validate: Callable[[], float | None],
+        report: Callable[[Status], None],
+        must_stop: Callable[[], bool],
+    ) -> None:
+        self._config, self._job, self._folder = run.config, job, run.job_folder(job)
+        self._validate, self._report, self._must_stop = validate, report, must_stop
+        self._curve: list[dict[str, Any]] = []
+        self._seconds = 0.0
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        # best.ckpt carries its own score, since after a crash it may be newer than last.ckpt.
+        best = self._folder / "best.ckpt"
+        self.best: dict[str, Any] | None = stored.read(best).get(_CHOICE) if best.exists() else None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"seconds": self._seconds, "curve": self._curve}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._seconds, self._curve = state_dict["seconds"], state_dict["curve"]
+
+    def on_train_start(self, trainer: Any, agent: Any) -> None:
+        # Lightning's handler would end the run with status 0, and perhaps before it is saved.
+        if signal.getsignal(signal.SIGTERM) != self._on_sigterm:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+        self._started = self._saved = self._reported = time.monotonic()
+        self._earlier_seconds, self._earlier_steps = self._seconds, agent.env_steps
+
+    def on_train_batch_end(
+        self, trainer: Any, agent: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if time.monotonic() - self._reported > _STATUS_SECONDS:
+            self._send_status(trainer, agent)
+        if self._must_stop() and not trainer.is_last_batch:
+            self._save_last(trainer)
+            raise Stopped
+
+    def on_train_epoch_end(self, trainer: Any, agent: Any) -> None:
+        config, epoch = self._config, trainer.current_epoch + 1
+        final = epoch >= config.epochs
+        point = {"steps": agent.env_steps, "train_return": _train_return(trainer)}
+        due = epoch % math.ceil(config.epochs / config.run.validations) == 0
+        if final or (due and agent.env_steps > config.agent.learning_starts):
+            point["validation_return"] = self._choose(trainer, agent)
+        self._curve.append(point)
+        self._send_status(trainer, agent)
+        stopping = self._must_stop() and not final
+        if final or stopping or time.monotonic() - self._saved >= config.run.checkpoint_seconds:
+            self._save_last(trainer)
+        if stopping:
+            raise Stopped
+
+    def _choose(self, trainer: Any, agent: Any) -> float | None:
+        """Keep this agent unless an earlier one did better on validation."""
+        score = self._validate()
+        if score is not None:
+            trainer.logger.log_metrics({"val/return": score}, trainer.global_step)
+        if self.best is None or score is None or score >= self.best["validation_return"]:
+            self.best = {"steps": agent.env_steps, "validation_return": score}
+            trainer.save_checkpoint(
+                self._folder / "best.ckpt", weights_only=True, storage_options={_CHOICE: self.best}
+            )
+        return score
+
+    def _save_last(self, trainer: Any) -> None:
+        self._seconds = self._earlier_seconds + time.monotonic() - self._started
+        trainer.save_checkpoint(self._folder / "last.ckpt", weights_only=False)
+        self._saved = time.monotonic()
+
+    def _send_status(self, trainer: Any, agent: Any) -> None:
+        self._reported = time.monotonic()
+        speed = (agent.env_steps - self._earlier_steps) / max(self._reported - self._started, 1e-9)
+        scores = (point.get("validation_return") for point in reversed(self._curve))
+        latest = next((score for score in scores if score is not None), None)
+        self._report(Status(self._job, agent.env_steps, speed, _train_return(trainer), latest))
+
+
+def _train_return(trainer: Any) -> float | None:
+    value = trainer.callback_metrics.get("train/return")
+    return None if value is None else float(value)

@@ -1,0 +1,203 @@
+"""The commands and their flags. Imports nothing heavy, so that ``--help`` is quick."""
+
+import argparse
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from fox_agent import __version__
+from fox_agent.cli.config import SECTIONS, SETTINGS, Setting, checked, suggestion
+from fox_agent.cli.settings import PRICE_AGENT_DEFAULTS
+from fox_agent.cli.values import TRUTHS, required_type
+
+_LOADING = [name for name, each in SETTINGS.items() if each.section == "loading"]
+_READING = [name for name in _LOADING if name != "extra"]
+_EVALUATE = [
+    *("env_kwargs", "episodes", "eval_max_steps", "cvar", "confidence", "test_start"),
+    *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
+    *_READING,
+]
+
+_EXAMPLES = """examples:
+  fox-agent train --demo
+  fox-agent train CartPole-v1 --steps 50000
+  fox-agent train prices.csv --fee 0.0005 --seeds 5
+  fox-agent walk-forward prices.csv --seeds 5
+  fox-agent predict runs/prices-20250101-120000 latest.csv --position 1"""
+
+
+class UsageError(ValueError):
+    """The command line itself is wrong."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See {self.prog} --help")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    """Parse ``argv``. The settings that it gave, and only those, are in ``.settings``."""
+    parser = _Parser(
+        prog="fox-agent",
+        description="Train a C51 agent on a Gymnasium env or on prices, and judge it honestly.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"fox-agent {__version__}")
+    commands = _add_commands(parser)
+    arguments, rest = parser.parse_known_args(_normalised(argv) or ["--help"])
+    for word in rest:
+        if word.startswith("-"):
+            flag = word.split("=")[0]
+            usage = commands[arguments.command].format_help()
+            advice = suggestion(flag, re.findall(r"--[\w-]+", usage))
+            raise UsageError(
+                f"{arguments.command} has no setting {flag}. "
+                + (advice or f"See fox-agent {arguments.command} --help")
+            )
+    if rest:  # Files that came after a flag.
+        if not hasattr(arguments, "sources"):
+            parser.error(f"unexpected argument {rest[0]!r}")
+        arguments.sources += rest
+    given = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
+    arguments.settings = checked(given)
+    return arguments
+
+
+def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
+    group = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = {}
+
+    def command(name: str, summary: str, usage: str) -> argparse.ArgumentParser:
+        commands[name] = sub = group.add_parser(
+            name,
+            prog=f"fox-agent {name}",
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            usage=f"%(prog)s {usage}",
+            allow_abbrev=False,
+        )
+        sub.add_argument("--debug", action="store_true", help="Show an error's traceback.")
+        if name != "doctor":
+            sub.add_argument("--json", action="store_true", help="Print the result as JSON.")
+        return sub
+
+    for name, summary, usage in [
+        ("train", "train, and test on what was held out", "(ENV_ID | FILE... | --demo)"),
+        ("walk-forward", "retrain and test again and again through time", "(FILE... | --demo)"),
+    ]:
+        sub = command(name, summary, f"{usage} [--config FILE] [--SETTING VALUE ...]")
+        sub.add_argument("sources", nargs="*", metavar="SOURCE", help="An env id or price files.")
+        sub.add_argument("--config", metavar="FILE", help="Settings in TOML or YAML. Flags win.")
+        again = sub.add_mutually_exclusive_group()
+        again.add_argument(
+            "--resume",
+            nargs="?",
+            const="",
+            metavar="RUN",
+            help="Go on with RUN, or with the run in --out, or with the source's latest run.",
+        )
+        again.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+        sub.add_argument("--quiet", action="store_true", help="Show no progress.")
+        _add_settings(sub, SETTINGS, defaults=True)
+
+    sub = command("evaluate", "test a run again, or on other data", "RUN [ENV_ID | FILE...]")
+    sub.add_argument("folder", metavar="RUN", help="A run folder.")
+    sub.add_argument("sources", nargs="*", metavar="SOURCE", help="In place of the run's own.")
+    sub.add_argument("--out", dest="destination", metavar="FOLDER", help="Where the results go.")
+    sub.add_argument(
+        "--seed", dest="episode_seed", type=int, metavar="N", help="Seeds an env's episodes."
+    )
+    _add_settings(sub, _EVALUATE, defaults=False)
+
+    sub = command("predict", "print the position to take on the next bar", "RUN FILE")
+    sub.add_argument("folder", metavar="RUN", help="A run that was trained on prices.")
+    sub.add_argument("file", metavar="FILE", help="The latest bars. The last must have closed.")
+    sub.add_argument(
+        "--position",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="The position held now, as a share of equity. (default: 0)",
+    )
+    sub.add_argument(
+        "--trade-return",
+        type=float,
+        metavar="X",
+        help="The open trade's net log return, for bracket orders and the shaped reward.",
+    )
+    sub.add_argument(
+        "--seed",
+        dest="agent_seed",
+        type=int,
+        metavar="N",
+        help="Which seed's agent decides. (default: the best on validation)",
+    )
+    _add_settings(sub, ["cvar", *_READING], defaults=False)
+
+    command("doctor", "check the installation, and the GPU if there is one", "")
+    return commands
+
+
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str], defaults: bool) -> None:
+    """Without ``defaults``, a setting that is left out keeps the value that the run has."""
+    settings = [SETTINGS[name] for name in names]
+    for section in SECTIONS:
+        group = parser.add_argument_group(f"{section} settings")
+        for setting in (each for each in settings if each.section == section):
+            text = setting.help + (_default_note(setting) if defaults else "")
+            group.add_argument(
+                "--" + setting.name.replace("_", "-"),
+                default=argparse.SUPPRESS,
+                help=text.replace("%", "%%"),
+                **_flag_shape(required_type(setting.hint)),
+            )
+
+
+def _flag_shape(kind: Any) -> dict[str, Any]:
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if get_origin(kind) is Literal:
+        return {"metavar": "|".join(get_args(kind))}
+    if get_origin(kind) is dict:
+        return {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
+    if get_origin(kind) is tuple:
+        return {"nargs": "+", **_flag_shape(get_args(kind)[0])}
+    return {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+
+
+def _default_note(setting: Setting) -> str:
+    def shown(value: Any) -> str:
+        return " ".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+    default = 0 if setting.name == "seed" else setting.default
+    notes = [] if default in (None, (), {}) else [f"default: {shown(default)}"]
+    if setting.name in PRICE_AGENT_DEFAULTS:
+        notes.append(f"on prices: {shown(PRICE_AGENT_DEFAULTS[setting.name])}")
+    return f" ({'; '.join(notes)})" if notes else ""
+
+
+def _normalised(argv: Sequence[str]) -> list[str]:
+    """Rewrite the spellings that argparse lacks.
+
+    They are ``--num_envs``, ``--dueling false`` and a negative value such as ``-1,0,1``, which
+    a leading space keeps from being taken for a flag.
+    """
+    words: list[str] = []
+    for word in argv:
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            flag = flag.replace("_", "-")
+            words += [flag, value] if equals and _is_switch(flag) else [flag + equals + value]
+        else:
+            words.append(f" {word}" if re.match(r"-\.?\d", word) else word)
+        if len(words) > 1 and _is_switch(words[-2]) and words[-1].lower() in TRUTHS:
+            truth, flag = TRUTHS[words.pop().lower()], words.pop()
+            words.append(flag if truth else f"--no-{flag[2:]}")
+    return words
+
+
+def _is_switch(flag: str) -> bool:
+    setting = SETTINGS.get(flag[2:].replace("-", "_")) if flag.startswith("--") else None
+    return setting is not None and required_type(setting.hint) is bool

@@ -1,0 +1,121 @@
+"""Train a run's agents, in this process or in several, and show how far they are."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import queue
+import signal
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any
+
+from fox_agent.cli.messages import plain_warnings
+from fox_agent.cli.progress import Status, progress_display
+from fox_agent.cli.run_folder import Job, Run
+from fox_agent.cli.stopping import Stopped, StopRequest
+
+# A worker's ends of the channels to its parent, which can be handed over only at its start.
+_worker: dict[str, Any] = {}
+
+
+def train_all(run: Run, quiet: bool) -> None:
+    """Finish every job that is unfinished, or raise `Stopped` with their state saved."""
+    jobs = [job for job in run.jobs if not run.is_finished(job)]
+    if not jobs:
+        return
+    run.forget_results()
+    settings = run.config.run
+    workers = min(settings.jobs or max(_cores() // settings.threads, 1), len(jobs))
+    request = StopRequest()
+    try:
+        with request.listening(), progress_display(run, jobs, quiet) as show:
+            if workers > 1:
+                _in_processes(run, jobs, workers, show, request)
+            else:
+                from fox_agent.cli.fitting import fit
+
+                for job in jobs:
+                    fit(run, job, show, request.is_set)
+        if request.is_set():
+            raise Stopped
+    except Stopped:
+        message = f"stopped. To go on: fox-agent train --resume {run.path}"
+        raise Stopped(message, request.signal or signal.SIGTERM) from None
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _in_processes(
+    run: Run,
+    jobs: Sequence[Job],
+    workers: int,
+    show: Callable[[Status], None],
+    request: StopRequest,
+) -> None:
+    # Spawned, since a forked process can use neither CUDA nor the parent's thread pools.
+    context = multiprocessing.get_context("spawn")
+    statuses = context.Queue()
+    # No lock guards this flag, so a worker that is killed cannot take one with it.
+    stop = context.RawValue("b", False)
+    with ProcessPoolExecutor(workers, context, _start_worker, (statuses, stop)) as pool:
+        futures = [pool.submit(_work, run, job) for job in jobs]
+        pending = set(futures)
+        try:
+            while pending:
+                done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
+                if request.is_set() or any(future.exception() for future in done):
+                    stop.value = True
+                _drain(statuses, show)
+        except BaseException:
+            for child in multiprocessing.active_children():
+                child.kill()
+            raise
+    errors = [error for future in futures if (error := future.exception())]
+    # One job's failure stops the others: report the failure.
+    for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
+        if isinstance(error, BrokenProcessPool):
+            raise ChildProcessError(
+                "a training process died, perhaps for lack of memory. To go on with fewer at "
+                f"once: fox-agent train --resume {run.path} --jobs 1"
+            ) from error
+        raise error
+
+
+def _drain(statuses: Any, show: Callable[[Status], None]) -> None:
+    try:
+        while True:
+            show(statuses.get_nowait())
+    except queue.Empty:
+        pass
+
+
+def _start_worker(statuses: Any, stop: Any) -> None:
+    plain_warnings()
+    statuses.cancel_join_thread()
+    _worker.update(statuses=statuses, stop=stop)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers for the terminal.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """A worker that outlived a killed parent would write into a run that is being resumed."""
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)
+
+
+def _work(run: Run, job: Job) -> None:
+    if _worker["stop"].value:
+        raise Stopped
+    from fox_agent.cli.fitting import fit
+
+    # A scheduler sends SIGTERM to the workers too, and each should save before it goes.
+    request = StopRequest()
+    with request.listening([signal.SIGTERM]):
+        fit(run, job, _worker["statuses"].put, lambda: _worker["stop"].value or request.is_set())

@@ -1,0 +1,223 @@
+"""A run's prices: read from the user's files, split, and kept in the run folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import pandas as pd
+
+from fox_agent.cli.config import Config
+from fox_agent.cli.run_folder import Run
+from fox_agent.evaluation.files import read_json, replacing, write_json
+from fox_agent.evaluation.market import COSTS, Market
+from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
+from fox_agent.evaluation.wording import dates
+from fox_envs import BarsError, BarsWarning, Features, demo_bars, load_bars
+
+DEMO_NAME = "NASDAQ Composite"
+_OHLCV = 5
+
+
+@dataclass(frozen=True)
+class Prices:
+    """
+    Attributes:
+        market: The series, with the run's costs and orders.
+        folds: The periods.
+        features: One per fold, fitted on its training period alone.
+        notes: What the loader inferred.
+        cautions: What it dropped, and what looks wrong.
+        leaks: Whether a feature seems to know the future.
+    """
+
+    market: Market
+    folds: list[Fold]
+    features: list[Features]
+    notes: list[str]
+    cautions: list[str]
+    leaks: bool
+
+    @classmethod
+    def read(cls, config: Config) -> Prices:
+        """Read and split the files that ``config`` names."""
+        series, notes, cautions = read_series(config)
+        market, split, trading = market_of(config, series), config.evaluation, config.trading
+        folds = make_folds(
+            shared_timeline(series.values()),
+            validation_fraction=split.validation_fraction or 0,
+            test_fraction=split.test_fraction or 0,
+            folds=split.folds or 1,
+            rolling=split.window == "rolling",
+            validation_start=split.validation_start,
+            test_start=split.test_start,
+        )
+        columns = list(next(iter(series.values())).columns[_OHLCV:])
+        for fold in folds:
+            market.check(fold, Features(lookback=trading.lookback).bars_needed)
+        with _collected() as leaks:
+            features = [
+                Features.fit(market.bars_in(fold.train), columns, trading.lookback)
+                for fold in folds
+            ]
+        with _collected():  # The env has the last word on costs and orders.
+            market.env(next(iter(series)), folds[0].validation, features[0])
+        return cls(market, folds, features, notes, cautions + leaks[: len(columns)], bool(leaks))
+
+    def describe(self) -> list[str]:
+        lines = [f"{name}: {len(bars):,} bars" for name, bars in self.market.series.items()]
+        for number, fold in enumerate(self.folds, 1):
+            periods = ", ".join(f"{name} {dates(span)}" for name, span in fold.to_dict().items())
+            lines.append(
+                f"Fold {number}: {periods}" if len(self.folds) > 1 else f"Split: {periods}"
+            )
+        return self.notes + lines
+
+    def save(self, run: Run) -> None:
+        for number, bars in enumerate(self.market.series.values()):
+            with replacing(run.path / f"bars-{number}.parquet") as file:
+                bars.to_parquet(file)
+        for fold, features in enumerate(self.features):
+            run.fold_folder(fold).mkdir(exist_ok=True)
+            features.save(run.fold_folder(fold) / "features.json")
+        document = {
+            "series": list(self.market.series),
+            "folds": [fold.to_dict() for fold in self.folds],
+            "notes": self.notes,
+            "cautions": self.cautions,
+            "leaks": self.leaks,
+        }
+        write_json(run.path / "data.json", document)
+
+    @staticmethod
+    def are_saved(run: Run) -> bool:
+        return (run.path / "data.json").exists()
+
+    @classmethod
+    def load(cls, run: Run) -> Prices:
+        """The run's own copy, which no later change to the user's files can alter."""
+        saved = read_json(run.path / "data.json")
+        series = {
+            name: pd.read_parquet(run.path / f"bars-{number}.parquet")
+            for number, name in enumerate(saved["series"])
+        }
+        return cls(
+            market_of(run.config, series),
+            [Fold.from_dict(fold) for fold in saved["folds"]],
+            [Features.load(run.fold_folder(fold) / "features.json") for fold in run.folds],
+            saved["notes"],
+            saved["cautions"],
+            saved["leaks"],
+        )
+
+    def with_files(self, config: Config) -> Prices:
+        """The last fold's features on the files that ``config`` names, with the same periods."""
+        series, notes, cautions = read_series(config)
+        own = next(iter(self.market.series.values())).index
+        for name, bars in series.items():
+            _check_spacing(name, bars.index, own)
+            if (bars.index.tz is None) != (own.tz is None):
+                series[name] = bars.tz_localize("UTC" if own.tz else None)
+                notes.append(f"{name}: times without a zone are taken as UTC")
+        return dataclasses.replace(
+            self, market=market_of(config, series), notes=notes, cautions=cautions
+        )
+
+    def period_from(self, row: int) -> Period:
+        """From a row of the shared timeline to its end, less what the features need to warm up."""
+        timeline = shared_timeline(self.market.series.values())
+        needed = self.features[-1].bars_needed
+        for name, bars in self.market.series.items():
+            if len(bars) < needed + 2:
+                raise ValueError(f"{name} has {len(bars)} bars, and a test needs {needed + 2}")
+            row = max(row, timeline.searchsorted(bars.index[needed]))
+        for name, bars in self.market.series.items():
+            if row >= len(timeline) or bars.index[-2] < timeline[row]:
+                raise ValueError(
+                    f"{name} has no bars to test on: the agent was trained and chosen on those "
+                    f"up to {self.folds[-1].validation.last}. --test-start takes in earlier ones, "
+                    "though not as a fair test"
+                )
+        return Period(timeline[row], timeline[-1])
+
+
+def market_of(config: Config, series: dict[str, pd.DataFrame]) -> Market:
+    trading = config.trading
+    menu = ("sizes", "stop_losses", "take_profits") if trading.bracket else ("positions",)
+    return Market(
+        series,
+        costs={name: getattr(trading, name) for name in COSTS},
+        capital=trading.initial_capital,
+        menu={name: getattr(trading, name) for name in menu},
+        reward=trading.reward,
+    )
+
+
+def read_series(config: Config) -> tuple[dict[str, pd.DataFrame], list[str], list[str]]:
+    """Bars by name, the loader's notes, and its warnings."""
+    if config.run.demo:
+        return {DEMO_NAME: demo_bars()}, [], []
+    paths = [Path(path) for path in config.run.prices]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError("the same price file is given twice")
+    distinct = len({path.name for path in paths}) == len(paths)
+    options = dataclasses.asdict(config.loading)
+    options["columns"] = options["columns"] or None
+    series, notes, cautions = {}, [], []
+    for path in paths:
+        name = path.name if distinct else str(path)
+        if not path.is_file():
+            raise FileNotFoundError(f"there is no price file {path}")
+        with _collected() as warned:
+            try:
+                bars = load_bars(path, **options)
+            except BarsError as error:
+                message = _with_flags(str(error))
+                raise BarsError(
+                    message if path.name in message else f"{name}: {message}"
+                ) from error
+        said = [note for note in bars.attrs.pop("notes", []) if note not in warned]
+        notes += [f"{name}: {_with_flags(note)}" for note in said]
+        cautions += [f"{name}: {_with_flags(note)}" for note in warned]
+        series[name] = bars
+    if len({str(bars.index.tz) for bars in series.values()}) > 1:
+        notes.append("times without a zone are taken as UTC")
+        for name, bars in series.items():
+            series[name] = bars.tz_convert("UTC") if bars.index.tz else bars.tz_localize("UTC")
+    return series, notes, cautions
+
+
+def _with_flags(message: str) -> str:
+    """Respell the loader's keywords as the flags that set them."""
+
+    def flag(match: re.Match[str]) -> str:
+        return f"--{match[1].replace('_', '-')}{match[2] or ''}"
+
+    names = "columns|dayfirst|decimal|symbol|encoding|adjust|extra|max_bytes"
+    message = re.sub(r"\bcolumns=(\{.*?\})", lambda m: f'--columns "{m[1]}"', message)
+    return re.sub(rf"(?<![\w-])({names})(?:(=)(?=[^\s,.)`])|=)", flag, message)
+
+
+def _check_spacing(name: str, index: pd.DatetimeIndex, trained: pd.DatetimeIndex) -> None:
+    if len(index) < 2:
+        return
+    theirs, ours = ((each[1:] - each[:-1]).median() for each in (index, trained))
+    if not 2 / 3 < theirs / ours < 3 / 2:
+        raise ValueError(
+            f"{name} has a bar every {theirs}, but the run was trained on one every {ours}"
+        )
+
+
+@contextmanager
+def _collected() -> Iterator[list[str]]:
+    """The different warnings raised within the block, as text, once it has ended."""
+    texts: list[str] = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", BarsWarning)
+        yield texts
+    texts += dict.fromkeys(str(each.message) for each in caught if each.category is BarsWarning)

@@ -1,0 +1,175 @@
+"""The command line's own settings. The agent's are in `C51Settings`.
+
+Each field is a flag and a key of the config file, and its entry under ``Args`` is its help.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+ENV_STEPS = 50_000
+PRICE_STEPS = 40_000
+
+# The agent's defaults on prices. A position can be changed at the next bar for a small cost, so
+# the horizon is short, and a longer one would add only the market's noise to each target.
+PRICE_AGENT_DEFAULTS: dict[str, Any] = {
+    "gamma": 0.8,
+    "n_steps": 1,
+    "num_envs": 16,
+    "updates_per_step": 2.0,
+    "hidden_sizes": (64, 64),
+}
+
+
+def _require(settings: object, names: str, holds: Callable[[Any], bool], rule: str) -> None:
+    for name in names.split():
+        value = getattr(settings, name)
+        if value is not None and not holds(value):
+            raise ValueError(f"{name} must be {rule}, not {value!r}")
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """What to train on, for how long, and where.
+
+    Args:
+        env: A Gymnasium env id.
+        env_kwargs: Keyword arguments of the env, as name=value.
+        prices: Price files. One agent is trained on them all.
+        demo: Use the daily NASDAQ bars of 1999 to 2018 that come with the arch package.
+        out: The run folder. None makes a new one under runs/.
+        steps: Env steps to train each agent for, rounded up to whole epochs. None is 50,000 for
+            an env and 40,000 for prices.
+        epochs: The budget in epochs, in place of steps.
+        seeds: Agents to train, with the seeds that follow from seed.
+        jobs: Agents trained at once, each in a process. None is one per core.
+        threads: Torch threads of each job. One is fastest for the default network.
+        accelerator: Where the network runs.
+        precision: Lightning's precision setting.
+        gradient_clip_val: Largest norm of the gradient. None does not clip.
+        validations: Most validations in a run. The best one chooses the checkpoint.
+        checkpoint_seconds: Least time between the checkpoints that a run resumes from.
+        episodes: Episodes in the final evaluation on an env.
+    """
+
+    env: str | None = None
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    prices: tuple[str, ...] = ()
+    demo: bool = False
+    out: str | None = None
+    steps: int | None = None
+    epochs: int | None = None
+    seeds: int = 1
+    jobs: int | None = None
+    threads: int = 1
+    accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
+    precision: Literal["32-true", "bf16-mixed"] = "32-true"
+    gradient_clip_val: float | None = None
+    validations: int = 25
+    checkpoint_seconds: float = 10.0
+    episodes: int = 20
+
+    def __post_init__(self) -> None:
+        counts = "steps epochs seeds jobs threads validations episodes"
+        _require(self, counts, lambda count: count >= 1, "at least 1")
+        _require(self, "checkpoint_seconds", lambda seconds: seconds >= 0, "at least 0")
+        _require(self, "gradient_clip_val", lambda norm: norm > 0, "above 0")
+
+
+@dataclass(frozen=True)
+class TradingSettings:
+    """The market that prices are traded in.
+
+    Args:
+        fee: Commission, as a share of traded value: 0.0005 is 5 basis points.
+        spread: Share of traded value lost to the spread on each fill.
+        slippage: Share of traded value lost to slippage on each fill.
+        borrow_rate: Yearly rate paid on shorts and on leverage.
+        initial_capital: Opening equity, shared equally among the series.
+        positions: The positions to choose from, as shares of equity. Beyond 1 is leverage.
+        bracket: Choose a direction, size, stop-loss and take-profit in place of a position.
+        sizes: Sizes of a bracket order, as shares of equity.
+        stop_losses: Stops of a bracket order, as shares of the entry price.
+        take_profits: Targets of a bracket order, as shares of the entry price.
+        reward: The reward in training. Results are always judged on equity after costs.
+        lookback: Bars that the features look back over.
+        episode_length: Bars in a training episode, which starts at a random bar.
+    """
+
+    fee: float = 5e-4
+    spread: float = 0.0
+    slippage: float = 0.0
+    borrow_rate: float = 0.0
+    initial_capital: float = 10_000.0
+    positions: tuple[float, ...] = (-1.0, 0.0, 1.0)
+    bracket: bool = False
+    sizes: tuple[float, ...] = (0.25, 0.5, 1.0)
+    stop_losses: tuple[float, ...] = (0.01, 0.02, 0.05)
+    take_profits: tuple[float, ...] = (0.02, 0.05, 0.1)
+    reward: Literal["log_return", "shaped"] = "log_return"
+    lookback: int = 64
+    episode_length: int = 128
+
+    def __post_init__(self) -> None:
+        share = "a share of traded value from 0 to 0.1 (0.0005 is 5 basis points)"
+        _require(self, "fee spread slippage", lambda cost: 0 <= cost <= 0.1, share)
+        _require(self, "borrow_rate", lambda rate: rate >= 0, "at least 0")
+        _require(self, "initial_capital lookback episode_length", lambda x: x > 0, "above 0")
+        _require(self, "positions", lambda all_: len(set(all_)) > 1, "two or more positions")
+
+
+@dataclass(frozen=True)
+class EvaluationSettings:
+    """How prices are split in time, and how sure a verdict must be.
+
+    Args:
+        validation_fraction: Share of the bars in a validation period. None is 0.2, or 0.1 in a
+            walk forward.
+        test_fraction: Share of the bars, at the end, that is tested on. None is 0.2, or 0.5 in a
+            walk forward.
+        validation_start: Date on which validation starts, in place of its fraction.
+        test_start: Date on which testing starts, in place of its fraction.
+        folds: Consecutive test periods, each with newly trained agents. None is 1, or 4 in a
+            walk forward.
+        window: Whether later folds train on all earlier bars, or on as many as the first.
+        confidence: Confidence of the intervals, and of the verdicts taken together.
+    """
+
+    validation_fraction: float | None = None
+    test_fraction: float | None = None
+    validation_start: str | None = None
+    test_start: str | None = None
+    folds: int | None = None
+    window: Literal["expanding", "rolling"] = "expanding"
+    confidence: float = 0.95
+
+    def __post_init__(self) -> None:
+        shares = "validation_fraction test_fraction"
+        _require(self, shares, lambda share: 0 < share < 1, "between 0 and 1")
+        _require(self, "confidence", lambda level: 0.5 <= level < 1, "at least 0.5 and below 1")
+        _require(self, "folds", lambda count: count >= 1, "at least 1")
+
+
+@dataclass(frozen=True)
+class LoadingSettings:
+    """How a price file is read, where that cannot be inferred.
+
+    Args:
+        columns: Which column has which role, as role=name or role=position: close=Last time=0.
+        dayfirst: Whether 03/04/2020 is the 3rd of April.
+        decimal: The decimal mark.
+        symbol: The symbol to take from a file that holds several.
+        encoding: The file's text encoding.
+        adjust: Adjust all prices for splits and dividends by the Adj Close column.
+        extra: Further columns to use as features.
+        max_bytes: Largest file that is read, once decompressed.
+    """
+
+    columns: dict[str, Any] = field(default_factory=dict)
+    dayfirst: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    symbol: str | None = None
+    encoding: str | None = None
+    adjust: bool = False
+    extra: tuple[str, ...] = ()
+    max_bytes: int = 2**31

@@ -1,0 +1,119 @@
+"""Price series with the terms on which they are traded, and the envs over any part of them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import pandas as pd
+
+from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Fold, Period
+from fox_envs import BracketTradingEnv, Features, TradingEnv, latest_observation
+
+COSTS = ("fee", "spread", "slippage", "borrow_rate")
+DIRECTIONS = (-1, 0, 1)
+
+
+@dataclass(frozen=True)
+class Market:
+    """Each series is traded in an account of its own, with an equal share of the capital.
+
+    Attributes:
+        series: Bars by name.
+        costs: The envs' keywords in `COSTS`.
+        capital: Opening equity of all accounts together.
+        menu: The envs' keywords that list the orders: ``positions``, or those of the bracket env.
+        reward: The envs' keyword.
+    """
+
+    series: dict[str, pd.DataFrame]
+    costs: dict[str, float]
+    capital: float
+    menu: dict[str, tuple[float, ...]]
+    reward: str = "log_return"
+
+    @property
+    def bracket(self) -> bool:
+        return "positions" not in self.menu
+
+    @property
+    def observes_trade(self) -> bool:
+        """Whether observations hold the open trade's return, and so depend on the path taken."""
+        return self.bracket or self.reward == "shaped"
+
+    @property
+    def branches(self) -> dict[str, tuple[float, ...]]:
+        """What each entry of an action chooses, and from which values."""
+        if not self.bracket:
+            return {"position": self.menu["positions"]}
+        return {
+            "direction": DIRECTIONS,
+            "size": self.menu["sizes"],
+            "stop_loss": self.menu["stop_losses"],
+            "take_profit": self.menu["take_profits"],
+        }
+
+    def at_costs(self, multiple: float) -> Market:
+        costs = {name: cost * multiple for name, cost in self.costs.items()}
+        return dataclasses.replace(self, costs=costs)
+
+    def long_only(self) -> Market:
+        """The same market with action 1 as buy-and-hold, and action 0 as staying flat."""
+        return dataclasses.replace(self, menu={"positions": (0.0, 1.0)}, reward="log_return")
+
+    def check(self, fold: Fold, bars_needed: int) -> None:
+        """Refuse a fold in which some series has too few bars."""
+        for name, bars in self.series.items():
+            for label, period in fold.periods().items():
+                needed = MIN_PERIOD_BARS + (bars_needed if label == "train" else 0)
+                if (count := len(period.rows(bars.index))) < needed:
+                    raise ValueError(
+                        f"{name} has {count} bars in the {label} period ({period.first} to "
+                        f"{period.last}), and needs {needed}: give a longer history"
+                        + (", or leave it out" if len(self.series) > 1 else "")
+                    )
+
+    def bars_in(self, period: Period) -> list[pd.DataFrame]:
+        return [bars.iloc[period.rows(bars.index)] for bars in self.series.values()]
+
+    def training_env(
+        self, period: Period, features: Features, episode_length: int
+    ) -> tuple[str, dict[str, Any]]:
+        """The id and keywords of an env that holds no bar from outside ``period``."""
+        name = "FoxBracketTrading-v0" if self.bracket else "FoxTrading-v0"
+        keywords = self._keywords(self.bars_in(period), features, features.bars_needed - 1)
+        return f"fox_envs:{name}", keywords | {"episode_length": episode_length}
+
+    def window(self, name: str, period: Period, features: Features) -> tuple[pd.DataFrame, int]:
+        """The bars that ``period`` needs, and the row among them of its first decision."""
+        bars = self.series[name]
+        rows = period.rows(bars.index)
+        first = max(rows.start - features.bars_needed, 0)
+        return bars.iloc[first : rows.stop], rows.start - 1 - first
+
+    def env(self, name: str, period: Period, features: Features) -> gym.Env[Any, Any]:
+        """An env whose one episode has a step for each of the series' bars in ``period``."""
+        bars, start = self.window(name, period, features)
+        kind = BracketTradingEnv if self.bracket else TradingEnv
+        return kind(**self._keywords(bars, features, start))
+
+    def observe(
+        self, name: str, features: Features, position: float, trade_return: float
+    ) -> np.ndarray:
+        """What the agent sees at the close of the series' last bar."""
+        seen = trade_return if self.observes_trade else None
+        return latest_observation(self.series[name], features, position, seen)
+
+    def _keywords(self, bars: Any, features: Features, start: int) -> dict[str, Any]:
+        return {
+            "bars": bars,
+            "features": features,
+            "start": start,
+            "initial_capital": self.capital / len(self.series),
+            "reward": self.reward,
+            **self.costs,
+            **self.menu,
+        }

@@ -1,0 +1,85 @@
+"""The report: one HTML file that needs no script, font or network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from fox_agent import __version__
+from fox_agent.evaluation import charts, wording
+from fox_agent.evaluation.assessment import Assessment
+from fox_agent.evaluation.charts import HALF, WIDE
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.rollout import account_of
+
+_SERIES_DRAWN = 6
+
+
+def render_report(
+    found: Assessment,
+    market: Market,
+    *,
+    curves: Sequence[Mapping[str, Any]],
+    distribution: tuple[np.ndarray, np.ndarray] | None,
+    notes: Sequence[str],
+    settings: str,
+) -> str:
+    """
+    Args:
+        found: The results, whose metrics name the ``best_seed`` and each fold's periods.
+        market: What was traded.
+        curves: Each agent's training.json.
+        distribution: The atoms, and the probabilities of each choice in the first action branch.
+        notes: What the loader inferred.
+        settings: The run's config.
+    """
+    metrics, accounts = found.metrics, list(found.agent.values())
+
+    def chart(draw: Any, size: tuple[float, float], *arguments: Any) -> Markup:
+        return Markup(charts.svg(draw, size, *arguments))  # Holds none of the user's text.
+
+    starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
+    records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
+    branch = next(iter(market.branches.items()))
+    drawn = {
+        "equity": chart(charts.equity, WIDE, accounts, found.buy_and_hold, starts),
+        "drawdown": chart(charts.drawdown, (WIDE[0], 2.0), accounts, found.buy_and_hold),
+        "positions": {
+            name: chart(
+                charts.positions,
+                (WIDE[0], 2.5),
+                market.series[name]["close"].reindex(record.index),
+                account_of(record)["exposure"],
+            )
+            for name, record in records
+        },
+        "spread": chart(charts.spread, HALF, metrics["folds"]),
+        "training": chart(charts.learning, HALF, curves, "train_return"),
+        "validation": chart(charts.learning, HALF, curves, "validation_return"),
+        "distribution": distribution and chart(charts.distribution, HALF, *branch, *distribution),
+    }
+    templates = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"figure": wording.figure, "dates": wording.dates}
+    header, rows = wording.summary_table(metrics)
+    return templates.get_template("report.html.j2").render(
+        m=metrics,
+        charts=drawn,
+        header=header,
+        rows=rows,
+        baselines=wording.BASELINES,
+        evidence=wording.evidence,
+        notes=notes,
+        settings=settings,
+        version=__version__,
+    )

@@ -1,0 +1,65 @@
+"""Figures as text, the same on the terminal and in the report."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+BASELINES = {"buy_and_hold": "buy-and-hold", "flat": "staying flat"}
+
+# Each figure's label and format.
+FIGURES = {
+    "return": ("Return", "+,.1%"),
+    "annual_return": ("Return a year", "+,.1%"),
+    "sharpe": ("Sharpe", ".2f"),
+    "sortino": ("Sortino", ".2f"),
+    "max_drawdown": ("Max drawdown", ".1%"),
+    "exposure": ("Exposure", ".0%"),
+    "turnover": ("Turnover a year", ",.1f"),
+    "trades": ("Trades", ",.0f"),
+    "costs": ("Costs paid", ",.2f"),
+}
+STRESSES = {"zero_costs": "Return at zero costs", "double_costs": "Return at double costs"}
+
+
+def figure(value: float | None, name: str = "return") -> str:
+    if value is None or not math.isfinite(value):
+        return "n/a"
+    return format(value, FIGURES[name][1] if abs(value) < 1e7 else ".2g")
+
+
+def interval(bounds: list[float], name: str = "return") -> str:
+    return " to ".join(figure(bound, name) for bound in bounds)
+
+
+def dates(period: Mapping[str, Any]) -> str:
+    first, last = period["first"], period["last"]
+    length = 16 if first[:10] == last[:10] else 10
+    return f"{first[:length]} to {last[:length]}".replace("T", " ")
+
+
+def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row per figure: the agent's, its interval, and each baseline's."""
+
+    def row(label: str, name: str, of: Mapping[str, Any]) -> list[str]:
+        bounds = of["agent"]["intervals"].get(name)
+        baselines = [figure(each[name], name) for each in (of["buy_and_hold"], metrics["flat"])]
+        spread = interval(bounds, name) if bounds else ""
+        return [label, figure(of["agent"][name], name), spread, *baselines]
+
+    level = f"{metrics['verdict']['confidence'] * 100:g}% interval"
+    rows = [row(label, name, metrics) for name, (label, _) in FIGURES.items()]
+    rows += [row(label, "return", metrics[key]) for key, label in STRESSES.items()]
+    return ["", "Agent", level, "Buy-and-hold", "Flat"], rows
+
+
+def evidence(comparison: Mapping[str, Any]) -> str:
+    difference = figure(comparison["annual_log_return_difference"])
+    return f"{difference} a year in log return ({interval(comparison['interval'])})"
+
+
+def findings(verdict: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Each statement of the verdict, with the figures behind it."""
+    pairs = zip(verdict["statements"], BASELINES, strict=True)
+    return [(statement, evidence(verdict["against"][name])) for statement, name in pairs]
