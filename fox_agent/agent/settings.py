@@ -49,6 +49,8 @@ class C51Settings:
         per_beta_annealing_steps: Updates over which beta rises. None spans the run.
         per_topk_fraction: Share of each batch given to the highest priorities.
         per_cooldown: Batches within which no transition is drawn twice. 0 turns it off.
+        per_window_share: End that window early once this share of replay has been drawn, so that
+            a small buffer is not simply swept. None never does.
         atom_warm_start: Attach `AtomWarmStart`, unless the Trainer already has one.
         popart: Attach `RobustPopArt`, unless the Trainer already has one.
         curriculum: Attach `Curriculum`, unless the Trainer already has one.
@@ -94,6 +96,7 @@ class C51Settings:
     per_beta_annealing_steps: int | None = None
     per_topk_fraction: float = 0.2
     per_cooldown: int = 50
+    per_window_share: float | None = 0.25
     atom_warm_start: bool = True
     popart: bool = True
     curriculum: bool = True
@@ -148,7 +151,7 @@ _RANGES: dict[str, tuple[float, bool, float]] = {
         (0, False, math.inf): "updates_per_step learning_rate",
         (0, True, 1): "gamma final_learning_rate_fraction epsilon_start epsilon_end "
         "exploration_fraction per_beta_start per_beta_max per_topk_fraction",
-        (0, False, 1): "target_update_rate cvar",
+        (0, False, 1): "target_update_rate cvar per_window_share",
     }.items()
     for name in names.split()
 }

@@ -1,0 +1,62 @@
+"""The callback that puts atoms where the values are."""
+
+from typing import Literal
+
+import numpy as np
+
+from fox_callbacks.driver import Fitter
+from fox_callbacks.quantiles import blended_atoms, ranked_atoms
+from fox_callbacks.support import Support
+
+
+class AtomWarmStart(Fitter[Support]):
+    """Sorts the values that each `Support` was fed, and puts its atoms at their quantiles.
+
+    It acts before the first batch that has values to go by, and then before each epoch's first
+    batch. So the weights that are validated and saved were trained on the atoms saved with them.
+
+    Args:
+        source: "returns" uses what `Support.observe` was fed. "rewards" uses what
+            `Support.observe_rewards` was fed, with `atom[i] = sorted[i * N // num_atoms]`.
+        grid_share: For "returns", the weight of an even grid that is averaged with the quantiles.
+        margin: For "returns", how far that grid reaches past each end, as a share of the range.
+    """
+
+    _part_type = Support
+    _how_to_add = "`self.support = Support(51)`, and feed it with `self.support.observe(targets)`"
+
+    def __init__(
+        self,
+        source: Literal["returns", "rewards"] = "returns",
+        *,
+        grid_share: float = 0.5,
+        margin: float = 0.2,
+    ) -> None:
+        if source not in ("returns", "rewards"):
+            raise ValueError(f'source must be "returns" or "rewards", not {source!r}.')
+        if not 0 <= grid_share <= 1:
+            raise ValueError(f"grid_share must be between 0 and 1, not {grid_share}.")
+        if not 0 <= margin < np.inf:
+            raise ValueError(f"margin must be at least 0, not {margin}.")
+        self.source = source
+        self.grid_share = grid_share
+        self.margin = margin
+
+    def _is_ready(self, part: Support) -> bool:
+        return bool(part.placed)
+
+    def fit(self, part: Support) -> None:
+        """Place one support's atoms now. Nothing but zeros gives no scale, and changes nothing."""
+        from_rewards = self.source == "rewards"
+        pool = part.rewards if from_rewards else part.returns
+        columns = pool.sorted_columns(part.atoms.device)
+        if not all(column.any() for column in columns):
+            return
+        count = part.atoms.shape[1]
+        rows = [
+            ranked_atoms(column, count)
+            if from_rewards
+            else blended_atoms(column, count, self.grid_share, self.margin)
+            for column in columns
+        ]
+        part.place(np.maximum.accumulate(np.stack(rows), axis=1), rewards=from_rewards)

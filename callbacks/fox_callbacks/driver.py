@@ -1,0 +1,63 @@
+"""What the callbacks share: they serve both Lightning packages, and find their part."""
+
+import importlib.util
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import pytorch_lightning
+from torch import nn
+
+if TYPE_CHECKING or importlib.util.find_spec("lightning") is None:
+    Callback = pytorch_lightning.Callback
+else:
+    import lightning.pytorch
+
+    class Callback(pytorch_lightning.Callback, lightning.pytorch.Callback):
+        """The two packages are separate class trees, and each Trainer asks for its own."""
+
+
+Part = TypeVar("Part", bound=nn.Module)
+
+
+class Driver(Callback, Generic[Part]):
+    """A callback that drives every submodule of one type."""
+
+    _part_type: type[Part]
+    _how_to_add: str
+
+    def _parts(self, pl_module: nn.Module) -> dict[str, Part]:
+        modules = pl_module.named_modules()
+        return {name: part for name, part in modules if isinstance(part, self._part_type)}
+
+    def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
+        if not self._parts(pl_module):
+            raise ValueError(
+                f"{type(self).__name__} found no fox_callbacks.{self._part_type.__name__} in "
+                f"{type(pl_module).__name__}. Add one: {self._how_to_add}. "
+                "Or leave this callback out."
+            )
+
+
+class Fitter(Driver[Part]):
+    """A driver that fits each part as soon as it has values, and again as each epoch begins."""
+
+    _waiting = True  # spares a GPU the read of every part's flag before every batch
+
+    def fit(self, part: Part) -> None:
+        raise NotImplementedError
+
+    def _is_ready(self, part: Part) -> bool:
+        raise NotImplementedError
+
+    def on_train_start(self, trainer: Any, pl_module: nn.Module) -> None:
+        self._waiting = True
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int
+    ) -> None:
+        if batch_idx > 0 and not self._waiting:
+            return
+        parts = self._parts(pl_module).values()
+        for part in parts:
+            if batch_idx == 0 or not self._is_ready(part):
+                self.fit(part)
+        self._waiting = not all(self._is_ready(part) for part in parts)

@@ -1,0 +1,128 @@
+"""The atoms of a categorical distribution: strictly increasing, but not evenly spaced."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from fox_callbacks.normalizer import Normalizer
+from fox_callbacks.pool import Pool
+from fox_callbacks.quantiles import strictly_increasing
+from fox_kernels import project
+
+# Two neighbours that each move this share of their gap cannot meet, even after rounding.
+_LARGEST_STEP = 0.2
+
+
+class Support(nn.Module):
+    """One row of atoms for each branch of a prediction. `AtomWarmStart` places them.
+
+    Args:
+        num_atoms: Atoms in a row. They start evenly on [-50, 50].
+        branches: Rows, each with its own atoms.
+        normalizer: If given, the atoms are held in its units and follow its changes. Values
+            given to `observe` and `place` are raw all the same.
+        window: How many of the latest observed values the atoms are placed from.
+    """
+
+    atoms: Tensor
+    placed: Tensor
+
+    def __init__(
+        self,
+        num_atoms: int = 51,
+        branches: int = 1,
+        *,
+        normalizer: Normalizer | None = None,
+        window: int = 65_536,
+    ) -> None:
+        super().__init__()
+        if num_atoms < 2 or branches < 1:
+            raise ValueError(f"Need at least 2 atoms and 1 branch, not {num_atoms} and {branches}.")
+        self.register_buffer("atoms", torch.linspace(-50, 50, num_atoms).repeat(branches, 1))
+        self.register_buffer("placed", torch.tensor(False))
+        self.returns = Pool(window, branches)
+        self.rewards = Pool(window)
+        self._units = (normalizer,)  # in a tuple, so that it stays its own parent's submodule
+        if normalizer is not None:
+            normalizer.preserve(self)
+
+    def observe(self, values: Tensor) -> None:
+        """Feed raw values of what is predicted: (n,) for all branches, or (n, branches)."""
+        self.returns.add(self._per_branch(values))
+
+    def observe_rewards(self, rewards: Tensor) -> None:
+        """Feed raw one-step rewards, for `AtomWarmStart(source="rewards")`."""
+        self.rewards.add(torch.as_tensor(rewards).reshape(-1, 1))
+
+    def forward(self, values: Tensor) -> Tensor:
+        """Raw values as class probabilities, each split between its two nearest atoms.
+
+        (n,) gives (n, atoms) on a support of one branch; (n, branches) gives (n, branches, atoms).
+        """
+        (normalizer,) = self._units
+        targets = self._per_branch(values).float().unsqueeze(-1)
+        if normalizer is not None:
+            targets = normalizer(targets)
+        probs = project(self.atoms, targets.contiguous(), torch.ones_like(targets))
+        return probs.squeeze(1) if values.dim() == 1 else probs
+
+    def mean(self, probs: Tensor) -> Tensor:
+        """The raw expected value of probabilities shaped as `forward` gives them."""
+        (normalizer,) = self._units
+        mean = (probs * self.atoms).sum(-1)
+        return mean if normalizer is None else normalizer.denormalize(mean)
+
+    def place(self, atoms: ArrayLike, *, rewards: bool = False) -> None:
+        """Move the atoms, in place, to rising raw values (or one-step `rewards`)."""
+        (normalizer,) = self._units
+        positions = np.asarray(atoms, dtype=np.float64)
+        if not (np.isfinite(positions).all() and (np.diff(positions) >= 0).all()):
+            raise ValueError("Atoms must be finite and in rising order.")
+        if normalizer is not None:
+            origin = normalizer.center if rewards else normalizer.shift
+            positions = (positions - float(origin)) / float(normalizer.scale)
+        self.atoms.copy_(torch.from_numpy(strictly_increasing(positions)))
+        self.placed.fill_(True)
+
+    def rescale(self, gain: float, offset: float) -> None:
+        moved = self.atoms.cpu().double().numpy() * gain + offset
+        self.atoms.copy_(torch.from_numpy(strictly_increasing(moved)))
+
+    def refine(self, targets: Tensor, probs: Tensor, learning_rate: float) -> None:
+        """One SGD step on the squared distance between targets and their projection.
+
+        Cross-entropy would be the wrong objective: it rewards atoms for collapsing. `targets`
+        and `probs` are (batch, branches, points), in the atoms' own units.
+        """
+        with torch.enable_grad():
+            atoms = self.atoms.clone().requires_grad_()
+            distance = projection_distance(atoms, targets.detach(), probs.detach())
+            (gradient,) = torch.autograd.grad(distance, atoms)
+        # An atom carries about 1 / count of the mass, so this step is free of units and count.
+        step = -learning_rate * self.atoms.shape[1] * gradient
+        room = _LARGEST_STEP * self.atoms.diff()
+        down, up = torch.cat([room[:, :1], room], 1), torch.cat([room, room[:, -1:]], 1)
+        self.atoms.add_(step.clamp(-down, up))
+
+    def _per_branch(self, values: Tensor) -> Tensor:
+        values, branches = torch.as_tensor(values), len(self.atoms)
+        if values.dim() > 2 or (values.dim() == 2 and values.shape[1] not in (1, branches)):
+            raise ValueError(
+                f"Expected values shaped (n,) or (n, {branches}), not {tuple(values.shape)}."
+            )
+        return (values if values.dim() == 2 else values.reshape(-1, 1)).expand(-1, branches)
+
+
+def projection_distance(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
+    """Expected squared distance that projection moves mass: batch mean, summed over branches.
+
+    Between atoms l and u, a target y moves by (y - l)(u - y) on average; past an end, by its
+    squared distance to that end.
+    """
+    points = targets.transpose(0, 1).flatten(1).contiguous()
+    inside = points.clamp(atoms[:, :1], atoms[:, -1:])
+    upper = torch.searchsorted(atoms.detach(), points).clamp(1, atoms.shape[1] - 1)
+    spread = (inside - atoms.gather(1, upper - 1)) * (atoms.gather(1, upper) - inside)
+    moved = spread + (points - inside).square()
+    return (moved * probs.transpose(0, 1).flatten(1)).sum() / len(targets)

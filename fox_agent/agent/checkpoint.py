@@ -1,0 +1,72 @@
+"""The agent's part of a Lightning checkpoint: plain values and tensors, with a version."""
+
+import os
+import pickle
+from typing import IO, Any
+
+import torch
+from lightning_fabric.utilities.cloud_io import get_filesystem
+
+from fox_agent.agent.settings import C51Settings
+
+KEY = "fox_agent"
+VERSION = 1
+
+# The settings that give the stored weights their shape or their meaning.
+_FIXED = (
+    "head",
+    "hidden_sizes",
+    "layer_norm",
+    "dueling",
+    "normalize_observations",
+    "num_atoms",
+    "gamma",
+)
+
+
+def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
+    """Load a checkpoint weights-only, onto the host."""
+    try:
+        if isinstance(source, str | os.PathLike):
+            with get_filesystem(os.fspath(source)).open(os.fspath(source), "rb") as file:
+                return torch.load(file, map_location="cpu", weights_only=True)
+        return torch.load(source, map_location="cpu", weights_only=True)
+    except FileNotFoundError:
+        raise FileNotFoundError(f"There is no checkpoint at {source}.") from None
+    except (IsADirectoryError, PermissionError):
+        raise
+    except (RuntimeError, EOFError, OSError, LookupError, pickle.UnpicklingError) as error:
+        raise ValueError(
+            f"{source} is cut short, damaged, or not a checkpoint of weights and plain values. "
+            "Use an earlier checkpoint."
+        ) from error
+
+
+def agent_part(checkpoint: Any) -> dict[str, Any]:
+    if not isinstance(checkpoint, dict) or KEY not in checkpoint:
+        raise ValueError("This checkpoint was not written by a fox_agent.C51.")
+    part: dict[str, Any] = checkpoint[KEY]
+    if part["version"] > VERSION:
+        raise ValueError(
+            f"This checkpoint has format version {part['version']}, and this fox-agent reads up "
+            f"to version {VERSION}. Upgrade fox-agent."
+        )
+    return part
+
+
+def check_settings(saved: dict[str, Any], settings: C51Settings) -> None:
+    for name in _FIXED:
+        if saved[name] != getattr(settings, name):
+            raise ValueError(
+                f"This checkpoint was trained with {name}={saved[name]!r}, but the agent has "
+                f"{getattr(settings, name)!r}. That setting cannot change once training has begun."
+            )
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a weights-only load would give `value` back. NumPy's floats would not pass."""
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    if type(value) is dict:
+        return all(map(is_plain, value.items()))
+    return value is None or type(value) in (bool, int, float, str)

@@ -1,0 +1,156 @@
+"""Observations and actions as plain data, so that a saved agent needs no env to read them."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Fields = dict[str, NDArray[Any]]
+"""A batch of observations: one array for each leaf of the observation space."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """One array of an observation. A discrete leaf's entries take `sizes` values from `starts`."""
+
+    kind: Literal["vector", "image", "discrete"]
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    sizes: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    peak: float = 1.0  # an image's brightest value
+
+
+@dataclasses.dataclass(frozen=True)
+class ObservationLayout:
+    """`tree` nests dicts and tuples as the space does, and ends in the names of `leaves`."""
+
+    leaves: dict[str, Leaf]
+    tree: Any
+
+    def flatten(self, batch: Any) -> Fields:
+        """Copy a batch of observations into checked arrays."""
+        fields, single = self.flatten_any(batch)
+        if single:
+            raise ValueError("Expected a batch of observations, but got a single one.")
+        return fields
+
+    def flatten_any(self, observation: Any) -> tuple[Fields, bool]:
+        """Like `flatten`, for one observation or a batch; also says whether it was one."""
+        fields, counts = {}, set()
+        for name, where, value in _walk(self.tree, observation, "observation"):
+            leaf = self.leaves[name]
+            array = _checked(leaf, where, value)
+            counts.add(array.shape[: array.ndim - len(leaf.shape)])
+            fields[name] = array.reshape(-1, *leaf.shape)
+        if len(counts) > 1:
+            raise ValueError("The parts of the observation have different batch sizes.")
+        return fields, counts == {()}
+
+    def nest(self, fields: Mapping[str, Any]) -> Any:
+        """Put fields back into the structure of the space."""
+        return _nest(self.tree, fields)
+
+    def zeros(self) -> dict[str, torch.Tensor]:
+        """A batch of two valid observations, for probing a network's output size."""
+        return {
+            name: torch.from_numpy(
+                np.zeros((2, *leaf.shape), leaf.dtype)
+                + (np.reshape(leaf.starts, leaf.shape) if leaf.starts else 0)
+            )
+            for name, leaf in self.leaves.items()
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class ActionLayout:
+    """Branches that each take one of `sizes` values from `starts`. `shape` is () for Discrete."""
+
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...] = (0,)
+    shape: tuple[int, ...] = ()
+
+    def to_env(self, choices: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Turn (batch, branches) choices, counted from 0, into a batch of the env's actions."""
+        return (choices + self.starts).reshape(len(choices), *self.shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    observations: ObservationLayout
+    actions: ActionLayout
+
+    def to_plain(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_plain(cls, plain: Mapping[str, Any]) -> "Layout":
+        observations = plain["observations"]
+        leaves = {name: Leaf(**leaf) for name, leaf in observations["leaves"].items()}
+        actions = ActionLayout(**plain["actions"])
+        return cls(ObservationLayout(leaves, observations["tree"]), actions)
+
+    def __str__(self) -> str:
+        leaves = {
+            name: f"{leaf.kind} {leaf.sizes or leaf.shape}"
+            + (f" from {leaf.starts}" if any(leaf.starts) else "")
+            for name, leaf in self.observations.leaves.items()
+        }
+        first = f" from {self.actions.starts}" if any(self.actions.starts) else ""
+        return f"observations {self.observations.nest(leaves)}, actions {self.actions.sizes}{first}"
+
+
+def _walk(tree: Any, value: Any, where: str) -> Iterator[tuple[str, str, Any]]:
+    if isinstance(tree, str):
+        yield tree, where, value
+    elif isinstance(tree, dict):
+        for key, branch in tree.items():
+            if not isinstance(value, Mapping) or key not in value:
+                raise ValueError(f"{where} must be a dict with the keys {list(tree)}.")
+            yield from _walk(branch, value[key], f"{where}[{key!r}]")
+    else:
+        if not isinstance(value, Sequence | np.ndarray) or len(value) != len(tree):
+            raise ValueError(f"{where} must be a tuple of {len(tree)} parts.")
+        for index, branch in enumerate(tree):
+            yield from _walk(branch, value[index], f"{where}[{index}]")
+
+
+def _nest(tree: Any, fields: Mapping[str, Any]) -> Any:
+    if isinstance(tree, str):
+        return fields[tree]
+    if isinstance(tree, dict):
+        return {key: _nest(branch, fields) for key, branch in tree.items()}
+    return tuple(_nest(branch, fields) for branch in tree)
+
+
+def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:
+    array = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{where} must hold numbers, not {array.dtype} values.")
+    if leaf.shape not in (array.shape, array.shape[1:]):
+        raise ValueError(
+            f"{where} has shape {array.shape}, but the agent expects {leaf.shape}, "
+            "with or without a leading batch dimension."
+        )
+    if array.dtype.kind == "f":
+        fits = np.abs(array) <= _LARGEST
+        if not fits.all():
+            index = tuple(np.argwhere(~fits)[0].tolist())
+            kind = "NaN" if np.isnan(array[index]) else "an infinite or too large value"
+            raise ValueError(
+                f"{where} holds {kind} at index {index}. Observations must be finite: "
+                "fix the env, or the data that it reads."
+            )
+    if leaf.kind == "discrete":
+        offsets = array.reshape(-1, len(leaf.sizes)) - np.array(leaf.starts)
+        if ((offsets < 0) | (offsets >= leaf.sizes) | (offsets % 1 != 0)).any():
+            raise ValueError(
+                f"{where} is outside its discrete space ({leaf.sizes} values from {leaf.starts})."
+            )
+    return np.array(array, dtype=leaf.dtype, order="C")
+
+
+_LARGEST = np.finfo(np.float32).max

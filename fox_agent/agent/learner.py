@@ -1,0 +1,133 @@
+"""One update: sample, project, loss, step, new priorities."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fox_agent.agent.heads import Loss
+from fox_agent.agent.policy import Policy
+from fox_agent.agent.settings import C51Settings
+from fox_agent.replay.transitions import Transitions, TransitionReplay
+from fox_callbacks import LossWeighter
+
+
+class Stepping(NamedTuple):
+    """How gradients become a step. `before_step` may change them in place, as clipping does."""
+
+    optimizer: torch.optim.Optimizer
+    before_step: Callable[[Iterable[Tensor]], object] | None = None
+    autocast: torch.dtype | None = None
+
+
+class Update(NamedTuple):
+    """An update's loss, and its target distribution, for refining the atoms."""
+
+    loss: Tensor
+    points: Tensor
+    probs: Tensor
+
+
+class Learner(nn.Module):
+    """Trains a policy from replay. `update` has fixed shapes and reads nothing back to the host."""
+
+    def __init__(self, policy: Policy, settings: C51Settings) -> None:
+        super().__init__()
+        self.policy = policy
+        self.target = copy.deepcopy(policy.network).requires_grad_(False)
+        self.target.encoder.eval()
+        self.weighter = LossWeighter()
+        self.replay: TransitionReplay | None = None
+        self._settings = settings
+        self._online = list(policy.network.parameters())
+        self._trailing = list(self.target.parameters())
+        policy.normalizer.preserve(self)
+
+    def train(self, mode: bool = True) -> "Learner":
+        super().train(mode)
+        self.target.encoder.eval()
+        return self
+
+    def rescale(self, gain: float, offset: float) -> None:
+        """Follow a change of units, so that old priorities stay comparable with new ones."""
+        if self.policy.support is None:
+            self.target.rescale(gain, offset)
+        if self.replay is not None and gain != 1:
+            self.replay.scale_priorities(gain)
+
+    def update(self, stepping: Stepping) -> Update:
+        replay = self.replay
+        assert replay is not None
+        batch = replay.sample(self._settings.batch_size)
+        device = self.weighter.fraction.device
+        local = batch if batch.reward.device == device else _moved(batch, device)
+
+        losses, errors, points, probs = self.loss(local, stepping.autocast)
+        loss = (losses * (local.weights * self.weighter(errors, local.top))).mean()
+
+        for parameter in self._online:
+            parameter.grad = None
+        loss.backward()
+        if stepping.before_step is not None:
+            stepping.before_step(self._online)
+        stepping.optimizer.step()
+        self._move_target()
+
+        if self._settings.use_per:
+            replay.update_priorities(batch.indices, errors.to(batch.indices.device))
+        replay.step()
+        return Update(loss.detach(), points, probs)
+
+    def loss(self, batch: Transitions, autocast: torch.dtype | None = None) -> Loss:
+        """Each transition's n-step, double-Q loss."""
+        policy, units = self.policy, self.policy.normalizer
+        # The cast weights must not be cached, because they change between updates.
+        precision = torch.autocast(
+            batch.reward.device.type, autocast, enabled=autocast is not None, cache_enabled=False
+        )
+        with precision:
+            outputs = policy(batch.obs)
+            with torch.no_grad():
+                next_inputs = policy.inputs(batch.next_obs)
+                following = self.target(next_inputs)
+                chooser = policy.network(next_inputs) if self._settings.double_q else following
+        following = _of_actions(following, policy.best(chooser))
+        # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
+        # -shift / scale. Subtracting a constant from each reward would change the best policy.
+        reward = (batch.reward - (1 - batch.discount) * units.shift) / units.scale
+        taken = _of_actions(outputs, batch.action)
+        return policy.head.loss(
+            taken, following, reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
+        )
+
+    def refine_atoms(self, update: Update) -> None:
+        support, rate = self.policy.support, self._settings.atom_learning_rate
+        if support is not None and rate > 0:
+            support.refine(update.points, update.probs, rate)
+
+    @torch.no_grad()
+    def _move_target(self) -> None:
+        torch._foreach_lerp_(self._trailing, self._online, self._settings.target_update_rate)
+        online = self.policy.network.encoder.buffers()
+        for trailing, buffer in zip(self.target.encoder.buffers(), online, strict=True):
+            trailing.copy_(buffer)
+
+
+def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    """(batch, branches, actions, outputs) at (batch, branches) actions."""
+    index = actions.long()[:, :, None, None].expand(-1, -1, 1, outputs.shape[-1])
+    return outputs.gather(2, index).squeeze(2)
+
+
+def _moved(batch: Transitions, device: torch.device) -> Transitions:
+    """For replay on the host under a network on an accelerator."""
+    return Transitions(
+        *(
+            {name: tensor.to(device) for name, tensor in part.items()}
+            if isinstance(part, dict)
+            else part.to(device)
+            for part in batch
+        )
+    )

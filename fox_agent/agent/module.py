@@ -1,0 +1,259 @@
+"""The LightningModule's wiring, as a mixin that serves both of Lightning's class trees."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fox_agent.agent import checkpoint as stored
+from fox_agent.agent.env_source import EnvLike
+from fox_agent.agent.envs import AgentEnvs
+from fox_agent.agent.layout import Layout
+from fox_agent.agent.learner import Learner
+from fox_agent.agent.policy import Policy
+from fox_agent.agent.queries import Queries
+from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.trainer_support import (
+    Pacing,
+    Ticks,
+    check_trainer,
+    missing_callbacks,
+    stepping_of,
+)
+from fox_agent.agent.training import Training, derived_seed
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule as _Module
+else:
+    _Module = object
+
+_BAR_SECONDS = 0.25
+
+
+class _Saved(NamedTuple):
+    """Stands in for the env of a loaded agent, whose spaces are known without making it."""
+
+    env: EnvLike | None
+    layout: Layout
+
+
+class C51Mixin(Queries, _Module):
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        eval_env: EnvLike | None = None,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        encoder: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        """
+        Args:
+            env: An id, a function that makes an env, an `Env` or a `VectorEnv`.
+            env_kwargs: Keyword arguments for the id or the function.
+            eval_env: Where to validate. By default, other envs like `env`.
+            eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
+                `env_kwargs` for validation.
+            encoder: Maps a batch of observations to (batch, features), in place of the default.
+            **settings: See `C51Settings`.
+        """
+        super().__init__()
+        chosen = C51Settings.from_keywords(settings)
+        self._seed = int(torch.randint(2**31, ())) if chosen.seed is None else chosen.seed
+        self.settings = dataclasses.replace(chosen, seed=self._seed)
+        given, layout = env if isinstance(env, _Saved) else (env, None)
+        self._envs = AgentEnvs(self.settings, given, env_kwargs, eval_env, eval_env_kwargs, layout)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derived_seed(self._seed, "network"))
+            policy = Policy(self._envs.layout, self.settings, encoder)
+        self._learner = Learner(policy, self.settings)
+        self._training = Training(self._learner, self.settings)
+        self._has_own_encoder = encoder is not None
+        named = {"env": given} if isinstance(given, str) else {}
+        self.save_hyperparameters(named | dataclasses.asdict(self.settings))
+
+    @property
+    def _policy(self) -> Policy:
+        return self._learner.policy
+
+    @property
+    def env_steps(self) -> int:
+        """Env steps taken in training so far, all envs together."""
+        return self._training.collector.env_steps
+
+    def evaluate(
+        self, env: EnvLike | None = None, episodes: int = 10, seed: int = 0
+    ) -> NDArray[np.float64]:
+        """The returns of greedy episodes, on `env` or else on envs like the validation ones."""
+        return self._envs.evaluate(self._policy, env, episodes, seed)
+
+    # Training. A Trainer step is one round of env steps and updates. Optimisation stays
+    # "automatic", because only then does Lightning count steps, clip gradients and save by time;
+    # the hooks that would make its one update are emptied.
+
+    def configure_callbacks(self) -> list[Any]:
+        return missing_callbacks(self.trainer, self.settings)
+
+    def configure_optimizers(self) -> Any:
+        parameters = [p for p in self._policy.network.parameters() if p.requires_grad]
+        return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
+
+    def train_dataloader(self) -> Ticks:
+        return Ticks(Pacing(self.settings, self._envs.num_envs).rounds_per_epoch)
+
+    def on_fit_start(self) -> None:
+        check_trainer(self.trainer)
+
+    def on_train_start(self) -> None:
+        self._pacing = Pacing(self.settings, self._envs.num_envs)
+        self._planned_rounds = self._pacing.planned_rounds(self.trainer, self._training.rounds)
+        planned_steps = round(self._pacing.env_steps(self._planned_rounds))
+        self._training.open(self._envs.open_training(), stepping_of(self.trainer), planned_steps)
+        self._clock = time.perf_counter(), self.env_steps
+        self._logged_at = self._training.rounds
+
+    def training_step(self, batch: int, batch_idx: int) -> Tensor:
+        trainer, training = self.trainer, self._training
+        progress = min(training.rounds / self._planned_rounds, 1.0)
+        if not trainer.lr_scheduler_configs:
+            training.decay_learning_rate(progress)
+        ends_epoch = batch_idx + 1 >= trainer.num_training_batches
+        with torch.autocast(self.device.type, enabled=False):  # the learner casts for itself
+            loss = training.run_round(
+                self._pacing.vector_steps(batch_idx), progress, ends_epoch=ends_epoch
+            )
+        if trainer.log_every_n_steps and (self.global_step + 1) % trainer.log_every_n_steps == 0:
+            self._log_training(on_step=True)
+        if ends_epoch or time.perf_counter() - self._clock[0] > _BAR_SECONDS:
+            self._show_progress()
+        return torch.zeros(()) if loss is None else loss
+
+    def on_train_epoch_end(self) -> None:
+        if self._logged_at != self._training.rounds:
+            self._log_training(on_step=False)
+
+    def optimizer_step(
+        self,
+        epoch: int,
+        batch_idx: int,
+        optimizer: Any,
+        optimizer_closure: Callable[[], Any] | None = None,
+    ) -> None:
+        assert optimizer_closure is not None
+        optimizer_closure()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        pass
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
+        if self._training.updates:
+            super().lr_scheduler_step(scheduler, metric)
+
+    def teardown(self, stage: str) -> None:
+        self._close_envs()
+
+    def _close_envs(self) -> None:
+        try:
+            self._training.close()
+        finally:
+            self._envs.close()
+
+    def _log_training(self, *, on_step: bool) -> None:
+        self._logged_at = self._training.rounds
+        self.log_dict(self._training.metrics(), on_step=on_step, on_epoch=not on_step, batch_size=1)
+
+    def _show_progress(self) -> None:
+        (then, steps_then), now = self._clock, time.perf_counter()
+        shown = {
+            "env_steps": self.env_steps,
+            "steps/s": (self.env_steps - steps_then) // (now - then),
+        }
+        if recent := self._training.collector.recent_returns:
+            shown["return"] = sum(recent) / len(recent)
+        shown = {name: float(value) for name, value in shown.items()}
+        self.log_dict(shown, prog_bar=True, logger=False, batch_size=1)
+        self._clock = now, self.env_steps
+
+    # Validation and test: greedy episodes, from the same starts each time.
+
+    def val_dataloader(self) -> Ticks | list[Ticks]:
+        return Ticks(1) if self.settings.eval_episodes and self._envs.can_evaluate else []
+
+    def test_dataloader(self) -> Ticks | list[Ticks]:
+        return self.val_dataloader()
+
+    def validation_step(self, batch: int, batch_idx: int) -> None:
+        self._log_greedy_episodes("val")
+
+    def test_step(self, batch: int, batch_idx: int) -> None:
+        self._log_greedy_episodes("test")
+
+    def _log_greedy_episodes(self, stage: str) -> None:
+        seed, trial = derived_seed(self._seed, stage), self.trainer.sanity_checking
+        with torch.autocast(self.device.type, enabled=False):
+            returns = self._envs.validate(self._policy, seed, trial=trial)
+        self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, batch_size=1)
+        self.log(f"{stage}/return_std", float(returns.std()), batch_size=1)
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        resumable = "optimizer_states" in checkpoint
+        checkpoint[stored.KEY] = {
+            "version": stored.VERSION,
+            "settings": dataclasses.asdict(self.settings),
+            "layout": self._envs.layout.to_plain(),
+            "envs": self._envs.recipe(),
+            "own_encoder": self._has_own_encoder,
+            "training": self._training.state_dict(replay=resumable and self.settings.save_replay),
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        part = stored.agent_part(checkpoint)
+        layout = Layout.from_plain(part["layout"])
+        if layout != self._envs.layout:
+            raise ValueError(
+                f"This checkpoint is for other spaces ({layout}) than the agent's "
+                f"({self._envs.layout})."
+            )
+        stored.check_settings(part["settings"], self.settings)
+        self._training.load_state_dict(part["training"])
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str] | IO[bytes],
+        map_location: torch.device | str | None = None,
+        *,
+        strict: bool = True,
+        weights_only: bool | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """Load an agent, on the CPU or on `map_location`. It predicts without its env.
+
+        `overrides` are arguments of the constructor. An agent with its own `encoder` needs one of
+        the same build. The file is always read weights-only, whatever `weights_only` says.
+        """
+        checkpoint = stored.read(checkpoint_path)
+        part = stored.agent_part(checkpoint)
+        if part["own_encoder"] and overrides.get("encoder") is None:
+            raise ValueError(
+                "This agent has its own encoder, and a checkpoint holds weights but no code. "
+                "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...)."
+            )
+        arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
+        saved: Any = _Saved(arguments.pop("env", None), Layout.from_plain(part["layout"]))
+        agent = cls(saved, **arguments)
+        agent.on_load_checkpoint(checkpoint)
+        agent.load_state_dict(checkpoint["state_dict"], strict=strict)
+        return agent if map_location is None else agent.to(map_location)

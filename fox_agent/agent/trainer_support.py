@@ -1,0 +1,112 @@
+"""What the agent reads from a Trainer, and the small objects that it hands to one."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from fox_agent.agent.learner import Stepping
+from fox_agent.agent.settings import C51Settings
+from fox_callbacks import AtomWarmStart, Curriculum, RobustPopArt
+from fox_callbacks.driver import Callback
+
+# The schedules' span when neither the Trainer nor total_steps gives one.
+_OPEN_ENDED_ENV_STEPS = 1_000_000
+
+
+class Ticks:
+    """A loader that only counts. Without a length, Lightning would read it a batch ahead."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self._count))
+
+    # Tells Lightning that resuming in mid-epoch is safe: the agent goes by `batch_idx`.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Pacing:
+    """Cuts an epoch into Trainer steps, and tells how far the run has got."""
+
+    def __init__(self, settings: C51Settings, num_envs: int) -> None:
+        self._settings = settings
+        self._num_envs = num_envs
+        self._vector_steps = math.ceil(settings.steps_per_epoch / num_envs)
+        self.rounds_per_epoch = math.ceil(self._vector_steps / settings.rollout_length)
+
+    def vector_steps(self, batch_idx: int) -> int:
+        length = self._settings.rollout_length
+        return min(length, self._vector_steps - batch_idx % self.rounds_per_epoch * length)
+
+    def planned_rounds(self, trainer: Any, rounds_done: int) -> float:
+        """The Trainer steps that the agent will have made, earlier fits included, by the end."""
+        if self._settings.total_steps is not None:
+            return self._settings.total_steps / self.env_steps(1)
+        budgets = [trainer.max_steps] if trainer.max_steps >= 0 else []
+        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+            budgets.append(trainer.max_epochs * trainer.num_training_batches)
+        if not budgets:
+            return _OPEN_ENDED_ENV_STEPS / self.env_steps(1)
+        return max(rounds_done + min(budgets) - trainer.global_step, 1)
+
+    def env_steps(self, rounds: float) -> float:
+        return rounds * self._vector_steps * self._num_envs / self.rounds_per_epoch
+
+
+class CloseEnvsOnError(Callback):
+    """Lightning skips `teardown` after an exception, and tells only callbacks of it."""
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        pl_module._close_envs()
+
+
+def missing_callbacks(trainer: Any, settings: C51Settings) -> list[Any]:
+    """The default callbacks, less those of a type that the Trainer has: they would replace it."""
+    defaults = [
+        (True, CloseEnvsOnError()),
+        (settings.popart, RobustPopArt()),
+        (settings.atom_warm_start and settings.head == "categorical", AtomWarmStart()),
+        (settings.curriculum, Curriculum(settings.curriculum_warmup_epochs)),
+    ]
+    return [
+        callback
+        for wanted, callback in defaults
+        if wanted and not any(isinstance(other, type(callback)) for other in trainer.callbacks)
+    ]
+
+
+def check_trainer(trainer: Any) -> None:
+    if trainer.precision not in ("32-true", "bf16-mixed"):
+        raise ValueError(
+            f"C51 cannot train at precision {trainer.precision!r}: use '32-true' or 'bf16-mixed'."
+        )
+    if trainer.accumulate_grad_batches != 1:
+        raise ValueError(
+            "C51 makes many updates in each Trainer step, so accumulate_grad_batches cannot "
+            "apply. Raise batch_size instead."
+        )
+    if trainer.world_size > 1:
+        raise ValueError("C51 trains in one process: pass devices=1 to the Trainer.")
+
+
+def stepping_of(trainer: Any) -> Stepping:
+    """The Trainer's optimiser, gradient clipping and precision, to be used at every update."""
+    clip = None
+    if trainer.gradient_clip_val:
+        by_value = trainer.gradient_clip_algorithm == "value"
+        function = torch.nn.utils.clip_grad_value_ if by_value else torch.nn.utils.clip_grad_norm_
+        limit = {"clip_value" if by_value else "max_norm": trainer.gradient_clip_val}
+        clip = functools.partial(function, **limit)
+    autocast = torch.bfloat16 if trainer.precision == "bf16-mixed" else None
+    return Stepping(trainer.optimizers[0], clip, autocast)

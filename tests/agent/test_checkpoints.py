@@ -1,0 +1,103 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint
+from torch import nn
+
+from fox_agent import C51
+from tests.agent.tiny import Corridor, Counting, small_agent, trained
+from tests.trainers import quiet_trainer
+
+REGIME = "fox_envs:FoxRegime-v0"
+
+
+def saved(agent, folder):
+    agent.trainer.save_checkpoint(folder / "agent.ckpt")
+    return folder / "agent.ckpt"
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def test_the_same_seed_gives_the_same_weights_and_leaves_global_state_alone():
+    state = torch.get_rng_state()
+    one = trained(seed=3)
+    assert torch.equal(state, torch.get_rng_state())
+    assert_same_weights(one, trained(seed=3))
+    assert not np.array_equal(one.q_values(np.ones(4)), trained(seed=4).q_values(np.ones(4)))
+
+
+@pytest.mark.parametrize("head", ["categorical", "scalar"])
+def test_a_loaded_agent_predicts_the_same_without_its_env(tmp_path, head):
+    gym.register("Fleeting-v0", Corridor)
+    agent = trained("Fleeting-v0", head=head, gamma=np.float64(0.9), batch_size=np.int64(8))
+    path = saved(agent, tmp_path)
+    del gym.registry["Fleeting-v0"]
+    torch.load(path, weights_only=True)
+    np.testing.assert_array_equal(
+        C51.load_from_checkpoint(path).q_values([0, 2]), agent.q_values([0, 2])
+    )
+
+
+def test_an_env_that_a_checkpoint_cannot_hold_is_asked_for_when_needed(tmp_path):
+    path = saved(trained(Counting), tmp_path)
+    with pytest.raises(ValueError, match=r"load_from_checkpoint\(path, env="):
+        C51.load_from_checkpoint(path).evaluate()
+    assert C51.load_from_checkpoint(path, env=Counting).evaluate(episodes=1) == [6]
+
+
+def test_an_agent_with_its_own_encoder_asks_for_one_and_restores_its_weights(tmp_path):
+    agent = trained(encoder=nn.Linear(4, 5))
+    with pytest.raises(ValueError, match="encoder="):
+        C51.load_from_checkpoint(saved(agent, tmp_path))
+    assert_same_weights(
+        C51.load_from_checkpoint(saved(agent, tmp_path), encoder=nn.Linear(4, 5)), agent
+    )
+
+
+@pytest.mark.parametrize("env", [REGIME, lambda: gym.make(REGIME)], ids=["native", "single"])
+@pytest.mark.parametrize(("when", "name"), [({}, "step=8"), ({"every_n_train_steps": 3}, "step=6")])
+def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, env, when, name):
+    keep = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1, **when)
+    whole, resumed = small_agent(env), small_agent(env)
+    quiet_trainer(max_epochs=4, callbacks=[keep], enable_checkpointing=True).fit(whole)
+    quiet_trainer(max_epochs=4).fit(resumed, ckpt_path=tmp_path / f"{name}.ckpt")
+    assert resumed.env_steps == whole.env_steps
+    assert_same_weights(resumed, whole)
+
+
+def test_no_transition_spans_the_restart_of_an_env_that_cannot_be_saved(tmp_path):
+    settings = {"env": lambda: Counting(length=50), "gamma": 1.0, "use_per": False}
+    path, resumed = saved(trained(epochs=1, **settings), tmp_path), small_agent(**settings)
+    quiet_trainer(max_epochs=2).fit(resumed, ckpt_path=path)
+    batch = resumed._training.replay.sample(1000)
+    start, end = batch.obs["part0"][:, 0], batch.next_obs["part0"][:, 0]
+    assert set((end - start).tolist()) == {1, 2, 3}
+    torch.testing.assert_close(batch.reward, (end * (end + 1) - start * (start + 1)) / 2)
+
+
+def test_a_checkpoint_without_replay_refills_it_before_updating(tmp_path):
+    path, resumed = saved(trained(save_replay=False), tmp_path), small_agent(save_replay=False)
+    assert torch.load(path)["fox_agent"]["training"]["replay"] is None
+    quiet_trainer(max_epochs=3).fit(resumed, ckpt_path=path)
+    assert (resumed.env_steps, resumed._training.updates) == (240, 40)
+
+
+def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(tmp_path):
+    path = saved(trained(), tmp_path)
+    with pytest.raises(ValueError, match="other spaces"):
+        quiet_trainer(max_epochs=3).fit(small_agent("Acrobot-v1"), ckpt_path=path)
+    with pytest.raises(ValueError, match=r"trained with gamma=0\.99"):
+        C51.load_from_checkpoint(path, gamma=0.5)
+    with pytest.raises(FileNotFoundError, match="no checkpoint"):
+        C51.load_from_checkpoint(tmp_path / "none.ckpt")
+    checkpoint = torch.load(path)
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(ValueError, match="cut short"):
+        C51.load_from_checkpoint(path)
+    checkpoint["fox_agent"]["version"] += 1
+    torch.save(checkpoint, path)
+    with pytest.raises(ValueError, match="Upgrade fox-agent"):
+        C51.load_from_checkpoint(path)

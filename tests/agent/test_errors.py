@@ -1,0 +1,106 @@
+import threading
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+from torch import nn
+
+from fox_agent import C51
+from tests.agent.tiny import Counting, Cue, small_agent, trained
+from tests.trainers import quiet_trainer
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ("CartPol-v1", "Unknown env id 'CartPol-v1'.*CartPole"),
+        ("nowhere:Thing-v0", "Unknown env id.*nowhere"),
+        ("Pendulum-v1", "continuous.*DiscretizeAction"),
+        (lambda: Cue(spaces.Text(5)), "cannot read Text"),
+        (lambda: None, "must return a Gymnasium Env"),
+        (3, "not a int"),
+    ],
+)
+def test_an_env_that_cannot_be_served_is_refused_at_once(env, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        C51(env)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"gamma": 1.5}, "gamma must be a number that is at least 0 and at most 1, not 1.5"),
+        ({"learning_rate": 0}, "learning_rate must be .* above 0"),
+        ({"learning_rate": float("nan")}, "learning_rate"),
+        ({"batch_size": 2.5}, "batch_size must be a whole number"),
+        ({"num_atoms": 1}, "num_atoms .* at least 2"),
+        ({"hidden_sizes": 64}, "hidden_sizes must be a list"),
+        ({"hidden_sizes": [64, 0]}, "hidden_sizes .* at least 1"),
+        ({"head": "scaler"}, "'categorical' or 'scalar'"),
+        ({"use_per": "no"}, "use_per must be True or False"),
+        ({"per_beta_start": 0.9, "per_beta_max": 0.5}, "must not exceed per_beta_max"),
+        ({"batch_size": 64, "buffer_size": 10}, "must not exceed buffer_size"),
+        ({"head": "scalar", "cvar": 0.1}, "needs a return distribution"),
+        ({"learning_rte": 0.1}, "no setting 'learning_rte'. Did you mean 'learning_rate'"),
+        ({"v_max": 10}, "needs no value range"),
+        ({"eval_env": "Acrobot-v1"}, "eval_env has other spaces"),
+        ({"encoder": nn.Flatten(0)}, r"\(batch, features\)"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        C51("CartPole-v1", **settings)
+
+
+@pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (np.inf, "inf"), (1e38, r"1e\+38")])
+def test_a_reward_that_is_not_finite_stops_the_run(value, name):
+    with pytest.raises(ValueError, match=f"Env 0 returned a reward of {name}"):
+        trained(lambda: Cue(pay=lambda *_: value), eval_episodes=0)
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize(("value", "name"), [(np.nan, "NaN"), (-np.inf, "an infinite")])
+def test_an_observation_that_is_not_finite_is_named_and_the_envs_are_closed(value, name):
+    made = []
+
+    class Broken(Counting):
+        def step(self, action):
+            made.append(self)
+            return np.float32([value]), *super().step(action)[1:]
+
+    with pytest.raises(ValueError, match=f"observation holds {name}"):
+        trained(Broken, eval_episodes=0)
+    assert [env.closed for env in made] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    ("env", "obs", "message"),
+    [
+        ("CartPole-v1", [1, 2, 3], r"shape \(3,\), but the agent expects \(4,\)"),
+        ("CartPole-v1", [0, 0, np.nan, 0], r"NaN at index \(2,\)"),
+        ("CartPole-v1", "left", "must hold numbers"),
+        ("FrozenLake-v1", 16, "outside its discrete space"),
+        ("Blackjack-v1", (1, 2), "tuple of 3 parts"),
+    ],
+)
+def test_predict_refuses_a_wrong_observation(env, obs, message):
+    with pytest.raises(ValueError, match=message):
+        small_agent(env).predict(obs)
+
+
+def test_the_scalar_head_says_that_it_has_no_distribution():
+    with pytest.raises(ValueError, match='head="categorical"'):
+        small_agent(head="scalar").return_distribution(np.zeros(4))
+
+
+@pytest.mark.parametrize("options", [{"precision": "64-true"}, {"accumulate_grad_batches": 2}])
+def test_a_trainer_option_that_cannot_work_is_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        quiet_trainer(max_epochs=1, **options).fit(small_agent())
+
+
+def test_an_env_that_cannot_be_copied_trains_without_validation_and_says_so():
+    env = Counting()
+    env.lock = threading.Lock()
+    with pytest.warns(UserWarning, match="no validation.*eval_env"):
+        assert trained(env, num_envs=None).env_steps == 160

@@ -1,0 +1,115 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+from fox_agent.agent.env_source import EnvSource
+from fox_agent.agent.returns import discounted_returns
+from tests.agent.tiny import Counting, Cue, small_agent, trained
+from tests.trainers import quiet_trainer
+
+
+def transitions(stepper, steps):
+    """Each env's real transitions, as (obs, reward, next obs, terminated, truncated)."""
+    stepper.reset(0)
+    taken = [stepper.step(np.zeros((stepper.count, 1), int)) for _ in range(steps)]
+    return [
+        [
+            (
+                s.obs["part0"][i, 0],
+                s.reward[i],
+                s.next_obs["part0"][i, 0],
+                s.terminated[i],
+                s.truncated[i],
+            )
+            for s in taken
+            if s.valid[i]
+        ]
+        for i in range(stepper.count)
+    ]
+
+
+TWO_STEPS = [(0, 1, 1, False, False), (1, 2, 2, True, False)]
+THREE_STEPS = [(0, 1, 1, False, False), (1, 2, 2, False, False), (2, 3, 3, False, True)]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_each_autoreset_mode_gives_the_same_real_transitions(mode):
+    makers = [lambda: Counting(2, reuse=False), lambda: Counting(3, truncate=True, reuse=False)]
+    env = SyncVectorEnv(makers, autoreset_mode=mode, copy=False)
+    SyncVectorEnv(makers, autoreset_mode=AutoresetMode.NEXT_STEP)  # may share env's metadata
+    short, long = transitions(EnvSource(env).open(2), 9)
+    assert short[:6] == TWO_STEPS * 3
+    assert long[:6] == THREE_STEPS * 2
+
+
+def test_an_env_that_reuses_its_array_keeps_its_observations_the_final_one_too():
+    assert transitions(EnvSource(Counting, {"truncate": True}).open(1), 6) == [THREE_STEPS * 2]
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_replay_holds_only_real_n_step_transitions_in_each_mode(mode):
+    makers = [lambda: Counting(2, reuse=False), lambda: Counting(3, truncate=True, reuse=False)]
+    env = SyncVectorEnv(makers, autoreset_mode=mode)
+    agent = trained(env, num_envs=None, epochs=1, gamma=0.5, n_steps=2, use_per=False)
+    batch = agent._training.replay.sample(500)
+    reached = batch.next_obs["part0"][:, 0] * (batch.discount > 0)
+    rows = zip(batch.obs["part0"][:, 0], batch.reward, batch.discount, reached, strict=True)
+    assert {tuple(map(float, row)) for row in rows} == {
+        (0, 2, 0, 0),
+        (1, 2, 0, 0),
+        (0, 2, 0.25, 2),
+        (1, 3.5, 0.25, 3),
+        (2, 3, 0.5, 3),
+    }
+
+
+def test_returns_stop_at_an_end_and_go_on_from_the_value_given_there():
+    rewards = np.array([[1.0], [2.0], [100.0], [4.0]])
+    ended = np.array([[False], [True], [False], [False]])
+    after = np.array([0, 10.0, 0, 8.0]).reshape(4, 1, 1)
+    assert discounted_returns(rewards, ended, after, 0.5).ravel().tolist() == [4.5, 7, 104, 8]
+
+
+@pytest.mark.parametrize(
+    ("make", "envs"),
+    [
+        (lambda: "CartPole-v1", 8),
+        (lambda: "FoxRegime-v0", 8),
+        (lambda: Cue, 8),
+        (lambda: gym.make("CartPole-v1"), 1),
+        (lambda: gym.make_vec("CartPole-v1", 2), 2),
+        (lambda: lambda: gym.make_vec("CartPole-v1", 5), 5),
+    ],
+)
+def test_every_way_to_give_an_env_trains_and_validates(make, envs):
+    agent, trainer = small_agent(make(), num_envs=None), quiet_trainer(max_epochs=1)
+    trainer.fit(agent)
+    assert (agent._envs.num_envs, agent.env_steps) == (envs, 80)
+    assert np.isfinite(float(trainer.callback_metrics["val/return"]))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_envs_in_other_processes_give_the_same_transitions():
+    stepper = EnvSource(Counting, {"length": 2}).open(2, asynchronous=True)
+    assert isinstance(stepper.env, AsyncVectorEnv)
+    assert transitions(stepper, 4) == [TWO_STEPS * 2] * 2
+    stepper.close()
+    assert not any(process.is_alive() for process in stepper.env.processes)
+
+
+def test_validation_never_steps_the_users_training_env_nor_closes_it():
+    env = Counting(length=1000)
+    trained(env, num_envs=None, epochs=1)
+    assert (env.count[0], env.closed) == (80, False)
+
+
+def test_evaluation_cuts_an_endless_episode_and_says_so():
+    agent = small_agent(lambda: Counting(length=np.inf), eval_max_steps=4)
+    with pytest.warns(UserWarning, match="eval_max_steps"):
+        assert agent.evaluate(episodes=3).tolist() == [10, 10, 10]
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    env = SyncVectorEnv([lambda: Counting(1), lambda: Counting(10)])
+    assert small_agent(Counting).evaluate(env, episodes=4).tolist() == [1, 55, 1, 55]
