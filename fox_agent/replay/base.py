@@ -30,6 +30,7 @@ from fox_kernels.state import (
 )
 
 _WINDOW_COUNTERS = slice(Counter.WINDOW_BATCHES, Counter.FRESH + 1)
+_LONGEST_REHEARSAL = 1_000  # batches
 
 
 class BaseReplay:
@@ -67,6 +68,7 @@ class BaseReplay:
         self._size = 0
         self._ranked_for = 0  # the largest batch that the ranking must serve
         self._until_refresh = 0
+        self._rehearsed = False
         self._warned = False
 
     def __len__(self) -> int:
@@ -150,9 +152,7 @@ class BaseReplay:
         """Do a sample's work on the host. Call it before each replay of a graph that samples."""
         with self._lock:
             if self._ranked_for:
-                if self._until_refresh <= 0:
-                    self.refresh()
-                self._until_refresh -= 1
+                self._count_down()
 
     def priorities(self, indices: Any) -> Tensor:
         """The priorities of some items, and 0 for those that are no longer stored."""
@@ -211,7 +211,7 @@ class BaseReplay:
                 "capacity": self._capacity,
                 "options": dataclasses.asdict(self._options),
                 "sampler": snapshot.capture(self._state, self._used),
-                "schedule": [self._ranked_for, self._until_refresh],
+                "schedule": [self._ranked_for, self._until_refresh, int(self._rehearsed)],
                 "storage": self._storage and self._storage.state_dict(self._used),
                 "extra": self._extra_state(),
             }
@@ -230,7 +230,7 @@ class BaseReplay:
                         f"{self._capacity:,}. Make the buffer with the saved capacity."
                     )
                 options = Options.from_keywords(state["options"])
-                ranked_for, until_refresh = (whole("schedule", n, 0) for n in state["schedule"])
+                schedule = [whole("schedule", state["schedule"][i], 0) for i in range(3)]
                 counters = state["sampler"]["counters"].tolist()
                 used = min(counters[Counter.HEAD], self._capacity)
                 snapshot.check(self._state, state["sampler"], used)
@@ -245,7 +245,8 @@ class BaseReplay:
 
             snapshot.restore(self._state, state["sampler"])
             self._head, self._size = counters[Counter.HEAD], counters[Counter.DRAWABLE]
-            self._ranked_for, self._until_refresh = ranked_for, until_refresh
+            self._ranked_for, self._until_refresh = schedule[:2]
+            self._rehearsed = bool(schedule[2])
             self._adopt(storage, extra)
             if any(getattr(options, name) != getattr(self._options, name) for name in _DRAW):
                 self._recompute_masses()
@@ -291,12 +292,38 @@ class BaseReplay:
         if not self._size:
             raise ValueError("Cannot sample from an empty replay buffer. Add items first.")
         top = self._options.top_rows(batch_size)
-        if top or self._settings.by_rank:
-            if batch_size > self._ranked_for:
-                self._ranked_for, self._until_refresh = batch_size, 0
-            if not (self._on_card and torch.cuda.is_current_stream_capturing()):
-                self.before_replay()
+        if batch_size > self._ranked_for and (top or self._settings.by_rank):
+            self._ranked_for, self._until_refresh = batch_size, 0
+        if not (self._on_card and torch.cuda.is_current_stream_capturing()):
+            if self._ranked_for:
+                self._count_down()
+            if not self._rehearsed and self._size >= batch_size:
+                return self._draw_after_rehearsal(batch_size, top)
         return self._sampler.sample(batch_size, top)
+
+    def _count_down(self) -> None:
+        if self._until_refresh <= 0:
+            self.refresh()
+        self._until_refresh -= 1
+
+    def _draw_after_rehearsal(self, size: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Draw one window and throw it away, since weights are calibrated on the window before.
+
+        The kernels' own forecast of a first window takes the priorities to be equal. With
+        log-normal ones and top-K, it put that window's weighted mean out by 47%.
+        """
+        self._rehearsed = True
+        batches = self._options.window_batches(self._size, size)
+        counters = self._state.counters
+        if self._options.cooldown <= 1 or batches > _LONGEST_REHEARSAL:
+            return self._sampler.sample(size, top)
+        counts = counters[Counter.SAMPLES :].clone()
+        for _ in range(batches):
+            self._sampler.sample(size, top)
+        drawn = self._sampler.sample(size, top)
+        counters[Counter.SAMPLES :] = counts
+        counters[Counter.SAMPLES].add_(size)
+        return drawn
 
     def _as_ids(self, indices: Any) -> Tensor:
         ids = as_tensor("indices", indices)
@@ -318,7 +345,7 @@ class BaseReplay:
         self._state.counters[Counter.WINDOW] += 1
         self._state.gauges.zero_()
         self._state.place[: self._used] = UNRANKED
-        self._ranked_for = self._until_refresh = 0
+        self._ranked_for, self._until_refresh, self._rehearsed = 0, 0, False
 
     def _warn_of_non_finite(self) -> None:
         if not self._warned:

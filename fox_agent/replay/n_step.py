@@ -78,6 +78,12 @@ class Windows:
     def clear(self) -> None:
         self._rows.fill(-1)
 
+    def keep_sound(self, head: int, drawable: NDArray[np.bool_]) -> None:
+        """Drop the windows that disagree with the rows, as after an `add` that was interrupted."""
+        stored = self._rows >= max(0, head - len(drawable))
+        unsound = (self._rows >= head) | (stored & drawable[self._rows % len(drawable)])
+        self._rows[unsound.any(axis=1)] = -1
+
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {name: torch.tensor(array) for name, array in self._saved().items()}
 

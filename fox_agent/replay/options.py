@@ -68,6 +68,11 @@ class Options:
     def top_rows(self, batch_size: int) -> int:
         return int(self.topk_fraction * batch_size + 1e-9)  # 0.29 * 100 falls just short of 29
 
+    def window_batches(self, items: int, batch_size: int) -> int:
+        """How many batches a window lasts in a buffer of that many items."""
+        by_share = math.ceil((self.window_share or 1) * items / batch_size)
+        return min(self.cooldown, items // batch_size, by_share)
+
     def for_sampler(self, capacity: int) -> SamplerSettings:
         return SamplerSettings(
             capacity=capacity,

@@ -250,3 +250,5 @@ class TransitionReplay(BaseReplay):
             self._action = action
             self._attach(storage)
         self._drawable = (self._state.priority[: self._capacity] > 0).cpu().numpy()
+        if self._windows is not None:
+            self._windows.keep_sound(self._head, self._drawable)

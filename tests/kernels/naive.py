@@ -1,0 +1,223 @@
+"""The back-end interface in slow, plain float64: no tree, no stamps, no vectors."""
+
+import math
+from collections import Counter as Tally
+
+import numpy as np
+
+from fox_kernels.state import LARGEST, SMALLEST
+
+GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
+
+
+def mix(z):
+    z &= MASK
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9 & MASK
+    z = (z ^ z >> 27) * 0x94D049BB133111EB & MASK
+    return z ^ z >> 31
+
+
+def uniform(seed, batch, turn, j):
+    key = mix(mix(seed) + GOLDEN * (batch + 1))
+    return (mix(key + GOLDEN * ((turn << 32) + j + 1)) >> 11) * 2.0**-53
+
+
+def stored(value):
+    return float(np.float32(min(max(value, SMALLEST), LARGEST)))
+
+
+def project(atoms, targets, probs):
+    """Each atom's share is a hat function of the target."""
+    out = np.zeros((len(targets), *atoms.shape))
+    for branch, support in enumerate(atoms.astype(np.float64)):
+        for atom, hat in enumerate(np.eye(len(support))):
+            shares = np.interp(targets[:, branch].astype(np.float64), support, hat)
+            out[:, branch, atom] = (shares * probs[:, branch]).sum(axis=1)
+    return out
+
+
+class Window:
+    def __init__(self):
+        self.slots = set()
+        self.batches = self.reach = 0
+        self.pressure, self.rarest = 0.0, math.inf
+
+
+class NaiveSampler:
+    def __init__(self, settings, seed):
+        self.settings, self.seed = settings, seed
+        self.priority, self.mass = np.zeros(settings.capacity), np.zeros(settings.capacity)
+        self.head = self.batches = self.steps = 0
+        self.clear()
+
+    def clear(self):
+        self.priority[:] = self.mass[:] = 0
+        self.window, self.last = Window(), None
+        self.ranking, self.place = [], {}
+        self.cursor = self.fresh = 0
+        self.counts = Tally()
+
+    @property
+    def drawable(self):
+        return int(np.count_nonzero(self.priority))
+
+    def live(self):
+        live = self.mass.copy()
+        live[list(self.window.slots)] = 0
+        return live
+
+    def add(self, count, errors=None, held=False):
+        default = self._default()
+        for j in range(count):
+            slot = self.head % self.settings.capacity
+            self.head += 1
+            self.window.slots.discard(slot)
+            self.place.pop(slot, None)
+            if held:
+                self.priority[slot] = self.mass[slot] = 0
+            elif errors is not None and math.isfinite(errors[j]):
+                self._admit(slot, self._priority_of(errors[j]))
+            else:
+                self.counts["NON_FINITE"] += errors is not None
+                self._admit(slot, default)
+
+    def release(self, ids):
+        default = self._default()
+        for item in ids:
+            self._admit(item % self.settings.capacity, default)
+
+    def update(self, ids, errors):
+        capacity = self.settings.capacity
+        for item, error in zip(ids, errors, strict=True):
+            slot = item % capacity
+            if not max(0, self.head - capacity) <= item < self.head or not self.priority[slot]:
+                self.counts["STALE"] += 1
+            elif not math.isfinite(error):
+                self.counts["NON_FINITE"] += 1
+            else:
+                self.counts["UPDATES"] += 1
+                self.priority[slot] = self._priority_of(error)
+                if not self.settings.by_rank:
+                    self.mass[slot] = stored(self.priority[slot] ** self.settings.alpha)
+
+    def rank(self, count):
+        order = np.argsort(-self.priority, kind="stable")
+        self.ranking = order[: min(count, self.drawable)].tolist()
+        self.place = {slot: i for i, slot in enumerate(self.ranking)}
+        self.cursor = self.fresh = 0
+        if self.settings.by_rank:
+            for slot, i in self.place.items():
+                self.mass[slot] = stored((i + 1.0) ** -self.settings.alpha)
+
+    def step(self, count):
+        self.steps += count
+
+    def sample(self, size, top):
+        cooldown, items = self.settings.cooldown, self.drawable
+        if cooldown:
+            share, cooling = self.settings.window_share, len(self.window.slots)
+            due = self.window.batches >= cooldown or (share > 0 and cooling >= share * items)
+            short = items - cooling < size
+            self.counts["FALLBACKS"] += (short and not due) or items < size
+            if (due or short) and self.window.batches:
+                self._close()
+
+        lowest = self.mass[self.mass > 0].min()
+        if items < size or not (cooldown or top):
+            slots, taken = self._draw(size, 0), 0
+            chances = self.mass[slots]
+            reference = lowest if self.settings.normalize_by_buffer else chances.min()
+        else:
+            slots = self._take_top(top)
+            taken = len(slots)
+            self._fill(slots, size)
+            chance, reach = self._chance_of_mass(size, top)
+            certain = [
+                i < taken or self.place.get(s, math.inf) < reach for i, s in enumerate(slots)
+            ]
+            chances = np.where(certain, 1.0, [chance(mass) for mass in self.mass[slots]])
+            self.window.rarest = min(self.window.rarest, chances.min())
+            reference = (self.last if cooldown > 1 and self.last else self.window).rarest
+            if self.settings.normalize_by_buffer:
+                reference = min(1.0, chance(lowest))
+            self.window.batches += 1
+            if not cooldown:
+                self._close()
+
+        weights = np.minimum(1, reference / chances) ** self.settings.beta_at(self.steps)
+        self.batches += 1
+        self.counts["SAMPLES"] += size
+        ids = [self.head - 1 - (self.head - 1 - slot) % self.settings.capacity for slot in slots]
+        return ids, np.maximum(weights, SMALLEST), [i < taken for i in range(size)]
+
+    def _default(self):
+        settings = self.settings
+        first = min(max(1, settings.min_priority), settings.max_priority)
+        return self.priority.max() or stored(first)
+
+    def _priority_of(self, error):
+        settings = self.settings
+        return stored(min(abs(float(error)) + settings.min_priority, settings.max_priority))
+
+    def _admit(self, slot, priority):
+        self.fresh += 1
+        self.priority[slot] = priority
+        base = 1 / self.fresh if self.settings.by_rank else priority
+        self.mass[slot] = stored(base**self.settings.alpha)
+
+    def _close(self):
+        self.window, self.last, self.cursor = Window(), self.window, 0
+
+    def _take_top(self, top):
+        slots = []
+        while len(slots) < top and self.cursor < len(self.ranking):
+            slot = self.ranking[self.cursor]
+            self.cursor += 1
+            if slot in self.place and slot not in self.window.slots:
+                slots.append(slot)
+        if top:
+            self.window.reach = self.cursor
+        self.window.slots.update(slots)
+        return slots
+
+    def _draw(self, count, turn):
+        live = self.live()
+        filled = np.flatnonzero(live)
+        ends = np.cumsum(live[filled])
+        strata = [(j + uniform(self.seed, self.batches, turn, j)) / count for j in range(count)]
+        found = np.searchsorted(ends, np.array(strata) * ends[-1], side="right")
+        return filled[np.minimum(found, len(filled) - 1)].tolist()
+
+    def _fill(self, slots, size):
+        turn = 0
+        while missing := size - len(slots):
+            self.window.pressure += missing * self.mass.sum() / self.live().sum()
+            drawn = self._draw(missing, turn)
+            if self.settings.cooldown:
+                drawn = sorted(set(drawn))
+                self.window.slots.update(drawn)
+            slots += drawn
+            turn += 1
+
+    def _chance_of_mass(self, size, top):
+        settings, items = self.settings, self.drawable
+        if settings.cooldown <= 1:
+            batches, pressure, reach = settings.cooldown, self.window.pressure, 0
+        elif self.last:
+            batches, pressure, reach = self.last.batches, self.last.pressure, self.last.reach
+        else:
+            batches = min(settings.cooldown, items // size)
+            if settings.window_share:
+                batches = min(batches, math.ceil(settings.window_share * items / size))
+            pressure = -items * math.log(1 - min(batches * size / items, 0.999))
+            reach = top * batches
+        rate = (pressure or 1) / self.mass.sum()
+
+        def chance(mass):
+            if batches == 0:
+                return max(rate * mass, SMALLEST)
+            if rate * mass >= batches:
+                return 1.0
+            return max(-math.expm1(batches * math.log1p(-rate * mass / batches)), SMALLEST)
+
+        return chance, reach

@@ -1,0 +1,185 @@
+"""What `PrioritizedReplay` must do on every back end. Subclass beside a `backend` fixture."""
+
+import io
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+
+from fox_agent.replay import PrioritizedReplay
+
+OFF = {"cooldown": 0, "topk_fraction": 0}
+
+
+def filled(backend, count, priorities=None, capacity=None, **options):
+    """A buffer whose field "x" is each item's id."""
+    replay = PrioritizedReplay(capacity or count, backend=backend, **({"seed": 0} | options))
+    replay.add(x=np.arange(count), priorities=priorities)
+    return replay
+
+
+def drawn(replay, size):
+    batch = replay.sample(size)
+    assert torch.equal(batch.data["x"], batch.indices)
+    return batch.indices.tolist()
+
+
+def through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def log_normal(count, sigma=1.5):
+    return np.random.default_rng(0).lognormal(0, sigma, count).astype(np.float32)
+
+
+class ReplayContract:
+    @pytest.mark.parametrize("topk_fraction", [0, 0.2])
+    def test_two_batches_of_32_from_100_are_disjoint(self, backend, topk_fraction):
+        replay = filled(backend, 100, log_normal(100), topk_fraction=topk_fraction)
+        assert len({*drawn(replay, 32), *drawn(replay, 32)}) == 64
+
+    @pytest.mark.parametrize("topk_fraction", [0, 0.2])
+    def test_50_batches_of_10_draw_all_500_and_the_next_repeats(self, backend, topk_fraction):
+        replay = filled(backend, 500, log_normal(500, 4), topk_fraction=topk_fraction)
+        seen = []
+        for _ in range(50):
+            seen += drawn(replay, 10)
+            replay.update_priorities(seen[-10:], [1e6] * 10)
+        assert sorted(seen) == list(range(500))
+        assert replay.metrics()["cooling_share"] == 1
+        assert len(set(drawn(replay, 10))) == 10
+        assert replay.metrics()["fallbacks"] == 0
+
+    def test_two_batches_of_32_from_40_fall_back_without_repeats(self, backend):
+        replay = filled(backend, 40, log_normal(40))
+        assert len(set(drawn(replay, 32))) == len(set(drawn(replay, 32))) == 32
+        assert replay.metrics()["fallbacks"] == 1
+
+    def test_clear_resets_the_window_and_its_counter(self, backend):
+        replay = filled(backend, 30, cooldown=3)
+        old = drawn(replay, 10) + drawn(replay, 10)
+        replay.clear()
+        assert (len(replay), replay.metrics()["cooling_share"]) == (0, 0)
+        replay.update_priorities(old, [1.0] * 20)
+        assert replay.metrics()["stale_updates"] == 20
+        replay.add(x=np.arange(30, 60))
+        assert sorted(i for _ in range(3) for i in drawn(replay, 10)) == list(range(30, 60))
+        assert replay.metrics()["fallbacks"] == 0
+
+    def test_cooldown_one_only_forbids_repeats_inside_a_batch(self, backend):
+        replay = filled(backend, 50, [1e9] + [1] * 49, cooldown=1, topk_fraction=0)
+        assert [drawn(replay, 8).count(0) for _ in range(3)] == [1, 1, 1]
+
+    def test_a_window_can_end_once_a_share_is_drawn(self, backend):
+        replay = filled(backend, 100, [1e9] + [1] * 99, window_share=0.3, topk_fraction=0)
+        assert [0 in drawn(replay, 10) for _ in range(7)] == [1, 0, 0, 1, 0, 0, 1]
+
+    def test_top_rows_are_the_highest_not_yet_drawn(self, backend):
+        priorities = log_normal(300)
+        replay, waiting = filled(backend, 300, priorities), np.argsort(-priorities).tolist()
+        for _ in range(5):
+            batch = replay.sample(24)
+            assert batch.indices[batch.top].tolist() == waiting[:4]
+            waiting = [item for item in waiting if item not in batch.indices.tolist()]
+
+    def test_the_ranking_changes_only_on_a_refresh(self, backend):
+        replay = filled(backend, 50, np.arange(50), cooldown=0, refresh_interval=3)
+        assert drawn(replay, 5)[0] == 49
+        replay.update_priorities([7], [100.0])
+        assert [drawn(replay, 5)[0] for _ in range(3)] == [49, 49, 7]
+        replay.update_priorities([8], [200.0])
+        replay.refresh()
+        assert drawn(replay, 5)[0] == 8
+
+    @pytest.mark.parametrize("normalize", ["batch", "buffer"])
+    @pytest.mark.parametrize("strategy", ["proportional", "rank"])
+    def test_frequencies_and_weights_follow_the_formulas(self, backend, strategy, normalize):
+        errors = log_normal(40).astype(np.float64)
+        options = {"strategy": strategy, "normalize": normalize, "min_priority": 0.01}
+        replay = filled(backend, 40, errors, capacity=64, alpha=0.7, beta=0.5, **options, **OFF)
+        ranks = 1 + np.argsort(np.argsort(-errors))
+        mass = (errors + 0.01 if strategy == "proportional" else 1 / ranks) ** 0.7
+        chance = mass / mass.sum()
+        # Stratified draws miss an item's expected count by less than 2.
+        assert np.abs(np.bincount(drawn(replay, 4000), minlength=40) - 4000 * chance).max() < 2
+
+        batch = replay.sample(4)
+        weights = (40 * chance) ** -0.5
+        ours = weights[batch.indices.cpu().numpy()]
+        largest = ours.max() if normalize == "batch" else weights.max()
+        np.testing.assert_allclose(batch.weights.cpu(), ours / largest, rtol=1e-5)
+
+    def test_alpha_zero_is_uniform(self, backend):
+        replay = filled(backend, 20, log_normal(20, 5), alpha=0, **OFF)
+        assert np.bincount(drawn(replay, 100)).tolist() == [5] * 20
+        assert replay.sample(7).weights.tolist() == [1] * 7
+
+    @pytest.mark.parametrize("options", [{}, OFF, {"cooldown": 0}, {"normalize": "buffer"}])
+    @pytest.mark.parametrize("size", [1, 5, 32])
+    def test_five_items_in_a_hundred_slots_give_sound_weights(self, backend, options, size):
+        replay = filled(backend, 5, [0, 1e-8, 1, 5, 1e8], capacity=100, **options)
+        for _ in range(3):
+            batch = replay.sample(size)
+            assert set(batch.indices.tolist()) <= set(range(5))
+            assert batch.weights.shape == (size,)
+            assert ((batch.weights > 0) & (batch.weights <= 1)).all()
+
+    def test_an_update_for_an_overwritten_item_is_dropped_and_counted(self, backend):
+        replay = filled(backend, 4)
+        old = drawn(replay, 4)
+        new = replay.add(x=np.arange(4, 8))
+        replay.update_priorities(old, [9.0] * 4)
+        assert replay.priorities(new).tolist() == [1] * 4
+        assert (replay.metrics()["stale_updates"], replay.metrics()["updates"]) == (4, 0)
+
+    def test_a_non_finite_error_keeps_the_priority_and_warns_once(self, backend):
+        replay = filled(backend, 3, [2, 3, 4], min_priority=0)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(2):
+                replay.update_priorities([0, 1, 2], [math.nan, -math.inf, -5])
+            assert replay.metrics()["non_finite_updates"] == 4
+        assert ["NaN or infinite" in str(warning.message) for warning in caught] == [True]
+        assert replay.priorities([0, 1, 2]).tolist() == [2, 3, 5]
+
+    def test_equal_errors_give_equal_priorities_whatever_the_weights(self, backend):
+        replay = filled(backend, 100, log_normal(100), **OFF)
+        batch = replay.sample(16)
+        assert len(batch.weights.unique()) > 1
+        replay.update_priorities(batch.indices, torch.full((16, 1), 0.5))
+        assert len(replay.priorities(batch.indices).unique()) == 1
+
+    def test_priorities_have_a_floor_and_a_cap(self, backend):
+        replay = filled(backend, 3, [0, 1, 50], capacity=4, min_priority=0.25, max_priority=8)
+        replay.add(x=[3])
+        assert replay.priorities(range(4)).tolist() == [0.25, 1.25, 8, 8]
+
+    def test_scaling_priorities_changes_their_units_and_no_draw(self, backend):
+        plain, scaled = (filled(backend, 90, log_normal(90), 99, cooldown=2) for _ in range(2))
+        for _ in range(5):
+            scaled.scale_priorities(2.0**-10)
+            ours, theirs = scaled.sample(16), plain.sample(16)
+            assert torch.equal(ours.indices, theirs.indices)
+            torch.testing.assert_close(ours.weights, theirs.weights)
+        assert scaled.metrics()["priority_max"] == plain.metrics()["priority_max"] * 2.0**-50
+
+    @pytest.mark.parametrize("options", [{"cooldown": 3}, {"strategy": "rank"}, OFF])
+    def test_a_wrapped_buffer_carries_on_after_a_load_as_if_never_saved(self, backend, options):
+        def play(replay, first):
+            replay.add(x=np.arange(first, first + 9))
+            batch = replay.sample(8)
+            replay.update_priorities(batch.indices, batch.indices % 7)
+            replay.step(50_000)
+            return batch.data["x"].tolist(), batch.weights.tolist(), len(replay), replay.metrics()
+
+        original = filled(backend, 70, log_normal(70), capacity=50, **options)
+        play(original, 70), play(original, 79)
+        loaded = filled(backend, 11, capacity=50, seed=1, **options)
+        loaded.load_state_dict(through_a_file(original.state_dict()))
+        for first in range(88, 133, 9):
+            assert play(loaded, first) == play(original, first)

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+
+from fox_agent.replay import PrioritizedReplay
+from fox_kernels.state import Counter
+from tests.replay.contract import OFF, drawn, filled, log_normal
+
+
+def test_a_file_restores_items_and_options(tmp_path):
+    replay = filled(None, 130, log_normal(130), capacity=100, alpha=0.9, cooldown=2)
+    replay.sample(16)
+    replay.save(tmp_path / "new" / "replay.pt")
+    loaded = PrioritizedReplay.load(tmp_path / "new" / "replay.pt")
+    loaded.save(tmp_path / "new" / "replay.pt")
+    assert [drawn(loaded, 16) for _ in range(4)] == [drawn(replay, 16) for _ in range(4)]
+
+
+def test_an_empty_state_empties_the_buffer():
+    replay = filled(None, 10)
+    replay.load_state_dict(PrioritizedReplay(10).state_dict())
+    assert len(replay) == 0
+    assert replay.add(other=[1.0]).tolist() == [0]
+
+
+def test_only_the_rows_in_use_are_saved(tmp_path):
+    filled(None, 10, capacity=1_000_000).save(tmp_path / "replay.pt")
+    assert (tmp_path / "replay.pt").stat().st_size < 10_000
+
+
+def test_a_buffer_with_other_options_keeps_them():
+    saved = filled(None, 3, [1, 4, 9], alpha=1, min_priority=0)
+    saved.sample(2)
+    replay = PrioritizedReplay(3, alpha=0.5, **OFF)
+    replay.load_state_dict(saved.state_dict())
+    assert np.bincount(drawn(replay, 6)).tolist() == [1, 2, 3]
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    def fail(state, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    filled(None, 5).save(tmp_path / "replay.pt")
+    monkeypatch.setattr(torch, "save", fail)
+    with pytest.raises(OSError, match="No space"):
+        filled(None, 9).save(tmp_path / "replay.pt")
+    assert [path.name for path in tmp_path.iterdir()] == ["replay.pt"]
+    assert len(PrioritizedReplay.load(tmp_path / "replay.pt")) == 5
+
+
+def test_other_files_are_refused(tmp_path):
+    path = tmp_path / "replay.pt"
+    with pytest.raises(FileNotFoundError):
+        PrioritizedReplay.load(path)
+    filled(None, 5).save(path)
+    for content in (path.read_bytes()[:-200], b"", b"text"):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match="not a saved replay"):
+            PrioritizedReplay.load(path)
+    for content in ({"weights": torch.ones(2)}, {"needs pickle": np.ones(2)}):
+        torch.save(content, path)
+        with pytest.raises(ValueError, match=r"not (a|the) saved"):
+            PrioritizedReplay.load(path)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: s.update(version=2), "Upgrade"),
+        (lambda s: s.update(capacity=41), "capacity of 41"),
+        (lambda s: s.pop("sampler"), "damaged"),
+        (lambda s: s.update(storage=None), "damaged"),
+        (lambda s: s["storage"].update(rows=s["storage"]["rows"][1:]), "damaged"),
+        (lambda s: s["sampler"]["ranking"].fill_(10**6), "ranking"),
+        (lambda s: s["sampler"]["mass"].fill_(float("nan")), "mass"),
+        (lambda s: s["sampler"]["cooling"].zero_(), "cooling"),
+        (lambda s: s["sampler"]["counters"][Counter.DRAWABLE].add_(1), "priority"),
+        (lambda s: s["sampler"].update(place=torch.zeros(3)), "place"),
+    ],
+)
+def test_a_bad_state_is_refused_and_changes_nothing(damage, message):
+    source, replay = filled(None, 90, capacity=40), filled(None, 7, capacity=40)
+    source.sample(10)
+    state = source.state_dict()
+    damage(state)
+    with pytest.raises(ValueError, match=message):
+        replay.load_state_dict(state)
+    assert sorted(drawn(replay, 7)) == list(range(7))

@@ -1,0 +1,189 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from fox_agent.replay.transitions import TransitionReplay
+from tests.replay.contract import through_a_file
+
+UNIFORM = {"alpha": 0, "cooldown": 0, "topk_fraction": 0, "seed": 0}
+
+
+def add(replay, obs, reward, next_obs, terminated=False, truncated=False, valid=None):
+    """One step, in which an observation is a number and the action is ten times it."""
+    obs, reward, next_obs, terminated, truncated = np.broadcast_arrays(
+        np.atleast_1d(obs), reward, next_obs, terminated, truncated
+    )
+    replay.add({"o": obs}, 10 * obs, reward, {"o": next_obs}, terminated, truncated, valid)
+
+
+def contents(replay):
+    """Every transition as (obs, reward, discount, next obs or None)."""
+    if not len(replay):
+        return []
+    batch = replay.sample(len(replay))
+    assert len(batch.indices.unique()) == len(replay)
+    assert torch.equal(batch.action, 10 * batch.obs["o"])
+    columns = batch.obs["o"], batch.reward, batch.discount, batch.next_obs["o"]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    return sorted((o, r, d, after if d else None) for o, r, d, after in rows)
+
+
+def test_a_time_limit_bootstraps_from_the_final_observation_and_not_the_next_episode():
+    replay = TransitionReplay(99, n_steps=3, gamma=0.5, **UNIFORM)
+    add(replay, 0, 1, 1)
+    add(replay, 1, 1, 2, truncated=True)
+    add(replay, 50, 100, 51)
+    assert contents(replay) == [(0, 1.5, 0.25, 2), (1, 1, 0.5, 2)]
+
+
+@pytest.mark.parametrize("truncated", [False, True])
+def test_both_steps_of_a_short_episode_are_stored_as_terminal(truncated):
+    replay = TransitionReplay(99, n_steps=3, gamma=0.5, **UNIFORM)
+    add(replay, 0, 0, 1)
+    assert len(replay) == 0
+    add(replay, 1, 8, 2, terminated=True, truncated=truncated)
+    assert contents(replay) == [(0, 4, 0, None), (1, 8, 0, None)]
+
+
+def test_counting_envs_give_the_same_transitions_with_and_without_reset_steps():
+    def play(reset_takes_a_step):
+        replay = TransitionReplay(99, num_envs=2, n_steps=2, gamma=0.5, **UNIFORM)
+        count, lengths = np.zeros(2, int), np.array([2, 3])
+        for _ in range(12):
+            resetting = count == lengths
+            obs = count if reset_takes_a_step else np.where(resetting, 0, count)
+            valid = ~resetting if reset_takes_a_step else None
+            count = np.where(resetting & reset_takes_a_step, 0, obs + 1)
+            add(
+                replay,
+                obs + 100 * lengths,
+                1,
+                count + 100 * lengths,
+                count == lengths,
+                False,
+                valid,
+            )
+        return set(contents(replay))
+
+    expected = {(200, 1.5, 0, None), (201, 1, 0, None)}
+    expected |= {(300, 1.5, 0.25, 302), (301, 1.5, 0, None), (302, 1, 0, None)}
+    assert play(True) == play(False) == expected
+
+
+def test_an_env_may_reuse_its_arrays():
+    replay, obs, after = TransitionReplay(99, n_steps=2, gamma=1, **UNIFORM), [0], [1]
+    obs, after, action, reward = np.array(obs), np.array(after), np.array([0]), np.array([1.0])
+    for _ in range(3):
+        replay.add({"o": obs}, action, reward, {"o": after}, [False], [False])
+        obs += 1
+        after += 1
+        action += 10
+        reward *= 2
+    assert contents(replay) == [(0, 3, 1, 2), (1, 6, 1, 3)]
+
+
+def expected_transitions(episode, n_steps, terminated, ended):
+    """From the (obs, reward, next obs) of each step so far, with gamma 0.5."""
+    for start in range(len(episode)):
+        steps = episode[start : start + n_steps]
+        if len(steps) == n_steps or ended:
+            total = sum(reward * 0.5**k for k, (_, reward, _) in enumerate(steps))
+            if terminated and start + n_steps >= len(episode):
+                yield steps[0][0], total, 0, None
+            else:
+                yield steps[0][0], total, 0.5 ** len(steps), steps[-1][2]
+
+
+@pytest.mark.parametrize("n_steps", [1, 2, 5])
+@pytest.mark.parametrize("capacity", [37, 2_000])
+def test_random_streams_with_cuts_and_reloads_match_a_naive_n_step(n_steps, capacity):
+    rng, envs = np.random.default_rng(n_steps), 3
+    shape = {"num_envs": envs, "n_steps": n_steps, "gamma": 0.5}
+    replay = TransitionReplay(capacity, **shape, **UNIFORM)
+    episodes, finished, obs = [[] for _ in range(envs)], set(), np.arange(envs)
+    for turn in range(1, 200):
+        after, reward = 10 * turn + np.arange(envs), rng.integers(-4, 5, envs)
+        terminated, truncated, idle = rng.random((3, envs)) < 0.1
+        idle[0] |= 50 < turn < 90  # long enough for its open rows to be overwritten
+        add(replay, obs, reward, after, terminated, truncated, ~idle)
+        if cut := turn % 47 == 0:
+            replay.cut()
+        for env in range(envs):
+            if not idle[env]:
+                episodes[env].append((obs[env], reward[env], after[env]))
+                obs[env] = after[env]
+            terminal = terminated[env] and not idle[env]
+            ended = cut or terminal or (truncated[env] and not idle[env])
+            finished |= set(expected_transitions(episodes[env], n_steps, terminal, ended))
+            if ended:
+                episodes[env], obs[env] = [], after[env] + 5
+        if turn % 13 == 0:
+            state = through_a_file(replay.state_dict())
+            replay = TransitionReplay(capacity, **shape, **UNIFORM)
+            replay.load_state_dict(state)
+        stored = contents(replay)
+        assert set(stored) <= finished
+        assert capacity < 2_000 or len(stored) == len(finished)
+    assert len(replay) > 15
+
+
+def test_each_observation_is_stored_once():
+    replay = TransitionReplay(100, num_envs=2, n_steps=3)
+    frame = {"image": np.zeros((2, 32, 32), np.uint8), "speed": np.zeros((2, 3), np.float32)}
+    for _ in range(80):
+        replay.add(frame, np.zeros((2, 4), np.int8), np.ones(2), frame, [0, 0], [0, 0])
+    assert replay.state_dict()["storage"]["rows"].shape == (100, 1024 + 12 + 20)
+    assert len(replay) == 100 - 2 * 3
+    batch = replay.sample(8)
+    assert (batch.next_obs["image"].shape, batch.action.dtype) == ((8, 32, 32), torch.int8)
+
+
+def test_a_completed_transition_gets_the_highest_priority():
+    replay = TransitionReplay(99, min_priority=0)
+    add(replay, 0, 0, 1)
+    replay.update_priorities([0], [7.0])
+    add(replay, 1, 0, 2)
+    assert replay.priorities([0, 1, 2]).tolist() == [7, 7, 0]
+
+
+def test_clear_drops_open_windows_too():
+    replay = TransitionReplay(99, n_steps=2, gamma=1, **UNIFORM)
+    for step in range(5):
+        add(replay, step, 1, step + 1)
+        if step == 2:
+            replay.clear()
+    assert contents(pickle.loads(pickle.dumps(replay))) == [(3, 2, 1, 5)]
+
+
+def test_a_state_saved_halfway_through_an_interrupted_add_still_loads_soundly(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    replay = TransitionReplay(12, n_steps=2, gamma=1, **UNIFORM)
+    for step in range(20):
+        add(replay, step, 1, step + 1)
+    monkeypatch.setattr(replay._storage, "write", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        add(replay, 20, 1, 21)
+    replay = pickle.loads(pickle.dumps(replay))
+    replay.cut()
+    add(replay, 50, 1, 51, terminated=True)
+    assert all(row == (row[0], 2, 1, row[0] + 2) for row in contents(replay)[:-1])
+
+
+def test_bad_input_is_explained_and_changes_nothing():
+    with pytest.raises(ValueError, match="at least 64"):
+        TransitionReplay(10, num_envs=8, n_steps=3)
+    with pytest.raises(TypeError, match="aplha"):
+        TransitionReplay(10, aplha=1)
+    replay = TransitionReplay(99, gamma=1, **UNIFORM)
+    add(replay, 0, 1, 1)
+    with pytest.raises(ValueError, match=r"shape \(2,\), but must have \(1,\)"):
+        add(replay, [1, 1], 1, 2)
+    with pytest.raises(ValueError, match="next_obs has keys"):
+        replay.add({"o": [1]}, [10], [1], {"p": [2]}, [False], [False])
+    with pytest.raises(ValueError, match="saved with n_steps=2"):
+        replay.load_state_dict(TransitionReplay(99, n_steps=2, gamma=1).state_dict())
+    assert contents(replay) == [(0, 1, 1, 1)]
