@@ -13,8 +13,10 @@ from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._prices.load import as_series
 from fox_envs._prices.notes import BarsError
+from fox_envs._prices.times import UNIT
 
 SECONDS_PER_YEAR = 365.25 * 24 * 3600
+TIMES_PER_BLOCK, BLOCKS_KEPT = 128, 512
 
 
 class Market:
@@ -27,11 +29,11 @@ class Market:
         for frame in series:
             warn_of_leaks(frame)
         self.indexes = [frame.index for frame in series]
-        self.zones = [index.tz for index in self.indexes]
+        self._blocks: dict[tuple[int, int], list[pd.Timestamp]] = {}
         self.offsets = [0, *itertools.accumulate(map(len, series))]
         self.bars = np.concatenate([_ledger_bars(frame) for frame in series])
         self.features = np.concatenate([features._rows(frame) for frame in series])
-        self.times = np.concatenate([index.values for index in self.indexes])
+        self.times = np.concatenate([index.asi8 for index in self.indexes]).view(UNIT)
         self.length = len(self.bars)
         if episode_length is not None:
             self.length = integer("episode_length", episode_length, 1)
@@ -60,8 +62,14 @@ class Market:
         return first, min(first + self.length, self.offsets[which + 1] - 1), which
 
     def time(self, row: int, which: int) -> pd.Timestamp:
-        time, zone = pd.Timestamp(self.times[row]), self.zones[which]
-        return time if zone is None else time.tz_localize("UTC").tz_convert(zone)
+        """Timestamps are made a block at a time: one made alone would cost more than a step."""
+        block, at = divmod(row - self.offsets[which], TIMES_PER_BLOCK)
+        if (which, block) not in self._blocks:
+            if len(self._blocks) == BLOCKS_KEPT:
+                self._blocks.clear()
+            first = block * TIMES_PER_BLOCK
+            self._blocks[which, block] = list(self.indexes[which][first : first + TIMES_PER_BLOCK])
+        return self._blocks[which, block][at]
 
     def _locate(self, which: int, start: Any) -> int:
         """The bar that `start` names: a position, or the first bar at or after a time."""
@@ -90,7 +98,7 @@ class Market:
 
 def _ledger_bars(frame: pd.DataFrame) -> np.ndarray:
     prices = frame[["open", "high", "low", "close"]].to_numpy()
-    seconds = np.diff(frame.index.values, prepend=frame.index.values[0]) / np.timedelta64(1, "s")
+    seconds = np.diff(frame.index.asi8, prepend=frame.index.asi8[0]) / 1e6
     # The range is widened to hold the open and the close, so that no stop is missed.
     columns = prices[:, 0], prices.max(axis=1), prices.min(axis=1), prices[:, 3]
     return np.ascontiguousarray(np.column_stack([*columns, seconds / SECONDS_PER_YEAR]))

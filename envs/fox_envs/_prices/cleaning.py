@@ -1,0 +1,121 @@
+"""From parsed rows to bars that can be traded on: what is dropped, refused and doubted."""
+
+from fractions import Fraction
+
+import numpy as np
+import pandas as pd
+
+from fox_envs._prices.notes import OHLCV, PRICES, BarsError, Notes, counted
+from fox_envs._prices.table import Table
+
+# The smallest common split is 3 for 2. A move within one bar has to be larger to be doubted.
+SPLIT_GAP, SPLIT_MOVE = 1.42, 1.9
+
+
+def clean(
+    table: Table, times: pd.DatetimeIndex, values: dict[str, np.ndarray], notes: Notes
+) -> pd.DataFrame:
+    """`table` only says where each row came from. No value is ever taken from another row."""
+    whole = ~np.logical_or.reduce([np.isnan(values[name]) for name in PRICES])
+    if not whole.any():
+        raise BarsError("no row has a time and all four prices")
+    if not whole.all():
+        notes.warn(
+            f"dropped {counted(int((~whole).sum()), 'row')} with a missing price "
+            f"({table.where(~whole)})"
+        )
+    for name in OHLCV:
+        too_low = values[name] < 0 if name == "volume" else values[name] <= 0
+        if (bad := (too_low | np.isinf(values[name])) & whole).any():
+            row = int(bad.argmax())
+            rule = "volume cannot be negative" if name == "volume" else "prices must be above zero"
+            raise BarsError(
+                f"the {name} on {table.place(row)} ({times[row]}) is {values[name][row]:g}, but "
+                f"{rule}, and finite: correct or remove {table.where(bad)}"
+            )
+    if (unknown := np.isnan(values["volume"]) & whole).any():
+        notes.warn(f"set the missing volume to 0 on {table.where(unknown)}")
+        values = values | {"volume": np.where(unknown, 0.0, values["volume"])}
+
+    rows = _in_order(np.flatnonzero(whole), times.asi8, notes)
+    rows = _without_repeats(rows, table, times, values, notes)
+    if len(rows) < len(times) or (np.diff(rows) < 0).any():
+        times, values = times[rows], {name: column[rows] for name, column in values.items()}
+    bars = pd.DataFrame(values, index=pd.DatetimeIndex(times, freq=None, name="time"))
+    if (bars["high"] < bars["low"]).mean() > 0.5:
+        raise BarsError("the high is below the low on most rows: say which is which with columns=")
+    return bars
+
+
+def _in_order(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
+    steps = np.diff(times[rows])
+    if (steps >= 0).all():
+        return rows
+    if (steps <= 0).all():
+        notes.say("the newest bar came first, so the order was reversed")
+        return rows[::-1]
+    notes.warn("the rows were out of order, and have been sorted by time")
+    return rows[np.argsort(times[rows], kind="stable")]
+
+
+def _without_repeats(
+    rows: np.ndarray,
+    table: Table,
+    times: pd.DatetimeIndex,
+    values: dict[str, np.ndarray],
+    notes: Notes,
+) -> np.ndarray:
+    repeats = np.flatnonzero(np.diff(times.asi8[rows]) == 0) + 1
+    if not len(repeats):
+        return rows
+    earlier, later = rows[repeats - 1], rows[repeats]
+    for name in OHLCV:
+        if (differs := values[name][earlier] != values[name][later]).any():
+            one, other = sorted((earlier[differs][0], later[differs][0]))
+            raise BarsError(
+                f"conflicting duplicates: {table.place(one)} and {table.place(other)} are both at "
+                f"{times[one]}, with {name} {values[name][one]} and {values[name][other]}. Remove "
+                "one; or set symbol= for several instruments, or columns= if the time of day is "
+                "in another column. Local times that repeat when clocks go back need an offset."
+            )
+    notes.warn(f"dropped {counted(len(repeats), 'duplicate row')} ({table.where(later)})")
+    return np.delete(rows, repeats)
+
+
+def adjusted(values: dict[str, np.ndarray], adjusted_close: np.ndarray) -> dict[str, np.ndarray]:
+    """Scale each bar's prices so that its close is the adjusted close."""
+    close = values["close"]
+    with np.errstate(all="ignore"):
+        factor = np.where(close > 0, adjusted_close / close, 1.0)  # a bad close is refused later
+        scaled = {name: values[name] * factor for name in PRICES}
+    # Rounding must not push a high that equals the close below it.
+    exact = {name: (values[name] == close) & (close > 0) for name in PRICES}
+    return values | {name: np.where(exact[name], adjusted_close, scaled[name]) for name in PRICES}
+
+
+def doubt(bars: pd.DataFrame, can_adjust: bool, notes: Notes) -> None:
+    """Warn of what is legal, but probably wrong."""
+    opening, high, low, close = (bars[name].to_numpy() for name in PRICES)
+    outside = np.maximum(opening, close) > high * (1 + 1e-6)
+    outside |= np.minimum(opening, close) < low * (1 - 1e-6)
+    if outside.any():
+        count = counted(int(outside.sum()), "bar")
+        notes.warn(
+            f"the open or close lies outside the low and high on {count} of {len(bars):,}, "
+            f"first at {bars.index[outside.argmax()]}"
+        )
+
+    gaps, moves = opening[1:] / close[:-1], close[1:] / close[:-1]
+    gapped = (gaps > SPLIT_GAP) | (gaps < 1 / SPLIT_GAP)
+    jumps = np.flatnonzero(gapped | (moves > SPLIT_MOVE) | (moves < 1 / SPLIT_MOVE))
+    if len(jumps):
+        at = jumps[0]
+        after = opening[at + 1] if gapped[at] else close[at + 1]
+        ratio = Fraction(min(max(close[at] / after, after / close[at]), 1e9)).limit_denominator(2)
+        new, old = (ratio.numerator, ratio.denominator)[:: 1 if after < close[at] else -1]
+        more = f" ({counted(len(jumps), 'such jump')} in all)" if len(jumps) > 1 else ""
+        fix = "set adjust=True to use the adjusted close" if can_adjust else "use adjusted prices"
+        notes.warn(
+            f"the price jumps from {close[at]:g} to {after:g} at {bars.index[at + 1]}{more}, which "
+            f"looks like an unadjusted {new}-for-{old} split or a bad value: {fix}"
+        )
