@@ -1,4 +1,4 @@
-"""Compiles CUDA source for the host. Results are kept under build/, named by what went into them."""
+"""Compiles CUDA source for the host, into build/, under a name that says what went in."""
 
 import hashlib
 import os
@@ -31,21 +31,22 @@ def kernels(code, names, sanitizer):
     return _compile(f'#include "cuda.h"\n{code}\n{exports}', flags, link=runtime(sanitizer))
 
 
-def sanitizer_library(sanitizer):
-    """The runtime that must be preloaded into Python, or None if the compiler has none."""
-    name = {"address": "libasan.so", "thread": "libtsan.so"}[sanitizer]
-    found = subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
-    return found if os.path.isabs(found) else None
+def library(name):
+    """The path of one of the compiler's runtimes, for preloading into Python."""
+    file = {"address": "libasan.so", "thread": "libtsan.so", "c++": "libstdc++.so"}[name]
+    found = subprocess.check_output([COMPILER, f"-print-file-name={file}"], text=True).strip()
+    assert os.path.isabs(found), f"g++ has no {file}"
+    return found
 
 
 def _compile(code, flags, link=None):
     headers = [path.read_text() for path in sorted(HERE.glob("*.h"))]
     digest = hashlib.sha256(repr((code, _FLAGS, flags, headers, link)).encode()).hexdigest()
-    library = CACHE / f"{digest[:20]}.so"
-    if library.exists():
-        return library
+    built = CACHE / f"{digest[:20]}.so"
+    if built.exists():
+        return built
     CACHE.mkdir(parents=True, exist_ok=True)
-    partial = library.with_suffix(f".{os.getpid()}.tmp")  # Test workers may build side by side.
+    partial = built.with_suffix(f".{os.getpid()}.tmp")  # Test workers may build side by side.
     command = [COMPILER, *_FLAGS, *flags, f"-I{HERE}", "-xc++", "-", "-xnone", "-o", partial]
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     result = subprocess.run(
@@ -57,4 +58,4 @@ def _compile(code, flags, link=None):
     )
     if result.returncode:
         raise RuntimeError(f"g++ failed:\n{result.stderr}")
-    return partial.replace(library)
+    return partial.replace(built)

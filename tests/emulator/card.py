@@ -70,3 +70,13 @@ def _as_cupy_passes_it(arg):
         assert arg.size == 1, "CuPy passes only arrays of one element by value"
         return arg
     return np.array([arg], {int: np.int64, float: np.float64}[type(arg)])
+
+
+@contextmanager
+def planted(file, old, new):
+    """Runs with one piece of a CUDA file's text replaced, to show that a check would notice."""
+    real = source.text
+    assert real(file).count(old) == 1, f"{file} no longer holds exactly one {old!r}"
+    changed = real(file).replace(old, new)
+    with mock.patch.object(source, "text", lambda name: changed if name == file else real(name)):
+        yield

@@ -15,7 +15,7 @@ _streams: dict[tuple[int, int], Any] = {}
 def prepare(device: int) -> None:
     """Compile and load every kernel for a card, so that none does so inside a graph's capture."""
     with torch.cuda.device(device):
-        torch.empty(1, device="cuda")  # torch makes its context only when it needs one.
+        torch.cuda.synchronize()  # Makes the card's context current, which is how CuPy finds it.
         for file in source.files():
             for kernel in _module(file).values():
                 kernel.compile()

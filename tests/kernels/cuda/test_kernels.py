@@ -1,0 +1,52 @@
+"""The shipped CUDA files and launch code, on the emulator."""
+
+import pytest
+import torch
+
+from fox_kernels.cuda import source
+from fox_kernels.cuda.crosscheck import CHECKS, MismatchError
+from fox_kernels.state import SamplerSettings, SamplerState
+from tests.emulator.card import planted
+from tests.kernels.cuda.across_blocks import AcrossBlocks
+
+
+class TestAcrossBlocks(AcrossBlocks):
+    pass
+
+
+def test_the_doctors_checks_launch_every_kernel(card):
+    for check in CHECKS.values():
+        check(card.backend)
+    kernels = {name for file in source.files() for name in source.signatures(file)}
+    assert {name for name, _ in card.launches} == kernels
+
+
+def test_the_doctors_checks_notice_a_wrong_kernel(backend):
+    with (
+        planted("project.cu", "prob * way", "prob * way * 0.999"),
+        pytest.raises(MismatchError, match="the projection"),
+    ):
+        CHECKS["projection"](backend)
+
+
+@pytest.mark.parametrize("size", [256, 2_000])
+def test_a_cycles_launches_depend_on_the_batch_and_not_on_the_capacity_or_the_data(card, size):
+    def launches(capacity, stored):
+        sampler = card.backend.sampler(SamplerSettings(capacity), SamplerState.empty(capacity, 0))
+        sampler.add(stored, torch.rand(stored) ** 8)
+        sampler.rank(stored)
+        card.launches.clear()
+        ids, weights, _ = sampler.sample(size, size // 5)
+        sampler.update(ids, weights)
+        return list(card.launches)
+
+    assert launches(100, 100) == launches(3_000, 3_000) == launches(20_000, 5_000)
+    assert len(card.launches) == (2 if size == 256 else 7)
+
+
+def test_the_trees_take_at_most_three_bytes_a_slot(backend):
+    capacity = 2**20 + 1
+    state = SamplerState.empty(capacity, 0)
+    members = backend.sampler(SamplerSettings(capacity), state)._packed.values
+    own = [each for name, each in members.items() if name not in state.tensors()]
+    assert sum(each.nbytes for each in own if isinstance(each, torch.Tensor)) <= 3 * capacity
