@@ -1,0 +1,132 @@
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from fox_agent.evaluation import rollout
+from fox_agent.evaluation.assessment import assess
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.rollout import Stint, decide
+from fox_agent.evaluation.splits import Period
+from fox_envs import Features
+from tests.evaluation.prices import make_bars
+
+BARS = make_bars(400, momentum=0.5)
+COSTS = {"fee": 1e-3, "spread": 0.0, "slippage": 0.0, "borrow_rate": 0.0}
+MARKET = Market({"a": BARS}, COSTS, 1000.0, {"positions": (-1.0, 0.0, 1.0)})
+BRACKETS = {"sizes": (1.0,), "stop_losses": (0.005,), "take_profits": (0.01,)}
+
+
+@pytest.fixture(autouse=True)
+def few_replicates(monkeypatch):
+    monkeypatch.setattr("fox_agent.evaluation.bootstrap._REPLICATES", 200)
+
+
+def stint(policy, first=100, last=399):
+    return Stint(Period(BARS.index[first], BARS.index[last]), Features(), policy)
+
+
+def always(action):
+    return lambda observations: np.full(observations.shape[:-1], action)
+
+
+def follow(observations):
+    """Go with the last return if it is large, and otherwise keep the position."""
+    signal, held = observations[..., 0], observations[..., -1]
+    return (np.where(np.abs(signal) > 0.5, np.sign(signal), held) + 1).astype(int)
+
+
+def judged(stints, market=MARKET):
+    return assess(market, {0: stints}, confidence=0.95)
+
+
+def test_buy_and_hold_buys_at_the_first_open_and_pays_for_it():
+    metrics = judged([stint(always(2))]).metrics
+    gross = BARS["close"].iloc[399] / BARS["open"].iloc[100]
+    assert metrics["buy_and_hold"]["return"] == pytest.approx(gross / 1.001 - 1)
+    assert metrics["zero_costs"]["agent"]["return"] == pytest.approx(gross - 1)
+    assert metrics["double_costs"]["agent"]["return"] == pytest.approx(gross / 1.002 - 1)
+    assert metrics["agent"]["return"] == metrics["buy_and_hold"]["return"]
+    assert (metrics["agent"]["trades"], metrics["test"]["bars"]) == (1, 300)
+    assert not metrics["verdict"]["edge"]
+
+
+def test_following_planted_momentum_is_an_edge_and_its_fills_add_up():
+    found = judged([stint(follow)])
+    trades, agent = found.trades, found.metrics["agent"]
+    assert found.metrics["verdict"]["edge"]
+    assert (len(trades), trades["cost"].sum()) == pytest.approx((agent["trades"], agent["costs"]))
+    assert trades["price"].tolist() == BARS["open"][trades["time"]].tolist()
+    signed = trades["units"] * np.where(trades["side"] == "buy", 1, -1)
+    worth = 1000 - (signed * trades["price"] + trades["cost"]).sum()
+    assert worth + signed.sum() * BARS["close"].iloc[-1] == pytest.approx(
+        1000 * (1 + agent["return"])
+    )
+
+
+def test_the_table_of_answers_gives_the_actions_of_stepping_the_env(monkeypatch):
+    monkeypatch.setattr(rollout, "_BATCH", 64)
+    stints = [stint(follow, 100, 249), stint(follow, 250, 399)]
+    tabled = decide(MARKET, "a", stints)
+    monkeypatch.setattr(rollout, "_from_table", rollout._step_by_step)
+    assert tabled == decide(MARKET, "a", stints) == decide(MARKET, "a", [stint(follow)])
+    assert len(tabled) == 300
+
+
+def test_folds_share_one_account_and_pay_for_the_handover():
+    metrics = judged([stint(always(2), 100, 249), stint(always(0), 250, 399)]).metrics
+    assert metrics["agent"]["trades"] == 2
+    growth = np.prod([1 + fold["agent_return"] for fold in metrics["folds"]])
+    assert growth == pytest.approx(1 + metrics["agent"]["return"])
+
+
+def test_later_bars_change_no_earlier_decision():
+    changed = BARS.copy()
+    changed.iloc[300:] = make_bars(400, seed=1).iloc[300:]
+    other = dataclasses.replace(MARKET, series={"a": changed})
+    before, after = (decide(market, "a", [stint(follow)]) for market in (MARKET, other))
+    assert before[:201] == after[:201]
+    assert before[201:] != after[201:]
+
+
+def test_training_sees_no_bar_outside_its_period():
+    _, keywords = MARKET.training_env(stint(None, 50, 199).period, Features(), 32)
+    pd.testing.assert_frame_equal(keywords["bars"][0], BARS.iloc[50:200])
+
+
+def test_churn_is_flagged_and_holding_is_not():
+    def flip(observations):
+        return np.where(observations[..., -1] > 0, 0, 2)
+
+    assert "100% of bars" in judged([stint(flip)]).metrics["flags"]["churn"]
+    assert "churn" not in judged([stint(always(2))]).metrics["flags"]
+    assert "never_traded" in judged([stint(always(1))]).metrics["flags"]
+
+
+@pytest.mark.parametrize("reward", ["log_return", "shaped"])
+def test_ruin_ends_the_account_for_all_later_folds(reward):
+    market = dataclasses.replace(MARKET, menu={"positions": (0.0, 90.0)}, reward=reward)
+    metrics = judged([stint(always(1), 100, 249), stint(always(1), 250, 399)], market).metrics
+    assert "ruin" in metrics["flags"]
+    assert metrics["agent"]["return"] == pytest.approx(-1, abs=1e-5)
+    assert metrics["folds"][1]["agent_return"] == 0
+    assert not metrics["verdict"]["edge"]
+
+
+def test_stops_and_targets_are_counted_as_fills():
+    market = dataclasses.replace(MARKET, menu=BRACKETS)
+    found = judged([stint(lambda observation: np.array([2, 0, 0, 0]))], market)
+    trades, agent = found.trades, found.metrics["agent"]
+    assert {"signal", "stop or target"} <= set(trades["reason"])
+    assert trades["side"].tolist() == (["buy", "sell"] * 300)[: len(trades)]
+    assert (len(trades), trades["cost"].sum()) == pytest.approx((agent["trades"], agent["costs"]))
+    assert agent["exposure"] > 0.9
+
+
+def test_several_series_share_the_capital_equally():
+    market = dataclasses.replace(MARKET, series={"a": BARS, "b": make_bars(400, seed=3)[::2]})
+    metrics = judged([stint(always(2), 150)], market).metrics
+    each = [series["agent"]["return"] for series in metrics["series"].values()]
+    assert metrics["agent"]["return"] == pytest.approx(np.mean(each))
+    assert metrics["agent"]["costs"] == pytest.approx(1000 * 1e-3 / 1.001)
