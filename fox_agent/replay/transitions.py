@@ -19,7 +19,7 @@ from fox_kernels.interface import Backend, Column
 _OUTCOME = "<outcome>"
 
 
-class Transitions(NamedTuple):
+class TransitionBatch(NamedTuple):
     """A sample of B transitions. The target is `reward + discount * value(next_obs)`.
 
     Attributes:
@@ -123,13 +123,13 @@ class TransitionReplay(BaseReplay):
             if self._windows is not None:
                 self._complete(self._windows.cut(self._head, self._capacity))
 
-    def sample(self, batch_size: int) -> Transitions:
+    def sample(self, batch_size: int) -> TransitionBatch:
         """Draw a batch. If there are fewer transitions than that, they repeat."""
         with self._lock:
             ids, weights, top = self._draw(batch_size)
             link, action, reward, discount, *obs = self._read(ids)
             next_obs = self._read_obs(link)
-        return Transitions(
+        return TransitionBatch(
             dict(zip(self._keys, obs, strict=True)),
             action,
             reward,
