@@ -35,7 +35,7 @@ def warn_of_leaks(bars: pd.DataFrame, columns: Iterable[str] | None = None) -> N
             correlation, count = _rank_correlation(values, future)
             # Overlapping horizons leave fewer independent observations.
             spare = math.sqrt(max(count / horizon - 3, 0))
-            surprise = math.atanh(min(abs(correlation), 1 - 1e-12)) * spare
+            surprise = math.atanh(min(abs(correlation), 0.95)) * spare
             if abs(correlation) > CORRELATION and surprise > STANDARD_ERRORS:
                 span = "bar's" if horizon == 1 else f"{horizon} bars'"
                 warnings.warn(

@@ -42,6 +42,11 @@ _CLOCK = re.compile(
 DATE_AND_CLOCK = (
     r"^(?P<date>.*?)(?:(?:^|[\sT_,@-]+)(?P<clock>\d\d?(?::\d\d|[\s-]?[AaPp][Mm]\b).*))?$"
 )
+# A number that a spreadsheet has given thousands marks, such as 1,700,000,000.
+GROUPED = r"\d{1,3}([.,\s]\d{3}){2,6}"
+# "Tue Jan 2 09:30:00 UTC 2024" -> "Tue Jan 2 2024 09:30:00 UTC"
+LATE_YEAR = (r"^(\D+\d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2")
+# 20240102 0930, with or without marks, seconds and a fraction.
 COMPACT = r"^((?:18|19|20)\d\d[-./]?[01]\d[-./]?[0-3]\d)[ T_-]*([0-2]\d)([0-5]\d)([0-5]\d)?\.?(\d*)"
 
 
@@ -81,6 +86,8 @@ def parse_date(text: str) -> Date | None:
     digits = [token for token in tokens if token.isdecimal()]
     if len(digits) == 1 and not months:
         digits = _cut(digits[0])
+    if len(digits) == 3 and len(digits[0]) == 3 and digits[0][0] == "1":
+        digits[0] = str(int(digits[0]) + 1911)  # Taiwan counts years from 1912
     if any(len(part) not in (1, 2, 4) for part in digits):
         return None
     long = [len(part) == 4 for part in digits]
@@ -133,19 +140,11 @@ def looks_like_time(cell: str) -> bool:
     if re.fullmatch(r"-?\d+([.,]\d*)?([eE]\+?\d+)?", cell):
         value = abs(float(cell.replace(",", ".")))
         return 1e4 <= value < 1e19
-    if re.match(COMPACT, cell):
+    if re.match(COMPACT, cell) or re.fullmatch(GROUPED, cell):
         return True
-    parts = re.match(DATE_AND_CLOCK, move_year_forward(cell))
+    parts = re.match(DATE_AND_CLOCK, re.sub(LATE_YEAR[0], LATE_YEAR[1], cell))
     date = parse_date(parts["date"]) if parts else None
     return date is not None and any(map(date.read, date.orders))
-
-
-# "Tue Jan 2 09:30:00 UTC 2024" -> "Tue Jan 2 2024 09:30:00 UTC"
-LATE_YEAR = (r"^(\D+\d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2")
-
-
-def move_year_forward(cell: str) -> str:
-    return re.sub(LATE_YEAR[0], LATE_YEAR[1], cell)
 
 
 @lru_cache(maxsize=1024)

@@ -28,10 +28,10 @@ def clean(
         too_low = values[name] < 0 if name == "volume" else values[name] <= 0
         if (bad := (too_low | np.isinf(values[name])) & whole).any():
             row = int(bad.argmax())
-            rule = "volume cannot be negative" if name == "volume" else "prices must be above zero"
+            rule = "zero or more" if name == "volume" else "above zero"
             raise BarsError(
                 f"the {name} on {table.place(row)} ({times[row]}) is {values[name][row]:g}, but "
-                f"{rule}, and finite: correct or remove {table.where(bad)}"
+                f"it must be finite and {rule}: correct or remove {table.where(bad)}"
             )
     if (unknown := np.isnan(values["volume"]) & whole).any():
         notes.warn(f"set the missing volume to 0 on {table.where(unknown)}")

@@ -46,7 +46,9 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
     table = _read_body(data, separator, start, width, len(names), notes)
     table.names, table.levels = names, levels
     unquoted_commas = separator == "," and '"' not in "".join(_head(data)[start:][:20])
-    table.machine_written = unquoted_commas or header is None or names[0].startswith("<")
+    table.machine_written = (
+        unquoted_commas or names[0].startswith("<") or (header is None and separator != ";")
+    )
     return table
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from fox_envs._prices.notes import OHLCV, PRICES, BarsError, Notes, listed
 from fox_envs._prices.numbers import choose_decimal, read_numbers
@@ -90,9 +92,12 @@ def _volume(
     def preference(column: int) -> tuple[bool, bool, bool, int]:
         _, rank, qualifier = meanings[column]
         other = any(word.startswith(_OTHER_VOLUMES) for word in words(table.names[column])[1:])
-        values, _ = read_numbers(table.sample().columns[column], ".")
-        return bool((values == 0).all()), qualifier != family, other, rank
+        text = table.sample().columns[column].cast(pa.string())
+        empty = has_ticks and not pc.any(pc.match_substring_regex(text, "[1-9]")).as_py()
+        return empty, qualifier != family, other, rank
 
+    # Where the real volume is not known it is 0, and a count of ticks stands in for it.
+    has_ticks = any("tick" in table.names[column].lower() for column in meanings)
     candidates = [
         column
         for column, found in meanings.items()

@@ -21,7 +21,7 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
     others = [row for row in rows if row != names]
     for row in others:
         # yfinance heads its dates "Price", and puts "Date" alone on a later row.
-        if row[0] and not any(row[1:]):
+        if not any(row[1:]) and (found := meaning(row[0])) and found.role == "time":
             names[0] = row[0]
     roles = [found.role if found else "" for found in map(meaning, names)]
     closes = [c for c in range(len(names)) if roles[c] == "close" and (c or names[c] != "Price")]

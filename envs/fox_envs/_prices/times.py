@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from fox_envs._prices.calendar import (
     COMPACT,
     DATE_AND_CLOCK,
+    GROUPED,
     LATE_YEAR,
     Date,
     looks_like_time,
@@ -49,7 +50,7 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
     dated = [c for c in cells if _mostly(map(looks_like_time, cells[c]))]
     # Any large number could be a time, so a number needs a telling name or a leading place. One
     # that could also be a row's number needs more: a name that is clear, or no names at all.
-    worded = [c for c in dated if not re.match(_PLAIN_NUMBER, cells[c][0])]
+    worded = [c for c in dated if not _mostly(re.match(_PLAIN_NUMBER, cell) for cell in cells[c])]
     if any(table.names):
         vague = [c for c in dated if c not in ranks or table.names[c].casefold() == "index"]
         dated = [
@@ -78,7 +79,8 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
             cells[other], r"\d{1,6}" if counts_time else ""
         ):
             return [best, other]
-        if other in candidates and ranks[other] < VAGUE_TIME and not _are_bare_dates(cells[other]):
+        needed = ranks[other] < VAGUE_TIME or len(set(cells[best])) < len(cells[best])
+        if other in candidates and needed and not _are_bare_dates(cells[other]):
             return [other]
     following = cells.get(best + 1, [])
     if _are_clocks(following, "") or (not ranks and _are_round_clocks(following)):
@@ -121,7 +123,10 @@ def _text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_floating(column.type):
         with contextlib.suppress(pa.ArrowInvalid):
             column = column.cast(pa.int64())
-    return pc.utf8_trim_whitespace(column.cast(pa.string()))
+    text = pc.utf8_trim_whitespace(column.cast(pa.string()))
+    if _mostly(re.fullmatch(GROUPED, cell) for cell in text[:20].to_pylist() if cell):
+        text = pc.replace_substring_regex(text, r"[^\pL\d]", "")
+    return text
 
 
 def _mostly(answers: Iterable[object]) -> bool:

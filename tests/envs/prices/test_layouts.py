@@ -119,6 +119,27 @@ LAYOUTS = {
         "{t:%F}," + P + ",{v}",
         DAILY,
     ),
+    "metatrader 5 with an empty row": (
+        "<DATE>\t<OPEN>\t<HIGH>\t<LOW>\t<CLOSE>\t<TICKVOL>\t<VOL>\t<SPREAD>",
+        "{t:%Y.%m.%d}\t{o}\t{h}\t{l}\t{c}\t{v}\t0\t2\n",
+        DAILY,
+    ),
+    "nasdaq nordic": (
+        "sep=;\nDate;Bid;Ask;Opening price;High price;Low price;Closing price;Average price;"
+        "Total volume;Turnover;Trades;",
+        "{t:%F};9;9;" + DE + ";9;{v};9;9;",
+        DAILY,
+    ),
+    "refinitiv": (
+        "Exchange Date,Exchange Time,Close,Net,%Chg,Open,Low,High,Volume",
+        "{t:%d-%b-%Y},{t:%d-%b-%Y %H:%M},{c},1,1%,{o},{l},{h},{v}",
+        HOURLY,
+    ),
+    "a group name above the time": (
+        "Values,,,,,,\nUnix,Date,Open,High,Low,Close,Volume",
+        "{s},{t:%F}," + P + ",{v}",
+        UTC,
+    ),
     "metastock": ("", "IBM,{t:%Y%m%d}," + P + ",{v}", DAILY),
     "netease": (
         "日期,股票代码,名称,收盘价,最高价,最低价,开盘价,前收盘,涨跌额,成交量,成交金额",

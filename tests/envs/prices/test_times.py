@@ -59,13 +59,25 @@ def test_months_are_read(pattern):
     assert_same(load(spelt(f"{{t:{pattern}}}", bars)), bars)
 
 
+def test_taiwans_years_are_read():
+    assert load([HEADER, "113/01/02,5,6,4,5,1"]).index[0] == pd.Timestamp("2024-01-02")
+
+
+def test_a_price_that_is_missing_does_not_make_its_column_the_time():
+    bars = random_walk(30, price=45_000.0).tz_localize("UTC")
+    with pytest.warns(BarsWarning, match="missing price"):
+        assert_same(load(with_cell(spelt("{s}", bars)[1:], 1, 1, "NaN")), bars[1:])
+
+
 def test_months_can_be_named_in_other_languages():
     dates = ["3 févr. 2024", "4. März 2024", "5 de mayo de 2024", "6 juil. 2024", "7 дек. 2024 г."]
     bars = load([HEADER] + [f"{date},5,6,4,5,1" for date in dates])
     assert list(bars.index.strftime("%m-%d")) == ["02-03", "03-04", "05-05", "07-06", "12-07"]
 
 
-@pytest.mark.parametrize("time", ["{s}", "{s}.0", "{s}000", "{s}000000", "{s}000000000", "{s:.9e}"])
+@pytest.mark.parametrize(
+    "time", ["{s}", "{s}.0", "{s}000", "{s}000000", "{s}000000000", "{s:.9e}", "{s:,}"]
+)
 def test_an_epoch_is_read_in_any_unit(time):
     assert_same(load(spelt(time, UTC)), UTC)
 
