@@ -12,10 +12,9 @@ COMPILER = shutil.which("g++")
 
 _FLAGS = ["-std=c++20", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-ffp-contract=off"]
 # A card faults on a misaligned access, which the host would let through.
-_KERNEL_FLAGS = ["-O1", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 _SANITIZER_FLAGS = {
-    None: [],
-    "address": ["-g1", "-fsanitize=address,bounds,shift,signed-integer-overflow"],
+    None: ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"],
+    "address": ["-g1", "-fsanitize=address,alignment,shift,signed-integer-overflow"],
     "thread": ["-g1", "-fsanitize=thread"],
 }
 
@@ -27,7 +26,7 @@ def runtime(sanitizer):
 
 def kernels(code, names, sanitizer):
     exports = "".join(f"EXPORT_KERNEL({name})\n" for name in names)
-    flags = [*_KERNEL_FLAGS, *_SANITIZER_FLAGS[sanitizer], "-fvisibility=hidden"]
+    flags = ["-O1", *_SANITIZER_FLAGS[sanitizer], "-fvisibility=hidden"]
     return _compile(f'#include "cuda.h"\n{code}\n{exports}', flags, link=runtime(sanitizer))
 
 

@@ -76,6 +76,10 @@ T atomically(T* address, Change change) {
 // Calls a kernel as the driver does: from an array of pointers to its arguments.
 template <class... Parameters>
 void call(void (*kernel)(Parameters...), void** args) {
+    // A worker first calls without arguments. That allocates this library's thread-local memory,
+    // which ThreadSanitizer would otherwise count as a write by the first fibre to use it.
+    [[maybe_unused]] static thread_local volatile char touched;
+    if (!args) return void(touched = 1);
     [&]<std::size_t... I>(std::index_sequence<I...>) {
         kernel(*static_cast<Parameters*>(args[I])...);
     }(std::index_sequence_for<Parameters...>{});

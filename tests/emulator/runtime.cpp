@@ -154,6 +154,7 @@ void run_block(const std::vector<unsigned>& threads) {
 void work(int number, const std::vector<unsigned>& blocks, unsigned seed) {
     worker = &workers[number];
     worker->scheduler.sanitizer_fibre = __tsan_get_current_fiber();
+    kernel(nullptr);
     std::mt19937 random(seed + number);
     std::vector<unsigned> threads(blockDim.x);
     std::iota(threads.begin(), threads.end(), 0);

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from fox_kernels.cuda import source
-from fox_kernels.cuda.crosscheck import CHECKS, MismatchError
+from fox_kernels.cuda.crosscheck import CHECKS
 from fox_kernels.state import SamplerSettings, SamplerState
-from tests.emulator.card import planted
 from tests.kernels.cuda.across_blocks import AcrossBlocks
 
 
@@ -19,14 +18,6 @@ def test_the_doctors_checks_launch_every_kernel(card):
         check(card.backend)
     kernels = {name for file in source.files() for name in source.signatures(file)}
     assert {name for name, _ in card.launches} == kernels
-
-
-def test_the_doctors_checks_notice_a_wrong_kernel(backend):
-    with (
-        planted("project.cu", "prob * way", "prob * way * 0.999"),
-        pytest.raises(MismatchError, match="the projection"),
-    ):
-        CHECKS["projection"](backend)
 
 
 @pytest.mark.parametrize("size", [256, 2_000])

@@ -55,15 +55,16 @@ def test_every_kernel_runs_clean(sanitizer):
 
 
 @pytest.mark.parametrize(
-    ("sanitizer", "fault", "report"),
+    ("sanitizer", "fault", "report", "place"),
     [
-        ("address", "global overrun", "heap-buffer-overflow"),
-        ("address", "shared overrun", "index 63 out of bounds"),
-        ("thread", "missing barrier", "data race"),
-        ("thread", "fence of one block", "data race"),
+        ("address", "global overrun", "heap-buffer-overflow", "in gather"),
+        ("address", "shared overrun", "global-buffer-overflow", "in project"),
+        ("thread", "missing barrier", "data race", "tile_steps"),
+        ("thread", "fence of one block", "data race", "climb"),
     ],
 )
-def test_a_planted_fault_is_caught(sanitizer, fault, report):
+def test_a_planted_fault_is_caught(sanitizer, fault, report, place):
     result = run_under(sanitizer, fault)
     assert result.returncode == CAUGHT, result.stderr[-6000:]
     assert report in result.stderr
+    assert place in result.stderr

@@ -1,0 +1,199 @@
+"""Times the CUDA back end beside plain torch. `make gpu-check` runs it; see docs/cuda.md.
+
+A figure is wall time per call, Python included: the median of several rounds of calls made back to
+back, with the two sides taking turns. `device_ms` is the same work replayed as a CUDA graph, which
+leaves only the card's share.
+"""
+
+import argparse
+import json
+import statistics
+import time
+import traceback
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from fox_agent.replay import PrioritizedReplay
+from fox_kernels import sort, sort_by_key
+from fox_kernels.dispatch import backend_for
+
+
+class TorchBuffer:
+    """Prioritized replay as it is usually written in torch, with the same stratified draws."""
+
+    def __init__(self, fields, errors, alpha=0.6, beta=0.4):
+        self.fields, self.alpha, self.beta = fields, alpha, beta
+        self.mass = (errors + 1e-6) ** alpha
+
+    def sample(self, size):
+        device, ends = self.mass.device, self.mass.cumsum(0)
+        points = torch.arange(size, device=device) + torch.rand(size, device=device)
+        ids = torch.searchsorted(ends, points * (ends[-1] / size)).clamp_(max=len(ends) - 1)
+        mass = self.mass[ids]
+        weights = (mass.min() / mass) ** self.beta
+        return {name: field[ids] for name, field in self.fields.items()}, ids, weights
+
+    def update_priorities(self, ids, errors):
+        self.mass[ids] = (errors.abs() + 1e-6) ** self.alpha
+
+
+class Bench:
+    """A rehearsal takes every step at a small size, on the emulator, and reports no time."""
+
+    def __init__(self, backend, rehearsal):
+        self.backend, self.device, self.rehearsal = backend, backend.device, rehearsal
+        # The calls span four of replay's windows and refreshes, so that their cost is included.
+        self.rounds, self.calls, self.warm_up = (1, 2, 6) if rehearsal else (7, 200, 60)
+
+    def scaled(self, size):
+        return max(size // 128, 16) if self.rehearsal else size
+
+    def time(self, *sides):
+        for side in sides:
+            for _ in range(self.warm_up):
+                side()
+        rounds = [[self._round(side) for side in sides] for _ in range(self.rounds)]
+        return [statistics.median(times) for times in zip(*rounds, strict=True)]
+
+    def _round(self, side):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(self.calls):
+            side()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) / self.calls * 1e3
+
+    def compare(self, ours, peer, before_replay=lambda: None):
+        times = self.time(ours, peer)
+        graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+        for graph, side in zip(graphs, (ours, peer), strict=True):
+            with torch.cuda.graph(graph):
+                side()
+        times += self.time(lambda: (before_replay(), graphs[0].replay()), graphs[1].replay)
+        return dict(zip(("ms", "peer_ms", "device_ms", "peer_device_ms"), times, strict=True))
+
+    def sort(self, length):
+        keys = torch.randn(self.scaled(length), device=self.device)
+        assert torch.equal(sort(keys), torch.sort(keys).values)
+        return self.compare(partial(sort, keys), partial(torch.sort, keys))
+
+    def sort_with_values(self, length):
+        """torch.sort's own positions serve as its values, which spares it a gather."""
+        keys = torch.randn(self.scaled(length), device=self.device)
+        values = torch.arange(len(keys), device=self.device)
+        assert torch.equal(sort_by_key(keys, values)[1], torch.sort(keys, stable=True).indices)
+        return self.compare(partial(sort_by_key, keys, values), partial(torch.sort, keys))
+
+    def replay_cycle(self, size, **options):
+        capacity, size = self.scaled(2**20), self.scaled(size)
+        normal = partial(torch.randn, device=self.device)
+        fields = {
+            "obs": normal(capacity, 32),
+            "next_obs": normal(capacity, 32),
+            "action": torch.randint(4, (capacity,), device=self.device),
+            "reward": normal(capacity),
+            "done": normal(capacity) > 2,
+        }
+        first_errors, errors = (1.5 * normal(capacity)).exp(), (1.5 * normal(size)).exp()
+        ours = PrioritizedReplay(capacity, seed=0, backend=self.backend, **options)
+        ours.add(priorities=first_errors, **fields)
+        batch = ours.sample(size)
+        assert all(torch.equal(batch.data[name], fields[name][batch.indices]) for name in fields)
+
+        def cycle(buffer):
+            buffer.update_priorities(buffer.sample(size)[1], errors)
+
+        peer = TorchBuffer(fields, first_errors)
+        return self.compare(partial(cycle, ours), partial(cycle, peer), ours.before_replay)
+
+    def whole_update(self, size):
+        from tests.gpu.rig import Rig  # Needs Lightning, which the other cases do without.
+
+        stored = self.scaled(100_000)
+        settings = {"stored": stored, "buffer_size": stored, "batch_size": self.scaled(size)}
+        rigs = [Rig(self.backend, graph=graph, **settings) for graph in (True, False)]
+        times = self.time(*(rig.update for rig in rigs))
+        assert all(rig.update().loss.isfinite() for rig in rigs)
+        return dict(zip(("ms", "peer_ms"), times, strict=True))
+
+
+def cases(bench):
+    """Each is the work, its peer, how to measure it, and the H100 targets: most ms, least ratio."""
+    yield "Sort 4M floats", "torch.sort", partial(bench.sort, 2**22), 1.0, 0.5
+    for length, limit in ((500_000, 0.25), (16_384, 0.05)):
+        measure = partial(bench.sort_with_values, length)
+        yield f"Sort {length:,} with values", "torch.sort", measure, limit, None
+    for name, options in (
+        ("no diversity or top-K", {"cooldown": 0, "topk_fraction": 0}),
+        ("defaults", {}),
+    ):
+        for size in (256, 16_384):
+            measure = partial(bench.replay_cycle, size, **options)
+            yield f"Sample and update, batch {size:,}, {name}", "cumsum buffer", measure, None, 3.0
+    yield (
+        "Whole update as a graph, batch 256",
+        "no graph",
+        partial(bench.whole_update, 256),
+        None,
+        3.0,
+    )
+
+
+def run(bench, output):
+    """Writes after every case, so that a crash loses only the rest."""
+    results = []
+    for work, peer, measure, most_ms, least_ratio in cases(bench):
+        result = {"work": work, "peer": peer, "most_ms": most_ms, "least_ratio": least_ratio}
+        try:
+            torch.manual_seed(0)
+            times = measure()
+        except Exception:
+            result["error"] = traceback.format_exc()
+        else:
+            if not bench.rehearsal:
+                result |= judged(times, most_ms, least_ratio)
+        results.append(result)
+        output.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def judged(times, most_ms, least_ratio):
+    ratio = times["peer_ms"] / times["ms"]
+    met = times["ms"] < (most_ms or float("inf")) and ratio >= (least_ratio or 0)
+    return times | {"ratio": ratio, "target_met": met}
+
+
+def table(results):
+    lines = ["| Work | ms | Peer | Peer's ms | Ratio | H100 target |", "|---|---|---|---|---|---|"]
+    for row in results:
+        if "ms" in row:
+            verdict = "met" if row["target_met"] else "missed"
+            cells = f"{row['ms']:.3f}", row["peer"], f"{row['peer_ms']:.3f}", f"{row['ratio']:.1f}x"
+        else:
+            verdict, cells = "FAILED" if "error" in row else "not timed", ("", row["peer"], "", "")
+        lines.append(f"| {' | '.join((row['work'], *cells, verdict))} |")
+    return "\n".join(lines)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--rehearse", action="store_true")
+    arguments = parser.parse_args()
+    if arguments.rehearse:
+        from tests.emulator.machine import emulated_machine
+
+        machine = emulated_machine()
+    else:
+        machine = nullcontext(backend_for("cuda"))
+    with machine as backend:
+        results = run(Bench(backend, arguments.rehearse), arguments.output)
+    print(table(results))
+    return int(any("error" in result for result in results))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

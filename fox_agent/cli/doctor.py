@@ -1,0 +1,83 @@
+"""``fox-agent doctor``: what is installed, where replay will live, and whether the kernels work."""
+
+from __future__ import annotations
+
+import platform
+import re
+from importlib import metadata
+
+import torch
+
+import fox_agent
+from fox_kernels.cuda.crosscheck import CHECKS
+from fox_kernels.dispatch import backend_for
+from fox_kernels.interface import Backend, BackendUnavailableError
+
+_PACKAGES = ("torch", "numpy", "numba", "pytorch-lightning", "gymnasium", "stable-baselines3")
+
+
+def run() -> int:
+    """Print the report. The status is 1 if there is a card whose kernels do not work, else 0."""
+    _show("fox-agent", fox_agent.__version__)
+    _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    for package in _PACKAGES:
+        _show(package, _version(package))
+    _show("CuPy", _cupy_packages())
+    _show("CUDA of torch", torch.version.cuda or "none")
+
+    print()
+    _show("cpu", f"back end: {backend_for('cpu').name}")
+    if torch.backends.mps.is_available():
+        _show("mps", "the network can run here, with replay on the host")
+    if not torch.cuda.is_available():
+        _show("cuda", "torch finds no card, so the CUDA kernels were not checked")
+        return 0
+    healthy = [_check_card(index) for index in range(torch.cuda.device_count())]
+    return 0 if all(healthy) else 1
+
+
+def _check_card(index: int) -> bool:
+    card = torch.cuda.get_device_properties(index)
+    size = f"{card.total_memory / 2**30:.0f} GiB"
+    _show(f"cuda:{index}", f"{card.name}, sm_{card.major}{card.minor}, {size}")
+    try:
+        backend = backend_for(torch.device("cuda", index))
+    except BackendUnavailableError as reason:
+        _show("", f"replay stays on the host. {reason}")
+        return False
+    _show("", f"back end: {backend.name}")
+    passed = [_check_kernel(name, backend) for name in CHECKS]
+    if not all(passed):
+        _show("", "Do not train on this card until that is fixed: use --accelerator cpu.")
+    return all(passed)
+
+
+def _check_kernel(name: str, backend: Backend) -> bool:
+    try:
+        CHECKS[name](backend)
+    except Exception as error:  # Whatever the card raises is a finding, and the rest still run.
+        _show("", f"FAILED  {name}: {' '.join(str(error).split())}")
+        return False
+    _show("", f"ok      {name}: agrees with the CPU")
+    return True
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _cupy_packages() -> str:
+    """CuPy has a name for each CUDA, and two of them in one environment overwrite each other."""
+    found = {
+        f"{each.name} {each.version}"
+        for each in metadata.distributions()
+        if re.fullmatch(r"cupy([-_](cuda|rocm).*)?", each.name or "")
+    }
+    return ", ".join(sorted(found)) or "not installed"
+
+
+def _show(label: str, text: str) -> None:
+    print(f"{label:<19}{text}", flush=True)

@@ -1,0 +1,33 @@
+"""On a card, the same cases that the emulator runs."""
+
+import pytest
+
+from tests.kernels import contract
+from tests.kernels.cuda.across_blocks import AcrossBlocks
+from tests.replay.contract import ReplayContract
+
+pytestmark = pytest.mark.gpu
+
+
+class TestSort(contract.SortContract):
+    pass
+
+
+class TestProject(contract.ProjectContract):
+    pass
+
+
+class TestReader(contract.ReaderContract):
+    pass
+
+
+class TestSampler(contract.SamplerContract):
+    pass
+
+
+class TestReplay(ReplayContract):
+    pass
+
+
+class TestAcrossBlocks(AcrossBlocks):
+    pass
