@@ -36,7 +36,7 @@ def train(env_id: str, scale: float, seed: int, steps: int, **settings: Any) -> 
     from fox_agent import C51
 
     torch.set_num_threads(1)
-    logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)
     warnings.filterwarnings("ignore", module="pytorch_lightning")
     curve = []
 

@@ -60,7 +60,7 @@ class Collector:
         explore, draw = self._random.random((2, stepper.count, len(self._sizes)))
         choices = (draw * self._sizes).astype(np.int64)
         if epsilon < 1:
-            choices = np.where(explore < epsilon, choices, self._policy.greedy(stepper.obs))
+            choices = np.where(explore < epsilon, choices, self._policy.act(stepper.obs))
         step = stepper.step(choices)
         replay.add(
             step.obs,

@@ -22,7 +22,7 @@ def greedy_returns(
         stepper.reset(seed + len(returns))
         totals, running = np.zeros(stepper.count), np.arange(stepper.count) < count
         for _ in range(max_steps):
-            step = stepper.step(policy.greedy(stepper.obs))
+            step = stepper.step(policy.act(stepper.obs))
             totals += np.where(running, step.reward, 0.0)
             running &= ~(step.terminated | step.truncated)
             if not running.any():

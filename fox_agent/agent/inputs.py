@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fox_agent.agent.layout import Leaf, ObservationLayout
 
-_CLIP = 10.0  # standard deviations
+CLIP = 10.0  # standard deviations
 
 
 class Standardizer(nn.Module):
@@ -35,7 +35,7 @@ class Standardizer(nn.Module):
         values = values.reshape(-1, self.width)
         if not self.enabled:
             return values
-        return ((values - self.mean) * self.gain).clamp_(-_CLIP, _CLIP)
+        return ((values - self.mean) * self.gain).clamp_(-CLIP, CLIP)
 
     def observe(self, values: NDArray[Any]) -> None:
         new = values.reshape(-1, self.width).astype(np.float64)

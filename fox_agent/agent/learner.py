@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fox_agent.agent.heads import Loss
 from fox_agent.agent.policy import Policy
 from fox_agent.agent.settings import C51Settings
-from fox_agent.replay.transitions import Transitions, TransitionReplay
+from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 from fox_callbacks import LossWeighter
 
 
@@ -40,7 +40,7 @@ class Learner(nn.Module):
         self.target.encoder.eval()
         self.weighter = LossWeighter()
         self.replay: TransitionReplay | None = None
-        self._settings = settings
+        self.settings = settings
         self._online = list(policy.network.parameters())
         self._trailing = list(self.target.parameters())
         policy.normalizer.preserve(self)
@@ -60,7 +60,7 @@ class Learner(nn.Module):
     def update(self, stepping: Stepping) -> Update:
         replay = self.replay
         assert replay is not None
-        batch = replay.sample(self._settings.batch_size)
+        batch = replay.sample(self.settings.batch_size)
         device = self.weighter.fraction.device
         local = batch if batch.reward.device == device else _moved(batch, device)
 
@@ -70,17 +70,11 @@ class Learner(nn.Module):
         for parameter in self._online:
             parameter.grad = None
         loss.backward()
-        if stepping.before_step is not None:
-            stepping.before_step(self._online)
-        stepping.optimizer.step()
-        self._move_target()
-
-        if self._settings.use_per:
-            replay.update_priorities(batch.indices, errors.to(batch.indices.device))
-        replay.step()
+        self.apply_gradients(stepping)
+        self.report(batch, errors)
         return Update(loss.detach(), points, probs)
 
-    def loss(self, batch: Transitions, autocast: torch.dtype | None = None) -> Loss:
+    def loss(self, batch: TransitionBatch, autocast: torch.dtype | None = None) -> Loss:
         """Each transition's n-step, double-Q loss."""
         policy, units = self.policy, self.policy.normalizer
         # The cast weights must not be cached, because they change between updates.
@@ -92,7 +86,7 @@ class Learner(nn.Module):
             with torch.no_grad():
                 next_inputs = policy.inputs(batch.next_obs)
                 following = self.target(next_inputs)
-                chooser = policy.network(next_inputs) if self._settings.double_q else following
+                chooser = policy.network(next_inputs) if self.settings.double_q else following
         following = _of_actions(following, policy.best(chooser))
         # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
         # -shift / scale. Subtracting a constant from each reward would change the best policy.
@@ -103,13 +97,23 @@ class Learner(nn.Module):
         )
 
     def refine_atoms(self, update: Update) -> None:
-        support, rate = self.policy.support, self._settings.atom_learning_rate
+        support, rate = self.policy.support, self.settings.atom_learning_rate
         if support is not None and rate > 0:
             support.refine(update.points, update.probs, rate)
 
+    def report(self, batch: TransitionBatch, errors: Tensor) -> None:
+        assert self.replay is not None
+        if self.settings.use_per:
+            self.replay.update_priorities(batch.indices, errors.to(batch.indices.device))
+        self.replay.step()
+
     @torch.no_grad()
-    def _move_target(self) -> None:
-        torch._foreach_lerp_(self._trailing, self._online, self._settings.target_update_rate)
+    def apply_gradients(self, stepping: Stepping) -> None:
+        """Step the online network, and let the target network follow."""
+        if stepping.before_step is not None:
+            stepping.before_step(self._online)
+        stepping.optimizer.step()
+        torch._foreach_lerp_(self._trailing, self._online, self.settings.target_update_rate)
         online = self.policy.network.encoder.buffers()
         for trailing, buffer in zip(self.target.encoder.buffers(), online, strict=True):
             trailing.copy_(buffer)
@@ -121,9 +125,9 @@ def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
     return outputs.gather(2, index).squeeze(2)
 
 
-def _moved(batch: Transitions, device: torch.device) -> Transitions:
+def _moved(batch: TransitionBatch, device: torch.device) -> TransitionBatch:
     """For replay on the host under a network on an accelerator."""
-    return Transitions(
+    return TransitionBatch(
         *(
             {name: tensor.to(device) for name, tensor in part.items()}
             if isinstance(part, dict)

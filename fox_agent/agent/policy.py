@@ -1,6 +1,6 @@
 """Everything needed to act: inputs, the online network, its head and its units."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -27,6 +27,7 @@ class Policy(nn.Module):
         sizes = layout.actions.sizes
         self.layout = layout
         self.cvar = settings.cvar
+        self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None  # during training
         self.inputs = Inputs(
             layout.observations, normalize=settings.normalize_observations, raw=encoder is not None
         )
@@ -75,6 +76,10 @@ class Policy(nn.Module):
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         return self.best(self.outputs(fields), cvar).cpu().numpy()
+
+    def act(self, fields: Fields) -> NDArray[np.int64]:
+        """`greedy`, for a loop that calls it again and again with the same number of rows."""
+        return (self.fast_greedy or self.greedy)(fields)
 
     def state_values(self, fields: Fields) -> NDArray[np.float64]:
         """The raw value of each branch's best action: (batch, branches)."""

@@ -57,6 +57,8 @@ class C51Settings:
         curriculum_warmup_epochs: Epochs for which the default curriculum stays easy.
         eval_episodes: Greedy episodes in each validation. 0 turns validation off.
         eval_max_steps: Steps after which an evaluation episode is cut.
+        fused: On the CPU, update the default network for vectors without autograd, which is
+            several times faster. Hooks on the network and the optimiser then do not run.
         cuda_graph: Replay the update as a CUDA graph when replay lives on the GPU.
         save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
     """
@@ -103,6 +105,7 @@ class C51Settings:
     curriculum_warmup_epochs: int = 2
     eval_episodes: int = 10
     eval_max_steps: int = 10_000
+    fused: bool = True
     cuda_graph: bool = True
     save_replay: bool = True
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fox_agent.agent.collector import Collector
+from fox_agent.agent.fused.update import FusedUpdate, can_fuse
 from fox_agent.agent.graph import GraphedUpdate, prepare_optimizer
 from fox_agent.agent.learner import Learner, Stepping, Update
 from fox_agent.agent.settings import C51Settings
@@ -68,11 +69,14 @@ class Training:
         wanted = self._settings.cuda_graph and home.type == "cuda"
         if prepare_optimizer(stepping.optimizer, device, wanted):
             self._update = GraphedUpdate(self.learner, stepping)
+        elif self._settings.fused and can_fuse(self.learner.policy, stepping):
+            self._update = fused = FusedUpdate(self.learner, stepping)
+            self.learner.policy.fast_greedy = fused.greedy
         else:
             self._update = functools.partial(self.learner.update, stepping)
 
     def close(self) -> None:
-        self._update = None
+        self._update = self.learner.policy.fast_greedy = None
         self.collector.close()
 
     def decay_learning_rate(self, progress: float) -> None:

@@ -22,7 +22,7 @@ def attached(agent):
 
 
 def test_the_three_callbacks_attach_themselves_and_act_before_the_first_update():
-    agent = small_agent()
+    agent = small_agent(fused=False)
     learner, seen = agent._learner, []
     update = learner.update
 

@@ -1,0 +1,59 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+from fox_agent.agent.fused.update import FusedUpdate, can_fuse
+from fox_agent.agent.learner import Stepping
+from tests.agent.tiny import Counting, small_agent, trained
+
+
+class Mixed(Counting):
+    observation_space = spaces.Tuple([spaces.Box(-9, 9, (2, 3)), spaces.Discrete(3, start=1)])
+    action_space = spaces.MultiDiscrete([3, 2])
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, action[0] - action[1] + self.np_random.normal(), *rest
+
+    def _show(self):
+        return self.np_random.normal(size=(2, 3)).astype(np.float32), self.np_random.integers(1, 4)
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, 1e-2, eps=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "optimizer"),
+    [
+        ({"hidden_sizes": (24, 17)}, adam),
+        ({"hidden_sizes": (24, 17), "cvar": 0.3, "curriculum": False}, adam),
+        ({"dueling": False, "double_q": False, "layer_norm": False}, adam),
+        ({"hidden_sizes": (), "normalize_observations": False}, adam),
+        ({"hidden_sizes": (8, 9, 10)}, lambda parameters: torch.optim.SGD(parameters, 0.5)),
+    ],
+)
+def test_the_fused_update_and_acting_equal_the_plain_ones(settings, optimizer):
+    plain = trained(Mixed, learning_rate=1e-2, eval_episodes=0, **settings)._learner
+    fast = copy.deepcopy(plain)
+    stepping = Stepping(optimizer(plain.policy.parameters()))
+    fused = FusedUpdate(fast, Stepping(optimizer(fast.policy.parameters())))
+    for _ in range(3):
+        torch.testing.assert_close(fused(), plain.update(stepping), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=2e-5)
+    assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
+    obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
+    np.testing.assert_array_equal(fused.greedy(obs), plain.policy.greedy(obs))
+
+
+def test_only_the_default_categorical_network_is_fused():
+    def fusable(autocast=None, **settings):
+        return can_fuse(small_agent(**settings)._policy, Stepping(None, autocast=autocast))
+
+    assert fusable()
+    assert not fusable(head="scalar")
+    assert not fusable(encoder=torch.nn.Identity())
+    assert not fusable(autocast=torch.bfloat16)
