@@ -6,10 +6,12 @@ leaves only the card's share.
 """
 
 import argparse
+import importlib.util
 import json
 import statistics
 import time
 import traceback
+import warnings
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -119,6 +121,34 @@ class Bench:
         assert all(rig.update().loss.isfinite() for rig in rigs)
         return dict(zip(("ms", "peer_ms"), times, strict=True))
 
+    def whole_fit(self, **peer):
+        """A default agent's second and third epochs, with the env, acting and the callbacks."""
+        if self.rehearsal:
+            from tests.emulator.machine import emulated_accelerator
+
+        with emulated_accelerator() if self.rehearsal else nullcontext("gpu") as card:
+            sides = [{"accelerator": card}, {"accelerator": card} | peer]
+            rounds = [[self._fit(**side) for side in sides] for _ in range(min(self.rounds, 3))]
+        times = [statistics.median(times) for times in zip(*rounds, strict=True)]
+        return dict(zip(("ms", "peer_ms"), times, strict=True))
+
+    def _fit(self, accelerator, **settings):
+        from pytorch_lightning.callbacks import LambdaCallback
+
+        from fox_agent import C51
+        from tests.trainers import quiet_trainer
+
+        def mark(*_):
+            torch.cuda.synchronize()
+            marks.append((time.perf_counter(), agent.env_steps))
+
+        lengths = {"steps_per_epoch": self.scaled(4_000), "learning_starts": self.scaled(1_000)}
+        agent, marks = C51("CartPole-v1", seed=0, eval_episodes=0, **lengths, **settings), []
+        clock = LambdaCallback(on_train_epoch_end=mark)
+        quiet_trainer(accelerator=accelerator, devices=1, max_epochs=3, callbacks=clock).fit(agent)
+        (start, steps_before), _, (end, steps) = marks
+        return (end - start) * 1e3 / (steps - steps_before)
+
 
 def cases(bench):
     """Each is the work, its peer, how to measure it, and the H100 targets: most ms, least ratio."""
@@ -133,13 +163,14 @@ def cases(bench):
         for size in (256, 16_384):
             measure = partial(bench.replay_cycle, size, **options)
             yield f"Sample and update, batch {size:,}, {name}", "cumsum buffer", measure, None, 3.0
-    yield (
-        "Whole update as a graph, batch 256",
-        "no graph",
-        partial(bench.whole_update, 256),
-        None,
-        3.0,
-    )
+    measure = partial(bench.whole_update, 256)
+    yield "Whole update as a graph, batch 256", "no graph", measure, None, 3.0
+    if importlib.util.find_spec("gymnasium") is None:
+        print("Gymnasium is not installed, so a whole fit is not timed.")
+        return
+    for peer, settings in (("no graph", {"cuda_graph": False}), ("CPU", {"accelerator": "cpu"})):
+        measure = partial(bench.whole_fit, **settings)
+        yield "Fit C51 on CartPole, per env step", peer, measure, None, None
 
 
 def run(bench, output):
@@ -149,7 +180,10 @@ def run(bench, output):
         result = {"work": work, "peer": peer, "most_ms": most_ms, "least_ratio": least_ratio}
         try:
             torch.manual_seed(0)
-            times = measure()
+            with warnings.catch_warnings():
+                # Either would time something other than what the row says.
+                warnings.filterwarnings("error", ".*(without a CUDA graph|stays on the host)")
+                times = measure()
         except Exception:
             result["error"] = traceback.format_exc()
         else:
@@ -163,14 +197,14 @@ def run(bench, output):
 def judged(times, most_ms, least_ratio):
     ratio = times["peer_ms"] / times["ms"]
     met = times["ms"] < (most_ms or float("inf")) and ratio >= (least_ratio or 0)
-    return times | {"ratio": ratio, "target_met": met}
+    return times | {"ratio": ratio, "target_met": met if most_ms or least_ratio else None}
 
 
 def table(results):
     lines = ["| Work | ms | Peer | Peer's ms | Ratio | H100 target |", "|---|---|---|---|---|---|"]
     for row in results:
         if "ms" in row:
-            verdict = "met" if row["target_met"] else "missed"
+            verdict = {True: "met", False: "missed", None: "none"}[row["target_met"]]
             cells = f"{row['ms']:.3f}", row["peer"], f"{row['peer_ms']:.3f}", f"{row['ratio']:.1f}x"
         else:
             verdict, cells = "FAILED" if "error" in row else "not timed", ("", row["peer"], "", "")

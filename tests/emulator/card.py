@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import os
 import random
+import sys
 import threading
 from contextlib import contextmanager
 from functools import cache
@@ -51,8 +52,9 @@ class EmulatedCard:
 
 @contextmanager
 def emulated_card(seed=0):
-    if build.COMPILER is None:
-        pytest.skip("the CUDA emulator needs g++")
+    if sys.platform != "linux":
+        pytest.skip("the CUDA emulator runs on Linux")
+    assert build.COMPILER, "the CUDA emulator needs g++ 11 or newer"
     card = EmulatedCard(seed)
     with mock.patch.object(driver, "launch", card.launch):
         yield card

@@ -16,7 +16,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fox_kernels.cuda import driver
 
-_HOST_READS = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.equal)
+_aten = torch.ops.aten
+# The last is `torch.tensor(data)`, which on a card copies from the host and waits.
+_WAITS = (_aten._local_scalar_dense, _aten.nonzero, _aten.equal, _aten.lift_fresh)
+
+
+class BrokenCaptureError(Exception):
+    """CUDA would have broken the capture off. No RuntimeError, since torch does not recover."""
 
 
 class Graph:
@@ -36,10 +42,10 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         run = partial(func, *args, **(kwargs or {}))
+        if func.overloadpacket in _WAITS:
+            raise BrokenCaptureError(f"{func} is not permitted while the stream is capturing")
         if func.namespace != "aten" or func.is_view or torch.Tag.inplace_view in func.tags:
             return run()
-        if func.overloadpacket in _HOST_READS:
-            raise RuntimeError(f"{func} is not permitted while the stream is capturing")
         if func._schema.is_mutable:
             self._record(run)
             return run.keywords.get("out", args[0]) if func._schema.returns else None
@@ -54,7 +60,7 @@ class _ReadWatcher(TorchDispatchMode):
         self._report = report
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket in _HOST_READS:
+        if func.overloadpacket in _WAITS:
             self._report("called a synchronizing CUDA operation")
         return func(*args, **(kwargs or {}))
 

@@ -1,10 +1,14 @@
 import importlib.util
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from fox_kernels.dispatch import backend_for
+from tests.emulator.machine import emulated_accelerator, emulated_machine
+
+REHEARSAL = bool(os.environ.get("FOX_REHEARSE"))  # Set by `gpu_check.py --rehearse`.
 
 
 @pytest.fixture
@@ -19,11 +23,16 @@ def card():
 
 @pytest.fixture
 def backend(request):
-    if os.environ.get("FOX_REHEARSE"):  # Set by `gpu_check.py --rehearse`.
-        from tests.emulator.machine import emulated_machine
-
+    if REHEARSAL:
         with emulated_machine() as emulated:
             yield emulated
     else:
         yield backend_for(request.getfixturevalue("card"))
         torch.cuda.synchronize()  # A fault then fails the test that caused it.
+
+
+@pytest.fixture
+def accelerator(backend):
+    pytest.importorskip("gymnasium", reason="a whole fit needs Gymnasium")
+    with emulated_accelerator() if REHEARSAL else nullcontext("gpu") as name:
+        yield name

@@ -1,43 +1,55 @@
+"""The agent on a card. `tests/agent/test_graph.py` runs the shared cases on the emulator."""
+
+import sys
+
 import pytest
 import torch
 
+import fox_agent
+from fox_kernels import dispatch
+from tests.gpu.whole_fit import WholeFit, fit
 from tests.gpu.whole_update import WholeUpdate
+from tests.trainers import quiet_trainer
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.filterwarnings("error:.*could not be captured", "error:Replay stays on the host")
-@pytest.mark.parametrize("cuda_graph", [True, False])
-def test_a_fit_on_the_card_counts_steps_clips_saves_and_resumes(card, cuda_graph, tmp_path):
-    pytest.importorskip("gymnasium")
-    from pytorch_lightning import Trainer
-
-    from fox_agent import C51
-
-    def fit(steps, **resume):
-        agent = C51("CartPole-v1", seed=0, learning_starts=100, cuda_graph=cuda_graph)
-        trainer = Trainer(
-            accelerator=card.type,
-            devices=1,
-            max_steps=steps,
-            gradient_clip_val=1.0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-        )
-        trainer.fit(agent, **resume)
-        assert trainer.global_step == steps
-        assert agent._training.replay.device == card
-        assert agent._training.updates > 10
-        return agent, trainer
-
-    agent, trainer = fit(60)
-    trainer.save_checkpoint(path := tmp_path / "agent.ckpt")
-    obs = [0.0, 0.1, 0.0, -0.1]
-    torch.testing.assert_close(C51.load_from_checkpoint(path).q_values(obs), agent.q_values(obs))
-    assert fit(90, ckpt_path=path)[0]._training.updates > agent._training.updates
+class TestWholeFit(WholeFit):
+    pass
 
 
-# Last, because its last case provokes a failed capture, which can leave a process unusable.
+def test_a_checkpoint_goes_on_from_the_card_to_the_cpu_and_back(accelerator, tmp_path):
+    path, resume, updates = tmp_path / "agent.ckpt", None, 0
+    for steps, where in ((10, accelerator), (20, "cpu"), (30, accelerator)):
+        agent, trainer, _ = fit(where, steps, resume=resume)
+        assert agent._training.replay.device == trainer.strategy.root_device
+        assert agent._training.updates > updates
+        assert agent._training.replay.metrics()["updates"] == 16 * agent._training.updates
+        trainer.save_checkpoint(path)
+        resume, updates = path, agent._training.updates
+
+
+def test_without_cupy_the_network_trains_on_the_card_with_replay_on_the_host(
+    card, accelerator, monkeypatch
+):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(dispatch, "_load", dispatch._load.__wrapped__)
+    with pytest.warns(UserWarning, match="stays on the host.*pip install"):
+        agent, _, calls = fit(accelerator, 12)
+    assert agent._training.replay.device.type == "cpu"
+    assert calls == agent._training.updates > 10
+
+
+@pytest.mark.filterwarnings("error:.*without a CUDA graph")
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_the_default_agent_learns_cartpole(card, accelerator, precision):
+    if precision == "bf16-mixed" and not torch.cuda.is_bf16_supported():
+        pytest.skip("this card has no bfloat16")
+    agent = fox_agent.C51("CartPole-v1", seed=0, eval_episodes=0)
+    quiet_trainer(accelerator=accelerator, devices=1, max_epochs=10, precision=precision).fit(agent)
+    assert agent.evaluate().mean() > 100  # Acting at random earns about 22.
+
+
+# Last, because its last case provokes a failed capture.
 class TestWholeUpdate(WholeUpdate):
     pass

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fox_kernels.dispatch import backend_for
+from fox_kernels import cpu
 from fox_kernels.interface import Backend, Column
 from fox_kernels.state import Counter, SamplerSettings, SamplerState
 
@@ -139,7 +139,7 @@ CHECKS: dict[str, Callable[[Backend], None]] = {
 
 
 def _cpu() -> Backend:
-    return backend_for("cpu")
+    return cpu.load(torch.device("cpu"))
 
 
 def _awkward_keys(length: int) -> Tensor:

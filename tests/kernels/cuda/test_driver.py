@@ -1,6 +1,7 @@
 """The calls into CuPy, as far as they go without a card, and the messages when they cannot work."""
 
 import builtins
+import importlib
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import torch
 from fox_agent.replay import PrioritizedReplay
 from fox_kernels import dispatch
 from fox_kernels.cuda import driver, load, source
+from fox_kernels.cuda.launch import Struct
 from fox_kernels.interface import BackendUnavailableError
 
 CARD = torch.device("cuda", 0)
@@ -50,6 +52,13 @@ def machine(monkeypatch):
 
 
 @pytest.fixture
+def cupy():
+    if sys.platform != "linux":
+        pytest.skip("the dev extra installs CuPy only on Linux")
+    return importlib.import_module("cupy")
+
+
+@pytest.fixture
 def fake_cupy(monkeypatch):
     cupy = mock.Mock(__version__="14.2.0")
     cupy.cuda.driver.get_build_version.return_value = 13_000
@@ -72,8 +81,7 @@ def test_loading_compiles_every_kernel_on_the_card_that_was_asked_for(machine, f
     assert compiled_on == [1] * sum(len(source.signatures(file)) for file in source.files())
 
 
-def test_a_launch_follows_torchs_current_stream_and_its_tensors_card(machine):
-    cupy = pytest.importorskip("cupy")
+def test_a_launch_follows_torchs_current_stream_and_its_tensors_card(cupy, machine):
     seen = []
 
     def record(grid, block, args, *, stream):
@@ -87,8 +95,7 @@ def test_a_launch_follows_torchs_current_stream_and_its_tensors_card(machine):
     assert seen[0][:3] == ((5,), (64,), (1, 2.0))
 
 
-def test_the_real_cupy_compiles_with_our_options_and_gives_its_build():
-    cupy = pytest.importorskip("cupy")
+def test_the_real_cupy_compiles_with_our_options_and_gives_its_build(cupy):
     code = source.text("gather.cu")
     assert cupy.RawModule(code=code, options=source.OPTIONS).options == source.OPTIONS
     compiler, card = cupy.cuda.compiler, ("-arch=sm_90", "cubin")
@@ -98,10 +105,26 @@ def test_the_real_cupy_compiles_with_our_options_and_gives_its_build():
     assert cupy.cuda.driver.get_build_version() // 1000 in (12, 13)
 
 
-def test_torch_still_has_the_private_call_that_gives_the_raw_stream():
+def test_the_real_cupy_takes_every_kind_of_argument_that_the_launcher_makes(cupy):
+    """CuPy converts the arguments and then asks the driver, which refuses an empty kernel."""
+    function = cupy.cuda.function.Function
+    empty, stream = function.__new__(function), cupy.cuda.Stream.from_external(Stream(0))
+    scratch = {"drawn": torch.int32, "lift": torch.float64, "kept": torch.int32}
+    packed = Struct("sample.cu", "Scratch")(
+        **{name: torch.zeros(1, dtype=dtype) for name, dtype in scratch.items()},
+        rarest=torch.zeros(1, dtype=torch.float64),
+    )
+    with pytest.raises((cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)):
+        empty((1,), (1,), (packed.data, 2**47, -1, 0.5), stream=stream)
+    with pytest.raises(TypeError):
+        empty((1,), (1,), (packed,), stream=stream)
+
+
+def test_torch_still_has_the_calls_that_give_the_raw_stream():
     if torch.version.cuda is None:
         pytest.skip("this torch was built without CUDA")
     assert callable(torch._C._cuda_getCurrentRawStream)
+    assert callable(torch.cuda.Stream.__cuda_stream__)
 
 
 def test_host_memory_is_never_given_to_a_card():
