@@ -1,7 +1,7 @@
 """Runs the GPU benchmark and the GPU tests in under 8 minutes, and writes one JSON file.
 
-It installs nothing and needs no network: a checkout and a Python with torch, CuPy, Numba, psutil
-and pytest are enough. The cases for the whole update also need Lightning.
+It installs nothing and needs no network: a checkout and a Python with torch, CuPy, Numba, psutil,
+pytest and Lightning are enough. With Gymnasium, it also tests and times whole fits.
 """
 
 import argparse
@@ -102,7 +102,7 @@ def check(folder, rehearse):
         flags = ["--rehearse"] if rehearse else []
         runner.python("benchmark", "benchmarks/gpu.py", folder / "benchmark.json", *flags)
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={folder / 'tests.xml'}"]
-    runner.python("tests", "-m", "pytest", "tests/gpu", *options)
+    runner.python("tests", "-m", "pytest", "tests/gpu", "--continue-on-collection-errors", *options)
 
     status = "rehearsed" if rehearse else "passed" if machine.get("card") else "no card"
     return {
