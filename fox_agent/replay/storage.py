@@ -88,6 +88,14 @@ class Storage:
             field = self._bytes_of(name, self.rows)
             field[torch.from_numpy(slots).to(device)] = _as_bytes(torch.tensor(values)).to(device)
 
+    def on_host(self, name: str) -> NDArray[Any]:
+        """One field of every row: a view if the rows are on the host, and otherwise a copy."""
+        if self._host is not None:
+            return self._host[name]
+        shape, dtype = self.layout[name]
+        copy = self._bytes_of(name, self.rows).cpu().numpy()
+        return copy.view(carrier(dtype)).reshape(self.capacity, *shape)
+
     def state_dict(self, used: int) -> dict[str, Any]:
         layout = {
             name: [list(shape), str(dtype).removeprefix("torch.")]

@@ -1,0 +1,263 @@
+"""The class to give Stable-Baselines3 as `replay_buffer_class`."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from numpy.typing import NDArray
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+
+from fox_agent.replay.options import real, whole
+from fox_agent.sb3.steps import StepReplay
+from fox_kernels import replay_device
+
+if TYPE_CHECKING:
+    from fox_agent.sb3.hooks import GradientHooks
+
+_WINDOW_SHARE = 0.25  # SAC's 50 batches of 256 would otherwise just sweep its first 12,800 steps
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """A prioritized buffer for SB3's off-policy algorithms. Use it with `PrioritizedReplayCallback`.
+
+    SB3 supplies the arguments up to `optimize_memory_usage`. Give the others in the model's
+    `replay_buffer_kwargs`.
+
+    Args:
+        handle_timeout_termination: Bootstrap at a time limit. Unlike in SB3's own buffer, this
+            works together with `optimize_memory_usage`.
+        n_steps: Length of the returns. By default the callback takes the model's.
+        gamma: Discount of n-step returns. By default the callback takes the model's.
+        seed: Seeds the draws. By default it follows from the model's seed.
+        **options: The sampling options of `fox_agent.replay.PrioritizedReplay`. Here
+            `window_share` is 0.25 by default, and beta follows the run's progress unless
+            `beta_annealing_steps` gives a number of gradient steps.
+
+    Attributes:
+        indices: The ids of the latest batch, for an algorithm that calls `update_priorities` itself.
+        weights: Its (B,) importance weights.
+    """
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: torch.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        *,
+        n_steps: int | None = None,
+        gamma: float | None = None,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        # The base constructor is skipped, because all it adds is its own arrays.
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
+        self.action_dim = get_action_dim(action_space)
+        self.n_envs = whole("n_envs", n_envs, 1)
+        self.optimize_memory_usage = bool(optimize_memory_usage)
+        self.handle_timeout_termination = handle_timeout_termination
+        rows = whole("buffer_size", buffer_size, 1) // self.n_envs
+        self.buffer_size = max(rows, 1 + self.optimize_memory_usage)
+        self.n_steps = 1 if n_steps is None else whole("n_steps", n_steps, 1)
+        self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0, 1)
+        self._given = {"n_steps": n_steps is not None, "gamma": gamma is not None}
+        self._beta_by_progress = "beta_annealing_steps" not in options
+
+        shapes: Any = self.obs_shape
+        self._keys = list(shapes) if isinstance(observation_space, spaces.Dict) else None
+        parts = self._split(observation_space), self._split(shapes)
+        if any(isinstance(shape, dict) for shape in parts[1]):
+            raise ValueError("Nested Dict observations are not supported, by SB3 either.")
+        self._shapes = [(self.n_envs, *shape) for shape in parts[1]]
+        self._device = get_device(device)
+        self._replay = StepReplay(
+            self.buffer_size * self.n_envs,
+            n_envs=self.n_envs,
+            observation={
+                key: (tuple(map(int, shape)), _torch_dtype(space.dtype))
+                for key, space, shape in zip(self._keys or [""], *parts, strict=True)
+            },
+            action=((self.action_dim,), _torch_dtype(self._maybe_cast_dtype(action_space.dtype))),
+            compact=self.optimize_memory_usage,
+            device=self._device,
+            # The model has just seeded NumPy's global generator, which its own buffers draw from.
+            seed=int(np.random.randint(2**31 - 1)) if seed is None else seed,  # noqa: NPY002
+            **({"window_share": _WINDOW_SHARE} | options),
+        )
+        self.indices: Tensor | None = None
+        self.weights: Tensor | None = None
+        self._hooks: GradientHooks | None = None
+        self._unanswered = 0  # batches since priorities were last updated
+        self._warned = False
+
+    @property  # type: ignore[override]
+    def device(self) -> torch.device:
+        """Where batches are returned. Assigning it moves the items too, if it has a back end."""
+        return self._device
+
+    @device.setter
+    def device(self, device: torch.device | str) -> None:
+        target = get_device(device)
+        if (home := replay_device(target)) != self._replay.device:
+            self._replay = self._replay.moved(home)
+        self._device = target
+
+    @property
+    def pos(self) -> int:  # type: ignore[override]
+        return self._replay.steps % self.buffer_size
+
+    @property
+    def full(self) -> bool:  # type: ignore[override]
+        return self._replay.steps >= self.buffer_size
+
+    @property
+    def beta(self) -> float:
+        return self._replay.beta
+
+    def add(
+        self,
+        obs: Any,
+        next_obs: Any,
+        action: NDArray[Any],
+        reward: NDArray[Any],
+        done: NDArray[Any],
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Store one step of every env, with the highest priority now in the buffer."""
+        column = (self.n_envs, 1)
+        ended = _shaped("done", done, column).astype(bool)
+        timeout = np.zeros(column, bool)
+        if self.handle_timeout_termination:
+            for env, info in enumerate(infos):
+                if info.get("TimeLimit.truncated"):
+                    timeout[env], ended[env] = True, False
+        self._replay.add(
+            self._arrays("obs", obs),
+            self._arrays("next_obs", next_obs),
+            _shaped("action", action, (self.n_envs, self.action_dim)),
+            _shaped("reward", reward, column),
+            ended,
+            timeout,
+        )
+
+    def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
+        """Draw a batch, as the same named tuple that SB3's own buffers return."""
+        ids, weights = self._replay.draw(batch_size)
+        samples = self._read(ids, env)
+        self.indices, self.weights = ids, weights.to(self._device)
+        if not self._beta_by_progress:
+            self._replay.step()
+        self._unanswered += 1
+        if self._hooks is not None:
+            self._hooks.begin(samples, ids, self.weights)
+        elif self._unanswered > 1 and not self._warned:
+            self._warned = True
+            warnings.warn(
+                "The priorities of PrioritizedReplayBuffer are not being updated, and its weights "
+                "are not being applied. Pass callback=PrioritizedReplayCallback() to learn().",
+                stacklevel=2,
+            )
+        return samples
+
+    def update_priorities(self, indices: Any, errors: Any) -> None:
+        """Set priorities from TD errors. The callback does this at every gradient step."""
+        self._replay.update_priorities(indices, errors)
+        self._unanswered = 0
+
+    def priorities(self, indices: Any) -> Tensor:
+        """The priorities of some items, and 0 for those that are no longer stored."""
+        return self._replay.priorities(indices)
+
+    def metrics(self) -> dict[str, float]:
+        return self._replay.metrics()
+
+    def reset(self) -> None:
+        self._replay.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The hooks refer to the model, and the latest batch may be on a GPU.
+        dropped = {"_hooks": None, "indices": None, "weights": None}
+        return self.__dict__ | dropped | {"_device": torch.device("cpu")}
+
+    def __getattr__(self, name: str) -> Any:
+        """SB3's arrays, such as `observations` and `rewards`, for reading."""
+        if name in ("observations", "next_observations"):
+            prefix = "obs" if name == "observations" else "next"
+            if prefix == "obs" or not self.optimize_memory_usage:
+                return self._join([self._replay.field(f"{prefix}/{k}") for k in self._keys or [""]])
+        elif name == "actions":
+            return self._replay.field("action")
+        elif name in ("rewards", "timeouts"):
+            return self._replay.field(name[:-1])[..., 0]
+        elif name == "dones":
+            return self._replay.field("terminal")[..., 0] + self.timeouts
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Any:
+        """The rows at given positions, each from a random env, exactly as SB3 picks them."""
+        envs = np.random.randint(0, self.n_envs, size=len(batch_inds))  # noqa: NPY002
+        return self._read(self._replay.ids_of(np.asarray(batch_inds) * self.n_envs + envs), env)
+
+    def _read(self, ids: Tensor, env: VecNormalize | None) -> Any:
+        rescale = None if env is None else functools.partial(_normalized_rewards, env)
+        steps = self._replay.read(ids, self.n_steps, self.gamma, rescale)
+        obs, next_obs = steps.obs, steps.next_obs
+        if env is not None and env.norm_obs:
+            obs, next_obs = self._normalized(env, obs), self._normalized(env, next_obs)
+        rest = [steps.action, steps.terminal, steps.reward, steps.discount]
+        if self._replay.device != self._device or env is not None:
+            obs, next_obs = ([t.to(self._device) for t in part] for part in (obs, next_obs))
+            rest = [None if tensor is None else tensor.to(self._device) for tensor in rest]
+        kind: Any = ReplayBufferSamples if self._keys is None else DictReplayBufferSamples
+        return kind(self._join(obs), rest[0], self._join(next_obs), *rest[1:])
+
+    def _normalized(self, env: VecNormalize, parts: list[Tensor]) -> list[Tensor]:
+        arrays = env.normalize_obs(self._join([part.cpu().numpy() for part in parts]))
+        return [torch.from_numpy(array) for array in self._split(arrays)]
+
+    def _arrays(self, name: str, obs: Any) -> list[NDArray[Any]]:
+        if self._keys is None:
+            return [_shaped(name, obs, self._shapes[0])]
+        if missing := [key for key in self._keys if key not in obs]:
+            raise ValueError(f"{name} lacks the keys {missing} of the observation space.")
+        pairs = zip(self._keys, self._shapes, strict=True)
+        return [_shaped(f"{name}[{key!r}]", obs[key], shape) for key, shape in pairs]
+
+    def _split(self, obs: Any) -> list[Any]:
+        return [obs] if self._keys is None else [obs[key] for key in self._keys]
+
+    def _join(self, parts: list[Any]) -> Any:
+        return parts[0] if self._keys is None else dict(zip(self._keys, parts, strict=True))
+
+
+def _shaped(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    """The value in that shape, from which it may differ by dimensions of length 1."""
+    array = np.asarray(value)
+    if array.shape == shape:
+        return array
+    if (*array.shape, 1) != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
+        raise ValueError(f"{name} has shape {array.shape}, but must have {shape}.")
+    return array.reshape(shape)
+
+
+def _normalized_rewards(env: VecNormalize, rewards: Tensor) -> Tensor:
+    normalized = env.normalize_reward(rewards.cpu().numpy()).astype(np.float32)
+    return torch.from_numpy(normalized).to(rewards.device)
+
+
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return torch.from_numpy(np.zeros(0, dtype)).dtype

@@ -1,0 +1,208 @@
+import pickle
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
+from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+from fox_agent.sb3 import PrioritizedReplayBuffer, buffer
+from fox_kernels.cpu import CpuBackend
+
+pytestmark = pytest.mark.filterwarnings("ignore:The priorities of PrioritizedReplayBuffer")
+
+UNIFORM = {"alpha": 0, "cooldown": 0, "topk_fraction": 0}
+VECTOR = spaces.Box(-9, 9, (3,))
+IMAGE = spaces.Box(0, 255, (2, 4, 4), np.uint8)
+DICT = spaces.Dict({"vector": VECTOR, "image": IMAGE, "choice": spaces.Discrete(5)})
+CHOICE, CONTINUOUS = spaces.Discrete(4), spaces.Box(-1, 1, (2,), np.float64)
+
+
+def stream(observation_space, action_space, envs, count):
+    """Arguments for `add`, from episodes that terminate or time out at random."""
+    rng = np.random.default_rng(0)
+    observations, actions = (
+        gym.vector.utils.batch_space(space, envs) for space in (observation_space, action_space)
+    )
+    observations.seed(0), actions.seed(0)
+
+    def where(mask, first, second):
+        if isinstance(first, dict):
+            return {key: where(mask, first[key], second[key]) for key in first}
+        return np.where(mask, first.T, second.T).T
+
+    obs = observations.sample()
+    for _ in range(count):
+        after, done = observations.sample(), rng.random(envs) < 0.3
+        infos = [{"TimeLimit.truncated": bool(ended and rng.random() < 0.5)} for ended in done]
+        yield obs, after, actions.sample(), rng.normal(0, 9, envs).astype(np.float32), done, infos
+        obs = where(done, observations.sample(), after)
+
+
+def feed(buffers, count):
+    first = buffers[0]
+    for step in stream(first.observation_space, first.action_space, first.n_envs, count):
+        for each in buffers:
+            each.add(*pickle.loads(pickle.dumps(step)))
+
+
+def rows(replay, positions, env=None):
+    np.random.seed(0)  # noqa: NPY002 - SB3 picks each row's env with the global generator
+    return replay._get_samples(np.repeat(positions, 5), env)
+
+
+def normalizer(observation_space):
+    class Still(gym.Env):
+        action_space = CHOICE
+
+    Still.observation_space = observation_space
+    is_dict = isinstance(observation_space, spaces.Dict)
+    keys = ["vector"] if is_dict else None
+    env = VecNormalize(DummyVecEnv([Still]), norm_obs_keys=keys, clip_reward=2)
+    (env.obs_rms["vector"] if is_dict else env.obs_rms).update(np.arange(12.0).reshape(4, 3))
+    env.ret_rms.update(np.arange(9.0))
+    return env
+
+
+@pytest.mark.parametrize("count", [7, 25])
+@pytest.mark.parametrize("envs", [1, 3])
+@pytest.mark.parametrize(
+    ("stock", "observation_space", "action_space", "keywords"),
+    [
+        (ReplayBuffer, VECTOR, CHOICE, {}),
+        (ReplayBuffer, IMAGE, CONTINUOUS, {"handle_timeout_termination": False}),
+        (ReplayBuffer, spaces.Discrete(9), spaces.MultiDiscrete([2, 3]), {}),
+        (ReplayBuffer, spaces.Box(0, 1, (2,), np.float64), spaces.MultiBinary(2), {}),
+        (DictReplayBuffer, DICT, CONTINUOUS, {}),
+        (NStepReplayBuffer, VECTOR, CHOICE, {"n_steps": 3, "gamma": 0.9}),
+        (NStepReplayBuffer, IMAGE, CONTINUOUS, {"n_steps": 12}),
+    ],
+)
+def test_rows_equal_those_of_sb3s_own_buffers(
+    stock, observation_space, action_space, keywords, envs, count
+):
+    arguments = 10 * envs, observation_space, action_space, "cpu", envs
+    theirs = stock(*arguments, **keywords)
+    ours = PrioritizedReplayBuffer(*arguments, **keywords, **UNIFORM)
+    feed([theirs, ours], count)
+    assert (ours.pos, ours.full, ours.size()) == (theirs.pos, theirs.full, theirs.size())
+    tolerance = (
+        {"rtol": 1e-6, "atol": 2e-6} if stock is NStepReplayBuffer else {"rtol": 0, "atol": 0}
+    )
+    positions = np.arange(theirs.size())
+    normalizers = [normalizer(space) for space in (VECTOR, DICT) if space is observation_space]
+    for env in [None, *normalizers]:
+        actual, expected = rows(ours, positions, env), rows(theirs, positions, env)
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(actual, expected, **tolerance)
+    for name in ("observations", "next_observations", "actions", "rewards", "dones", "timeouts"):
+        np.testing.assert_equal(getattr(ours, name), getattr(theirs, name))
+
+
+def test_a_sample_holds_the_rows_of_its_indices():
+    ours = PrioritizedReplayBuffer(10, VECTOR, CHOICE, "cpu", n_steps=2, **UNIFORM)
+    theirs = NStepReplayBuffer(10, VECTOR, CHOICE, "cpu", n_steps=2)
+    feed([ours, theirs], 25)
+    batch = ours.sample(10)
+    assert sorted(ours.indices.tolist()) == list(range(15, 25))
+    assert ours.weights.tolist() == [1] * 10
+    torch.testing.assert_close(batch, theirs._get_samples(ours.indices.numpy() % 10))
+
+
+@pytest.mark.parametrize("n_steps", [1, 3])
+@pytest.mark.parametrize("observation_space", [IMAGE, DICT])
+def test_optimized_memory_stores_observations_once_and_loses_no_final_one(
+    observation_space, n_steps
+):
+    arguments = 80, observation_space, CHOICE, "cpu", 2
+    full = PrioritizedReplayBuffer(*arguments, n_steps=n_steps, **UNIFORM)
+    compact = PrioritizedReplayBuffer(*arguments, True, n_steps=n_steps, **UNIFORM)
+    feed([full, compact], 107)
+    compact = pickle.loads(pickle.dumps(compact))
+    assert not hasattr(compact, "next_observations")
+    assert 0 < len(compact._replay._finals) <= compact.timeouts.sum()
+
+    actual = compact.sample(78)
+    assert sorted(compact.indices.tolist()) == list(range(136, 214))
+    expected = full._read(compact.indices, None)
+    alive = expected.dones[:, 0] == 0
+
+    def used(batch):
+        after = [part[alive] for part in full._split(batch.next_observations)]
+        return batch._replace(next_observations=after)
+
+    torch.testing.assert_close(used(actual), used(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_pickled_buffer_carries_on_and_reset_empties_it(compact):
+    original = PrioritizedReplayBuffer(12, VECTOR, CHOICE, "cpu", 2, compact, seed=0)
+    feed([original], 9)
+    original.sample(4)
+    original.update_priorities(original.indices, [1.0, 2.0, 3.0, 4.0])
+    loaded = pickle.loads(pickle.dumps(original))
+    loaded.device = "cpu"
+    feed([original, loaded], 2)
+    torch.testing.assert_close(loaded.sample(6), original.sample(6), rtol=0, atol=0)
+    assert torch.equal(loaded.weights, original.weights)
+
+    loaded.reset()
+    assert (loaded.size(), loaded.pos, loaded.full) == (0, 0, False)
+    with pytest.raises(ValueError, match="empty"):
+        loaded.sample(1)
+    feed([loaded], 2)
+    loaded.sample(4)
+    assert sorted(loaded.indices.tolist()) == [0, 1, 2, 3]
+
+
+def test_a_device_without_a_back_end_gets_batches_from_the_host():
+    replay = PrioritizedReplayBuffer(12, DICT, CHOICE, "cpu", n_steps=2)
+    feed([replay], 9)
+    with pytest.warns(UserWarning, match="Replay stays on the host"):
+        replay.device = "meta"
+    batch = replay.sample(4)
+    tensors = [*batch.observations.values(), batch.actions, batch.discounts, replay.weights]
+    assert {tensor.device.type for tensor in tensors} == {"meta"}
+    assert pickle.loads(pickle.dumps(replay)).sample(4).actions.device.type == "cpu"
+
+
+def test_assigning_a_device_with_a_back_end_moves_the_items_there(monkeypatch):
+    class Elsewhere(CpuBackend):
+        device = torch.device("cpu", 1)
+
+    replay = PrioritizedReplayBuffer(12, VECTOR, CHOICE, "cpu", seed=0)
+    feed([replay], 9)
+    expected = pickle.loads(pickle.dumps(replay)).sample(4)
+    monkeypatch.setattr(buffer, "replay_device", lambda device: Elsewhere.device)
+    monkeypatch.setattr("fox_agent.replay.base.backend_for", lambda device: Elsewhere())
+    replay.device = "cpu"
+    assert isinstance(replay._replay._backend, Elsewhere)
+    torch.testing.assert_close(replay.sample(4), expected)
+
+
+def test_an_algorithm_that_updates_priorities_itself_gets_no_warning():
+    replay = PrioritizedReplayBuffer(12, VECTOR, CHOICE, "cpu", beta_annealing_steps=6)
+    feed([replay], 9)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(3):
+            rewards = replay.sample(4).rewards
+            replay.update_priorities(replay.indices, rewards)
+    torch.testing.assert_close(replay.priorities(replay.indices), rewards.abs()[:, 0])
+    assert replay.beta == pytest.approx(0.7)
+
+
+def test_bad_input_is_explained():
+    with pytest.raises(TypeError, match="aplha"):
+        PrioritizedReplayBuffer(12, VECTOR, CHOICE, aplha=1)
+    with pytest.raises(MemoryError, match="TiB"):
+        PrioritizedReplayBuffer(10**6, spaces.Box(0, 255, (3, 999, 999), np.uint8), CHOICE)
+    replay = PrioritizedReplayBuffer(12, DICT, CHOICE, "cpu")
+    obs, after, *rest = next(stream(DICT, CHOICE, 1, 1))
+    with pytest.raises(ValueError, match=r"next_obs\['vector'\] has shape \(1, 1\)"):
+        replay.add(obs, after | {"vector": np.zeros((1, 1))}, *rest)
+    with pytest.raises(ValueError, match="lacks the keys"):
+        replay.add({}, after, *rest)
+    assert replay.size() == 0
