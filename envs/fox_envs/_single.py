@@ -59,7 +59,12 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
     def _flat(self, action: Any) -> int:
         try:
             if self._branches:
-                return int(np.ravel_multi_index(tuple(action), self._branches))
+                # np.ravel_multi_index would take as long as the rest of the step.
+                index = 0
+                entries = action.tolist() if isinstance(action, np.ndarray) else action
+                for entry, count in zip(entries, self._branches, strict=True):
+                    index = index * count + range(count).index(operator.index(entry))
+                return index
             index = operator.index(action.item() if isinstance(action, np.ndarray) else action)
             if 0 <= index < self._count:
                 return index

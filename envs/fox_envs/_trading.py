@@ -1,7 +1,7 @@
 """FoxTrading-v0 and FoxBracketTrading-v0: two menus of orders on one ledger."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -57,6 +57,14 @@ def _bracket_broker(
     return Broker(rows, orders, space, True, bars, **settings)
 
 
+def _check_names(settings: Iterable[str], make_broker: Callable[..., Broker]) -> None:
+    known = [name for each in (make_broker, Broker.__init__) for name in each.__kwdefaults__ or ()]
+    for name in settings:
+        if name not in known:
+            # Not a TypeError, to which gym.make would append all the bars.
+            raise ValueError(f"there is no setting {name!r}; the settings are {', '.join(known)}")
+
+
 def _positive(name: str, value: Any) -> float:
     if number(name, value) <= 0:
         raise ValueError(f"{name} must be above 0, got {value!r}")
@@ -80,6 +88,7 @@ class TradingEnv(SingleEnv[Broker]):
     _make_broker = staticmethod(_position_broker)
 
     def __init__(self, bars: Any = None, **settings: Any) -> None:
+        _check_names(settings, self._make_broker)
         broker = self._make_broker(1, bars, **settings)
         super().__init__(broker, broker.render_mode)
 
@@ -98,6 +107,7 @@ class TradingVectorEnv(BatchedEnv[Broker]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **settings: Any,
     ) -> None:
+        _check_names(settings, self._make_broker)
         broker = self._make_broker(integer("num_envs", num_envs, 1), bars, **settings)
         super().__init__(broker, broker.render_mode, autoreset_mode)
 

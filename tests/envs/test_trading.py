@@ -151,3 +151,12 @@ def test_a_bad_action_is_refused_and_changes_nothing(action):
     with pytest.raises(ValueError, match="index"):
         env.step(action)
     assert env.state_dict() == before
+
+
+@pytest.mark.parametrize("action", [(0, 0, 0), (0, 0, 0, 3), (0, -1, 0, 0), (0.0,) * 4, 0, None])
+def test_a_bad_bracket_action_is_refused(action):
+    env = make(name="FoxBracketTrading-v0").unwrapped
+    env.reset(seed=0)
+    for form in (action, np.array(action)):
+        with pytest.raises(ValueError, match="is not in MultiDiscrete"):
+            env.step(form)

@@ -44,8 +44,17 @@ DATE_AND_CLOCK = (
 )
 # A number that a spreadsheet has given thousands marks, such as 1,700,000,000.
 GROUPED = r"\d{1,3}([.,\s]\d{3}){2,6}"
-# "Tue Jan 2 09:30:00 UTC 2024" -> "Tue Jan 2 2024 09:30:00 UTC"
-LATE_YEAR = (r"^(\D+\d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2")
+# Each turns another way to write a time into a date, a space and a clock with colons.
+REORDERINGS = (
+    (r"^(\D+\d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2"),  # Tue Jan 2 09:30:00 UTC 2024
+    (r"^(\d\d?:[\d:]+(?: ?[AaPp][Mm])?)[ ,]+(\w+[-./ ]\w+,?[-./ ]\d+)$", r"\2 \1"),  # 09:30 2/1/24
+    (r"^([^:\s]{9,11})[D:](\d\d:\d\d:)", r"\1 \2"),  # 2024-01-02D09:30:00, 02Jan2024:09:30:00
+    (r"^(\d+[-./]\d+[-./]\d+) (\d\d?)\.(\d\d)\.(\d\d)$", r"\1 \2:\3:\4"),
+    (r"^(\d+[-./]\d+[-./]\d+) (\d\d)[.h](\d\d)$", r"\1 \2:\3"),
+    (r"(?:上午|午前|오전) ?(\d\d?:[\d:]+)", r"\1 AM"),
+    (r"(?:下午|午後|오후) ?(\d\d?:[\d:]+)", r"\1 PM"),
+    (r"[, ](?:星期|周)?[一二三四五六日]$", ""),  # the day of the week
+)
 # 20240102 0930, with or without marks, seconds and a fraction.
 COMPACT = r"^((?:18|19|20)\d\d[-./]?[01]\d[-./]?[0-3]\d)[ T_-]*([0-2]\d)([0-5]\d)([0-5]\d)?\.?(\d*)"
 
@@ -142,7 +151,9 @@ def looks_like_time(cell: str) -> bool:
         return 1e4 <= value < 1e19
     if re.match(COMPACT, cell) or re.fullmatch(GROUPED, cell):
         return True
-    parts = re.match(DATE_AND_CLOCK, re.sub(LATE_YEAR[0], LATE_YEAR[1], cell))
+    for pattern, replacement in REORDERINGS:
+        cell = re.sub(pattern, replacement, cell)
+    parts = re.match(DATE_AND_CLOCK, cell)
     date = parse_date(parts["date"]) if parts else None
     return date is not None and any(map(date.read, date.orders))
 

@@ -86,6 +86,10 @@ def _find_separator(data: bytes, notes: Notes) -> tuple[bytes, str]:
         notes.say("removed the quotes around whole lines")
         data = re.sub(rb'(?m)^"(.*)"$', lambda line: line[1].replace(b'""', b'"'), data)
         head = _head(data)
+    single = re.compile(r"'[^']*'[,;\t|].*")
+    if sum(bool(single.fullmatch(line)) for line in head) > len(head) / 2 and b'"' not in data:
+        data = data.replace(b"'", b'"')
+        head = _head(data)
 
     def score(separator: str) -> tuple[bool, int]:
         rows = [_split(line, separator) for line in head[:10] + head[10:][-30:]]
@@ -99,6 +103,12 @@ def _find_separator(data: bytes, notes: Notes) -> tuple[bytes, str]:
 
     scores = {separator: score(separator) for separator in SEPARATORS}
     most = max(lines for _, lines in scores.values())
+    if most <= 0:
+        marks = Counter(re.findall(r"""[^\w\s"'./+-]""", head[len(head) // 2]))
+        for mark, count in marks.most_common(3):
+            if count >= 4 and mark not in SEPARATORS and score(mark)[1] > 0:
+                notes.say(f"fields are separated by {mark!r}")
+                return data.replace(mark.encode(), b"\t"), "\t"
     # A header that splits is decisive, unless only a title does, and no row.
     separator = max(
         scores, key=lambda s: (scores[s][1] > most / 2, scores[s][0], scores[s][1] > 0, s != " ")

@@ -18,7 +18,8 @@ from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.roles import complete_roles, named_roles, stated_roles
 from fox_envs._prices.source import read_bytes, read_parquet, to_utf8
 from fox_envs._prices.table import Table, from_frame
-from fox_envs._prices.times import find_time_columns, read_times
+from fox_envs._prices.time_parts import with_whole_times
+from fox_envs._prices.times import read_times
 from fox_envs._prices.vocabulary import meaning
 
 MAX_BYTES = 2**31
@@ -151,7 +152,8 @@ def _interpret(table: Table, options: _Options, notes: Notes) -> pd.DataFrame:
         raise BarsError("there are no rows")
     table, in_header = symbols.pick_columns(table, options.symbol)
     table, stated, time_columns = stated_roles(table, options.columns)
-    time_columns = time_columns or find_time_columns(table, set(stated.values()))
+    if not time_columns:
+        table, time_columns = with_whole_times(table, set(stated.values()))
     table.names = [
         "" if column in time_columns and name == "Price" else name
         for column, name in enumerate(table.names)
@@ -257,11 +259,12 @@ def _values(
     tiers = [prices, [c for c in wanted.values() if c not in prices], witnesses]
     decimal = options.decimal or choose_decimal(table, tiers, notes)
 
+    read = {name: read_numbers(table.columns[column], decimal) for name, column in wanted.items()}
+    # A row with no close is dropped, whatever else it holds, such as "0.24 Dividend".
+    closed = ~np.isnan(read["close"][0]) | read["close"][1]
     values = {}
     for name, column in wanted.items():
-        values[name], unreadable = read_numbers(table.columns[column], decimal)
-        if name not in PRICES:
-            unreadable &= ~np.isnan(values["close"])  # that row is dropped anyway
+        values[name], unreadable = read[name][0], read[name][1] & closed
         if unreadable.any():
             row = int(unreadable.argmax())
             raise BarsError(
@@ -270,7 +273,16 @@ def _values(
                 "correct it, or set decimal= or columns="
             )
     if "volume" not in values:
-        notes.say("there is no volume, so it is 0")
+        # Where names did not give the prices, they cannot be trusted to give the volume.
+        guessed = not _has_role(table.names[roles["close"]], "close")
+        spare = [c for c in witnesses if guessed and _could_be_volume(table, c, decimal)]
+        if spare:
+            notes.warn(
+                f"no volume was recognised, so it is 0; if it is among columns {spare}, "
+                f'say which, as in columns={{"volume": {spare[-1]}}}'
+            )
+        else:
+            notes.say("there is no volume, so it is 0")
         values = {name: values[name] for name in PRICES} | {"volume": np.zeros(len(table))} | values
 
     for column in witnesses if options.all_extra else ():
@@ -282,6 +294,12 @@ def _values(
             if not (unreadable.any() or np.isnan(numbers).all()):
                 values[name] = numbers
     return values
+
+
+def _could_be_volume(table: Table, column: int, decimal: str) -> bool:
+    numbers = read_numbers(table.sample().columns[column], decimal)[0]
+    steps = np.diff(numbers[numbers >= 0])
+    return bool((steps > 0).any() and (steps < 0).any() and not (numbers < 0).any())
 
 
 def _has_role(name: str, *roles: str) -> bool:

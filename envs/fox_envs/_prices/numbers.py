@@ -11,7 +11,9 @@ from fox_envs._prices.notes import BarsError, Notes, quoted
 from fox_envs._prices.table import Table
 
 _MISSING = r"(?i)^(|nan?|n[/.]?[ad]\.?|<na>|nat|null|none|nil|\\N|[.?]|\p{Pd}+|#[a-z/0 ]+[!?]?)$"
-_CURRENCY = r"(?:[A-Z]{0,2}\p{Sc}|[A-Z]{3}|USDT|zł|Kč|kr\.?|Rs\.?|Rp|Fr\.?|TL|Ft|руб\.?|[円元원])"
+_CURRENCY = (
+    r"(?:[A-Z]{0,2}\p{Sc}|[A-Z]{3}|USDT|GBp|zł|Kč|kr\.?|Rs\.?|Rp|Fr\.?|TL|Ft|руб\.?|[円元원])"
+)
 _TIDYING = (
     (r"^=?\"(.*)\"$|^'", r"\1"),
     (r"[\x{2212}\x{2013}]", "-"),
@@ -40,6 +42,7 @@ def _grammar(decimal: str) -> str:
 
 def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -> str:
     """The decimal mark. `tiers` are the columns that will be read, then others, as witnesses."""
+    _refuse_fractions(table.sample(), tiers[0])
     doubt = None
     for part in (table.sample(), table):
         for columns in tiers:
@@ -77,6 +80,18 @@ def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -
         f"the numbers are ambiguous: the mark in {example} could be a decimal mark or a "
         'thousands mark. Set decimal="." or decimal=",".'
     )
+
+
+def _refuse_fractions(table: Table, prices: Sequence[int]) -> None:
+    """A bond future's 110'165 is 110 and 16.5 32nds. To the Swiss it is 110,165."""
+    columns = [table.columns[c] for c in prices if pa.types.is_string(table.columns[c].type)]
+    marked = [column.filter(_matches(column, r"\d")) for column in columns]
+    pattern = r"^\s*\d{2,3}'([0-2]\d|3[01])\d\s*$"
+    if marked and all(len(cells) and _matches(cells, pattern).all() for cells in marked):
+        raise BarsError(
+            f"prices such as {quoted(marked[0][0].as_py())} in {table.label(prices[0])} seem to be "
+            'in 32nds: export them as decimals, or set decimal="." if that is a thousands mark'
+        )
 
 
 def read_numbers(column: pa.ChunkedArray, decimal: str) -> tuple[np.ndarray, np.ndarray]:

@@ -89,12 +89,12 @@ def named_roles(
 def _volume(
     table: Table, meanings: dict[int, Meaning], family: str, whole: list[str]
 ) -> int | None:
-    def preference(column: int) -> tuple[bool, bool, bool, int]:
+    def preference(column: int) -> tuple[bool, bool, bool, bool, int]:
         _, rank, qualifier = meanings[column]
         other = any(word.startswith(_OTHER_VOLUMES) for word in words(table.names[column])[1:])
         text = table.sample().columns[column].cast(pa.string())
         empty = has_ticks and not pc.any(pc.match_substring_regex(text, "[1-9]")).as_py()
-        return empty, qualifier != family, other, rank
+        return empty, qualifier != family, other, bool(qualifier), rank
 
     # Where the real volume is not known it is 0, and a count of ticks stands in for it.
     has_ticks = any("tick" in table.names[column].lower() for column in meanings)
@@ -168,7 +168,10 @@ def _by_behaviour(numbers: dict[int, np.ndarray], known: dict[str, int]) -> dict
         if any(known.get(role, column) != column for role, column in roles.items()):
             continue
         _, high, low, close = values[usable][:, found].T
-        for column in columns[at + 4 :][:2]:
+        after = columns[at + 4 :][:2]
+        if len(after) == 2 and _is_running_total(numbers[after[0]], numbers[after[1]]):
+            after = after[1:]
+        for column in after:
             if not _is_a_price(numbers[column][usable], high, low, close):
                 if not (numbers[column] < 0).any():
                     roles["volume"] = column
@@ -195,6 +198,11 @@ def _arrange(values: np.ndarray) -> list[int] | None:
     if (high, low) == (1, 2) or (enough and forward < 0.7 * backward):
         return [first, high, low, second]
     return None
+
+
+def _is_running_total(total: np.ndarray, part: np.ndarray) -> bool:
+    adds_up = (np.diff(total) == part[1:]) & (part[1:] > 0)
+    return len(np.unique(part[1:][adds_up])) > 2 and bool(adds_up.mean() > 0.5)
 
 
 def _is_a_price(values: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ from fox_envs._prices.calendar import (
     COMPACT,
     DATE_AND_CLOCK,
     GROUPED,
-    LATE_YEAR,
+    REORDERINGS,
     Date,
     looks_like_time,
     parse_clock,
@@ -25,6 +25,9 @@ from fox_envs._prices.vocabulary import VAGUE_TIME, meaning, words
 
 UNIT = "datetime64[us]"
 _PLAIN_NUMBER = r"^-?\d+([.,]\d*)?([eE]\+?\d+)?$"
+_DAY_FRACTION = r"0(?:[.,]\d+)?"
+_NUMERIC_CLOCK = rf"\d{{1,6}}|\d\d?\.\d\d(?:\.\d\d)?|{_DAY_FRACTION}"
+_TICKS_PER_SECOND, _SECONDS_BEFORE_1970 = 10**7, 62_135_596_800
 _MIDNIGHT = r"[ T]00:00:00[.0]*$"
 # Each is applied to a column if it matches near either end.
 _RESPELLINGS = (
@@ -32,7 +35,7 @@ _RESPELLINGS = (
     (r"^(\d{8})(\d\d)$", r"\1 \2:00"),
     (COMPACT, r"\1 \2:\3:\4.\5"),
     (r"(:\d\d):?\.(\D|$)", r"\1\2"),  # what is left where that had no seconds or fraction
-    LATE_YEAR,
+    *REORDERINGS,
 )
 _EPOCH_UNITS = ("seconds", "milliseconds", "microseconds", "nanoseconds")
 _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
@@ -42,7 +45,7 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
     """One column, or a date and a time of day. `taken` are known to hold something else."""
     sample = table.sample()
     cells = {
-        column: [cell for cell in _text(sample.columns[column][:40]).to_pylist() if cell]
+        column: [cell for cell in as_text(sample.columns[column][:40]).to_pylist() if cell]
         for column in range(len(table.names))
         if column not in taken
     }
@@ -71,12 +74,16 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
         )
 
     best = candidates[0]
+    if best in ranks and best not in worded:
+        # Equal names, such as "t" and "T", are the bar's two ends. A bar goes by its start.
+        twins = [c for c in candidates if ranks[c] == ranks[best] and c not in worded]
+        best = min(twins, key=lambda column: cells[column][0])
     if not _are_bare_dates(cells[best]):
         return [best]
     for other in sorted(ranks.keys() - {best}, key=ranks.__getitem__):
         counts_time = not re.search("(?i)day|month|period|index|dat[eau]", table.names[other])
         if ranks[other] <= VAGUE_TIME and _are_clocks(
-            cells[other], r"\d{1,6}" if counts_time else ""
+            cells[other], _NUMERIC_CLOCK if counts_time else ""
         ):
             return [best, other]
         needed = ranks[other] < VAGUE_TIME or len(set(cells[best])) < len(cells[best])
@@ -85,6 +92,8 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
     following = cells.get(best + 1, [])
     if _are_clocks(following, "") or (not ranks and _are_round_clocks(following)):
         return [best, best + 1]
+    if _are_clocks(cells.get(best - 1, []), ""):
+        return [best, best - 1]
     return [best]
 
 
@@ -95,10 +104,14 @@ def read_times(
     first = table.columns[columns[0]]
     if pa.types.is_timestamp(first.type) and len(columns) == 1:
         return pd.DatetimeIndex(first.to_pandas()).as_unit("us")
-    text = _text(first)
+    text = as_text(first)
     if len(columns) == 2:
         dates = pc.replace_substring_regex(text, _MIDNIGHT, "")
-        text = pc.binary_join_element_wise(dates, _clocks(_text(table.columns[columns[1]])), " ")
+        text = pc.binary_join_element_wise(dates, _clocks(as_text(table.columns[columns[1]])), " ")
+
+    if _are_months(text):
+        notes.say("dates are a year and a month")
+        text = pc.replace_substring_regex(text, r"^(\d{4})(\d\d)$", r"\1-\2-01")
 
     ends = [cell for cell in text[:20].to_pylist() + text[-20:].to_pylist() if cell]
     if _mostly(re.match(_PLAIN_NUMBER, cell) for cell in ends) and not _are_digit_dates(ends):
@@ -107,7 +120,7 @@ def read_times(
                 f"{table.label(columns[0])} has times such as {quoted(ends[0])}, which a "
                 "spreadsheet has rounded: export the file again"
             )
-        times = _from_numbers(text, notes)
+        times = _from_ticks(text, notes) if _are_ticks(ends) else _from_numbers(text, notes)
     elif (times := _from_iso(text)) is None:
         times = _from_words(text, ends, table, dayfirst, notes)
 
@@ -119,7 +132,7 @@ def read_times(
     return times
 
 
-def _text(column: pa.ChunkedArray) -> pa.ChunkedArray:
+def as_text(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_floating(column.type):
         with contextlib.suppress(pa.ArrowInvalid):
             column = column.cast(pa.int64())
@@ -163,12 +176,41 @@ def _are_digit_dates(cells: list[str]) -> bool:
     )
 
 
+def _are_months(text: pa.ChunkedArray) -> bool:
+    """201001 may be 1 October 2020, but in a run of days some come after the 12th."""
+    if not any(re.fullmatch(r"\d{6}", cell or "") for cell in text[:20].to_pylist()):
+        return False
+    cells = [cell for cell in pc.unique(text).to_pylist() if cell and cell.isdecimal()]
+    return len(cells) > 12 and all(re.fullmatch(r"(1[89]|20)\d\d(0\d|1[0-2])", c) for c in cells)
+
+
+def _are_ticks(cells: list[str]) -> bool:
+    """.NET counts 100 ns from the year 1. As nanoseconds, those would be odd instants in 1990."""
+    return _mostly(re.fullmatch(r"6[1-4]\d{9}0{7}", cell) for cell in cells) and not all(
+        cell.endswith("0" * 10) for cell in cells if cell.isdecimal()
+    )
+
+
+def _from_ticks(text: pa.ChunkedArray, notes: Notes) -> pd.DatetimeIndex:
+    notes.say("times are .NET ticks")
+    valid = pc.if_else(pc.match_substring_regex(text, r"^\d{18}$"), text, None).cast(pa.int64())
+    since = pc.subtract(valid, _SECONDS_BEFORE_1970 * _TICKS_PER_SECOND)
+    return _from_microseconds(pc.divide(since, 10).to_numpy())
+
+
 def _clocks(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Write 930, 0930 and 93000 as 09:30. The longest in the column tells which is meant."""
+    """Write 930, 0930, 93000 and a spreadsheet's 0.39583 as 09:30. The column tells which."""
+    fractions = pc.match_substring_regex(text, f"^{_DAY_FRACTION}$")
+    if pc.all(pc.or_(fractions, pc.invert(pc.match_substring_regex(text, r"\d")))).as_py():
+        days = pc.replace_substring(pc.if_else(fractions, text, None), ",", ".").cast(pa.float64())
+        seconds = pc.round(pc.multiply(days, 86_400)).cast(pa.int64())
+        return pc.utf8_slice_codeunits(seconds.cast(pa.timestamp("s")).cast(pa.string()), 11)
     digits = pc.match_substring_regex(text, r"^\d{1,6}$")
     if not pc.any(digits).as_py():
         return text
     longest = pc.max(pc.utf8_length(text.filter(digits))).as_py()
+    if longest == 2 and pc.max(text.filter(digits).cast(pa.int64())).as_py() > 24:
+        longest = 4  # minutes after midnight
     padded = pc.utf8_rpad(pc.utf8_lpad(text, longest + longest % 2, "0"), 6, "0")
     return pc.if_else(digits, pc.replace_substring_regex(padded, "(..)(..)(..)", r"\1:\2:\3"), text)
 

@@ -12,23 +12,24 @@ _WORDS = {
     "open": """open opening opn first o eröffnung eroeffnung eröffnungskurs eröffn erster
         ouverture ouv premier apertura abertura otwarcie açılış открытие откр öppning
         öppningskurs öppen openingskurs pembukaan mở mởcửa 开盘 开盘价 開盤 開盤價 开市 開市
-        始値 시가 오픈""",
+        始値 시가 오픈 prcod preabe""",
     "high": """high highest hgh max maximum hi h hoch höchst höchstkurs tageshoch haut plushaut
         máximo máxima máx massimo najwyższy maks maksimum yüksek максимум макс högst högsta
-        hoog hoogste tertinggi cao caonhất 最高 最高价 最高價 高 高値 고가""",
+        hoog hoogste tertinggi cao caonhất 最高 最高价 最高價 高 高値 고가 prchd premax""",
     "low": """low lowest lw min minimum lo l tief tiefst tiefstkurs tagestief bas plusbas
         mínimo mínima najniższy düşük минимум мин lägst lägsta laag laagste terendah thấp
-        thấpnhất 最低 最低价 最低價 低 安値 저가""",
+        thấpnhất 最低 最低价 最低價 低 安値 저가 prcld premin""",
     "close": """close closing cls closelast c schlusskurs schluss clôture fermeture cierre
         fechamento chiusura zamknięcie kapanış закрытие stängning slutkurs slot slotkoers
-        đóngcửa 收盘 收盘价 收盤 收盤價 收市 終値 종가 last latest ltp settle settlement
+        đóngcửa 收盘 收盘价 收盤 收盤價 收市 終値 종가 clot prccd preult
+        last latest ltp settle settlement
         zuletzt letzter dernier último última ostatnio şimdi senaste laatste terakhir lầncuối
         现价 현재가 price kurs cours precio preço prezzo цена""",
     "volume": """stück stücke stuecke stückzahl volume vol v realvolume totalvolume basevolume
         volumetraded tradedvolume totaltradedquantity tottrdqty ttltrdqnty ttltradgvol
         sharestraded numberofshares noofshares shares quantity qty quantidade volumeqty
         volumefrom volumen volumi wolumen wol hacim hac объём volym kl khốilượng 成交量 交易量
-        成交股數 出来高 売買高 거래량 tickvol tickvolume""",
+        成交股數 出来高 売買高 거래량 总手 cshtrd quatot tickvol tickvolume totalticks""",
     "time": """index opentime timeperiodstart starttime timeopen datetime timestamp unix
         unixtimestamp unixtime epoch tsevent gmttime localtime date time tradedate tradingday
         dtyyyymmdd dt ts t utc start begin windowstart day datum zeit uhrzeit data fecha hora
@@ -42,6 +43,7 @@ _ADJUSTED = {"adj", "adjusted", "adjust", "ajustado", "ajuste", "bereinigt"}
 _TIME_WORDS = {"time", "date", "datetime", "timestamp"}
 _NOT_THIS_BAR = {"prev", "previous", "prvs", "pre", "next", "change", "chg", "pct", "percent", "52"}
 _NOT_THIS_BAR |= {"52w", "week", "interest", "int", "avg", "average", "ma", "ratio", "implied"}
+_NOT_THIS_BAR |= {"weight", "weighted", "vwap"}
 _SIDES = ("bid", "ask", "mid", "adj")
 
 
@@ -74,6 +76,8 @@ VAGUE_TIME = 1000
 @lru_cache(maxsize=4096)
 def meaning(name: str) -> Meaning | None:
     """The role that a column's name suggests, if any."""
+    # A table copied from a web page has each tooltip after its name.
+    name = re.sub(r"^((?:Adj )?Close)\s*(?:Adjusted close|Close) price .*", r"\1", name)
     if "%" in name or len(name) > 80:
         return None
     # Numbering ("1. open") and units ("Close (USD)") say nothing, but "Close (adj)" does.

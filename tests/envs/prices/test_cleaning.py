@@ -146,3 +146,10 @@ def test_damage_to_one_line_never_crashes_and_never_alters_another_bar(header):
         untouched = DAILY[:12].drop(DAILY.index[line - bool(header)])
         with contextlib.suppress(BarsError):
             assert_same(load_quietly(text).loc[untouched.index], untouched)
+
+
+def test_a_dividend_row_among_the_bars_is_dropped():
+    rows = lines()
+    rows.insert(5, "2023-11-23,0.24 Dividend,,,,")
+    with pytest.warns(BarsWarning, match=r"missing price \(line 6\)"):
+        assert_same(load(rows))

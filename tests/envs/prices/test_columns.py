@@ -116,3 +116,17 @@ def test_extra_columns_are_kept_on_request():
         load(text, extra=["note"])
     with pytest.raises(BarsError, match="'MACD'"):
         load(text, extra=["MACD"])
+
+
+def test_a_volume_that_cannot_be_placed_is_warned_of():
+    rows = lines("", "{t:%F},{v},{c},{h},{l},{o}")
+    with pytest.warns(BarsWarning, match='columns={"volume": 1}'):
+        assert_same(load(rows), DAILY.assign(volume=0.0))
+    assert_same(load(rows, columns={"volume": 1}))
+
+
+def test_a_running_total_is_not_the_volume_but_a_rising_volume_is():
+    totals = DAILY.assign(volume=DAILY["volume"].cumsum())
+    rising = lines("", bars=totals)
+    assert_same(load([f"{row},{v}" for row, v in zip(rising, DAILY["volume"], strict=True)]))
+    assert_same(load([f"{row},{trades}" for trades, row in enumerate(rising)]), totals)

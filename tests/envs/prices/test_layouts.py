@@ -244,6 +244,39 @@ LAYOUTS = {
         "{t:%a %b %d %Y %T} GMT+0000 (Coordinated Universal Time)," + P + ",{v}",
         UTC,
     ),
+    "algoseek": (
+        "Date,Ticker,TimeBarStart,FirstTradePrice,HighTradePrice,LowTradePrice,LastTradePrice,"
+        "VolumeWeightPrice,Volume,TotalTrades",
+        "{t:%Y%m%d},IBM,{t:%H:%M}," + P + ",{c},{v},4",
+        HOURLY,
+    ),
+    "b3": (
+        "DATPRE;CODNEG;PREABE;PREMAX;PREMIN;PREMED;PREULT;QUATOT",
+        "{t:%Y%m%d};PETR4;{o};{h};{l};{o};{c};{v}",
+        DAILY,
+    ),
+    "compustat": (
+        "gvkey,iid,datadate,tic,cshtrd,prccd,prchd,prcld,prcod",
+        "001690,01,{t:%Y%m%d},AAPL,{v},{c},{h},{l},{o}",
+        DAILY,
+    ),
+    "hyperliquid": ("T,c,h,i,l,n,o,s,t,v", "{s}999,{c},{h},1h,{l},4,{o},BTC,{s}000,{v}", UTC),
+    "tonghuashun": (
+        "时间\t开盘\t最高\t最低\t收盘\t涨幅\t总手",
+        "{t:%F},一\t{o}\t{h}\t{l}\t{c}\t1%\t{v}",
+        DAILY,
+    ),
+    "yahoo's page": (
+        "Date\tOpen\tHigh\tLow\tClose Close price adjusted.\t"
+        "Adj Close Adjusted close price too.\tVolume",
+        "{t:%b %d, %Y}\t{o}\t{h}\t{l}\t{c}\t{a}\t{v:,.0f}",
+        DAILY,
+    ),
+    "single quotes": (
+        "'Date','Open','High','Low','Close','Volume'",
+        "'{t}','{o}','{h}','{l}','{c}','{v}'",
+        HOURLY,
+    ),
     "aligned with spaces": (
         "      Date     Open    High     Low   Close  Adj Close   Volume",
         " {t:%F %H:%M}  {o:9.2f} {h:9.2f} {l:9.2f} {c:9.2f} {a:9.2f}  {v}",
@@ -283,6 +316,12 @@ LAYOUTS = {
 def test_a_layout_loads_without_options_or_warnings(name):
     header, row, bars = LAYOUTS[name]
     assert_same(load(lines(header, row, bars)), bars)
+
+
+@pytest.mark.parametrize("separator", ["~", "^", ":", "\x01", "，"])
+@pytest.mark.parametrize("header", ["Date,Open,High,Low,Close,Volume", ""])
+def test_any_mark_can_be_the_separator(separator, header):
+    assert_same(load([line.replace(",", separator) for line in lines(header)]))
 
 
 @pytest.mark.skipif(not VENDORS.is_dir(), reason="the vendors' files are not in the repository")

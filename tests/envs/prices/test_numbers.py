@@ -83,3 +83,11 @@ def test_three_decimals_beside_ungrouped_volumes_are_decimals_with_a_warning():
 def test_a_decimal_option_that_contradicts_the_file_is_refused():
     with pytest.raises(BarsError, match="decimal="):
         load(lines(), decimal=",")
+
+
+def test_prices_in_32nds_are_not_taken_for_swiss_thousands():
+    rows = [HEADER, "2024-01-02,110'160,110'200,110'100,110'165,5"]
+    with pytest.raises(BarsError, match=r"32nds.*decimal="):
+        load(rows)
+    assert load(rows, decimal=".")["close"].item() == 110_165
+    assert load([HEADER, "2024-01-02,110'160,110'900,110'100,110'165,5"])["high"].item() == 110_900

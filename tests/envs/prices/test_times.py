@@ -177,3 +177,66 @@ def test_row_numbers_and_prices_are_not_taken_for_times():
             load_bars(frame)
     with pytest.raises(BarsError, match="as a date"):
         load(spelt("{i}", DAILY))
+
+
+def timed(header, spell, bars=HOURLY):
+    rows = lines("", "{o},{h},{l},{c},{v}", bars)
+    names = [f"{header},Open,High,Low,Close,Volume"] if header else []
+    return names + [f"{spell(time)},{row}" for time, row in zip(bars.index, rows, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("header", "pattern"),
+    [
+        *(("Time", each) for each in ("%FD%T.000000000", "%d%b%Y:%T", "%H:%M %d/%m/%Y")),
+        *(("", each) for each in ("%d.%m.%Y %H.%M", "%F %H.%M.%S", "%T,%F", "%F,%I:%M,%p")),
+        ("Date,Time", "%F,%H.%M.%S"),
+        ("Date,Time,AM/PM", "%F,%I:%M,%p"),
+        ("Date,Hour,Minute", "%F,%H,%M"),
+        ("Year,Month,Day,Time", "%Y,%b,%d,%T"),
+        ("Day,Month,Year,Hour,Minute,Second", "%d,%m,%Y,%H,%M,%S"),
+    ],
+)
+def test_a_time_can_be_spread_over_columns_or_have_other_marks(header, pattern):
+    assert_same(load(timed(header, lambda time: time.strftime(pattern))), HOURLY)
+
+
+@pytest.mark.parametrize(
+    ("header", "spell"),
+    [
+        ("Date,Time", lambda t: f"{t:%F},{(t.hour + t.minute / 60) / 24:.9f}"),
+        ("Time", lambda t: f"{t:%F} {'오후' if t.hour > 11 else '오전'} {t:%I:%M:%S}"),
+        ("Time", lambda t: f"{t:%F} {'下午' if t.hour > 11 else '上午'}{t:%I:%M}"),
+        ("Time", lambda t: (int(t.timestamp()) + 62_135_596_800) * 10**7),
+    ],
+    ids=["a share of the day", "korean", "chinese", ".net ticks"],
+)
+def test_a_time_can_be_in_a_spreadsheets_or_a_platforms_own_form(header, spell):
+    assert_same(load(timed(header, spell)), HOURLY)
+
+
+def test_nanoseconds_in_1990_are_not_ticks():
+    bars = random_walk(60, freq="min", start="1990-03-01").tz_localize("UTC")
+    assert_same(load(timed("Time", lambda time: time.value, bars)), bars)
+
+
+def test_a_clock_without_its_zeros_can_be_minutes_after_midnight():
+    bars = random_walk(60, freq="min")
+    assert_same(load(timed("Date,Time", lambda t: f"{t:%F},{t.minute}", bars)), bars)
+
+
+def test_six_digits_are_a_year_and_a_month_only_if_no_day_passes_the_12th():
+    months, days = (random_walk(30, freq=freq, start="2020-01-01") for freq in ("MS", "D"))
+    months.index -= pd.DateOffset(years=10)
+    assert_same(load(timed("Date", lambda time: f"{time:%Y%m}", months)), months)
+    assert_same(load(timed("Date", lambda time: f"{time:%y%m%d}", days)), days)
+
+
+def test_the_ticker_pm_is_not_the_afternoon():
+    bars = DAILY.shift(9, freq="h")
+    assert_same(load(timed("", lambda time: f"{time},PM", bars)), bars)
+
+
+def test_calendar_features_do_not_replace_a_dataframes_times():
+    parts = {name: getattr(HOURLY.index, name) for name in ("year", "month", "day", "hour")}
+    assert_same(load_bars(HOURLY.assign(**parts)), HOURLY)
