@@ -4,24 +4,26 @@ from contextlib import contextmanager
 from unittest import mock
 
 from fox_agent.replay.base import BaseReplay
+from fox_agent.replay.storage import Storage
 from fox_kernels import dispatch
 from tests.emulator.card import emulated_card
 from tests.emulator.graph import emulated_graphs
 
 
+def _pinned(owner, attribute, value):
+    fixed = property(lambda self: value, lambda self, _: None)
+    return mock.patch.object(owner, attribute, fixed, create=True)
+
+
 @contextmanager
 def emulated_machine():
     """Yields the back end. It serves host tensors everywhere, and replay acts as on a card."""
-    always = property(lambda self: True, lambda self, value: None)
-
-    def find(device):
-        return card.backend
-
     with (
         emulated_card() as card,
         emulated_graphs(),
-        mock.patch.object(dispatch, "_load", find),
-        mock.patch.object(BaseReplay, "_on_card", always, create=True),
+        mock.patch.object(dispatch, "_load", lambda _: card.backend),
+        _pinned(BaseReplay, "_on_card", True),
+        _pinned(Storage, "_host", None),
     ):
         yield card.backend
 
