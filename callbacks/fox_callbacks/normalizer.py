@@ -37,7 +37,7 @@ class Normalizer(nn.Module):
         super().__init__()
         if not 0 <= gamma <= 1:
             raise ValueError(f"gamma must be between 0 and 1, not {gamma}.")
-        self._horizon = 1 / (1 - gamma) if gamma < 1 else 0.0
+        self.horizon = 1 / (1 - gamma) if gamma < 1 else 0.0
         self._outputs: list[Any] = []  # a plain list: these belong to their own parents
         self.pool = Pool(window)
         self.register_buffer("center", torch.tensor(0.0))
@@ -63,7 +63,7 @@ class Normalizer(nn.Module):
 
     @property
     def shift(self) -> Tensor:
-        return self.center * self._horizon
+        return self.center * self.horizon
 
     def observe(self, values: Tensor) -> None:
         """Feed raw values, of any shape, for the next fit."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
@@ -93,12 +94,15 @@ class Support(nn.Module):
         """One SGD step on the squared distance between targets and their projection.
 
         Cross-entropy would be the wrong objective: it rewards atoms for collapsing. `targets`
-        and `probs` are (batch, branches, points), in the atoms' own units.
+        and `probs` are (batch, branches, points), in the atoms' own units. With several
+        processes, all must call this together, and all take the same step.
         """
         with torch.enable_grad():
             atoms = self.atoms.clone().requires_grad_()
             distance = projection_distance(atoms, targets.detach(), probs.detach())
             (gradient,) = torch.autograd.grad(distance, atoms)
+        if dist.is_available() and dist.is_initialized():
+            dist.all_reduce(gradient.div_(dist.get_world_size()))
         # An atom carries about 1 / count of the mass, so this step is free of units and count.
         step = -learning_rate * self.atoms.shape[1] * gradient
         room = _LARGEST_STEP * self.atoms.diff()

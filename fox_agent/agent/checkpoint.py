@@ -5,9 +5,12 @@ import pickle
 from typing import IO, Any
 
 import torch
+from fsspec.utils import get_protocol
+from lightning_fabric.plugins import TorchCheckpointIO
 from lightning_fabric.utilities.cloud_io import get_filesystem
 
 from fox_agent.agent.settings import C51Settings
+from fox_agent.atomic import replacing
 
 KEY = "fox_agent"
 VERSION = 1
@@ -40,6 +43,28 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
             f"{source} is cut short, damaged, or not a checkpoint of weights and plain values. "
             "Use an earlier checkpoint."
         ) from error
+
+
+def write(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
+    with replacing(path) as file:
+        torch.save(checkpoint, file)
+
+
+class WholeFiles(TorchCheckpointIO):
+    """Lightning writes through the temporary folder, which is not atomic across file systems."""
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
+    ) -> None:
+        if storage_options is None and get_protocol(os.fspath(path)) == "file":
+            write(checkpoint, os.fspath(path).removeprefix("file://"))
+        else:
+            super().save_checkpoint(checkpoint, path, storage_options)
+
+    def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> dict[str, Any]:
+        if options.get("weights_only") is False:  # the user's own callbacks may have saved objects
+            return super().load_checkpoint(path, *args, **options)
+        return read(path)
 
 
 def agent_part(checkpoint: Any) -> dict[str, Any]:

@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fox_agent.agent.exploration import Explorer
 from fox_agent.agent.layout import Fields
 from fox_agent.agent.policy import Policy
 from fox_agent.agent.returns import ReturnLog
+from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.stepper import Stepper
+from fox_agent.agent.team import Team
 from fox_agent.replay.transitions import TransitionReplay
 
 _RECENT_EPISODES = 20
@@ -17,13 +20,12 @@ _RECENT_EPISODES = 20
 class Collector:
     """Epsilon-greedy experience. Between `close` and the next `open` it keeps its place."""
 
-    def __init__(self, policy: Policy, gamma: float, seed: int) -> None:
-        self.env_steps = 0
+    def __init__(self, policy: Policy, settings: C51Settings, seed: int) -> None:
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self.returns = ReturnLog(policy, gamma)
+        self.returns = ReturnLog(policy, settings.gamma)
         self._policy = policy
-        self._sizes = np.array(policy.layout.actions.sizes)
+        self._explorer = Explorer(policy.layout.actions.sizes, settings.exploration_repeat)
         self._random = np.random.default_rng(seed)
         self._stepper: Stepper | None = None
         self._paused: dict[str, Any] | None = None
@@ -45,6 +47,7 @@ class Collector:
         replay.cut()
         self.returns.clear()
         stepper.reset(int(self._random.integers(2**31)))
+        self._explorer.reset(stepper.count)
         self._totals = np.zeros(stepper.count)
 
     def close(self) -> None:
@@ -57,10 +60,11 @@ class Collector:
 
     def step(self, epsilon: float, replay: TransitionReplay) -> None:
         stepper = self.stepper
-        explore, draw = self._random.random((2, stepper.count, len(self._sizes)))
-        choices = (draw * self._sizes).astype(np.int64)
         if epsilon < 1:
-            choices = np.where(explore < epsilon, choices, self._policy.act(stepper.obs))
+            choices = self._policy.act(stepper.obs)
+        else:
+            choices = np.zeros(self._explorer.runs.shape[:2], np.int64)
+        self._explorer.perturb(choices, epsilon, self._random)
         step = stepper.step(choices)
         replay.add(
             step.obs,
@@ -73,25 +77,26 @@ class Collector:
         )
         self.returns.add(step)
         self._seen.append(step.obs)
-        self.env_steps += stepper.count
         self._totals += step.reward
-        ended = step.terminated | step.truncated
-        if ended.any():
+        if step.any_ended:
+            ended = step.terminated | step.truncated
             self.episodes += int(ended.sum())
             self.recent_returns.extend(self._totals[ended].tolist())
-            self._totals[ended] = 0
+            self._totals[ended] = self._explorer.runs[ended] = 0
 
-    def update_observation_statistics(self) -> None:
+    def update_observation_statistics(self, team: Team) -> None:
         seen, self._seen = self._seen, []
         for name, standardizer in self._policy.inputs.standardizers.items():
-            standardizer.observe(np.concatenate([fields[name] for fields in seen]))
+            own = standardizer.moments(np.concatenate([fields[name] for fields in seen]))
+            for moments in team.gather(own):
+                standardizer.merge(*moments)
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "env_steps": self.env_steps,
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
             "totals": self._totals.tolist(),
+            "runs": self._explorer.runs.tolist(),
             "random": self._random.bit_generator.state,
             "returns": self.returns.state_dict(),
             "envs": self._paused if self._stepper is None else self._stepper.state_dict(),
@@ -99,10 +104,10 @@ class Collector:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.close()
-        self.env_steps = state["env_steps"]
         self.episodes = state["episodes"]
         self.recent_returns = deque(state["recent_returns"], maxlen=_RECENT_EPISODES)
         self._totals = np.array(state["totals"])
+        self._explorer.runs = np.array(state["runs"], np.int64)
         self._random.bit_generator.state = state["random"]
         self.returns.load_state_dict(state["returns"])
         self._paused = state["envs"]

@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from fox_agent.agent.layout import Layout
 from fox_agent.agent.spaces import read_layout
 from fox_agent.agent.stepper import Stepper
+from fox_agent.agent.workers import Workers
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
 
@@ -68,9 +69,10 @@ class EnvSource:
             envs = [env, *(_copy(env) for _ in range(count - 1))]
             makers = [functools.partial(_same, each) for each in envs]
         # DISABLED wastes no step, and lets the final observation be copied before the reset.
-        vectorize = AsyncVectorEnv if asynchronous else SyncVectorEnv
-        vector = vectorize(makers, autoreset_mode=AutoresetMode.DISABLED)
-        return Stepper(vector, self.layout, owned=asynchronous or not self.is_instance)
+        if asynchronous:
+            return Stepper(Workers(makers), self.layout)
+        vector = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        return Stepper(vector, self.layout, owned=not self.is_instance)
 
     def separate(self, kwargs: Mapping[str, Any] | None) -> "EnvSource":
         """A source of other envs like these. Raises ValueError if they cannot be copied."""

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from fox_agent.agent.layout import Leaf, ObservationLayout
 
+Floats = NDArray[np.float64]
+
 CLIP = 10.0  # standard deviations
 
 
@@ -37,15 +39,19 @@ class Standardizer(nn.Module):
             return values
         return ((values - self.mean) * self.gain).clamp_(-CLIP, CLIP)
 
-    def observe(self, values: NDArray[Any]) -> None:
-        new = values.reshape(-1, self.width).astype(np.float64)
+    def moments(self, values: NDArray[Any]) -> tuple[int, Floats, Floats]:
+        """The count, mean and variance of some observations, for `merge`."""
+        rows = values.reshape(-1, self.width).astype(np.float64)
+        return len(rows), rows.mean(0), rows.var(0)
+
+    def merge(self, count: int, new_mean: Floats, new_variance: Floats) -> None:
         mean, deviation = self.mean.cpu().numpy(), self.deviation.cpu().numpy().astype(np.float64)
-        share, gap = len(new) / (int(self.count) + len(new)), new.mean(0) - mean
-        variance = (1 - share) * (deviation**2 + share * gap**2) + share * new.var(0)
+        share, gap = count / (int(self.count) + count), new_mean - mean
+        variance = (1 - share) * (deviation**2 + share * gap**2) + share * new_variance
         mean, deviation = mean + share * gap, np.sqrt(variance)
         # An entry that has only varied by rounding is left unscaled.
         varies = deviation > 1e-7 * np.abs(mean) + 1e-30
-        self.count += len(new)
+        self.count += count
         self.mean.copy_(torch.from_numpy(mean))
         self.deviation.copy_(torch.from_numpy(deviation))
         self.gain.copy_(torch.from_numpy(1 / np.where(varies, deviation, 1.0)))

@@ -33,6 +33,8 @@ class ObservationLayout:
 
     def flatten(self, batch: Any) -> Fields:
         """Copy a batch of observations into checked arrays."""
+        if isinstance(self.tree, str) and _is_sound_batch(self.leaves[self.tree], batch):
+            return {self.tree: batch.copy()}  # the usual case, on every env step
         fields, single = self.flatten_any(batch)
         if single:
             raise ValueError("Expected a batch of observations, but got a single one.")
@@ -124,6 +126,15 @@ def _nest(tree: Any, fields: Mapping[str, Any]) -> Any:
     if isinstance(tree, dict):
         return {key: _nest(branch, fields) for key, branch in tree.items()}
     return tuple(_nest(branch, fields) for branch in tree)
+
+
+def _is_sound_batch(leaf: Leaf, value: Any) -> bool:
+    return (
+        type(value) is np.ndarray
+        and value.dtype == np.float32 == np.dtype(leaf.dtype)
+        and value.shape[1:] == leaf.shape != value.shape
+        and bool(np.isfinite(value).all())
+    )
 
 
 def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fox_agent.agent.heads import Loss
+from fox_agent.agent.network import evaluating
 from fox_agent.agent.policy import Policy
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.team import Team
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 from fox_callbacks import LossWeighter
 
@@ -20,6 +22,7 @@ class Stepping(NamedTuple):
     optimizer: torch.optim.Optimizer
     before_step: Callable[[Iterable[Tensor]], object] | None = None
     autocast: torch.dtype | None = None
+    team: Team = Team()
 
 
 class Update(NamedTuple):
@@ -37,18 +40,12 @@ class Learner(nn.Module):
         super().__init__()
         self.policy = policy
         self.target = copy.deepcopy(policy.network).requires_grad_(False)
-        self.target.encoder.eval()
         self.weighter = LossWeighter()
         self.replay: TransitionReplay | None = None
         self.settings = settings
         self._online = list(policy.network.parameters())
         self._trailing = list(self.target.parameters())
         policy.normalizer.preserve(self)
-
-    def train(self, mode: bool = True) -> "Learner":
-        super().train(mode)
-        self.target.encoder.eval()
-        return self
 
     def rescale(self, gain: float, offset: float) -> None:
         """Follow a change of units, so that old priorities stay comparable with new ones."""
@@ -83,7 +80,7 @@ class Learner(nn.Module):
         )
         with precision:
             outputs = policy(batch.obs)
-            with torch.no_grad():
+            with torch.no_grad(), evaluating(self.target), evaluating(policy.network):
                 next_inputs = policy.inputs(batch.next_obs)
                 following = self.target(next_inputs)
                 chooser = policy.network(next_inputs) if self.settings.double_q else following
@@ -110,6 +107,7 @@ class Learner(nn.Module):
     @torch.no_grad()
     def apply_gradients(self, stepping: Stepping) -> None:
         """Step the online network, and let the target network follow."""
+        stepping.team.average_gradients(self._online)
         if stepping.before_step is not None:
             stepping.before_step(self._online)
         stepping.optimizer.step()

@@ -19,12 +19,15 @@ from fox_agent.agent.learner import Learner
 from fox_agent.agent.policy import Policy
 from fox_agent.agent.queries import Queries
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.team import Team
 from fox_agent.agent.trainer_support import (
     Pacing,
     Ticks,
     check_trainer,
     missing_callbacks,
+    publish,
     stepping_of,
+    take_over_synchronisation,
 )
 from fox_agent.agent.training import Training, derived_seed
 
@@ -86,7 +89,7 @@ class C51Mixin(Queries, _Module):
     @property
     def env_steps(self) -> int:
         """Env steps taken in training so far, all envs together."""
-        return self._training.collector.env_steps
+        return self._training.env_steps
 
     def evaluate(
         self, env: EnvLike | None = None, episodes: int = 10, seed: int = 0
@@ -105,19 +108,27 @@ class C51Mixin(Queries, _Module):
         parameters = [p for p in self._policy.network.parameters() if p.requires_grad]
         return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
 
-    def train_dataloader(self) -> Ticks:
-        return Ticks(Pacing(self.settings, self._envs.num_envs).rounds_per_epoch)
+    def setup(self, stage: str) -> None:
+        strategy = self.trainer.strategy
+        if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":  # of either package
+            strategy.checkpoint_io = stored.WholeFiles()
+        if stage == "fit":
+            check_trainer(self.trainer)
 
-    def on_fit_start(self) -> None:
-        check_trainer(self.trainer)
+    def train_dataloader(self) -> Ticks:
+        trainer = self.trainer
+        rounds = self._pacing().rounds_per_epoch
+        # Each epoch's end is logged anyway, so Lightning need not warn that none would be.
+        trainer.log_every_n_steps = min(trainer.log_every_n_steps, rounds)
+        return Ticks(rounds)
 
     def on_train_start(self) -> None:
-        self._pacing = Pacing(self.settings, self._envs.num_envs)
-        self._planned_rounds = self._pacing.planned_rounds(self.trainer, self._training.rounds)
-        planned_steps = round(self._pacing.env_steps(self._planned_rounds))
+        take_over_synchronisation(self.trainer)
+        self._pace = pace = self._pacing()
+        self._planned_rounds = pace.planned_rounds(self.trainer, self._training.rounds)
+        planned_steps = round(pace.env_steps(self._planned_rounds))
         self._training.open(self._envs.open_training(), stepping_of(self.trainer), planned_steps)
         self._clock = time.perf_counter(), self.env_steps
-        self._logged_at = self._training.rounds
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
         trainer, training = self.trainer, self._training
@@ -127,17 +138,15 @@ class C51Mixin(Queries, _Module):
         ends_epoch = batch_idx + 1 >= trainer.num_training_batches
         with torch.autocast(self.device.type, enabled=False):  # the learner casts for itself
             loss = training.run_round(
-                self._pacing.vector_steps(batch_idx), progress, ends_epoch=ends_epoch
+                self._pace.vector_steps(batch_idx), progress, ends_epoch=ends_epoch
             )
-        if trainer.log_every_n_steps and (self.global_step + 1) % trainer.log_every_n_steps == 0:
-            self._log_training(on_step=True)
-        if ends_epoch or time.perf_counter() - self._clock[0] > _BAR_SECONDS:
+        every = trainer.log_every_n_steps
+        is_last = ends_epoch or self.global_step + 1 == trainer.max_steps
+        if is_last or (every and (self.global_step + 1) % every == 0):
+            publish(trainer, training.metrics())
+        if is_last or time.perf_counter() - self._clock[0] > _BAR_SECONDS:
             self._show_progress()
         return torch.zeros(()) if loss is None else loss
-
-    def on_train_epoch_end(self) -> None:
-        if self._logged_at != self._training.rounds:
-            self._log_training(on_step=False)
 
     def optimizer_step(
         self,
@@ -168,9 +177,8 @@ class C51Mixin(Queries, _Module):
         finally:
             self._envs.close()
 
-    def _log_training(self, *, on_step: bool) -> None:
-        self._logged_at = self._training.rounds
-        self.log_dict(self._training.metrics(), on_step=on_step, on_epoch=not on_step, batch_size=1)
+    def _pacing(self) -> Pacing:
+        return Pacing(self.settings, self._envs.num_envs * self.trainer.world_size)
 
     def _show_progress(self) -> None:
         (then, steps_then), now = self._clock, time.perf_counter()
@@ -180,16 +188,15 @@ class C51Mixin(Queries, _Module):
         }
         if recent := self._training.collector.recent_returns:
             shown["return"] = sum(recent) / len(recent)
-        shown = {name: float(value) for name, value in shown.items()}
-        self.log_dict(shown, prog_bar=True, logger=False, batch_size=1)
+        self.trainer.progress_bar_metrics.update({name: float(shown[name]) for name in shown})
         self._clock = now, self.env_steps
 
     # Validation and test: greedy episodes, from the same starts each time.
 
-    def val_dataloader(self) -> Ticks | list[Ticks]:
-        return Ticks(1) if self.settings.eval_episodes and self._envs.can_evaluate else []
+    def val_dataloader(self) -> Ticks:
+        return Ticks(1)
 
-    def test_dataloader(self) -> Ticks | list[Ticks]:
+    def test_dataloader(self) -> Ticks:
         return self.val_dataloader()
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
@@ -199,23 +206,32 @@ class C51Mixin(Queries, _Module):
         self._log_greedy_episodes("test")
 
     def _log_greedy_episodes(self, stage: str) -> None:
-        seed, trial = derived_seed(self._seed, stage), self.trainer.sanity_checking
+        if not (self.settings.eval_episodes and self._envs.can_evaluate):
+            if self.trainer.state.fn == "fit":
+                return
+            raise ValueError("There is nothing to evaluate on: set eval_episodes and eval_env.")
+        seed, trial = (
+            derived_seed(self._seed, stage, self.global_rank),
+            self.trainer.sanity_checking,
+        )
         with torch.autocast(self.device.type, enabled=False):
             returns = self._envs.validate(self._policy, seed, trial=trial)
-        self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, batch_size=1)
-        self.log(f"{stage}/return_std", float(returns.std()), batch_size=1)
+        returns = np.concatenate(Team.of(self.trainer).gather(returns))
+        options: dict[str, Any] = {"batch_size": 1, "sync_dist": self.trainer.world_size > 1}
+        self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, **options)
+        self.log(f"{stage}/return_std", float(returns.std()), **options)
 
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        resumable = "optimizer_states" in checkpoint
+        replay = "optimizer_states" in checkpoint and self.settings.save_replay
         checkpoint[stored.KEY] = {
             "version": stored.VERSION,
             "settings": dataclasses.asdict(self.settings),
             "layout": self._envs.layout.to_plain(),
             "envs": self._envs.recipe(),
             "own_encoder": self._has_own_encoder,
-            "training": self._training.state_dict(replay=resumable and self.settings.save_replay),
+            "training": self._training.state_dict(Team.of(self.trainer), replay=replay),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

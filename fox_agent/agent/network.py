@@ -1,6 +1,7 @@
 """The Q-network: an encoder, hidden layers, and an output for each branch, action and atom."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -90,3 +91,17 @@ class QNetwork(nn.Module):
         """Turn each output x into gain * x + offset. An offset on advantages cancels out."""
         self.last.weight.mul_(gain)
         self.last.bias.mul_(gain).add_(offset)
+
+
+@contextmanager
+def evaluating(network: QNetwork) -> Iterator[None]:
+    """Turn off the dropout and the like of a user's encoder. Nothing else has two modes."""
+    own = () if isinstance(network.encoder, DefaultEncoder) else network.encoder.modules()
+    training = [module for module in own if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fox_agent.agent.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.inputs import Inputs
 from fox_agent.agent.layout import Fields, Layout
-from fox_agent.agent.network import DefaultEncoder, QNetwork
+from fox_agent.agent.network import DefaultEncoder, QNetwork, evaluating
 from fox_agent.agent.settings import C51Settings
 from fox_callbacks import Normalizer, Support
 
@@ -62,17 +62,10 @@ class Policy(nn.Module):
     @torch.no_grad()
     def outputs(self, fields: Fields) -> Tensor:
         """The network's outputs on host arrays, with an encoder's dropout and the like off."""
-        device, encoder = self.padding.device, self.network.encoder
+        device = self.padding.device
         tensors = {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
-        if isinstance(encoder, DefaultEncoder) or not encoder.training:
+        with evaluating(self.network):
             return self(tensors)
-        modes = [(module, module.training) for module in encoder.modules()]
-        encoder.eval()
-        try:
-            return self(tensors)
-        finally:
-            for module, training in modes:
-                module.training = training
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         return self.best(self.outputs(fields), cvar).cpu().numpy()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fox_agent.agent.compiled import kernel
 from fox_agent.agent.layout import Fields
 from fox_agent.agent.policy import Policy
 from fox_agent.agent.stepper import Step
@@ -31,7 +32,7 @@ class ReturnLog:
     def add(self, step: Step) -> None:
         row = np.zeros((len(step.reward), 3 + self._branches))
         row[:, 0], row[:, 1], row[:, 2] = step.reward, step.valid, step.terminated | step.truncated
-        if step.truncated.any():
+        if step.any_ended and step.truncated.any():
             row[step.truncated, 3:] = self._values(step.next_obs)[step.truncated]
         self._rows.append(row)
 
@@ -76,13 +77,17 @@ class ReturnLog:
         return np.full((len(next(iter(obs.values()))), self._branches), np.nan)
 
 
+@kernel
 def discounted_returns(
     rewards: NDArray[np.float64], ended: NDArray[np.bool_], after: NDArray[np.float64], gamma: float
 ) -> NDArray[np.float64]:
     """(steps, envs, branches) returns. A trajectory is worth `after` once it has `ended`."""
     returns = np.empty_like(after)
-    following = after[-1]
-    for t in reversed(range(len(rewards))):
-        following = rewards[t, :, None] + gamma * np.where(ended[t, :, None], after[t], following)
-        returns[t] = following
+    steps, envs, branches = after.shape
+    for env in range(envs):
+        for branch in range(branches):
+            following = after[steps - 1, env, branch]
+            for t in range(steps - 1, -1, -1):
+                following = after[t, env, branch] if ended[t, env] else following
+                returns[t, env, branch] = following = rewards[t, env] + gamma * following
     return returns

@@ -14,9 +14,11 @@ class C51Settings:
 
     Args:
         seed: Seeds the networks, envs, exploration and replay. None draws one from torch.
-        steps_per_epoch: Env steps in an epoch, all envs together.
-        num_envs: Envs stepped side by side. None is 8, or as many as a given instance holds.
-        rollout_length: Steps of the vector env in one Trainer step.
+        steps_per_epoch: Env steps in an epoch, all envs of all processes together.
+        num_envs: Envs stepped side by side in each process. None is 8, or as many as a given
+            instance holds.
+        rollout_length: Steps of the vector env in one Trainer step. None is a tenth of an epoch,
+            and at most 25.
         async_envs: Run each env in its own process, which pays for slow simulators.
         updates_per_step: Updates per step of the vector env; may be a fraction. None is one
             update per 4 env steps.
@@ -33,15 +35,17 @@ class C51Settings:
         gamma: Discount factor.
         n_steps: Rewards summed before bootstrapping.
         double_q: Let the online network choose the action that the target network values.
-        batch_size: Transitions in an update.
+        batch_size: Transitions in an update, in each process.
         learning_rate: Adam's step size at the start.
         final_learning_rate_fraction: Share of the step size left at the end of the run.
         target_update_rate: Share of the way that the target network moves at each update.
-        epsilon_start: Chance of a random action at the start.
-        epsilon_end: Chance of a random action once exploration has decayed.
+        epsilon_start: Share of actions that are random at the start.
+        epsilon_end: Share of actions that are random once exploration has decayed.
         exploration_fraction: Share of the run over which epsilon falls.
+        exploration_repeat: Most steps for which one random action is held. 1 is plain
+            epsilon-greedy.
         cvar: Act on the mean of this worst share of returns. None acts on the mean of all.
-        buffer_size: Rows that replay holds.
+        buffer_size: Rows that replay holds, all processes together.
         use_per: Prioritize replay. False samples uniformly, with no diversity or top-K.
         per_alpha: Exponent of the priorities. 0 is uniform.
         per_beta_start: Exponent of the importance weights at the start.
@@ -66,7 +70,7 @@ class C51Settings:
     seed: int | None = None
     steps_per_epoch: int = 2_000
     num_envs: int | None = None
-    rollout_length: int = 5
+    rollout_length: int | None = None
     async_envs: bool = False
     updates_per_step: float | None = None
     learning_starts: int = 1_000
@@ -89,6 +93,7 @@ class C51Settings:
     epsilon_start: float = 1.0
     epsilon_end: float = 0.02
     exploration_fraction: float = 0.2
+    exploration_repeat: int = 100
     cvar: float | None = None
     buffer_size: int = 100_000
     use_per: bool = True
@@ -149,7 +154,7 @@ _RANGES: dict[str, tuple[float, bool, float]] = {
         (0, True, math.inf): "seed learning_starts atom_learning_rate per_alpha per_cooldown "
         "per_beta_annealing_steps curriculum_warmup_epochs eval_episodes",
         (1, True, math.inf): "steps_per_epoch num_envs rollout_length total_steps hidden_sizes "
-        "n_steps batch_size buffer_size eval_max_steps",
+        "exploration_repeat n_steps batch_size buffer_size eval_max_steps",
         (2, True, math.inf): "num_atoms",
         (0, False, math.inf): "updates_per_step learning_rate",
         (0, True, 1): "gamma final_learning_rate_fraction epsilon_start epsilon_end "

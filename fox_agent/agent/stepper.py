@@ -8,8 +8,10 @@ import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
+from fox_agent.agent.compiled import kernel
 from fox_agent.agent.layout import Fields, Layout
 
+_LARGEST_REWARD = 1e30  # leaves float32 room for discounted sums
 _STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
@@ -22,6 +24,7 @@ class Step(NamedTuple):
     terminated: NDArray[np.bool_]
     truncated: NDArray[np.bool_]
     valid: NDArray[np.bool_]
+    any_ended: bool
 
 
 class Stepper:
@@ -48,23 +51,25 @@ class Stepper:
         raw, reward, terminated, truncated, info = self.env.step(
             self._layout.actions.to_env(choices)
         )
-        valid = ~self._resetting
-        reward = _checked_rewards(np.where(valid, np.reshape(reward, self.count), 0.0))
-        terminated = np.logical_and(terminated, valid)
-        truncated = np.logical_and(truncated, valid) & ~terminated
-        ended = terminated | truncated
+        rewards = np.array(reward, np.float64).reshape(self.count)
+        flags = np.empty((4, self.count), np.bool_)
+        flags[0], flags[1] = terminated, truncated
+        any_ended, all_fit = _settle(rewards, flags, self._resetting)
+        if not all_fit:
+            raise _bad_reward(rewards)
+        terminated, truncated, valid, ended = flags
         before = self.obs
         self.obs = after = observations.flatten(raw)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
-        elif ended.any() and self._mode is AutoresetMode.SAME_STEP:
+        elif any_ended and self._mode is AutoresetMode.SAME_STEP:
             after = {name: array.copy() for name, array in after.items()}
             for index in np.flatnonzero(ended):
                 for name, final in observations.flatten_any(info["final_obs"][index])[0].items():
                     after[name][index] = final[0]
-        elif ended.any():
+        elif any_ended:
             self.obs = observations.flatten(self.env.reset(options={"reset_mask": ended})[0])
-        return Step(before, reward, after, terminated, truncated, valid)
+        return Step(before, rewards, after, terminated, truncated, valid, any_ended)
 
     def close(self) -> None:
         if self._owned:
@@ -113,13 +118,30 @@ def _without_stateless_wrappers(env: gym.Env) -> gym.Env:
     return env
 
 
-def _checked_rewards(rewards: NDArray[Any]) -> NDArray[np.float64]:
-    fits = np.abs(rewards) <= 1e30  # leaves float32 room for discounted sums
-    if not fits.all():
-        index = int(np.argmin(fits))
-        value = "NaN" if np.isnan(rewards[index]) else rewards[index]
-        raise ValueError(
-            f"Env {index} returned a reward of {value}. Rewards must be finite, and within 1e30: "
-            "fix the env, or the data that it reads."
-        )
-    return rewards.astype(np.float64, copy=False)
+@kernel
+def _settle(
+    rewards: NDArray[np.float64], flags: NDArray[np.bool_], resetting: NDArray[np.bool_]
+) -> tuple[bool, bool]:
+    """Complete the rows of `flags`: terminated, truncated, valid and ended.
+
+    Tells whether any episode ended, and whether all rewards are in range.
+    """
+    any_ended, all_fit = False, True
+    for env in range(len(rewards)):
+        valid = not resetting[env]
+        terminated, ended = valid and flags[0, env], valid and (flags[0, env] or flags[1, env])
+        flags[0, env], flags[1, env] = terminated, ended and not terminated
+        flags[2, env], flags[3, env] = valid, ended
+        rewards[env] = rewards[env] if valid else 0.0
+        any_ended |= ended
+        all_fit &= abs(rewards[env]) <= _LARGEST_REWARD
+    return any_ended, all_fit
+
+
+def _bad_reward(rewards: NDArray[np.float64]) -> ValueError:
+    index = int(np.argmin(np.abs(rewards) <= _LARGEST_REWARD))
+    value = "NaN" if np.isnan(rewards[index]) else rewards[index]
+    return ValueError(
+        f"Env {index} returned a reward of {value}. Rewards must be finite, and within 1e30: "
+        "fix the env, or the data that it reads."
+    )

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from fox_agent.agent.interruptions import Interruptions
 from fox_agent.agent.learner import Stepping
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.team import Team
 from fox_callbacks import AtomWarmStart, Curriculum, RobustPopArt
-from fox_callbacks.driver import Callback
 
 # The schedules' span when neither the Trainer nor total_steps gives one.
 _OPEN_ENDED_ENV_STEPS = 1_000_000
@@ -40,13 +42,15 @@ class Pacing:
     """Cuts an epoch into Trainer steps, and tells how far the run has got."""
 
     def __init__(self, settings: C51Settings, num_envs: int) -> None:
+        """`num_envs` counts those of all processes."""
         self._settings = settings
         self._num_envs = num_envs
         self._vector_steps = math.ceil(settings.steps_per_epoch / num_envs)
-        self.rounds_per_epoch = math.ceil(self._vector_steps / settings.rollout_length)
+        self._length = settings.rollout_length or min(math.ceil(self._vector_steps / 10), 25)
+        self.rounds_per_epoch = math.ceil(self._vector_steps / self._length)
 
     def vector_steps(self, batch_idx: int) -> int:
-        length = self._settings.rollout_length
+        length = self._length
         return min(length, self._vector_steps - batch_idx % self.rounds_per_epoch * length)
 
     def planned_rounds(self, trainer: Any, rounds_done: int) -> float:
@@ -64,17 +68,10 @@ class Pacing:
         return rounds * self._vector_steps * self._num_envs / self.rounds_per_epoch
 
 
-class CloseEnvsOnError(Callback):
-    """Lightning skips `teardown` after an exception, and tells only callbacks of it."""
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        pl_module._close_envs()
-
-
 def missing_callbacks(trainer: Any, settings: C51Settings) -> list[Any]:
     """The default callbacks, less those of a type that the Trainer has: they would replace it."""
     defaults = [
-        (True, CloseEnvsOnError()),
+        (True, Interruptions()),
         (settings.popart, RobustPopArt()),
         (settings.atom_warm_start and settings.head == "categorical", AtomWarmStart()),
         (settings.curriculum, Curriculum(settings.curriculum_warmup_epochs)),
@@ -96,8 +93,29 @@ def check_trainer(trainer: Any) -> None:
             "C51 makes many updates in each Trainer step, so accumulate_grad_batches cannot "
             "apply. Raise batch_size instead."
         )
-    if trainer.world_size > 1:
-        raise ValueError("C51 trains in one process: pass devices=1 to the Trainer.")
+    strategies = {kind.__name__ for kind in type(trainer.strategy).__mro__}
+    if "DeepSpeedStrategy" in strategies or not strategies & {
+        "SingleDeviceStrategy",
+        "DDPStrategy",
+    }:
+        raise ValueError(
+            f"C51 needs its whole network in each process, so it cannot train under "
+            f"{type(trainer.strategy).__name__}. Use strategy='ddp', or one device."
+        )
+
+
+def take_over_synchronisation(trainer: Any) -> None:
+    """DistributedDataParallel expects one backward pass a step. `Team` serves every update."""
+    if isinstance(trainer.strategy.model, DistributedDataParallel):
+        trainer.strategy.model.require_backward_grad_sync = False
+        trainer.strategy.model.require_forward_param_sync = False
+
+
+def publish(trainer: Any, metrics: dict[str, float]) -> None:
+    """Hand metrics to the callbacks and loggers. `self.log` would cost as much as 50 updates."""
+    trainer.callback_metrics.update(zip(metrics, torch.tensor([*metrics.values()]), strict=True))
+    for logger in trainer.loggers:
+        logger.log_metrics(metrics | {"epoch": trainer.current_epoch}, trainer.global_step)
 
 
 def stepping_of(trainer: Any) -> Stepping:
@@ -109,4 +127,4 @@ def stepping_of(trainer: Any) -> Stepping:
         limit = {"clip_value" if by_value else "max_norm": trainer.gradient_clip_val}
         clip = functools.partial(function, **limit)
     autocast = torch.bfloat16 if trainer.precision == "bf16-mixed" else None
-    return Stepping(trainer.optimizers[0], clip, autocast)
+    return Stepping(trainer.optimizers[0], clip, autocast, Team.of(trainer))

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,9 @@ from fox_agent.agent.graph import GraphedUpdate, prepare_optimizer
 from fox_agent.agent.learner import Learner, Stepping, Update
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.stepper import Stepper
+from fox_agent.agent.team import Team
 from fox_agent.replay.transitions import TransitionReplay
+from fox_callbacks.pool import Pool
 from fox_kernels import replay_device
 
 _ENV_STEPS_PER_UPDATE = 4
@@ -28,26 +31,29 @@ def derived_seed(seed: int, purpose: str, rank: int = 0) -> int:
 
 
 class Training:
-    """Owns the collector and the counters, which last from one `fit` to the next."""
+    """Owns the collector and the counters, which last from one `fit` to the next.
+
+    The counters are the same in every process. The collector and replay are each process's own.
+    """
 
     def __init__(self, learner: Learner, settings: C51Settings) -> None:
         assert settings.seed is not None
         self.learner = learner
-        self.collector = Collector(
-            learner.policy, settings.gamma, derived_seed(settings.seed, "collector")
-        )
+        self.collector = Collector(learner.policy, settings, settings.seed)
+        self.env_steps = 0
         self.rounds = 0
         self.updates = 0
         self.epsilon = settings.epsilon_start
         self._settings = settings
         self._seed = settings.seed
+        self._team = Team()
         self._updates_due = 0.0
         self._warm_at = settings.learning_starts
+        self._learning = False
         self._losses: list[Tensor] = []
-        self._saved_replay: dict[str, Any] | None = None
-        self._replay_plan: tuple[torch.device, int] | None = None
+        self._saved: list[dict[str, Any]] = []  # each process's state, until the next `open`
         self._groups: list[dict[str, Any]] = []
-        self._update: Callable[[], Update] | None = None
+        self._update: Callable[[], Update | None] | None = None
 
     @property
     def replay(self) -> TransitionReplay:
@@ -59,14 +65,14 @@ class Training:
         device = self.learner.weighter.fraction.device
         home = replay_device(device)
         try:
-            if self._replay_plan != (home, stepper.count):
-                self._build_replay(home, stepper.count, planned_env_steps)
+            self._take_place(stepping.team, home, stepper.count, planned_env_steps)
         except BaseException:
             stepper.close()
             raise
         self.collector.open(stepper, self.replay)
+        self._learning = False
         self._groups = stepping.optimizer.param_groups
-        wanted = self._settings.cuda_graph and home.type == "cuda"
+        wanted = self._settings.cuda_graph and home.type == "cuda" and self._team.size == 1
         if prepare_optimizer(stepping.optimizer, device, wanted):
             self._update = GraphedUpdate(self.learner, stepping)
         elif self._settings.fused and can_fuse(self.learner.policy, stepping):
@@ -89,24 +95,28 @@ class Training:
         """Step the envs and update. `progress` runs from 0 to 1. Gives the last update's loss."""
         assert self._update is not None, "training has not been opened"
         settings, collector, replay = self._settings, self.collector, self.replay
+        num_envs, updates_before = collector.stepper.count, self.updates
         decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
         self.epsilon = (1 - decayed) * settings.epsilon_start + decayed * settings.epsilon_end
         # Updates begin with a round, so that the callbacks have acted on the warm-up's values.
-        learning = self._is_warm()
+        self._learning = learning = self._learning or all(self._team.gather(self._is_warm()))
         # An untrained network's choices are arbitrary, so the warm-up acts at random.
         epsilon = self.epsilon if learning or self.updates else 1.0
-        update = None
+        update, rate = None, self._updates_per_step(num_envs) * learning
         for _ in range(vector_steps):
             collector.step(epsilon, replay)
-            self._updates_due += self._updates_per_step(collector.stepper.count) * learning
+            self._updates_due += rate
             while self._updates_due >= 1 - 1e-9:
                 update = self._update()
                 self._updates_due -= 1
                 self.updates += 1
         self.rounds += 1
-        collector.update_observation_statistics()
+        self.env_steps += vector_steps * num_envs * self._team.size
+        collector.update_observation_statistics(self._team)
         if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
             collector.returns.feed(collector.stepper.obs)
+        if isinstance(self._update, FusedUpdate) and self.updates > updates_before:
+            update = self._update.latest()
         if update is None:
             return None
         self.learner.refine_atoms(update)
@@ -114,10 +124,46 @@ class Training:
         return self._losses[-1]
 
     def metrics(self) -> dict[str, float]:
-        """What is logged. The loss is averaged since the last call."""
+        """What is logged, averaged over processes. The loss is averaged since the last call."""
+        each = self._team.gather(self._own_metrics())
+        metrics = {
+            name: float(np.mean([own[name] for own in each if name in own]))
+            for name in {name: None for own in each for name in own}
+        }
+        metrics["train/episodes"] *= len(each)
+        if not math.isfinite(metrics.get("train/loss", 0.0)):
+            raise ValueError(
+                f"The loss became {metrics['train/loss']} by env step {self.env_steps}. "
+                "Lower learning_rate, or keep popart and normalize_observations on."
+            )
+        return metrics
+
+    def state_dict(self, team: Team, *, replay: bool) -> dict[str, Any]:
+        processes = self._saved if self.learner.replay is None else team.gather(self._own(replay))
+        return {
+            "env_steps": self.env_steps,
+            "rounds": self.rounds,
+            "updates": self.updates,
+            "updates_due": self._updates_due,
+            "warm_at": self._warm_at,
+            "processes": [own if replay else own | {"replay": None} for own in processes],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A process only takes its own part at the next `open`, which knows its rank and device."""
+        self.close()
+        self.env_steps = state["env_steps"]
+        self.rounds = state["rounds"]
+        self.updates = state["updates"]
+        self._updates_due = state["updates_due"]
+        self._warm_at = state["warm_at"]
+        self._saved = state["processes"]
+        self.learner.replay = None
+
+    def _own_metrics(self) -> dict[str, float]:
         collector, policy = self.collector, self.learner.policy
         metrics = {
-            "train/env_steps": float(collector.env_steps),
+            "train/env_steps": float(self.env_steps),
             "train/episodes": float(collector.episodes),
             "train/updates": float(self.updates),
             "train/epsilon": self.epsilon,
@@ -131,65 +177,75 @@ class Training:
         if self._losses:
             metrics["train/loss"] = float(torch.stack(self._losses).mean())
             self._losses = []
-            if not math.isfinite(metrics["train/loss"]):
-                raise ValueError(
-                    f"The loss became {metrics['train/loss']} by env step {collector.env_steps}. "
-                    "Lower learning_rate, or keep popart and normalize_observations on."
-                )
         if policy.support is not None:
             atoms = policy.to_raw(policy.support.atoms)
             metrics |= {"atoms/min": float(atoms.min()), "atoms/max": float(atoms.max())}
         return metrics
 
-    def state_dict(self, *, replay: bool) -> dict[str, Any]:
+    def _own(self, replay: bool) -> dict[str, Any]:
         return {
-            "rounds": self.rounds,
-            "updates": self.updates,
-            "updates_due": self._updates_due,
-            "warm_at": self._warm_at,
             "collector": self.collector.state_dict(),
-            "replay": self._replay_state() if replay else None,
+            "replay": self.replay.state_dict() if replay else None,
+            # The module's own state dict holds those of rank 0.
+            "pools": [pool.get_extra_state() for pool in self._pools() if self._team.rank],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Replay is only rebuilt by the next `open`, since its device is not known before."""
-        self.rounds = state["rounds"]
-        self.updates = state["updates"]
-        self._updates_due = state["updates_due"]
-        self._warm_at = state["warm_at"]
-        self.collector.load_state_dict(state["collector"])
-        self._saved_replay = state["replay"]
-        self.learner.replay = self._replay_plan = None
-
-    def _replay_state(self) -> dict[str, Any] | None:
-        if self._replay_plan is None:
-            return self._saved_replay
-        return {"num_envs": self._replay_plan[1], "state": self.replay.state_dict()}
+    def _pools(self) -> list[Pool]:
+        return [module for module in self.learner.modules() if isinstance(module, Pool)]
 
     def _is_warm(self) -> bool:
-        return self.collector.env_steps >= self._warm_at and len(self.replay) > 0
+        return self.env_steps >= self._warm_at and len(self.replay) > 0
 
     def _updates_per_step(self, num_envs: int) -> float:
         return self._settings.updates_per_step or num_envs / _ENV_STEPS_PER_UPDATE
 
-    def _build_replay(self, device: torch.device, num_envs: int, planned_env_steps: int) -> None:
-        settings, saved = self._settings, self._replay_state()
-        if saved is not None and saved["num_envs"] != num_envs:
-            raise ValueError(
-                f"The saved replay was collected with num_envs={saved['num_envs']}, not "
-                f"{num_envs}. Go on with that number of envs."
+    def _take_place(
+        self, team: Team, device: torch.device, num_envs: int, planned_env_steps: int
+    ) -> None:
+        """Give this process its collector and replay: those that it had or saved, or new ones."""
+        if self.learner.replay is None:
+            size, own = len(self._saved), dict(enumerate(self._saved)).get(team.rank)
+        elif (team, device) == (self._team, self.replay.device):
+            return
+        else:
+            size, own = self._team.size, self._own(replay=True)
+        if size not in (0, team.size):
+            warnings.warn(
+                f"This agent was trained in {size} processes, and goes on in {team.size}. Its "
+                "networks and schedules carry over, but replay has to fill again.",
+                stacklevel=2,
             )
+            own = None
+        self._seed = team.gather(self._seed)[0]
+        replay = self._new_replay(team, device, num_envs, planned_env_steps)
+        seed = derived_seed(self._seed, f"collector {self.env_steps}", team.rank)
+        collector = Collector(self.learner.policy, self._settings, seed)
+        if own is not None:
+            collector.load_state_dict(own["collector"])
+            for pool, state in zip(self._pools(), own["pools"], strict=False):
+                pool.set_extra_state(state)
+        if own is not None and own["replay"] is not None:
+            replay.load_state_dict(own["replay"])
+        else:
+            replay.step(self.updates)
+            self._warm_at = self.env_steps + self._settings.learning_starts
+        self.learner.replay, self.collector, self._team, self._saved = replay, collector, team, []
+
+    def _new_replay(
+        self, team: Team, device: torch.device, num_envs: int, planned_env_steps: int
+    ) -> TransitionReplay:
+        settings = self._settings
         annealing = settings.per_beta_annealing_steps
         if annealing is None:
-            learning_steps = max(planned_env_steps - settings.learning_starts, 0)
-            annealing = round(learning_steps / num_envs * self._updates_per_step(num_envs))
-        replay = TransitionReplay(
-            settings.buffer_size,
+            vector_steps = (planned_env_steps - settings.learning_starts) / (num_envs * team.size)
+            annealing = max(round(vector_steps * self._updates_per_step(num_envs)), 0)
+        return TransitionReplay(
+            math.ceil(settings.buffer_size / team.size),
             num_envs=num_envs,
             n_steps=settings.n_steps,
             gamma=settings.gamma,
             device=device,
-            seed=derived_seed(self._seed, "replay"),
+            seed=derived_seed(self._seed, "replay", team.rank),
             alpha=settings.per_alpha if settings.use_per else 0.0,
             beta=settings.per_beta_start,
             beta_max=settings.per_beta_max,
@@ -198,11 +254,3 @@ class Training:
             window_share=settings.per_window_share,
             topk_fraction=settings.per_topk_fraction if settings.use_per else 0.0,
         )
-        if saved is not None:
-            replay.load_state_dict(saved["state"])
-        elif self.updates:
-            replay.step(self.updates)
-        self.learner.replay, self._replay_plan = replay, (device, num_envs)
-        self._saved_replay = None
-        if saved is None:  # also after a resume without replay, which has to fill again
-            self._warm_at = self.collector.env_steps + settings.learning_starts

@@ -80,7 +80,7 @@ def test_no_transition_spans_the_restart_of_an_env_that_cannot_be_saved(tmp_path
 
 def test_a_checkpoint_without_replay_refills_it_before_updating(tmp_path):
     path, resumed = saved(trained(save_replay=False), tmp_path), small_agent(save_replay=False)
-    assert torch.load(path)["fox_agent"]["training"]["replay"] is None
+    assert torch.load(path)["fox_agent"]["training"]["processes"][0]["replay"] is None
     quiet_trainer(max_epochs=3).fit(resumed, ckpt_path=path)
     assert (resumed.env_steps, resumed._training.updates) == (240, 40)
 

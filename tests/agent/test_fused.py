@@ -42,7 +42,8 @@ def test_the_fused_update_and_acting_equal_the_plain_ones(settings, optimizer):
     stepping = Stepping(optimizer(plain.policy.parameters()))
     fused = FusedUpdate(fast, Stepping(optimizer(fast.policy.parameters())))
     for _ in range(3):
-        torch.testing.assert_close(fused(), plain.update(stepping), rtol=1e-4, atol=1e-4)
+        fused()
+        torch.testing.assert_close(fused.latest(), plain.update(stepping), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=2e-5)
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}

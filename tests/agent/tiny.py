@@ -11,6 +11,7 @@ SMALL = {
     "seed": 0,
     "num_envs": 4,
     "steps_per_epoch": 80,
+    "rollout_length": 5,
     "learning_starts": 40,
     "batch_size": 16,
     "buffer_size": 2_000,

@@ -1,14 +1,12 @@
 """Numba kernels for the network's layers and its optimiser. Arrays are contiguous float32."""
 
 import numpy as np
-from numba import njit
 from numpy.typing import NDArray
+
+from fox_agent.agent.compiled import kernel
 
 Array = NDArray[np.float32]
 Integers = NDArray[np.int64]
-
-# Sums may be reordered, so that they vectorise. NaN still propagates, and shows in the loss.
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 ZERO, ONE = np.float32(0), np.float32(1)
 
@@ -23,59 +21,81 @@ def standardize(values: Array, mean: Array, gain: Array, clip: float, out: Array
 
 
 @kernel
-def activate(z: Array, vectors: tuple[Array, ...], norm: bool, inverse: Array, out: Array) -> None:
-    """Bias, layer norm and ReLU. Leaves the normalised rows in `z`, and 1 / deviation."""
-    bias, gain, offset = vectors
-    width = z.shape[1]
-    for row in range(len(z)):
-        x, y = z[row], out[row]
-        total = ZERO
-        for i in range(width):
+def normalize(rows: Array, bias: Array, norm: bool, inverse: Array) -> None:
+    """Add the bias, and for a layer norm standardise each row and keep 1 / deviation."""
+    share = ONE / np.float32(len(bias))
+    for row in range(len(rows)):
+        x, total, squares = rows[row], ZERO, ZERO
+        for i in range(len(x)):
             x[i] += bias[i]
             total += x[i]
-        if not norm:
-            for i in range(width):
-                y[i] = ZERO if x[i] < ZERO else x[i]
-            continue
-        mean, squares = total / np.float32(width), ZERO
-        for i in range(width):
-            squares += (x[i] - mean) * (x[i] - mean)
-        inverse[row] = scale = ONE / np.sqrt(squares / np.float32(width) + np.float32(1e-5))
-        for i in range(width):
-            x[i] = (x[i] - mean) * scale
-        for i in range(width):
-            value = x[i] * gain[i] + offset[i]
-            y[i] = ZERO if value < ZERO else value
+        if norm:
+            mean = total * share
+            for i in range(len(x)):
+                x[i] -= mean
+                squares += x[i] * x[i]
+            inverse[row] = squares
+    if norm:  # in loops of their own, so that no row waits for its square root
+        for row in range(len(rows)):
+            inverse[row] = ONE / np.sqrt(inverse[row] * share + np.float32(1e-5))
+        for row in range(len(rows)):
+            x, scale = rows[row], inverse[row]
+            for i in range(len(x)):
+                x[i] *= scale
 
 
 @kernel
-def activate_backward(
-    grad: Array, z: Array, out: Array, gain: Array, norm: bool, inverse: Array, sums: Array
-) -> None:
-    """Turn the gradient of `activate`'s output into that of its input, in place.
+def activate(rows: Array, gain: Array, offset: Array, norm: bool) -> None:
+    """A layer norm's gain and offset, then ReLU."""
+    for row in range(len(rows)):
+        x = rows[row]
+        for i in range(len(x)):
+            value = x[i] * gain[i] + offset[i] if norm else x[i]
+            x[i] = ZERO if value < ZERO else value
 
-    The three rows of `sums` get the gradients of the bias, the gain and the offset.
-    """
-    sums[:] = 0
-    d_bias, d_gain, d_offset = sums[0], sums[1], sums[2]
-    width = grad.shape[1]
+
+@kernel
+def relu_backward(grad: Array, out: Array) -> None:
+    g, y = grad.reshape(-1), out.reshape(-1)
+    for i in range(len(g)):
+        g[i] *= np.float32(y[i] > ZERO)
+
+
+@kernel
+def norm_backward(
+    grad: Array, z: Array, gain: Array, inverse: Array, d_gain: Array, d_offset: Array
+) -> None:
+    """Turn the gradient of a layer norm's output into that of its input. `z` is standardised."""
+    share = ONE / np.float32(len(gain))
+    for i in range(len(gain)):
+        d_gain[i] = d_offset[i] = ZERO
     for row in range(len(grad)):
-        g, x, y = grad[row], z[row], out[row]
-        for i in range(width):
-            g[i] = g[i] if y[i] > ZERO else ZERO
-        if norm:
-            total, along = ZERO, ZERO
-            for i in range(width):
-                d_gain[i] += g[i] * x[i]
-                d_offset[i] += g[i]
-            for i in range(width):
-                total += g[i] * gain[i]
-                along += g[i] * gain[i] * x[i]
-            total, along, scale = total / np.float32(width), along / np.float32(width), inverse[row]
-            for i in range(width):
-                g[i] = (g[i] * gain[i] - total - x[i] * along) * scale
-        for i in range(width):
-            d_bias[i] += g[i]
+        g, x, total, along = grad[row], z[row], ZERO, ZERO
+        for i in range(len(g)):
+            d_gain[i] += g[i] * x[i]
+            d_offset[i] += g[i]
+        for i in range(len(g)):
+            total += g[i] * gain[i]
+            along += g[i] * gain[i] * x[i]
+        total, along, scale = total * share, along * share, inverse[row]
+        for i in range(len(g)):
+            g[i] = (g[i] * gain[i] - total - x[i] * along) * scale
+
+
+@kernel
+def add_to_rows(rows: Array, vector: Array) -> None:
+    for row in range(len(rows)):
+        for i in range(len(vector)):
+            rows[row, i] += vector[i]
+
+
+@kernel
+def sum_rows(rows: Array, out: Array) -> None:
+    for i in range(len(out)):
+        out[i] = ZERO
+    for row in range(len(rows)):
+        for i in range(len(out)):
+            out[i] += rows[row, i]
 
 
 @kernel
@@ -85,16 +105,20 @@ def fold_dueling(rows: Array, sizes: Integers, out: Array) -> None:
     `rows` is (branches, 1 + actions, n) and `out` is (branches, actions, n).
     """
     for branch in range(len(rows)):
-        base = rows[branch, 0].copy()
+        base = out[branch, 0]
+        for i in range(len(base)):
+            base[i] = rows[branch, 0, i]
         share = ONE / np.float32(sizes[branch])
         for action in range(sizes[branch]):
             source = rows[branch, 1 + action]
             for i in range(len(base)):
                 base[i] -= share * source[i]
-        for action in range(out.shape[1]):
+        for action in range(1, out.shape[1]):
             source, target = rows[branch, 1 + action], out[branch, action]
             for i in range(len(base)):
                 target[i] = base[i] + source[i]
+        for i in range(len(base)):
+            base[i] += rows[branch, 1, i]
 
 
 @kernel
@@ -102,7 +126,8 @@ def unfold_dueling(grad: Array, sizes: Integers, out: Array) -> None:
     """The transpose of `fold_dueling`. Padded actions are never taken, and keep a zero gradient."""
     for branch in range(len(grad)):
         total = out[branch, 0]
-        total[:] = 0
+        for i in range(len(total)):
+            total[i] = ZERO
         share = ONE / np.float32(sizes[branch])
         for action in range(sizes[branch]):
             source = grad[branch, action]
@@ -115,9 +140,16 @@ def unfold_dueling(grad: Array, sizes: Integers, out: Array) -> None:
 
 
 @kernel
-def adam_and_target(arrays: tuple[Array, ...], options: tuple[float, ...]) -> None:
+def adam_and_target(
+    weight: Array,
+    grad: Array,
+    mean: Array,
+    square: Array,
+    steps: Array,
+    trailing: Array,
+    options: tuple[float, ...],
+) -> None:
     """One Adam step of a flat parameter, after which its copy in the target network follows."""
-    weight, grad, mean, square, steps, trailing = arrays
     rate, beta1, beta2, eps, follow = options
     steps[0] += 1
     size = np.float32(rate / (1 - beta1 ** np.float64(steps[0])))

@@ -5,6 +5,7 @@ are void once the network moves to another device.
 """
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.fused import layers
+from fox_agent.agent.fused.products import product
 from fox_agent.agent.inputs import CLIP, Inputs, Standardizer
 from fox_agent.agent.network import QNetwork
 
@@ -56,48 +58,63 @@ class InputWriter:
 class Hidden:
     """A linear layer, an optional layer norm and a ReLU."""
 
-    def __init__(self, linear: nn.Linear, norm: nn.LayerNorm | None, source: Tensor) -> None:
+    def __init__(
+        self, linear: nn.Linear, norm: nn.LayerNorm | None, source: Buffer, for_backward: bool
+    ) -> None:
+        rows = len(source.array)
         self.source = source
         self.normed = norm is not None
         self.parameters = [linear.weight, linear.bias, *(norm.parameters() if norm else ())]
         self.weight = linear.weight.detach()
-        self._transposed = self.weight.t()
         vectors = self.parameters[1:] if norm else [linear.bias] * 3
-        self.vectors = tuple(vector.detach().numpy() for vector in vectors)
-        self.z = Buffer.zeros(len(source), linear.out_features)
-        self.out = Buffer.zeros(len(source), linear.out_features)
-        self.inverse = np.zeros(len(source), np.float32)
-
-    def forward(self) -> None:
-        torch.mm(self.source, self._transposed, out=self.z.tensor)
-        layers.activate(self.z.array, self.vectors, self.normed, self.inverse, self.out.array)
+        self.vectors = [vector.detach().numpy() for vector in vectors]
+        self.z = Buffer.zeros(rows, linear.out_features)
+        self.inverse = np.zeros(rows, np.float32)
+        kept = for_backward and self.normed
+        self.out = Buffer.zeros(rows, linear.out_features) if kept else self.z
+        self.steps = [
+            product(source.tensor, self.weight.t(), self.z.tensor),
+            partial(layers.normalize, self.z.array, self.vectors[0], self.normed, self.inverse),
+        ]
+        if kept:
+            self.steps.append(partial(np.copyto, self.out.array, self.z.array))
+        self.steps.append(partial(layers.activate, self.out.array, *self.vectors[1:], self.normed))
 
 
 class Forward:
     """Computes `logits`, (rows, branches, actions, atoms), from what is now in `source`."""
 
-    def __init__(self, network: QNetwork, sizes: layers.Integers, source: Tensor) -> None:
+    def __init__(
+        self, network: QNetwork, sizes: layers.Integers, source: Buffer, for_backward: bool = False
+    ) -> None:
         self.network = network
         self.sizes = sizes
+        self.source = source
         linears = [layer for layer in network.hidden if isinstance(layer, nn.Linear)]
         norms = [layer for layer in network.hidden if isinstance(layer, nn.LayerNorm)]
         self.hidden = []
         for index, linear in enumerate(linears):
-            self.hidden.append(Hidden(linear, norms[index] if norms else None, source))
-            source = self.hidden[-1].out.tensor
-        self.features = source
+            self.hidden.append(
+                Hidden(linear, norms[index] if norms else None, source, for_backward)
+            )
+            source = self.hidden[-1].out
+        self.features = source.tensor
+        self._steps = [step for layer in self.hidden for step in layer.steps]
         shape = (len(sizes), int(sizes.max()), network.shape[2])
-        self.logits = Buffer.zeros(len(source), *shape)
-        self._flat = self.logits.tensor.flatten(1)
+        self.logits = Buffer.zeros(len(self.features), *shape)
+        flat = self.logits.tensor.flatten(1)
 
         self.weight, self.bias = network.last.weight.detach(), network.last.bias.detach()
-        self._folds = []
         if network.dueling:
             stored = self.weight, self.bias
-            self.bias = torch.zeros_like(self._flat[0])
-            self.weight = self.bias.new_zeros(len(self.bias), source.shape[1])
-            self._folds = self.fold_pairs(stored, (self.weight, self.bias))
-        self._transposed = self.weight.t()
+            self.bias = torch.zeros_like(flat[0])
+            self.weight = self.bias.new_zeros(len(self.bias), self.features.shape[1])
+            for rows, out in self.fold_pairs(stored, (self.weight, self.bias)):
+                self._steps.append(partial(layers.fold_dueling, rows, sizes, out))
+        self._steps += [
+            product(self.features, self.weight.t(), flat),
+            partial(layers.add_to_rows, flat.numpy(), self.bias.numpy()),
+        ]
 
     def fold_pairs(
         self, stored: tuple[Tensor, ...], folded: tuple[Tensor, ...]
@@ -109,47 +126,51 @@ class Forward:
             for one, other in zip(stored, folded, strict=True)
         ]
 
-    def __call__(self) -> None:
-        for layer in self.hidden:
-            layer.forward()
-        for stored, folded in self._folds:
-            layers.fold_dueling(stored, self.sizes, folded)
-        torch.addmm(self.bias, self.features, self._transposed, out=self._flat)
+    def __call__(self) -> layers.Array:
+        for step in self._steps:
+            step()
+        return self.logits.array
 
 
 class Backward:
-    """From `logits`, the gradient for a forward pass's first `rows` rows, fills `gradients`."""
+    """Fills `gradients`, all views of `flat`, once a pass's logits hold their own gradient."""
 
-    def __init__(self, forward: Forward, rows: int) -> None:
-        self._forward = forward
-        self._rows = rows
-        self.logits = Buffer.zeros(rows, *forward.logits.array.shape[1:])
-        self._flat = self.logits.tensor.flatten(1)
-        self._features = forward.features[:rows]
-        last = forward.network.last
-        stored = torch.zeros_like(last.weight), torch.zeros_like(last.bias)
-        self.gradients: dict[Tensor, Tensor] = dict(zip(last.parameters(), stored, strict=True))
-        self._last, self._folds = stored, []
+    def __init__(self, forward: Forward) -> None:
+        parameters = list(forward.network.parameters())
+        self.flat = torch.zeros(sum(map(Tensor.numel, parameters)), dtype=torch.float32)
+        parts = self.flat.split([parameter.numel() for parameter in parameters])
+        self.gradients: dict[Tensor, Tensor] = {
+            parameter: part.view_as(parameter)
+            for parameter, part in zip(parameters, parts, strict=True)
+        }
+        stored = folded = tuple(self.gradients[p] for p in forward.network.last.parameters())
+        folds = []
         if forward.network.dueling:
-            self._last = torch.zeros_like(forward.weight), torch.zeros_like(forward.bias)
-            self._folds = forward.fold_pairs(stored, self._last)
-        self._hidden = []
+            folded = torch.zeros_like(forward.weight), torch.zeros_like(forward.bias)
+            folds = forward.fold_pairs(stored, folded)
+        above, weight_above = forward.logits.tensor.flatten(1), forward.weight
+        self._steps = [
+            product(above.t(), forward.features, folded[0]),
+            partial(layers.sum_rows, above.numpy(), folded[1].numpy()),
+            *(partial(layers.unfold_dueling, grad, forward.sizes, out) for out, grad in folds),
+        ]
         for layer in reversed(forward.hidden):
-            width = len(layer.weight)
-            weight, sums = torch.zeros_like(layer.weight), Buffer.zeros(3, width)
-            self.gradients.update(zip(layer.parameters, [weight, *sums.tensor], strict=False))
-            grad = Buffer.zeros(rows, width)
-            self._hidden.append((layer, layer.source[:rows], grad, weight, sums.array))
+            weight, bias, *norm = (self.gradients[parameter] for parameter in layer.parameters)
+            grad = Buffer.zeros(*layer.z.array.shape)
+            self._steps += [
+                product(above, weight_above, grad.tensor),
+                partial(layers.relu_backward, grad.array, layer.out.array),
+            ]
+            if norm:
+                saved = layer.z.array, layer.vectors[1], layer.inverse
+                sums = (vector.numpy() for vector in norm)
+                self._steps.append(partial(layers.norm_backward, grad.array, *saved, *sums))
+            self._steps += [
+                partial(layers.sum_rows, grad.array, bias.numpy()),
+                product(grad.tensor.t(), layer.source.tensor, weight),
+            ]
+            above, weight_above = grad.tensor, layer.weight
 
     def __call__(self) -> None:
-        above, weight_above = self._flat, self._forward.weight
-        torch.mm(above.t(), self._features, out=self._last[0])
-        torch.sum(above, 0, out=self._last[1])
-        for stored, folded in self._folds:
-            layers.unfold_dueling(folded, self._forward.sizes, stored)
-        for layer, source, grad, weight, sums in self._hidden:
-            torch.mm(above, weight_above, out=grad.tensor)
-            z, out, gain = layer.z.array, layer.out.array, layer.vectors[1]
-            layers.activate_backward(grad.array, z, out, gain, layer.normed, layer.inverse, sums)
-            above, weight_above = grad.tensor, layer.weight
-            torch.mm(above.t(), source, out=weight)
+        for step in self._steps:
+            step()

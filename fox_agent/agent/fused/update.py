@@ -13,7 +13,9 @@ from fox_agent.agent.learner import Learner, Stepping, Update
 from fox_agent.agent.network import DefaultEncoder
 from fox_agent.agent.policy import Policy
 from fox_agent.replay.transitions import TransitionBatch
-from fox_kernels import project
+from fox_kernels.cpu.projection import project
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def can_fuse(policy: Policy, stepping: Stepping) -> bool:
@@ -35,29 +37,29 @@ class FusedGreedy:
         assert policy.support is not None
         self.inputs = InputWriter(policy.inputs)
         self.sizes = np.array(policy.layout.actions.sizes, np.int64)
-        self.atoms = Buffer(policy.support.atoms)
+        self.atoms = Buffer(policy.support.atoms).array
         self._policy = policy
-        self._passes: dict[int, tuple[Buffer, Forward]] = {}
+        self._passes: dict[int, Forward] = {}
 
     def __call__(self, fields: Fields) -> layers.Integers:
         rows = len(next(iter(fields.values())))
         if rows not in self._passes:
             source = Buffer.zeros(rows, self.inputs.width)
-            self._passes[rows] = source, Forward(self._policy.network, self.sizes, source.tensor)
-        source, forward = self._passes[rows]
-        self.inputs.write(fields, source.array)
-        forward()
-        return self.best(forward.logits.tensor)
+            self._passes[rows] = Forward(self._policy.network, self.sizes, source)
+        forward = self._passes[rows]
+        self.inputs.write(fields, forward.source.array)
+        return self.best(forward())
 
-    def best(self, logits: Tensor) -> layers.Integers:
+    def best(self, logits: layers.Array) -> layers.Integers:
+        """Overwrites `logits` with probabilities."""
         actions = np.empty(logits.shape[:2], np.int64)
-        probs, cvar = logits.softmax(-1).numpy(), self._policy.cvar or 1.0
-        loss.best_actions(probs, self.atoms.array, self.sizes, cvar, actions)
+        loss.softmax(logits.reshape(-1, logits.shape[-1]))
+        loss.best_actions(logits, self.atoms, self.sizes, self._policy.cvar or 1.0, actions)
         return actions
 
 
 class FusedUpdate:
-    """Call it to make one update. What it returns is overwritten by the next call."""
+    """Call it to make one update. `latest` then describes it."""
 
     def __init__(self, learner: Learner, stepping: Stepping) -> None:
         policy, settings = learner.policy, learner.settings
@@ -65,63 +67,75 @@ class FusedUpdate:
         self._learner = learner
         self._stepping = stepping
         self._rows = rows = settings.batch_size
-        # One online pass covers the observations and, for double Q, their successors below them.
-        self._source = Buffer.zeros(2 * rows, greedy.inputs.width)
-        both = self._source.tensor if settings.double_q else self._source.tensor[:rows]
-        self._online = Forward(policy.network, greedy.sizes, both)
-        self._target = Forward(learner.target, greedy.sizes, self._source.tensor[rows:])
-        self._chooser = (self._online if settings.double_q else self._target).logits.tensor[-rows:]
-        self._backward = Backward(self._online, rows)
-        self._chosen = Buffer.zeros(2, rows, *greedy.atoms.array.shape)
-        self._taken = self._chosen.tensor[0]
-        self._points = Buffer.zeros(rows, *greedy.atoms.array.shape)
+        now, later = (Buffer.zeros(rows, greedy.inputs.width) for _ in range(2))
+        self._online = Forward(policy.network, greedy.sizes, now, for_backward=True)
+        self._target = Forward(learner.target, greedy.sizes, later)
+        self._chooser = self._target
+        if settings.double_q:
+            self._chooser = Forward(policy.network, greedy.sizes, later)
+        self._backward = Backward(self._online)
+        # The taken action's probabilities and the next one's, then the target before and after
+        # its projection.
+        self._chosen = np.zeros((2, rows, *greedy.atoms.shape), np.float32)
+        self._points, self._projected = np.zeros_like(self._chosen)
         self._errors = Buffer.zeros(rows)
+        self._weights = np.zeros(rows, np.float32)
+        units = policy.normalizer
+        self._scalars = [t.numpy() for t in (units.center, units.scale, learner.weighter.fraction)]
+        self._horizon = np.float32(units.horizon)
         self._adam = self._adam_arrays()
 
-    def __call__(self) -> Update:
+    def __call__(self) -> None:
         learner, replay = self._learner, self._learner.replay
         assert replay is not None
         batch = replay.sample(self._rows)
-        update = self._compute_gradients(batch)
+        self._compute_gradients(batch)
         if self._adam:
+            self._stepping.team.average(self._backward.flat)
             (group,) = self._stepping.optimizer.param_groups
             rate = learner.settings.target_update_rate
             options = tuple(map(float, (group["lr"], *group["betas"], group["eps"], rate)))
             for arrays in self._adam:
-                layers.adam_and_target(arrays, options)
+                layers.adam_and_target(*arrays, options)
         else:
             for parameter, gradient in self._backward.gradients.items():
                 parameter.grad = gradient
             learner.apply_gradients(self._stepping)
         learner.report(batch, self._errors.tensor)
-        return update
 
-    def _compute_gradients(self, batch: TransitionBatch) -> Update:
-        learner, rows, atoms = self._learner, self._rows, self.greedy.atoms
-        self.greedy.inputs.write(_arrays(batch.obs), self._source.array[:rows])
-        self.greedy.inputs.write(_arrays(batch.next_obs), self._source.array[rows:])
-        self._online()
-        self._target()
+    def latest(self) -> Update:
+        """The loss is wanted far less often than its gradient, so it is only computed here."""
+        losses = -(self._projected * np.log(self._chosen[0])).sum(-1).mean(-1)
+        parts = np.mean(losses * self._weights), self._points, self._chosen[1]
+        return Update(*map(torch.as_tensor, parts))
 
-        actions, chosen = batch.action.numpy().astype(np.int64, copy=False), self._chosen
-        loss.of_actions(self._online.logits.array, actions, chosen.array[0])
-        loss.of_actions(self._target.logits.array, self.greedy.best(self._chooser), chosen.array[1])
-        probs, following = chosen.tensor.softmax(-1).unbind()
-        units, reward, discount = learner.policy.normalizer, batch.reward, batch.discount
-        shift, scale, points = float(units.shift), float(units.scale), self._points
-        loss.target_points(
-            reward.numpy(), discount.numpy(), shift, scale, atoms.array, points.array
+    def _compute_gradients(self, batch: TransitionBatch) -> None:
+        greedy, (probs, following), target = self.greedy, self._chosen, self._projected
+        center, scale, fraction = (scalar[()] for scalar in self._scalars)
+
+        greedy.inputs.write(_arrays(batch.next_obs), self._target.source.array)
+        best = greedy.best(self._chooser())
+        loss.of_actions(self._target(), best, following)
+        greedy.inputs.write(_arrays(batch.obs), self._online.source.array)
+        actions = batch.action.numpy().astype(np.int64, copy=False)
+        loss.of_actions(self._online(), actions, probs)
+        loss.softmax(self._chosen.reshape(-1, probs.shape[-1]))
+
+        reward, discount, shift = (
+            batch.reward.numpy(),
+            batch.discount.numpy(),
+            center * self._horizon,
         )
-        target = project(atoms.tensor, points.tensor, following).numpy()
-        loss.mean_errors(target, probs.numpy(), atoms.array, self._errors.array)
+        loss.target_points(reward, discount, shift, scale, greedy.atoms, self._points)
+        target.fill(0)
+        project(greedy.atoms, self._points, following, target)
+        loss.mean_errors(target, probs, greedy.atoms, self._errors.array)
 
-        weights = batch.weights
-        if float(learner.weighter.fraction) != 0.5:
-            weights = weights * learner.weighter(self._errors.tensor, batch.top)
-        logs, grad = self._taken.log_softmax(-1).numpy(), self._backward.logits.array
-        value = loss.cross_entropy(target, probs.numpy(), logs, weights.numpy(), actions, grad)
+        self._weights[:] = batch.weights.numpy()
+        if fraction != 0.5:
+            loss.curriculum(self._errors.array, batch.top.numpy(), fraction, self._weights)
+        loss.gradient(target, probs, self._weights, actions, self._online.logits.array)
         self._backward()
-        return Update(torch.scalar_tensor(value), points.tensor, following)
 
     def _adam_arrays(self) -> list[tuple[layers.Array, ...]]:
         """Views of the optimiser's own state, or none if its `step` has to be called."""
@@ -144,9 +158,6 @@ class FusedUpdate:
             tensors = (weight, gradient, *moments, steps, trailing)
             views.append(tuple(tensor.detach().view(-1).numpy() for tensor in tensors))
         return views
-
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> Fields:

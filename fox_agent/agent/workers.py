@@ -1,0 +1,67 @@
+"""Envs in processes of their own, which say why they failed and never outlive their use."""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+
+_CLOSE_SECONDS = 5
+
+
+class Workers(AsyncVectorEnv):
+    def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
+        shielded = [functools.partial(_make_shielded, make, os.getpid()) for make in makers]
+        super().__init__(shielded, autoreset_mode=AutoresetMode.DISABLED)
+
+    def reset(self, **options: Any) -> Any:
+        with self._watching():
+            return super().reset(**options)
+
+    def step(self, actions: Any) -> Any:
+        with self._watching():
+            return super().step(actions)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Ask each worker to close its env, and kill those that have not ended in time."""
+        for pipe in filter(None, getattr(self, "parent_pipes", ())):
+            with contextlib.suppress(OSError):
+                pipe.send(("close", None))
+        for process in getattr(self, "processes", ()):
+            process.join(_CLOSE_SECONDS)
+            process.kill()
+            process.join()
+        for pipe in filter(None, getattr(self, "parent_pipes", ())):
+            pipe.close()
+
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            for index, process in enumerate(self.processes):
+                process.join(0.2)
+                if code := process.exitcode:
+                    how = f"exited with status {code}" if code > 0 else _killed_by(-code)
+                    raise RuntimeError(
+                        f"The process of env {index} {how}. To see a crash inside the env, "
+                        "run it with async_envs=False."
+                    ) from error
+            raise
+
+
+def _killed_by(number: int) -> str:
+    hint = ", as happens when memory runs out" if signal.Signals(number).name == "SIGKILL" else ""
+    return f"was killed by {signal.Signals(number).name}{hint}"
+
+
+def _make_shielded(make: Callable[[], Any], parent: int) -> Any:
+    """A terminal or a scheduler signals the workers too, but the parent needs them to finish."""
+    if os.getpid() != parent and threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+    return make()
