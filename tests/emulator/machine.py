@@ -21,7 +21,7 @@ def emulated_machine():
     with (
         emulated_card() as card,
         emulated_graphs(),
-        mock.patch.object(dispatch, "_load", lambda _: card.backend),
+        mock.patch.object(dispatch, "_load", return_value=card.backend),
         _pinned(BaseReplay, "_on_card", True),
         _pinned(Storage, "_host", None),
     ):

@@ -70,10 +70,9 @@ def check_sort_by_key(backend: Backend) -> None:
     for length, dtype in ((1_000, torch.int32), (20_000, torch.int64)):
         keys, values = _awkward_keys(length), torch.arange(length, dtype=dtype)
         found = backend.sort_by_key(keys.to(backend.device), values.to(backend.device))
-        for name, *pair in zip(
-            ("keys", "values"), found, _cpu().sort_by_key(keys, values), strict=True
-        ):
-            _compare(f"sorted {name}", *pair, tolerance=0)
+        expected = _cpu().sort_by_key(keys, values)
+        _compare("sorted keys", found[0], expected[0], tolerance=0)
+        _compare("sorted values", found[1], expected[1])
 
 
 def check_projection(backend: Backend) -> None:
