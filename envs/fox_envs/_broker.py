@@ -125,7 +125,7 @@ class Broker(Simulation):
         return info
 
     def infos(self) -> dict[str, Any]:
-        infos = dict(zip(_ledger.REPORTED, self.accounts.T.copy(), strict=False))
+        infos: dict[str, Any] = dict(zip(_ledger.REPORTED, self.accounts.T.copy(), strict=False))
         infos["series"] = self.cursors[:, 2].copy()
         infos["time"] = self.market.times[self.cursors[:, 0]]
         return infos

@@ -191,7 +191,8 @@ def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
 
 def _refuse_rendering(render_mode: str | None) -> None:
     if render_mode is not None:
-        raise ValueError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
+        # SB3's make_vec_env asks for "rgb_array", and tries without it only after a TypeError.
+        raise TypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
 
 
 class RegimeEnv(SingleEnv[Regime], _Solvable):

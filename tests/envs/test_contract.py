@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -58,6 +59,15 @@ def test_stable_baselines_trains(name, algorithm):
     after = model.learn(128).policy.parameters_to_vector()
     assert np.isfinite(after).all()
     assert (after != before).any()
+
+
+@every_env
+def test_stable_baselines_can_make_copies_by_id(name):
+    make_vec_env = pytest.importorskip("stable_baselines3.common.env_util").make_vec_env
+    with warnings.catch_warnings():  # it first asks for pictures, which the regime does not draw
+        warnings.filterwarnings("ignore", ".*not in the possible render_modes")
+        envs = make_vec_env(f"fox_envs:{name}", 2, env_kwargs=SETTINGS[name])
+    assert envs.reset().shape == (2, *envs.observation_space.shape)
 
 
 def assert_equal_infos(ours, theirs):

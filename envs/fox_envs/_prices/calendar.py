@@ -102,6 +102,7 @@ def parse_date(text: str) -> Date | None:
     long = [len(part) == 4 for part in digits]
     numbers = [int(part) for part in digits]
 
+    orders: tuple[str, ...]
     if months:
         if long == [True]:
             return Date((numbers[0], months[0], 1), ("ymd",))

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from fox_envs._prices.times import read_times
 from fox_envs._prices.vocabulary import meaning
 
 MAX_BYTES = 2**31
-Source = str | os.PathLike[str] | IO[Any] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | IO[Any] | pd.DataFrame
 
 _log = logging.getLogger("fox_envs")
 

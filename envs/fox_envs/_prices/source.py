@@ -87,8 +87,10 @@ def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise BarsError(_WORKBOOK)
     if encoding is not None or not data.isascii() or b"\0" in data[:1000]:
-        if encoding is None and (encoding := _guess_encoding(data)) != "utf-8":
-            notes.say(f"read the text as {encoding}")
+        if encoding is None:
+            encoding = _guess_encoding(data)
+            if encoding != "utf-8":
+                notes.say(f"read the text as {encoding}")
         try:
             data = data.decode(encoding).replace("\ufeff", "").encode()
         except (UnicodeError, LookupError) as error:
