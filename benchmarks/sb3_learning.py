@@ -2,7 +2,7 @@
 
     python benchmarks/sb3_learning.py [--fresh]
 
-It takes about 20 minutes on one core. Each finished run is saved, and a second call carries on
+It takes about 15 minutes on one core. Each finished run is saved, and a second call carries on
 from there. The two arms differ only in the buffer and its callback, which keep their defaults.
 """
 
@@ -54,6 +54,12 @@ class Chain(gym.Env[Any, Any]):
         return (np.arange(len(self.RIGHT)) == self._at).astype(np.float32)
 
 
+def mountain_car() -> gym.Env[Any, Any]:
+    """With observations scaled to [-1, 1]. On raw ones neither arm reached the goal in a trial."""
+    bound = np.ones(2, np.float32)
+    return gym.wrappers.RescaleObservation(gym.make("MountainCar-v0"), -bound, bound)
+
+
 class Task(NamedTuple):
     algorithm: Any
     env: Any
@@ -75,9 +81,9 @@ TASKS = {
         "target_update_interval": 10, "train_freq": 64, "gradient_steps": 64,
         "exploration_fraction": 0.16, "exploration_final_eps": 0.04,
     }),
-    "DQN, MountainCar-v0": Task(DQN, "MountainCar-v0", envs=4, steps=120_000, width=128, keywords={
+    "DQN, MountainCar-v0": Task(DQN, mountain_car, envs=8, steps=60_000, width=64, keywords={
         "learning_rate": 4e-3, "batch_size": 128, "buffer_size": 10_000, "learning_starts": 1_000,
-        "gamma": 0.98, "target_update_interval": 600, "train_freq": 4, "gradient_steps": 4,
+        "gamma": 0.98, "target_update_interval": 400, "train_freq": 2, "gradient_steps": 4,
         "exploration_fraction": 0.2, "exploration_final_eps": 0.07,
     }),
     "SAC, Pendulum-v1": Task(SAC, "Pendulum-v1", envs=1, steps=6_000, width=64, keywords={

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any, NamedTuple
 
@@ -135,7 +136,7 @@ class PrioritizedReplay(BaseReplay):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole buffer to a file. An existing file is replaced only once that is done."""
-        files.write(self.state_dict(), path)
+        files.write(path, functools.partial(torch.save, self.state_dict()))
 
     @classmethod
     def load(
@@ -144,6 +145,8 @@ class PrioritizedReplay(BaseReplay):
         """Read a buffer that `save` wrote, with its options. No code in the file is run."""
         state = files.read(path)
         snapshot.check_header(state, cls._FORMAT)
+        if not {"capacity", "options"} <= state.keys():
+            raise ValueError(f"{path} is damaged: it lacks the buffer's capacity or options.")
         replay = cls(state["capacity"], device=device, **state["options"])
         replay.load_state_dict(state)
         return replay

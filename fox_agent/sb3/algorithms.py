@@ -24,6 +24,7 @@ class Algorithm(ABC):
 
     networks = ("critic", "critic_target")
     takes_actions = True
+    has_shortcut = False  # whether `host.dqn_errors` gives the same errors as these formulas
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -49,6 +50,7 @@ class Algorithm(ABC):
 class _Dqn(Algorithm):
     networks = ("q_net", "q_net_target")
     takes_actions = False
+    has_shortcut = True
 
     def next_values(self, outputs: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> Tensor:
         return outputs[0].amax(dim=1, keepdim=True)

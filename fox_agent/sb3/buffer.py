@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import os
+import pickle
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
+from fox_agent.replay import files, snapshot
 from fox_agent.replay.options import real, whole
 from fox_agent.sb3.steps import StepReplay
 from fox_kernels import replay_device
@@ -24,11 +28,14 @@ from fox_kernels import replay_device
 if TYPE_CHECKING:
     from fox_agent.sb3.hooks import GradientHooks
 
+_FORMAT = "PrioritizedReplayBuffer"
+_ARGUMENTS = ["observation_space", "action_space", "n_envs", "n_steps", "gamma"]
+_ARGUMENTS += ["optimize_memory_usage", "handle_timeout_termination"]
 _WINDOW_SHARE = 0.25  # SAC's 50 batches of 256 would otherwise just sweep its first 12,800 steps
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
-    """A prioritized buffer for SB3's off-policy algorithms. Use it with `PrioritizedReplayCallback`.
+    """Prioritized replay for SB3's off-policy algorithms, used with `PrioritizedReplayCallback`.
 
     SB3 supplies the arguments up to `optimize_memory_usage`. Give the others in the model's
     `replay_buffer_kwargs`.
@@ -44,7 +51,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             `beta_annealing_steps` gives a number of gradient steps.
 
     Attributes:
-        indices: The ids of the latest batch, for an algorithm that calls `update_priorities` itself.
+        indices: The ids of the latest batch, for an algorithm that updates priorities itself.
         weights: Its (B,) importance weights.
     """
 
@@ -63,6 +70,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         seed: int | None = None,
         **options: Any,
     ) -> None:
+        inherited = set(vars(self))  # what a subclass has set already
         # The base constructor is skipped, because all it adds is its own arrays.
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
@@ -83,6 +91,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if any(isinstance(shape, dict) for shape in parts[1]):
             raise ValueError("Nested Dict observations are not supported, by SB3 either.")
         self._shapes = [(self.n_envs, *shape) for shape in parts[1]]
+        self._none_done, self._running = [False] * self.n_envs, np.zeros((self.n_envs, 1), bool)
         self._device = get_device(device)
         self._replay = StepReplay(
             self.buffer_size * self.n_envs,
@@ -103,6 +112,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._hooks: GradientHooks | None = None
         self._unanswered = 0  # batches since priorities were last updated
         self._warned = False
+        self._own = {*vars(self), "_own"} - inherited  # a pickle keeps any others as they are
 
     @property  # type: ignore[override]
     def device(self) -> torch.device:
@@ -139,31 +149,37 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         """Store one step of every env, with the highest priority now in the buffer."""
         column = (self.n_envs, 1)
-        ended = _shaped("done", done, column).astype(bool)
-        timeout = np.zeros(column, bool)
-        if self.handle_timeout_termination:
-            for env, info in enumerate(infos):
-                if info.get("TimeLimit.truncated"):
+        ended = timeout = self._running
+        if np.asarray(done).tolist() != self._none_done:
+            ended, timeout = _shaped("done", done, column).astype(bool), np.zeros(column, bool)
+            for env, info in enumerate(infos if self.handle_timeout_termination else ()):
+                if ended[env] and info.get("TimeLimit.truncated"):
                     timeout[env], ended[env] = True, False
-        self._replay.add(
-            self._arrays("obs", obs),
-            self._arrays("next_obs", next_obs),
-            _shaped("action", action, (self.n_envs, self.action_dim)),
-            _shaped("reward", reward, column),
-            ended,
-            timeout,
-        )
+        values = {
+            "action": _shaped("action", action, (self.n_envs, self.action_dim)),
+            "reward": _shaped("reward", reward, column),
+            "terminal": ended,
+            "timeout": timeout,
+        }
+        if self._keys is None:
+            values["obs/"] = _shaped("obs", obs, self._shapes[0])
+            values["next/"] = _shaped("next_obs", next_obs, self._shapes[0])
+        else:
+            values |= self._entries("obs", "obs", obs) | self._entries("next", "next_obs", next_obs)
+        self._replay.add(values)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw a batch, as the same named tuple that SB3's own buffers return."""
         ids, weights = self._replay.draw(batch_size)
         samples = self._read(ids, env)
-        self.indices, self.weights = ids, weights.to(self._device)
+        if self._replay.device != self._device:
+            weights = weights.to(self._device)
+        self.indices, self.weights = ids, weights
         if not self._beta_by_progress:
             self._replay.step()
         self._unanswered += 1
         if self._hooks is not None:
-            self._hooks.begin(samples, ids, self.weights)
+            self._hooks.begin(samples, ids, weights)
         elif self._unanswered > 1 and not self._warned:
             self._warned = True
             warnings.warn(
@@ -188,10 +204,36 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def reset(self) -> None:
         self._replay.clear()
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for the model's `load_replay_buffer`.
+
+        Unlike `save_replay_buffer`, this replaces an earlier file only once the new one is whole.
+        As there, a name without a suffix gets ".pkl".
+        """
+        target = Path(path) if Path(path).suffix else Path(f"{path}.pkl")
+        files.write(target, functools.partial(pickle.dump, self, protocol=5))
+
     def __getstate__(self) -> dict[str, Any]:
-        # The hooks refer to the model, and the latest batch may be on a GPU.
-        dropped = {"_hooks": None, "indices": None, "weights": None}
-        return self.__dict__ | dropped | {"_device": torch.device("cpu")}
+        """Host data that names no private class, so that it loads on any device and release."""
+        return {
+            "format": _FORMAT,
+            "version": snapshot.VERSION,
+            "arguments": {name: getattr(self, name) for name in _ARGUMENTS},
+            "given": self._given,
+            "beta_by_progress": self._beta_by_progress,
+            "replay": self._replay.state_dict(),
+            "others": {k: v for k, v in vars(self).items() if k not in self._own},
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        snapshot.check_header(state, _FORMAT)
+        replay = state["replay"]
+        snapshot.check_header(replay, _FORMAT)
+        keywords = state["arguments"] | replay["options"] | {"device": "cpu", "seed": 0}
+        PrioritizedReplayBuffer.__init__(self, replay["capacity"], **keywords)
+        self._replay.load_state_dict(replay)
+        self._given, self._beta_by_progress = dict(state["given"]), state["beta_by_progress"]
+        vars(self).update(state["others"])
 
     def __getattr__(self, name: str) -> Any:
         """SB3's arrays, such as `observations` and `rewards`, for reading."""
@@ -229,13 +271,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         arrays = env.normalize_obs(self._join([part.cpu().numpy() for part in parts]))
         return [torch.from_numpy(array) for array in self._split(arrays)]
 
-    def _arrays(self, name: str, obs: Any) -> list[NDArray[Any]]:
-        if self._keys is None:
-            return [_shaped(name, obs, self._shapes[0])]
+    def _entries(self, prefix: str, name: str, obs: Any) -> dict[str, NDArray[Any]]:
+        assert self._keys is not None
         if missing := [key for key in self._keys if key not in obs]:
             raise ValueError(f"{name} lacks the keys {missing} of the observation space.")
         pairs = zip(self._keys, self._shapes, strict=True)
-        return [_shaped(f"{name}[{key!r}]", obs[key], shape) for key, shape in pairs]
+        return {f"{prefix}/{k}": _shaped(f"{name}[{k!r}]", obs[k], shape) for k, shape in pairs}
 
     def _split(self, obs: Any) -> list[Any]:
         return [obs] if self._keys is None else [obs[key] for key in self._keys]
@@ -249,7 +290,9 @@ def _shaped(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
     array = np.asarray(value)
     if array.shape == shape:
         return array
-    if (*array.shape, 1) != shape and array.squeeze().shape != tuple(n for n in shape if n != 1):
+    if (*array.shape, 1) == shape:
+        return array[..., None]
+    if array.squeeze().shape != tuple(n for n in shape if n != 1):
         raise ValueError(f"{name} has shape {array.shape}, but must have {shape}.")
     return array.reshape(shape)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 
 from fox_agent.sb3.algorithms import describe
@@ -31,7 +30,7 @@ class PrioritizedReplayCallback(BaseCallback):
         if not isinstance(buffer, PrioritizedReplayBuffer):
             raise TypeError(
                 f"PrioritizedReplayCallback needs a PrioritizedReplayBuffer, but the model has a "
-                f"{type(buffer).__name__}. Make it with replay_buffer_class=PrioritizedReplayBuffer."
+                f"{type(buffer).__name__}. Pass it replay_buffer_class=PrioritizedReplayBuffer."
             )
         self._detach()  # an exception in an earlier run may have left its hooks behind
         self._hooks = GradientHooks(algorithm, buffer.update_priorities)
@@ -50,7 +49,7 @@ class PrioritizedReplayCallback(BaseCallback):
         self._counts = counts
 
     def _on_step(self) -> bool:
-        ended, interval = np.count_nonzero(self.locals["dones"]), self.locals.get("log_interval")
+        ended, interval = sum(self.locals["dones"].tolist()), self.locals.get("log_interval")
         # SB3 writes out what has been recorded after this step, if it ends the right episode.
         if ended and interval and self.model._episode_num % interval + ended >= interval:
             self._record()

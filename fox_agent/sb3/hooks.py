@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 import stable_baselines3
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle
 
+from fox_agent.sb3 import host
 from fox_agent.sb3.algorithms import SUPPORTED, Algorithm
 
 
@@ -27,6 +27,7 @@ class _Step:
     ids: Tensor
     weights: Tensor
     targets: Tensor | None = None
+    next_values: Tensor | None = None  # in place of the targets, where there is a shortcut
     outputs: tuple[Tensor, ...] = ()
     weighted: int = 0
     gradients: dict[int, Tensor] | None = None  # kept only on the steps that are audited
@@ -37,20 +38,19 @@ class GradientHooks:
 
     def __init__(self, algorithm: Algorithm, report: Callable[[Tensor, Tensor], None]) -> None:
         self._algorithm, self._report = algorithm, report
-        self._handles: list[RemovableHandle] = []
+        self._key = -id(self)  # torch's own keys count up from 0
         self._step: _Step | None = None
         self.steps = 0
 
     def attach(self) -> None:
-        self._handles = [
-            self._algorithm.target.register_forward_hook(self._after_target),
-            self._algorithm.online.register_forward_hook(self._after_online),
-        ]
+        # What register_forward_hook does, less its handles, which cost a small DQN 2% of its time.
+        self._algorithm.target._forward_hooks[self._key] = self._after_target
+        self._algorithm.online._forward_hooks[self._key] = self._after_online
 
     def detach(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._step = [], None
+        self._algorithm.target._forward_hooks.pop(self._key, None)
+        self._algorithm.online._forward_hooks.pop(self._key, None)
+        self._step = None
 
     def begin(self, samples: Any, ids: Tensor, weights: Tensor) -> None:
         self.finish()
@@ -65,22 +65,13 @@ class GradientHooks:
         step, self._step = self._step, None
         if step is None:
             return
-        if step.targets is None:
+        if step.targets is None and step.next_values is None:
             self.refuse("its target network was not called on the sampled batch")
         if not step.outputs:
             self.refuse("its value network was not called on the sampled batch")
         if step.weighted != len(step.outputs):
             self.refuse("its value network's output was not used in exactly one backward pass")
-        outputs = tuple(output.detach() for output in step.outputs)
-        if step.gradients is not None:
-            self._audit(step, outputs)
-
-        predictions = self._algorithm.predictions(outputs, step.samples.actions)
-        if predictions.numel() == step.targets.numel() == len(predictions):
-            errors = predictions.view_as(step.targets) - step.targets
-        else:  # the TD error of the means, averaged in size over the critics
-            errors = (predictions.mean(2) - step.targets.mean(1, keepdim=True)).abs().mean(1)
-        self._report(step.ids, errors)
+        self._report(step.ids, self._errors(step))
 
     def refuse(self, reason: str) -> NoReturn:
         self.detach()
@@ -97,6 +88,10 @@ class GradientHooks:
         if step is None or not inputs or inputs[0] is not step.samples.next_observations:
             return
         batch = step.samples
+        audited = step.gradients is not None
+        if self._algorithm.has_shortcut and not audited and host.suits_dqn(output, batch):
+            step.next_values = output
+            return
         discounts = self._algorithm.model.gamma if batch.discounts is None else batch.discounts
         values = self._algorithm.next_values(_as_tuple(output), inputs).detach()
         step.targets = batch.rewards + (1 - batch.dones) * discounts * values
@@ -122,6 +117,21 @@ class GradientHooks:
         if step.gradients is not None:
             step.gradients[position] = gradient.clone()
         return gradient * step.weights.view(-1, *[1] * (gradient.ndim - 1))
+
+    def _errors(self, step: _Step) -> Tensor:
+        if step.next_values is not None:
+            gamma = self._algorithm.model.gamma
+            return host.dqn_errors(step.outputs[0], step.next_values, step.samples, gamma)
+        assert step.targets is not None
+        outputs = tuple(output.detach() for output in step.outputs)
+        if step.gradients is not None:
+            self._audit(step, outputs)
+
+        predictions = self._algorithm.predictions(outputs, step.samples.actions)
+        if predictions.numel() == step.targets.numel() == len(predictions):
+            return predictions.view_as(step.targets) - step.targets
+        # The TD error of the means, averaged in size over the critics.
+        return (predictions.mean(2) - step.targets.mean(1, keepdim=True)).abs().mean(1)
 
     def _audit(self, step: _Step, outputs: tuple[Tensor, ...]) -> None:
         """The gradient that arrived must be that of the loss and the target assumed here."""

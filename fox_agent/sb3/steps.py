@@ -17,10 +17,14 @@ from torch import Tensor
 from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.options import Options
 from fox_agent.replay.storage import Layout, Storage
+from fox_agent.sb3 import host
 from fox_kernels.interface import Backend
 from fox_kernels.state import Counter
 
 Arrays = dict[str, NDArray[Any]]
+Rescale = Callable[[Tensor], Tensor] | None
+
+_SCALARS = ("terminal", "reward", "timeout")
 
 
 class Steps(NamedTuple):
@@ -60,11 +64,12 @@ class StepReplay(BaseReplay):
         super().__init__(capacity, Options.from_keywords(options), device, seed, backend)
         self._shape = {"n_envs": n_envs, "observation": observation, "action": action}
         self._envs, self._compact = n_envs, compact
+        self._most = capacity - compact * n_envs  # that can be drawn
         self._obs_names = [f"obs/{key}" for key in observation]
         self._next_names = self._obs_names if compact else [f"next/{key}" for key in observation]
         self._finals: dict[int, list[Tensor]] = {}
         self._expected: list[NDArray[Any]] = []  # the newest rows' observations, if compact
-        self._ended = np.zeros(n_envs, bool)  # which envs terminated on the newest step
+        self._ended = np.zeros((n_envs, 1), bool)  # which envs terminated on the newest step
         self._beta_steps = 0
 
         scalar = ((1,), torch.float32)
@@ -78,28 +83,21 @@ class StepReplay(BaseReplay):
         """How many times `add` has been called."""
         return max(0, self._head // self._envs - self._compact)
 
-    def add(
-        self,
-        obs: list[NDArray[Any]],
-        next_obs: list[NDArray[Any]],
-        action: NDArray[Any],
-        reward: NDArray[Any],
-        terminal: NDArray[np.bool_],
-        timeout: NDArray[np.bool_],
-    ) -> None:
-        """Store one step. Each array has the envs first, and then the shape of its field."""
-        values = {"action": action, "reward": reward, "terminal": terminal, "timeout": timeout}
-        values.update(zip(self._obs_names, obs, strict=True))
+    def add(self, values: Arrays) -> None:
+        """Store one step: the action, the scalars, and "obs/" and "next/" before each key.
+
+        Each array has the envs first, and then the shape of its field.
+        """
         with self._lock:
             if self._compact:
-                self._add_compact(values, obs, next_obs)
+                self._add_compact(values)
             else:
-                values.update(zip(self._next_names, next_obs, strict=True))
                 self._rows.write(self._head, self._envs, values)
                 self._sampler.add(self._envs)
                 self._head += self._envs
-            self._ended = terminal[:, 0]
-            self._size = min(self._size + self._envs, self._capacity - self._compact * self._envs)
+            self._ended = values["terminal"]
+            if self._size < self._most:
+                self._size += self._envs
 
     def cut(self) -> None:
         """End the running episodes as a time limit would, so that no n-step return passes them."""
@@ -114,9 +112,7 @@ class StepReplay(BaseReplay):
     def ids_of(self, slots: NDArray[np.int64]) -> Tensor:
         return self._as_ids(self._head - 1 - (self._head - 1 - slots) % self._capacity)
 
-    def read(
-        self, ids: Tensor, n_steps: int, gamma: float, rescale: Callable[[Tensor], Tensor] | None
-    ) -> Steps:
+    def read(self, ids: Tensor, n_steps: int, gamma: float, rescale: Rescale) -> Steps:
         """The transitions that start at `ids`, with `rescale` applied to each one-step reward."""
         count = len(self._obs_names)
         with self._lock:
@@ -126,19 +122,15 @@ class StepReplay(BaseReplay):
                 return Steps(both[:count], action, both[count:], terminal, reward, None)
 
             action, *obs = self._read_start(ids)
-            chain = ids[:, None] + self._envs * torch.arange(n_steps, device=self._device)
-            columns = self._read_scalars(chain.view(-1))
-            terminal, reward, timeout = (column.view_as(chain) for column in columns)
-            stops = (terminal + timeout > 0) | (chain >= (self.steps - 1) * self._envs)
-            inside = stops.cumsum(1) == stops  # no stop before this step
-            length = inside.sum(1, keepdim=True)
-            next_obs = self._next_obs(chain.gather(1, length - 1).view(-1))
-
-        powers = gamma ** torch.arange(n_steps + 1, dtype=torch.float32, device=self._device)
-        reward = (rescale(reward) if rescale else reward) * powers[:-1]
-        reward = torch.where(inside, reward, 0).sum(1, keepdim=True)
-        discount = powers[length] if n_steps > 1 else None
-        return Steps(obs, action, next_obs, terminal.gather(1, length - 1), reward, discount)
+            newest = (self.steps - 1) * self._envs
+            if rescale or self._on_card:
+                returns = self._returns(ids, newest, n_steps, gamma, rescale)
+            else:
+                fields = [self._rows.on_host(name) for name in _SCALARS]
+                returns = host.n_step_returns(ids, fields, self._envs, newest, n_steps, gamma)
+            last, terminal, reward, discount = returns
+            next_obs = self._next_obs(last)
+        return Steps(obs, action, next_obs, terminal, reward, discount if n_steps > 1 else None)
 
     def field(self, name: str) -> NDArray[Any]:
         """One field of all rows, as (steps, envs, ...): a view on the host, or else a copy."""
@@ -165,10 +157,24 @@ class StepReplay(BaseReplay):
         twin.load_state_dict(state)
         return twin
 
-    def _add_compact(
-        self, values: Arrays, obs: list[NDArray[Any]], next_obs: list[NDArray[Any]]
-    ) -> None:
-        envs = self._envs
+    def _returns(
+        self, ids: Tensor, newest: int, n_steps: int, gamma: float, rescale: Rescale
+    ) -> list[Tensor]:
+        """What `host.n_step_returns` gives, on any device."""
+        chain = ids[:, None] + self._envs * torch.arange(n_steps, device=self._device)
+        columns = self._read_scalars(chain.view(-1))
+        terminal, reward, timeout = (column.view_as(chain) for column in columns)
+        stops = (terminal + timeout > 0) | (chain >= newest)
+        inside = stops.cumsum(1) == stops  # no stop before this step
+        end = inside.sum(1, keepdim=True) - 1
+        powers = gamma ** torch.arange(n_steps + 1, dtype=torch.float32, device=self._device)
+        reward = (rescale(reward) if rescale else reward) * powers[:-1]
+        reward = torch.where(inside, reward, 0).sum(1, keepdim=True)
+        return [chain.gather(1, end).view(-1), terminal.gather(1, end), reward, powers[end + 1]]
+
+    def _add_compact(self, values: Arrays) -> None:
+        envs, obs = self._envs, [values[name] for name in self._obs_names]
+        next_obs = [values.pop(name.replace("obs", "next", 1)) for name in self._obs_names]
         if self._expected:
             self._keep_finals(obs)
         else:
@@ -188,7 +194,7 @@ class StepReplay(BaseReplay):
         reset = np.zeros(self._envs, bool)
         for expected, part in zip(self._expected, obs, strict=True):
             reset |= (expected != part).reshape(self._envs, -1).any(axis=1)
-        cut_short = np.flatnonzero(reset & ~self._ended)
+        cut_short = np.flatnonzero(reset & ~self._ended[:, 0])
         for env in cut_short.tolist():
             final = [torch.tensor(part[env]) for part in self._expected]
             self._finals[(self.steps - 1) * self._envs + env] = final
@@ -216,14 +222,14 @@ class StepReplay(BaseReplay):
             return self._backend.reader(storage.rows, [storage.columns[name] for name in names])
 
         self._read_start = reader("action", *self._obs_names)
-        self._read_scalars = reader("terminal", "reward", "timeout")
+        self._read_scalars = reader(*_SCALARS)
         self._read_next = reader(*self._next_names)
         self._read_whole = reader(
             "action", "terminal", "reward", *self._obs_names, *self._next_names
         )
 
     def _arguments(self) -> dict[str, Any]:
-        """Without the device, so that a pickle made on a GPU loads anywhere."""
+        """Without the device, which `moved` supplies."""
         return self._shape | {"compact": self._compact}
 
     def _extra_state(self) -> dict[str, Any]:
@@ -235,7 +241,7 @@ class StepReplay(BaseReplay):
 
     def _parse_extra_state(self, extra: Mapping[str, Any]) -> Any:
         expected = [part.numpy() for part in extra["expected"]]
-        return dict(extra["finals"]), expected, extra["ended"].numpy()
+        return dict(extra["finals"]), expected, extra["ended"].numpy().reshape(self._envs, 1)
 
     def _adopt(self, storage: Storage | None, extra: Any) -> None:
         super()._adopt(storage, extra)

@@ -1,12 +1,20 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
-from numba import njit
+from numba import config, njit
 
-from fox_kernels.cpu import powers
+import fox_kernels
+from fox_kernels.cpu import jit, powers, ranking
 from fox_kernels.dispatch import backend_for
 from fox_kernels.state import SamplerSettings, SamplerState
 from tests.kernels import contract
+from tests.replay.full_disk import disk_of
 
 
 @pytest.fixture
@@ -56,3 +64,42 @@ def test_ten_million_wild_updates_leave_the_total_exact_and_draw_no_empty_slot(b
     # Whatever error had built up would dwarf what is left after this.
     sampler.update(torch.arange(filled), torch.full((filled,), 1e-8))
     assert float(sampler.totals()[0]) == pytest.approx(float(state.mass.double().sum()), rel=1e-13)
+
+
+@pytest.mark.parametrize("misleading", [False, True])
+@pytest.mark.parametrize("count", [1, 700, 20_000])
+def test_the_ranking_is_exact_even_if_its_sample_misleads(count, misleading):
+    leaves = np.random.default_rng(0).integers(1, 10**6, 2**16).astype(np.int32)
+    if misleading:
+        leaves[:: len(leaves) // ranking._SAMPLE | 1] += 10**6
+    slots = ranking.highest_keys([leaves], count) & 0xFFFFFFFF
+    np.testing.assert_array_equal(slots, np.argsort(-leaves, kind="stable")[:count])
+
+
+def test_a_second_run_of_a_read_only_installation_compiles_nothing(tmp_path):
+    package = tmp_path / "site" / "fox_kernels"
+    ignored = shutil.ignore_patterns("__pycache__", "cuda")
+    shutil.copytree(Path(fox_kernels.__file__).parent, package, ignore=ignored)
+    (package / "cpu" / "__pycache__").touch()  # unlike permissions, a file in the way stops root
+    code = """if True:
+        import torch, fox_kernels.cpu
+        half = torch.full((1, 1, 2), 0.5)
+        assert fox_kernels.project(torch.tensor([[0.0, 1.0]]), half, half).equal(half)
+        stats = fox_kernels.cpu.projection.project.stats
+        print(len(stats.cache_misses), len(stats.cache_hits), fox_kernels.__file__)
+    """
+    env = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}
+    env |= {"PYTHONPATH": str(package.parent), "HOME": str(tmp_path)}
+    env |= {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    runs = [subprocess.check_output([sys.executable, "-c", code], env=env, text=True) for _ in "12"]
+    origin = package / "__init__.py"
+    assert runs == [f"1 0 {origin}\n", f"0 1 {origin}\n"]
+
+
+def test_a_kernel_runs_when_its_cache_cannot_be_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
+    double = jit.kernel(lambda x: 2 * x)
+    with disk_of(10):
+        assert double(4) == 8
+    assert not list(tmp_path.rglob("*.nbc"))
+    assert jit.kernel(eval("lambda x: 3 * x"))(4) == 12  # Numba finds no folder at all for this one

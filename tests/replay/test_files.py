@@ -1,10 +1,16 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 
 from fox_agent.replay import PrioritizedReplay
+from fox_agent.replay.transitions import TransitionReplay
 from fox_kernels.state import Counter
 from tests.replay.contract import OFF, drawn, filled, log_normal
+from tests.replay.full_disk import disk_of
+
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def test_a_file_restores_items_and_options(tmp_path):
@@ -14,6 +20,35 @@ def test_a_file_restores_items_and_options(tmp_path):
     loaded = PrioritizedReplay.load(tmp_path / "new" / "replay.pt")
     loaded.save(tmp_path / "new" / "replay.pt")
     assert [drawn(loaded, 16) for _ in range(4)] == [drawn(replay, 16) for _ in range(4)]
+
+
+def test_a_version_1_file_still_opens():
+    """It holds ids 4 to 11, with priorities id + 1, and ids 10 and 11 have just been drawn."""
+    replay = PrioritizedReplay.load(FIXTURES / "replay-v1.pt")
+    assert (replay.capacity, len(replay), replay.beta) == (8, 8, pytest.approx(0.7))
+    assert replay.priorities(range(3, 12)).tolist() == [0, *range(5, 13)]
+    batch = replay.sample(6)
+    assert batch.indices.tolist() == [9, 8, 7, 6, 5, 4]
+    assert batch.data["obs"].tolist() == [[i, -i] for i in batch.indices.tolist()]
+    assert torch.equal(batch.data["done"], batch.indices % 2 == 0)
+
+
+def test_a_version_1_state_of_the_agents_replay_still_loads():
+    """It saw observations 0 to 5 with rewards of 1, so the 2-step window from 4 is still open."""
+    replay = TransitionReplay(16, n_steps=2, gamma=0.5, alpha=0, **OFF)
+    replay.load_state_dict(torch.load(FIXTURES / "transitions-v1.pt", weights_only=True))
+    replay.add({"o": [5]}, [50], [1], {"o": [6]}, [False], [False])
+    batch = replay.sample(5)
+    assert batch.obs["o"].tolist() == [0, 1, 2, 3, 4]
+    assert batch.next_obs["o"].tolist() == [2, 3, 4, 5, 6]
+    assert batch.action.tolist() == [0, 10, 20, 30, 40]
+    assert (batch.reward.tolist(), batch.discount.tolist()) == ([1.5] * 5, [0.25] * 5)
+
+
+def test_a_file_from_a_newer_release_says_to_upgrade(tmp_path):
+    torch.save(filled(None, 5).state_dict() | {"version": 2}, tmp_path / "replay.pt")
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        PrioritizedReplay.load(tmp_path / "replay.pt")
 
 
 def test_an_empty_state_empties_the_buffer():
@@ -36,15 +71,12 @@ def test_a_buffer_with_other_options_keeps_them():
     assert np.bincount(drawn(replay, 6)).tolist() == [1, 2, 3]
 
 
-def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def fail(state, file):
-        file.write(b"half")
-        raise OSError("No space left on device")
-
+@pytest.mark.parametrize("room", [0, 3_000, 100_000])
+def test_a_full_disk_is_reported_and_leaves_the_old_file(tmp_path, room):
     filled(None, 5).save(tmp_path / "replay.pt")
-    monkeypatch.setattr(torch, "save", fail)
-    with pytest.raises(OSError, match="No space"):
-        filled(None, 9).save(tmp_path / "replay.pt")
+    larger = filled(None, 9_000)
+    with pytest.raises(OSError, match=r"Could not save .*replay\.pt.*unchanged"), disk_of(room):
+        larger.save(tmp_path / "replay.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["replay.pt"]
     assert len(PrioritizedReplay.load(tmp_path / "replay.pt")) == 5
 
@@ -54,7 +86,8 @@ def test_other_files_are_refused(tmp_path):
     with pytest.raises(FileNotFoundError):
         PrioritizedReplay.load(path)
     filled(None, 5).save(path)
-    for content in (path.read_bytes()[:-200], b"", b"text"):
+    whole = path.read_bytes()
+    for content in (*(whole[:end] for end in range(0, len(whole), 97)), b"text"):
         path.write_bytes(content)
         with pytest.raises(ValueError, match="not a saved replay"):
             PrioritizedReplay.load(path)

@@ -1,16 +1,19 @@
 import pickle
 import warnings
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, buffer
 from fox_kernels.cpu import CpuBackend
+from tests.replay.full_disk import disk_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The priorities of PrioritizedReplayBuffer")
 
@@ -156,6 +159,67 @@ def test_a_pickled_buffer_carries_on_and_reset_empties_it(compact):
     feed([loaded], 2)
     loaded.sample(4)
     assert sorted(loaded.indices.tolist()) == [0, 1, 2, 3]
+
+
+class Labelled(PrioritizedReplayBuffer):
+    def __init__(self, *args):
+        self.before = "set first"
+        super().__init__(*args)
+        self.after = "set last"
+
+
+def test_a_pickle_keeps_a_subclasss_attributes_and_names_no_private_class():
+    assert b"fox_agent.replay" not in pickle.dumps(PrioritizedReplayBuffer(4, VECTOR, CHOICE))
+    loaded = Labelled.__new__(Labelled)
+    loaded.__setstate__(pickle.loads(pickle.dumps(Labelled(4, VECTOR, CHOICE).__getstate__())))
+    assert (loaded.before, loaded.after) == ("set first", "set last")
+
+
+@pytest.fixture
+def model():
+    keywords = {"buffer_size": 500, "replay_buffer_class": PrioritizedReplayBuffer}
+    return DQN("MlpPolicy", "CartPole-v1", device="cpu", **keywords)
+
+
+def test_a_version_1_pickle_still_opens(model):
+    """Step t of 6 led from t to t + 1 and paid t, with 2-step returns and optimized memory.
+
+    Step 2 timed out at the observation 99, and the errors were 1 to 6.
+    """
+    model.load_replay_buffer(Path(__file__).parent / "fixtures" / "buffer-v1.pkl")
+    replay = model.replay_buffer
+    assert replay.priorities(range(6)).tolist() == [1, 2, 3, 4, 5, 6]
+    batch = replay._get_samples(np.arange(6))
+    assert batch.next_observations[:, 0].tolist() == [2, 99, 99, 5, 6, 6]
+    assert batch.rewards[:, 0].tolist() == [0.5, 2, 2, 5, 6.5, 5]
+    assert batch.discounts[:, 0].tolist() == [0.25, 0.25, 0.5, 0.25, 0.25, 0.5]
+
+
+def test_a_full_disk_is_reported_and_leaves_the_old_file(model, tmp_path):
+    replay = model.replay_buffer
+    feed([replay], 5)
+    replay.save(tmp_path / "buffer")
+    feed([replay], 400)
+    with pytest.raises(OSError, match=r"Could not save .*unchanged"), disk_of(9_000):
+        replay.save(tmp_path / "buffer")
+    assert [path.name for path in tmp_path.iterdir()] == ["buffer.pkl"]
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model.replay_buffer.size() == 5
+
+
+def test_a_truncated_or_newer_pickle_is_refused_and_the_model_keeps_its_buffer(
+    model, tmp_path, monkeypatch
+):
+    replay, path = model.replay_buffer, tmp_path / "buffer.pkl"
+    path.write_bytes(pickle.dumps(replay)[:-300])
+    with pytest.raises(pickle.UnpicklingError, match="truncated"):
+        model.load_replay_buffer(path)
+    with monkeypatch.context() as newer:
+        newer.setattr("fox_agent.replay.snapshot.VERSION", 2)
+        model.save_replay_buffer(path)
+    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+        model.load_replay_buffer(path)
+    assert model.replay_buffer is replay
 
 
 def test_a_device_without_a_back_end_gets_batches_from_the_host():

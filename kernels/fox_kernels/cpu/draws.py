@@ -16,6 +16,7 @@ from fox_kernels.cpu.tree import (
     cooling_bits,
     descend,
     live_mass,
+    prefetch_group,
     repair_live,
     total_mass,
     tree_at,
@@ -71,7 +72,10 @@ def _cool(tree: Any, slots: Any, start: int, stop: int) -> None:
             bits = cooling_bits(cooling[slot >> 4], window) | 1 << (slot & 15)
             cooling[slot >> 4] = window << 16 | bits
             prefetch(i32(tree.mass), slot)
-            prefetch(f64(tree.live), slot >> 4)
+            prefetch_group(f64(tree.live), slot >> 4)
+            prefetch_group(f64(tree.total), slot >> 4)
+            prefetch(i64(tree.stamp), slot >> 8)
+            prefetch(i32(tree.place), slot)  # for its weight
         repair_live(tree, nodes, count)
     counters[Counter.COOLING.value] += stop - start
 

@@ -15,6 +15,7 @@ from fox_kernels.cpu.memory import i32, i64, prefetch
 from fox_kernels.cpu.tree import tree_at
 from fox_kernels.state import UNRANKED, Counter
 
+_SAMPLE = 2048
 _TOP = 2**31 - 1
 _INDEX = 2**32 - 1
 
@@ -26,13 +27,25 @@ def highest_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int6
     floor = 1
     for level in levels[start::-1]:
         children = np.empty(16 * len(keys), np.int64)
-        keys = children[: _expand(keys, level, floor, children)]
+        guess = _likely_floor(level, count) if level is levels[start] else floor
+        kept = _expand(keys, level, guess, children)
+        if kept < count and guess > floor:
+            kept = _expand(keys, level, floor, children)
+        keys = children[:kept]
         if len(keys) > count:
             keys.partition(count - 1)
             keys = keys[:count]
             floor = _TOP - (int(keys[-1]) >> 32)
     keys.sort()
     return keys
+
+
+def _likely_floor(level: NDArray[np.int32], count: int) -> int:
+    """A value that a little over `count` nodes reach, judged from a sample. It can be too high."""
+    sample = level[:: len(level) // _SAMPLE | 1]
+    expected = count * len(sample) / len(level)
+    below = len(sample) - int(expected + 4 * expected**0.5 + 4)
+    return max(1, int(np.partition(sample, below)[below])) if below > 0 else 1
 
 
 @kernel

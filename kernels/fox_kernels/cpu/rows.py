@@ -13,7 +13,7 @@ from fox_kernels.cpu.memory import copy, i64, prefetch, u8
 from fox_kernels.interface import Column
 
 _HEADER = 4  # a plan is: rows' address, capacity, width, columns; then offset, size, output of each
-_AHEAD = 8  # rows being fetched while one is copied
+_AHEAD = 16  # rows being fetched while one is copied
 _FETCHED = 512  # bytes of a row to ask for; the hardware follows a longer one by itself
 
 

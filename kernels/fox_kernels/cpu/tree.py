@@ -74,6 +74,13 @@ def live_sums(tree: Any, first: int, window: int) -> Any:
     return f64(tree.live if i64(tree.stamp)[first >> 4] == window else tree.total)
 
 
+@inlined
+def prefetch_group(sums: Any, node: int) -> None:
+    """Start loading a node and its siblings, which take two cache lines."""
+    prefetch(sums, node & -16)
+    prefetch(sums, node | 8)
+
+
 @routine
 def total_mass(tree: Any) -> float:
     return lanes.total(f64(tree.total), summit(tree), 0)
@@ -166,8 +173,7 @@ def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
             elif level == 1:
                 first = below + 16 * node
                 sums = live_sums(tree, first, window) if any_cooling else total
-                prefetch(sums, first)
-                prefetch(sums, first + 8)
+                prefetch_group(sums, first)
     for i in range(count):
         node = slots[i]
         hidden = cooling_bits(cooling[node], window) if any_cooling else 0
