@@ -205,16 +205,10 @@ class BaseReplay:
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything, on the host. It loads with `torch.load(weights_only=True)`."""
         with self._lock:
-            return {
-                "format": self._FORMAT,
-                "version": snapshot.VERSION,
-                "capacity": self._capacity,
-                "options": dataclasses.asdict(self._options),
-                "sampler": snapshot.capture(self._state, self._used),
-                "schedule": [self._ranked_for, self._until_refresh, int(self._rehearsed)],
-                "storage": self._storage and self._storage.state_dict(self._used),
-                "extra": self._extra_state(),
-            }
+            state = self._borrowed_state()
+            if self._storage is not None and not self._on_card:
+                state["storage"]["rows"] = state["storage"]["rows"].clone()
+            return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a state of the same capacity, from any device. This buffer keeps its options.
@@ -261,6 +255,19 @@ class BaseReplay:
         snapshot.check_header(state, self._FORMAT)
         type(self).__init__(self, state["capacity"], **pickled["arguments"], **state["options"])
         self.load_state_dict(state)
+
+    def _borrowed_state(self) -> dict[str, Any]:
+        """The state, sharing rows that are on the host: a full buffer may not fit there twice."""
+        return {
+            "format": self._FORMAT,
+            "version": snapshot.VERSION,
+            "capacity": self._capacity,
+            "options": dataclasses.asdict(self._options),
+            "sampler": snapshot.capture(self._state, self._used),
+            "schedule": [self._ranked_for, self._until_refresh, int(self._rehearsed)],
+            "storage": self._storage and self._storage.state_dict(self._used),
+            "extra": self._extra_state(),
+        }
 
     def _arguments(self) -> dict[str, Any]:
         """Constructor keywords beyond the capacity and the options."""

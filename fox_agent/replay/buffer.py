@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fox_agent.atomic import replacing
 from fox_agent.replay import files, snapshot
 from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.options import Options
@@ -136,7 +136,8 @@ class PrioritizedReplay(BaseReplay):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the whole buffer to a file. An existing file is replaced only once that is done."""
-        files.write(path, functools.partial(torch.save, self.state_dict()))
+        with self._lock, replacing(path) as file:
+            torch.save(self._borrowed_state(), file)
 
     @classmethod
     def load(

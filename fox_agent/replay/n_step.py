@@ -7,6 +7,7 @@ so the ring never overwrites a row that another still needs.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,8 +15,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fox_agent.replay.storage import carrier
 from fox_kernels.cpu.jit import kernel
 from fox_kernels.cpu.memory import f32, i64
+from fox_kernels.interface import Column
 
 LINK, REWARD, DISCOUNT, ACTION = 0, 8, 12, 16
 """Byte offsets in an outcome: int64, float32, float32, and then the action."""
@@ -25,55 +28,51 @@ class Step(NamedTuple):
     """What to store after a step. The arrays are only good until the next one.
 
     New rows are the observations of the envs in `starting`, then the next observations of those in
-    `continuing`. The rows `ids` are complete, with the bytes in `outcomes`.
+    `continuing`. The rows `ids`, in `slots`, are complete, with the bytes in `outcomes`.
     """
 
     starting: NDArray[np.int64]
     continuing: NDArray[np.int64]
-    ids: NDArray[np.int64]
+    ids: torch.Tensor
+    slots: NDArray[np.int64]
     outcomes: NDArray[np.uint8]
 
 
 class Windows:
-    """The steps of each env whose n-step return is not yet known, oldest first."""
+    """The steps of each env whose n-step return is not yet known, oldest first.
 
-    def __init__(self, num_envs: int, n_steps: int, gamma: float, action_bytes: int) -> None:
-        self.outcome_bytes = ACTION + -(-action_bytes // 4) * 4
+    Write a step into `action`, `reward`, `valid`, `terminated` and `truncated`, then `advance`.
+    """
+
+    def __init__(self, num_envs: int, n_steps: int, gamma: float, action: Column) -> None:
+        self.outcome_bytes = ACTION + -(-action.nbytes // 4) * 4
         self._gamma = gamma
         # Per env: the rows of its open steps and then of its latest observation; -1 after those.
         self._rows = np.full((num_envs, n_steps + 1), -1, np.int64)
         self._rewards = np.zeros((num_envs, n_steps))
-        self._actions = np.zeros((num_envs, n_steps, action_bytes), np.uint8)
-        self._indices = np.zeros((3, num_envs * n_steps), np.int64)
+        self._actions = np.zeros((num_envs, n_steps, action.nbytes), np.uint8)
+        self._indices = np.zeros((4, num_envs * n_steps), np.int64)
         self._outcomes = np.zeros((num_envs * n_steps, self.outcome_bytes), np.uint8)
 
-    def advance(
-        self,
-        head: int,
-        capacity: int,
-        actions: NDArray[np.uint8],
-        rewards: NDArray[np.float64],
-        flags: NDArray[np.bool_],
-    ) -> Step:
-        """Take one step. The rows of `flags` say which envs are valid, terminated and truncated."""
-        state = self._rows, self._rewards, self._actions, self._indices, self._outcomes
-        starting, continuing, complete = _advance(
-            *state, self._gamma, head, capacity, actions, rewards, flags
+        self.action = np.zeros((num_envs, *action.shape), carrier(action.dtype))
+        self.reward = np.zeros(num_envs)
+        self.valid, self.terminated, self.truncated = flags = np.zeros((3, num_envs), bool)
+        self._arrays = (
+            *(self._rows, self._rewards, self._actions, self._indices, self._outcomes),
+            *(self.action.reshape(num_envs, -1).view(np.uint8), self.reward, flags),
         )
-        return Step(
-            self._indices[0, :starting],
-            self._indices[1, :continuing],
-            self._indices[2, :complete],
-            self._outcomes[:complete],
+        # A few sizes of step make up most of a run, and slicing costs more than the kernel.
+        self._step = functools.lru_cache(256)(
+            functools.partial(_step_of, self._indices, self._outcomes)
         )
+
+    def advance(self, head: int, capacity: int) -> Step:
+        return self._step(*_advance(*self._arrays, self._gamma, head, capacity, False))
 
     def cut(self, head: int, capacity: int) -> Step:
         """Close every window, as if each env had been truncated at its last step."""
-        envs, _, action_bytes = self._actions.shape
-        flags = np.zeros((3, envs), bool)
-        flags[2] = True
-        actions = np.zeros((envs, action_bytes), np.uint8)
-        return self.advance(head, capacity, actions, np.zeros(envs), flags)
+        self.valid.fill(False)
+        return self._step(*_advance(*self._arrays, self._gamma, head, capacity, True))
 
     def clear(self) -> None:
         self._rows.fill(-1)
@@ -98,6 +97,28 @@ class Windows:
         return {"rows": self._rows, "rewards": self._rewards, "actions": self._actions}
 
 
+def _step_of(
+    indices: NDArray[np.int64], outcomes: NDArray[np.uint8], starting: int, going: int, whole: int
+) -> Step:
+    ids, slots = torch.from_numpy(indices[2, :whole]), indices[3, :whole]
+    return Step(indices[0, :starting], indices[1, :going], ids, slots, outcomes[:whole])
+
+
+@kernel
+def tally(drawable: Any, head: int, added: int, complete: Any) -> int:
+    """Mark the rows added from `head` on as held, and then some slots as complete.
+
+    Returns by how much the number that can be drawn has changed.
+    """
+    change = len(complete)
+    for item in range(head, head + added):
+        change -= drawable[item % len(drawable)]
+        drawable[item % len(drawable)] = False
+    for slot in complete:
+        drawable[slot] = True
+    return change
+
+
 @kernel
 def _advance(
     rows: Any,
@@ -105,14 +126,15 @@ def _advance(
     actions: Any,
     indices: Any,
     outcomes: Any,
-    gamma: float,
-    head: int,
-    capacity: int,
     action: Any,
     reward: Any,
     flags: Any,
+    gamma: float,
+    head: int,
+    capacity: int,
+    cut: bool,
 ) -> tuple[int, int, int]:
-    """An env that is truncated but not valid takes no step, and only has its window closed."""
+    """The rows of `flags` say which envs are valid, terminated and truncated."""
     envs, n_steps = rewards.shape
     starting = continuing = complete = 0
     for env in range(envs):
@@ -139,7 +161,7 @@ def _advance(
                 rows[env, steps] = head
                 head += 1
 
-        ended = terminal or flags[2, env]
+        ended = cut or terminal or (valid and flags[2, env])
         for first in range(steps if ended else int(steps == n_steps)):
             if rows[env, first] < oldest:  # overwritten while its env stood still
                 continue
@@ -154,6 +176,7 @@ def _advance(
             for byte in range(action.shape[1]):
                 outcomes[complete, ACTION + byte] = actions[env, first, byte]
             indices[2, complete] = rows[env, first]
+            indices[3, complete] = rows[env, first] % capacity
             complete += 1
 
         if ended:

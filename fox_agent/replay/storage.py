@@ -97,11 +97,13 @@ class Storage:
         return copy.view(carrier(dtype)).reshape(self.capacity, *shape)
 
     def state_dict(self, used: int) -> dict[str, Any]:
+        """Rows that are on the host are not copied."""
         layout = {
             name: [list(shape), str(dtype).removeprefix("torch.")]
             for name, (shape, dtype) in self.layout.items()
         }
-        return {"layout": layout, "rows": self.rows[:used].to("cpu", copy=True)}
+        # Through NumPy, or else torch.save would write the unused rows as well.
+        return {"layout": layout, "rows": torch.from_numpy(self.rows[:used].cpu().numpy())}
 
     @classmethod
     def restore(

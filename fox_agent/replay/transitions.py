@@ -13,7 +13,7 @@ from torch import Tensor
 from fox_agent.replay import n_step
 from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.options import Options, real, whole
-from fox_agent.replay.storage import Storage, carrier, layout_of
+from fox_agent.replay.storage import Storage, layout_of
 from fox_kernels.interface import Backend, Column
 
 _OUTCOME = "<outcome>"
@@ -73,7 +73,6 @@ class TransitionReplay(BaseReplay):
         self._action: Column | None = None
         self._windows: n_step.Windows | None = None
         self._drawable = np.zeros(self._capacity, bool)  # so that len() never waits for a device
-        self._flags = np.zeros((3, self._num_envs), bool)
 
     def add(
         self,
@@ -94,34 +93,32 @@ class TransitionReplay(BaseReplay):
         with self._lock:
             if self._storage is None:
                 self._allocate(obs, action)
-            assert self._storage is not None
-            assert self._windows is not None
+            storage, windows = self._storage, self._windows
+            assert storage is not None
+            assert windows is not None
             obs, next_obs = self._observations("obs", obs), self._observations("next_obs", next_obs)
-            actions = self._action_bytes(action)
-            rewards = np.array(self._per_env("reward", reward), np.float64)
-            flags = self._flags
-            flags[0] = True if valid is None else self._per_env("valid", valid)
-            flags[1] = self._per_env("terminated", terminated)
-            flags[2] = self._per_env("truncated", truncated)
-            if valid is not None:
-                flags[2] &= flags[0]
+            each = (self._num_envs,)
+            windows.action[...] = _checked("action", action, windows.action.shape)
+            windows.reward[...] = _checked("reward", reward, each)
+            windows.valid[...] = True if valid is None else _checked("valid", valid, each)
+            windows.terminated[...] = _checked("terminated", terminated, each)
+            windows.truncated[...] = _checked("truncated", truncated, each)
 
-            step = self._windows.advance(self._head, self._capacity, actions, rewards, flags)
+            step = windows.advance(self._head, self._capacity)
             head = self._head
             for envs, source in ((step.starting, obs), (step.continuing, next_obs)):
                 if count := len(envs):
                     if count < self._num_envs:
-                        source = {key: value[envs] for key, value in source.items()}
-                    self._storage.write(head, count, source)
+                        source = {key: value.take(envs, 0) for key, value in source.items()}
+                    storage.write(head, count, source)
                     head += count
-            self._hold(head - self._head)
-            self._complete(step)
+            self._commit(head - self._head, step)
 
     def cut(self) -> None:
         """Close all open windows as if truncated, because the envs are about to be reset."""
         with self._lock:
             if self._windows is not None:
-                self._complete(self._windows.cut(self._head, self._capacity))
+                self._commit(0, self._windows.cut(self._head, self._capacity))
 
     def sample(self, batch_size: int) -> TransitionBatch:
         """Draw a batch. If there are fewer transitions than that, they repeat."""
@@ -147,35 +144,24 @@ class TransitionReplay(BaseReplay):
             if self._windows is not None:
                 self._windows.clear()
 
-    def _hold(self, count: int) -> None:
-        """Account for new rows, which cannot be drawn yet and may overwrite some that could."""
-        if count:
-            start = self._head % self._capacity
-            parts = [self._drawable[start : start + count]]
-            if start + count > self._capacity:
-                parts.append(self._drawable[: start + count - self._capacity])
-            for overwritten in parts:
-                self._size -= int(np.count_nonzero(overwritten))
-                overwritten.fill(False)
-            self._sampler.add(count, None, True)
-            self._head += count
-
-    def _complete(self, step: n_step.Step) -> None:
-        if len(step.ids):
-            assert self._storage is not None
-            slots = step.ids % self._capacity
-            self._storage.scatter(_OUTCOME, slots, step.outcomes)
-            ids = torch.from_numpy(step.ids)
-            self._sampler.release(ids.to(self._device) if self._on_card else ids)
-            self._drawable[slots] = True
-            self._size += len(slots)
+    def _commit(self, added: int, step: n_step.Step) -> None:
+        """Hold the new rows, which cannot be drawn yet, and release those that are complete."""
+        assert self._storage is not None
+        head = self._head
+        if added:
+            self._sampler.add(added, None, True)
+            self._head += added
+        if len(step.slots):
+            self._storage.scatter(_OUTCOME, step.slots, step.outcomes)
+            self._sampler.release(step.ids.to(self._device) if self._on_card else step.ids)
+        self._size += n_step.tally(self._drawable, head, added, step.slots)
 
     def _allocate(self, obs: Mapping[str, Any], action: Any) -> None:
         if not isinstance(obs, Mapping) or not obs:
             raise TypeError("obs must be a dict of arrays, such as {'obs': array}.")
-        layout = layout_of({key: self._per_env("obs", value, None) for key, value in obs.items()})
-        column = Column(0, *layout_of({"action": self._per_env("action", action, None)})["action"])
-        windows = n_step.Windows(self._num_envs, self._n_steps, self._gamma, column.nbytes)
+        layout = layout_of({key: self._per_env("obs", value) for key, value in obs.items()})
+        column = Column(0, *layout_of({"action": self._per_env("action", action)})["action"])
+        windows = n_step.Windows(self._num_envs, self._n_steps, self._gamma, column)
         layout[_OUTCOME] = ((windows.outcome_bytes,), torch.uint8)
         storage = Storage(self._capacity, layout, self._device)
         self._action, self._windows = column, windows
@@ -186,7 +172,7 @@ class TransitionReplay(BaseReplay):
         if storage is None or self._action is None:
             return
         obs = {key: column for key, column in storage.columns.items() if key != _OUTCOME}
-        self._keys = {key: column.shape for key, column in obs.items()}
+        self._keys = {key: (self._num_envs, *column.shape) for key, column in obs.items()}
         at = storage.columns[_OUTCOME].offset
         outcome = [
             Column(at + n_step.LINK, (), torch.int64),
@@ -197,26 +183,13 @@ class TransitionReplay(BaseReplay):
         self._read = self._backend.reader(storage.rows, [*outcome, *obs.values()])
         self._read_obs = self._backend.reader(storage.rows, list(obs.values()))
 
-    def _per_env(self, name: str, value: Any, shape: tuple[int, ...] | None = ()) -> NDArray[Any]:
-        """An array with one item of the given shape (None for any) for each env."""
-        array = np.asarray(value)
-        wanted = (self._num_envs, *(array.shape[1:] if shape is None else shape))
-        if array.shape != wanted:
-            raise ValueError(f"{name} has shape {array.shape}, but must have {wanted}.")
-        if array.dtype.kind not in "fiub":
-            raise TypeError(f"{name} must hold numbers, not {array.dtype}.")
-        return array
+    def _per_env(self, name: str, value: Any) -> NDArray[Any]:
+        return _checked(name, value, (self._num_envs, *np.shape(value)[1:]))
 
     def _observations(self, name: str, obs: Mapping[str, Any]) -> dict[str, NDArray[Any]]:
         if obs.keys() != self._keys.keys():
             raise ValueError(f"{name} has keys {list(obs)}, but must have {list(self._keys)}.")
-        return {key: self._per_env(name, obs[key], shape) for key, shape in self._keys.items()}
-
-    def _action_bytes(self, action: Any) -> NDArray[np.uint8]:
-        assert self._action is not None
-        array = self._per_env("action", action, self._action.shape)
-        copy = np.array(array, carrier(self._action.dtype), order="C")
-        return copy.reshape(self._num_envs, -1).view(np.uint8)
+        return {key: _checked(name, obs[key], shape) for key, shape in self._keys.items()}
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | self._shape()
@@ -240,7 +213,7 @@ class TransitionReplay(BaseReplay):
         if extra["action"] is None:
             return None, None
         action = Column(0, tuple(extra["action"][0]), getattr(torch, extra["action"][1]))
-        windows = n_step.Windows(self._num_envs, self._n_steps, self._gamma, action.nbytes)
+        windows = n_step.Windows(self._num_envs, self._n_steps, self._gamma, action)
         windows.load_state_dict(extra["windows"])
         return action, windows
 
@@ -252,3 +225,12 @@ class TransitionReplay(BaseReplay):
         self._drawable = (self._state.priority[: self._capacity] > 0).cpu().numpy()
         if self._windows is not None:
             self._windows.keep_sound(self._head, self._drawable)
+
+
+def _checked(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    array = np.asarray(value)
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but must have {shape}.")
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold numbers, not {array.dtype}.")
+    return array

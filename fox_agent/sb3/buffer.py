@@ -20,7 +20,8 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from fox_agent.replay import files, snapshot
+from fox_agent.atomic import replacing
+from fox_agent.replay import snapshot
 from fox_agent.replay.options import real, whole
 from fox_agent.sb3.steps import StepReplay
 from fox_kernels import replay_device
@@ -211,17 +212,20 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         As there, a name without a suffix gets ".pkl".
         """
         target = Path(path) if Path(path).suffix else Path(f"{path}.pkl")
-        files.write(target, functools.partial(pickle.dump, self, protocol=5))
+        with replacing(target) as file:
+            pickle.dump(self, file, protocol=5)
 
     def __getstate__(self) -> dict[str, Any]:
         """Host data that names no private class, so that it loads on any device and release."""
+        replay = self._replay._borrowed_state()
+        replay["storage"]["rows"] = replay["storage"]["rows"].numpy()  # pickled without a copy
         return {
             "format": _FORMAT,
             "version": snapshot.VERSION,
             "arguments": {name: getattr(self, name) for name in _ARGUMENTS},
             "given": self._given,
             "beta_by_progress": self._beta_by_progress,
-            "replay": self._replay.state_dict(),
+            "replay": replay,
             "others": {k: v for k, v in vars(self).items() if k not in self._own},
         }
 
@@ -231,7 +235,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         snapshot.check_header(replay, _FORMAT)
         keywords = state["arguments"] | replay["options"] | {"device": "cpu", "seed": 0}
         PrioritizedReplayBuffer.__init__(self, replay["capacity"], **keywords)
-        self._replay.load_state_dict(replay)
+        storage = replay["storage"] | {"rows": torch.from_numpy(replay["storage"]["rows"])}
+        self._replay.load_state_dict(replay | {"storage": storage})
         self._given, self._beta_by_progress = dict(state["given"]), state["beta_by_progress"]
         vars(self).update(state["others"])
 

@@ -152,7 +152,7 @@ class StepReplay(BaseReplay):
             self._finals, self._expected = {}, []
 
     def moved(self, device: torch.device) -> StepReplay:
-        state = self.state_dict()
+        state = self._borrowed_state()
         twin = StepReplay(self._capacity, **self._arguments(), **state["options"], device=device)
         twin.load_state_dict(state)
         return twin

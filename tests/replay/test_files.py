@@ -58,6 +58,14 @@ def test_an_empty_state_empties_the_buffer():
     assert replay.add(other=[1.0]).tolist() == [0]
 
 
+def test_a_state_dict_does_not_change_with_the_buffer():
+    replay = filled(None, 4)
+    state = replay.state_dict()
+    replay.add(x=np.arange(4, 8))
+    replay.load_state_dict(state)
+    assert sorted(drawn(replay, 4)) == [0, 1, 2, 3]
+
+
 def test_only_the_rows_in_use_are_saved(tmp_path):
     filled(None, 10, capacity=1_000_000).save(tmp_path / "replay.pt")
     assert (tmp_path / "replay.pt").stat().st_size < 10_000
@@ -75,7 +83,7 @@ def test_a_buffer_with_other_options_keeps_them():
 def test_a_full_disk_is_reported_and_leaves_the_old_file(tmp_path, room):
     filled(None, 5).save(tmp_path / "replay.pt")
     larger = filled(None, 9_000)
-    with pytest.raises(OSError, match=r"Could not save .*replay\.pt.*unchanged"), disk_of(room):
+    with pytest.raises(OSError, match=r"too large.*unchanged.*replay\.pt"), disk_of(room):
         larger.save(tmp_path / "replay.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["replay.pt"]
     assert len(PrioritizedReplay.load(tmp_path / "replay.pt")) == 5

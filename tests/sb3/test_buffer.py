@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -200,11 +201,23 @@ def test_a_full_disk_is_reported_and_leaves_the_old_file(model, tmp_path):
     feed([replay], 5)
     replay.save(tmp_path / "buffer")
     feed([replay], 400)
-    with pytest.raises(OSError, match=r"Could not save .*unchanged"), disk_of(9_000):
+    with pytest.raises(OSError, match=r"too large.*unchanged"), disk_of(9_000):
         replay.save(tmp_path / "buffer")
     assert [path.name for path in tmp_path.iterdir()] == ["buffer.pkl"]
     model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer.size() == 5
+
+
+def test_saving_makes_no_copy_of_the_rows(tmp_path):
+    frames = spaces.Box(0, 255, (100, 100), np.uint8)
+    replay = PrioritizedReplayBuffer(200, frames, CHOICE, "cpu")
+    feed([replay], 200)
+    assert np.shares_memory(replay.__getstate__()["replay"]["storage"]["rows"], replay.observations)
+    tracemalloc.start()
+    replay.save(tmp_path / "buffer")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < (tmp_path / "buffer.pkl").stat().st_size / 10
 
 
 def test_a_truncated_or_newer_pickle_is_refused_and_the_model_keeps_its_buffer(

@@ -14,6 +14,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch.nn import functional
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
+from tests.emulator.card import emulated_card
 
 
 class Counting(gym.Env):
@@ -239,6 +240,21 @@ def test_beta_follows_progress_and_metrics_reach_the_logger():
         assert values["replay/beta"] == pytest.approx(expected, abs=0.013)
     assert logged[-1]["replay/updates"] > 0
     assert model.replay_buffer.beta == 1
+
+
+@pytest.mark.parametrize(
+    "keywords", [{}, {"optimize_memory_usage": True, "replay": {"n_steps": 3}}]
+)
+def test_the_cuda_kernels_train_the_same_model_under_the_emulator(keywords, monkeypatch):
+    def trained():
+        return make(envs=2, **keywords).learn(60, callback=PrioritizedReplayCallback())
+
+    expected = trained().policy.state_dict()
+    with emulated_card() as card:
+        monkeypatch.setattr("fox_agent.replay.base.backend_for", lambda device: card.backend)
+        model = trained()
+    assert model.replay_buffer._replay._backend is card.backend
+    torch.testing.assert_close(model.policy.state_dict(), expected)
 
 
 def test_the_models_seed_makes_a_run_repeatable():
