@@ -49,6 +49,12 @@ class Curriculum(Driver[LossWeighter]):
         return self.start + done * (self.end - self.start)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        # An epoch resumed in its middle skips this hook, and has its fraction from the checkpoint.
         for weighter in self._parts(pl_module).values():
             weighter.fraction.fill_(self.fraction(trainer.current_epoch))
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int
+    ) -> None:
+        # Lightning skips the hook above after resuming from an epoch's last step.
+        if batch_idx == 0:
+            self.on_train_epoch_start(trainer, pl_module)

@@ -19,6 +19,15 @@ class Loss(NamedTuple):
     probs: Tensor
 
 
+def means(logits: Tensor, atoms: Tensor, cvar: float | None) -> Tensor:
+    """(batch, branches, actions, atoms) to each action's mean, or that of its worst share."""
+    probs = logits.softmax(-1)
+    if cvar is not None:
+        before = probs.cumsum(-1) - probs
+        probs = (cvar - before).clamp(min=0).minimum(probs) / cvar
+    return (probs * atoms.unsqueeze(1)).sum(-1)
+
+
 class CategoricalHead(nn.Module):
     """Outputs are logits over a support (Bellemare et al. 2017)."""
 
@@ -27,12 +36,7 @@ class CategoricalHead(nn.Module):
         self.support = support
 
     def values(self, outputs: Tensor, cvar: float | None = None) -> Tensor:
-        """(batch, branches, actions, atoms) to each action's mean, or that of its worst share."""
-        probs = outputs.softmax(-1)
-        if cvar is not None:
-            before = probs.cumsum(-1) - probs
-            probs = (cvar - before).clamp(min=0).minimum(probs) / cvar
-        return (probs * self.support.atoms.unsqueeze(1)).sum(-1)
+        return means(outputs, self.support.atoms, cvar)
 
     def loss(self, taken: Tensor, following: Tensor, reward: Tensor, discount: Tensor) -> Loss:
         """Cross-entropy of (batch, branches, atoms) logits against the projected target."""

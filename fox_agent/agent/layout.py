@@ -56,6 +56,10 @@ class ObservationLayout:
         """Put fields back into the structure of the space."""
         return _nest(self.tree, fields)
 
+    def unnest(self, observation: Any) -> dict[str, Any]:
+        """The inverse of `nest`. It checks and copies nothing."""
+        return {name: value for name, _, value in _walk(self.tree, observation, "observation")}
+
     def zeros(self) -> dict[str, torch.Tensor]:
         """A batch of two valid observations, for probing a network's output size."""
         return {

@@ -1,10 +1,10 @@
 """The LightningModule's wiring, as a mixin that serves both of Lightning's class trees."""
 
 import dataclasses
-import os
+import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from fox_agent.agent import checkpoint as stored
 from fox_agent.agent.env_source import EnvLike
 from fox_agent.agent.envs import AgentEnvs
-from fox_agent.agent.layout import Layout
 from fox_agent.agent.learner import Learner
 from fox_agent.agent.policy import Policy
 from fox_agent.agent.queries import Queries
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.settings import C51Settings, with_settings_in_signature
+from fox_agent.agent.storing import Saved, Storing
 from fox_agent.agent.team import Team
 from fox_agent.agent.trainer_support import (
     Pacing,
@@ -31,22 +31,11 @@ from fox_agent.agent.trainer_support import (
 )
 from fox_agent.agent.training import Training, derived_seed
 
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule as _Module
-else:
-    _Module = object
-
 _BAR_SECONDS = 0.25
 
 
-class _Saved(NamedTuple):
-    """Stands in for the env of a loaded agent, whose spaces are known without making it."""
-
-    env: EnvLike | None
-    layout: Layout
-
-
-class C51Mixin(Queries, _Module):
+class C51Mixin(Queries, Storing):
+    @with_settings_in_signature
     def __init__(
         self,
         env: EnvLike,
@@ -65,13 +54,12 @@ class C51Mixin(Queries, _Module):
             eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
                 `env_kwargs` for validation.
             encoder: Maps a batch of observations to (batch, features), in place of the default.
-            **settings: See `C51Settings`.
         """
         super().__init__()
         chosen = C51Settings.from_keywords(settings)
         self._seed = int(torch.randint(2**31, ())) if chosen.seed is None else chosen.seed
         self.settings = dataclasses.replace(chosen, seed=self._seed)
-        given, layout = env if isinstance(env, _Saved) else (env, None)
+        given, layout = env if isinstance(env, Saved) else (env, None)
         self._envs = AgentEnvs(self.settings, given, env_kwargs, eval_env, eval_env_kwargs, layout)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derived_seed(self._seed, "network"))
@@ -80,7 +68,8 @@ class C51Mixin(Queries, _Module):
         self._training = Training(self._learner, self.settings)
         self._has_own_encoder = encoder is not None
         named = {"env": given} if isinstance(given, str) else {}
-        self.save_hyperparameters(named | dataclasses.asdict(self.settings))
+        # In this frame, Lightning would look for a variable for each name in the signature.
+        self.save_hyperparameters(named | dataclasses.asdict(self.settings), frame=sys._getframe(1))
 
     @property
     def _policy(self) -> Policy:
@@ -220,56 +209,3 @@ class C51Mixin(Queries, _Module):
         options: dict[str, Any] = {"batch_size": 1, "sync_dist": self.trainer.world_size > 1}
         self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, **options)
         self.log(f"{stage}/return_std", float(returns.std()), **options)
-
-    # Checkpoints.
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        replay = "optimizer_states" in checkpoint and self.settings.save_replay
-        checkpoint[stored.KEY] = {
-            "version": stored.VERSION,
-            "settings": dataclasses.asdict(self.settings),
-            "layout": self._envs.layout.to_plain(),
-            "envs": self._envs.recipe(),
-            "own_encoder": self._has_own_encoder,
-            "training": self._training.state_dict(Team.of(self.trainer), replay=replay),
-        }
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        part = stored.agent_part(checkpoint)
-        layout = Layout.from_plain(part["layout"])
-        if layout != self._envs.layout:
-            raise ValueError(
-                f"This checkpoint is for other spaces ({layout}) than the agent's "
-                f"({self._envs.layout})."
-            )
-        stored.check_settings(part["settings"], self.settings)
-        self._training.load_state_dict(part["training"])
-
-    @classmethod
-    def load_from_checkpoint(  # type: ignore[override]
-        cls,
-        checkpoint_path: str | os.PathLike[str] | IO[bytes],
-        map_location: torch.device | str | None = None,
-        *,
-        strict: bool = True,
-        weights_only: bool | None = None,
-        **overrides: Any,
-    ) -> Self:
-        """Load an agent, on the CPU or on `map_location`. It predicts without its env.
-
-        `overrides` are arguments of the constructor. An agent with its own `encoder` needs one of
-        the same build. The file is always read weights-only, whatever `weights_only` says.
-        """
-        checkpoint = stored.read(checkpoint_path)
-        part = stored.agent_part(checkpoint)
-        if part["own_encoder"] and overrides.get("encoder") is None:
-            raise ValueError(
-                "This agent has its own encoder, and a checkpoint holds weights but no code. "
-                "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...)."
-            )
-        arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
-        saved: Any = _Saved(arguments.pop("env", None), Layout.from_plain(part["layout"]))
-        agent = cls(saved, **arguments)
-        agent.on_load_checkpoint(checkpoint)
-        agent.load_state_dict(checkpoint["state_dict"], strict=strict)
-        return agent if map_location is None else agent.to(map_location)

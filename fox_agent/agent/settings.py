@@ -2,10 +2,13 @@
 
 import dataclasses
 import difflib
+import inspect
 import math
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any, Literal, get_args, get_origin
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+Init = TypeVar("Init", bound=Callable[..., None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,6 +141,17 @@ class C51Settings:
             if name not in known:
                 raise TypeError(f"C51 has no setting {name!r}. {_advice(name, known)}")
         return cls(**keywords)
+
+
+def with_settings_in_signature(init: Init) -> Init:
+    """Show each setting as an argument of `init`, for `help` and for LightningCLI."""
+    *named, _ = inspect.signature(init).parameters.values()
+    settings = inspect.signature(C51Settings).parameters.values()
+    parameters = [*named, *(each.replace(kind=each.KEYWORD_ONLY) for each in settings)]
+    init.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    described = inspect.cleandoc(C51Settings.__doc__ or "").partition("Args:")[2]
+    init.__doc__ = inspect.cleandoc(init.__doc__ or "") + described
+    return init
 
 
 def _advice(name: str, known: list[str]) -> str:

@@ -6,19 +6,13 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
 from fox_agent import C51
-from tests.agent.tiny import Corridor, Counting, small_agent, trained
+from tests.agent.tiny import REGIME, Corridor, Counting, assert_same_weights, small_agent, trained
 from tests.trainers import quiet_trainer
-
-REGIME = "fox_envs:FoxRegime-v0"
 
 
 def saved(agent, folder):
     agent.trainer.save_checkpoint(folder / "agent.ckpt")
     return folder / "agent.ckpt"
-
-
-def assert_same_weights(one, other):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
 def test_the_same_seed_gives_the_same_weights_and_leaves_global_state_alone():
@@ -97,6 +91,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(tmp_path):
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(ValueError, match="cut short"):
         C51.load_from_checkpoint(path)
+    with pytest.raises(ValueError, match="cut short"):
+        quiet_trainer(max_epochs=3).fit(small_agent(), ckpt_path=path)
     checkpoint["fox_agent"]["version"] += 1
     torch.save(checkpoint, path)
     with pytest.raises(ValueError, match="Upgrade fox-agent"):

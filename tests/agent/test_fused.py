@@ -5,6 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from fox_agent.agent.fused.loss import softmax
+from fox_agent.agent.fused.products import product
 from fox_agent.agent.fused.update import FusedUpdate, can_fuse
 from fox_agent.agent.learner import Stepping
 from tests.agent.tiny import Counting, small_agent, trained
@@ -58,3 +60,26 @@ def test_only_the_default_categorical_network_is_fused():
     assert not fusable(head="scalar")
     assert not fusable(encoder=torch.nn.Identity())
     assert not fusable(autocast=torch.bfloat16)
+
+
+@pytest.mark.parametrize("transposed", ["neither", "left", "right"])
+def test_products_equal_torchs_at_every_edge_and_write_nothing_else(transposed):
+    random = torch.Generator().manual_seed(0)
+    for rows, inner, columns in torch.randint(1, 90, (60, 3), generator=random).tolist():
+        left = torch.randn(rows, inner, generator=random)
+        right = torch.randn(inner, columns, generator=random)
+        left = left.t().contiguous().t() if transposed == "left" else left
+        right = right.t().contiguous().t() if transposed == "right" else right
+        room = torch.full((rows + 2, columns), 7.0)
+        product(left, right, room[1:-1])()
+        torch.testing.assert_close(room[1:-1], left @ right, rtol=1e-4, atol=1e-4)
+        assert (room[[0, -1]] == 7).all()
+
+
+def test_softmax_equals_torchs_on_extreme_rows_and_keeps_nan():
+    rows = torch.randn(6, 51, generator=torch.Generator().manual_seed(0))
+    rows = rows * torch.tensor([[0], [1], [30], [1e4], [1], [1]]) - 50 * torch.arange(6)[:, None]
+    rows[5, 7] = torch.nan
+    expected = rows.softmax(-1)
+    softmax(rows.numpy())
+    torch.testing.assert_close(rows, expected, rtol=1e-5, atol=1e-20, equal_nan=True)

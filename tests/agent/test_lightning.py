@@ -5,7 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -167,3 +169,27 @@ def test_the_agent_serves_the_other_lightning_package_and_checkpoints_cross(tmp_
     trainer.save_checkpoint(tmp_path / "agent.ckpt")
     loaded = C51.load_from_checkpoint(tmp_path / "agent.ckpt")
     np.testing.assert_array_equal(loaded.q_values(np.ones(4)), trained().q_values(np.ones(4)))
+
+
+def test_fast_dev_run_and_max_time_end_the_run():
+    for options in ({"fast_dev_run": True}, {"max_time": {"microseconds": 1}}):
+        agent = small_agent()
+        quiet_trainer(**options).fit(agent)
+        assert agent.env_steps == 20
+
+
+def test_the_default_trainer_has_nothing_to_warn_of(tmp_path, recwarn):
+    agent = C51("CartPole-v1", steps_per_epoch=80, learning_starts=40, eval_episodes=0)
+    Trainer(max_epochs=1, accelerator="cpu", default_root_dir=tmp_path).fit(agent)
+    assert [str(w.message) for w in recwarn if issubclass(w.category, UserWarning)] == []
+    assert "num_atoms: 51" in (tmp_path / "lightning_logs/version_0/hparams.yaml").read_text()
+
+
+def test_lightning_cli_takes_every_setting_from_flags(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "fit --model.env=CartPole-v1 --model.steps_per_epoch=80 --model.hidden_sizes=[8]"
+    flags += " --trainer.max_epochs=1 --trainer.accelerator=cpu --seed_everything=false"
+    monkeypatch.setattr("sys.argv", ["train.py", *flags.split()])
+    cli = LightningCLI(C51)
+    loaded = C51.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
+    assert (loaded.env_steps, loaded.settings.hidden_sizes) == (80, (8,))

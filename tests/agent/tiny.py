@@ -2,11 +2,13 @@
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium import spaces
 
 from fox_agent import C51
 from tests.trainers import quiet_trainer
 
+REGIME = "fox_envs:FoxRegime-v0"
 SMALL = {
     "seed": 0,
     "num_envs": 4,
@@ -29,6 +31,10 @@ def trained(env="CartPole-v1", epochs=2, callbacks=None, **settings):
     agent = small_agent(env, **settings)
     quiet_trainer(max_epochs=epochs, callbacks=callbacks).fit(agent)
     return agent
+
+
+def assert_same_weights(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
 class Counting(gym.Env):
