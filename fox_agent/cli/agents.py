@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -41,4 +44,17 @@ def load_agent(run: Run, job: Job, config: Config, **overrides: Any) -> C51:
     run.training(job)  # Refuses a job that is unfinished.
     torch.set_num_threads(config.run.threads)
     path = run.job_folder(job) / "best.ckpt"
-    return C51.load_from_checkpoint(path, cvar=config.agent.cvar, **overrides)
+    with naming(path):
+        return C51.load_from_checkpoint(path, cvar=config.agent.cvar, **overrides)
+
+
+@contextmanager
+def naming(checkpoint: Path) -> Iterator[None]:
+    """Say which of a run's checkpoints was refused, and how to go on without it."""
+    try:
+        yield
+    except (ValueError, FileNotFoundError) as error:
+        cause = str(error) if str(checkpoint) in str(error) else f"{checkpoint}: {error}"
+        raise ValueError(
+            f"{cause} To train this agent afresh, delete {checkpoint.parent} and resume the run."
+        ) from error

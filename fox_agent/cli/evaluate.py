@@ -11,7 +11,7 @@ import numpy as np
 from fox_agent.cli.config import Config, merge, resolve
 from fox_agent.cli.messages import say, warn
 from fox_agent.cli.output import show_env_result, show_prices_result
-from fox_agent.cli.run_folder import Job, Run, is_run, new_folder
+from fox_agent.cli.run_folder import Job, Run, check_no_results, is_run, new_folder
 from fox_agent.cli.sources import source_settings
 from fox_agent.evaluation.files import to_json, write_json, write_text, write_trades
 
@@ -38,7 +38,9 @@ def run(arguments: argparse.Namespace) -> int:
     out = Path(arguments.destination) if arguments.destination else None
     if not changes and seed is None:
         out = out or trained.path
-    if out and is_run(out) and (changes or not out.samefile(trained.path)):
+    if out and not is_run(out):
+        check_no_results(out, arguments.overwrite)
+    elif out and (changes or seed is not None or not out.samefile(trained.path)):
         raise FileExistsError(f"--out {out} would replace the results of the run that is there")
 
     if config.trades:

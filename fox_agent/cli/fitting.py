@@ -14,15 +14,14 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import TensorBoardLogger
-from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from fox_agent.agent import checkpoint as stored
 from fox_agent.agent.training import derived_seed
-from fox_agent.cli.agents import make_agent
+from fox_agent.cli.agents import make_agent, naming
 from fox_agent.cli.progress import Status
 from fox_agent.cli.run_folder import Job, Run
 from fox_agent.cli.stopping import Stopped
-from fox_agent.evaluation.files import replacing, write_json
+from fox_agent.evaluation.files import write_json
 
 _CHOICE = "fox_agent_choice"
 _STATUS_SECONDS = 0.25
@@ -41,6 +40,10 @@ def fit(
     agent, validate = _agent_and_validation(run, job)
     folder.mkdir(parents=True, exist_ok=True)
     keeper = _Keeper(run, job, validate, report, must_stop)
+    best, last = folder / "best.ckpt", folder / "last.ckpt"
+    # best.ckpt carries its own score, since after a crash it may be newer than last.ckpt.
+    keeper.best = _checked(best, agent).get(_CHOICE)
+    _checked(last, agent)
     trainer = Trainer(
         max_epochs=config.epochs,
         accelerator=config.run.accelerator,
@@ -48,18 +51,27 @@ def fit(
         precision=config.run.precision,
         gradient_clip_val=config.run.gradient_clip_val,
         callbacks=[keeper],
-        plugins=[_WholeFiles()],
+        plugins=[_WithNotes()],
         logger=TensorBoardLogger(folder, name="", version="", default_hp_metric=False),
         limit_val_batches=0,
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    last = folder / "last.ckpt"
-    if last.exists():
-        stored.agent_part(stored.read(last))  # Says what is wrong with a file, as Lightning won't.
     trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
     summary = {"epochs": config.epochs, "best": keeper.best, **keeper.state_dict()}
     write_json(folder / "training.json", summary)
+
+
+def _checked(path: Path, agent: Any) -> dict[str, Any]:
+    """The checkpoint, if there is one. A bad one is refused by name, and never written over."""
+    if not path.exists():
+        return {}
+    with naming(path):
+        checkpoint = stored.read(path)
+        part = stored.agent_part(checkpoint)
+        # Without its training state, which the agent would take on.
+        agent.on_load_checkpoint(checkpoint | {stored.KEY: part | {"training": None}})
+    return checkpoint
 
 
 def _agent_and_validation(run: Run, job: Job) -> tuple[Any, Callable[[], float | None]]:
@@ -81,19 +93,13 @@ def _agent_and_validation(run: Run, job: Job) -> tuple[Any, Callable[[], float |
     return agent, lambda: log_return_of(prices.market, stint)
 
 
-class _WholeFiles(TorchCheckpointIO):
-    """Lightning's own write passes through the temporary folder, so it is not always atomic."""
+class _WithNotes(stored.WholeFiles):
+    """Adds ``storage_options`` to a checkpoint: Lightning has no hook for a weights-only one."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        with replacing(Path(path)) as file:
-            try:
-                torch.save(checkpoint | (storage_options or {}), file)
-            except RuntimeError as error:  # How torch reports a write that failed.
-                if isinstance(error.__context__, OSError):
-                    raise error.__context__ from None
-                raise
+        stored.write(checkpoint | (storage_options or {}), path)
 
 
 class _Keeper(Checkpoint):
@@ -112,9 +118,7 @@ class _Keeper(Checkpoint):
         self._curve: list[dict[str, Any]] = []
         self._seconds = 0.0
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
-        # best.ckpt carries its own score, since after a crash it may be newer than last.ckpt.
-        best = self._folder / "best.ckpt"
-        self.best: dict[str, Any] | None = stored.read(best).get(_CHOICE) if best.exists() else None
+        self.best: dict[str, Any] | None = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self._seconds, "curve": self._curve}
@@ -132,11 +136,11 @@ class _Keeper(Checkpoint):
     def on_train_batch_end(
         self, trainer: Any, agent: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
+        if trainer.is_last_batch:  # The epoch's end does all this, after the other callbacks.
+            return
         if time.monotonic() - self._reported > _STATUS_SECONDS:
             self._send_status(trainer, agent)
-        if self._must_stop() and not trainer.is_last_batch:
-            self._save_last(trainer)
-            raise Stopped
+        self._save_or_stop(trainer)
 
     def on_train_epoch_end(self, trainer: Any, agent: Any) -> None:
         config, epoch = self._config, trainer.current_epoch + 1
@@ -147,8 +151,14 @@ class _Keeper(Checkpoint):
             point["validation_return"] = self._choose(trainer, agent)
         self._curve.append(point)
         self._send_status(trainer, agent)
-        stopping = self._must_stop() and not final
-        if final or stopping or time.monotonic() - self._saved >= config.run.checkpoint_seconds:
+        if final:
+            self._save_last(trainer)
+        else:
+            self._save_or_stop(trainer)
+
+    def _save_or_stop(self, trainer: Any) -> None:
+        stopping = self._must_stop()
+        if stopping or time.monotonic() - self._saved >= self._config.run.checkpoint_seconds:
             self._save_last(trainer)
         if stopping:
             raise Stopped

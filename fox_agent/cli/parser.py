@@ -106,6 +106,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     sub.add_argument("folder", metavar="RUN", help="A run folder.")
     sub.add_argument("sources", nargs="*", metavar="SOURCE", help="In place of the run's own.")
     sub.add_argument("--out", dest="destination", metavar="FOLDER", help="Where the results go.")
+    sub.add_argument("--overwrite", action="store_true", help="Replace the results in --out.")
     sub.add_argument(
         "--seed", dest="episode_seed", type=int, metavar="N", help="Seeds an env's episodes."
     )

@@ -12,6 +12,7 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from fox_agent.cli.errors import Failure, describe
 from fox_agent.cli.messages import plain_warnings
 from fox_agent.cli.progress import Status, progress_display
 from fox_agent.cli.run_folder import Job, Run
@@ -42,7 +43,7 @@ def train_all(run: Run, quiet: bool) -> None:
         if request.is_set():
             raise Stopped
     except Stopped:
-        message = f"stopped. To go on: fox-agent train --resume {run.path}"
+        message = f"stopped. To go on: {run.resume_command}"
         raise Stopped(message, request.signal or signal.SIGTERM) from None
 
 
@@ -64,7 +65,7 @@ def _in_processes(
     stop = context.RawValue("b", False)
     with ProcessPoolExecutor(workers, context, _start_worker, (statuses, stop)) as pool:
         futures = [pool.submit(_work, run, job) for job in jobs]
-        pending = set(futures)
+        processes, pending = multiprocessing.active_children(), set(futures)
         try:
             while pending:
                 done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
@@ -72,18 +73,29 @@ def _in_processes(
                     stop.value = True
                 _drain(statuses, show)
         except BaseException:
-            for child in multiprocessing.active_children():
-                child.kill()
+            for process in processes:
+                process.kill()
             raise
     errors = [error for future in futures if (error := future.exception())]
     # One job's failure stops the others: report the failure.
     for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
-        if isinstance(error, BrokenProcessPool):
-            raise ChildProcessError(
-                "a training process died, perhaps for lack of memory. To go on with fewer at "
-                f"once: fox-agent train --resume {run.path} --jobs 1"
-            ) from error
-        raise error
+        if not isinstance(error, BrokenProcessPool):
+            raise error
+        if request.is_set():  # The signal reached a worker that was not yet listening.
+            raise Stopped
+        codes = [process.exitcode for process in processes if process.exitcode]
+        raise Failure(
+            f"a training process {_death(codes)}. To go on: {run.resume_command}"
+        ) from error
+
+
+def _death(codes: Sequence[int]) -> str:
+    """Once one worker has died, the pool sends SIGTERM to the rest."""
+    code = next((code for code in codes if code != -signal.SIGTERM), -signal.SIGTERM)
+    if code > 0:
+        return f"exited with status {code}"
+    cause = f"died of signal {-code} ({signal.strsignal(-code)})"
+    return cause + (", perhaps for lack of memory: lower --jobs" if code == -9 else "")
 
 
 def _drain(statuses: Any, show: Callable[[Status], None]) -> None:
@@ -117,5 +129,14 @@ def _work(run: Run, job: Job) -> None:
 
     # A scheduler sends SIGTERM to the workers too, and each should save before it goes.
     request = StopRequest()
-    with request.listening([signal.SIGTERM]):
-        fit(run, job, _worker["statuses"].put, lambda: _worker["stop"].value or request.is_set())
+
+    def must_stop() -> bool:
+        return _worker["stop"].value or request.is_set()
+
+    try:
+        with request.listening([signal.SIGTERM]):
+            fit(run, job, _worker["statuses"].put, must_stop)
+    except Stopped:
+        raise
+    except Exception as error:
+        raise Failure(f"{run.label(job)}: {describe(error)}") from error

@@ -12,9 +12,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from fox_agent.atomic import replacing
 from fox_agent.cli.config import Config
 from fox_agent.cli.run_folder import Run
-from fox_agent.evaluation.files import read_json, replacing, write_json
+from fox_agent.evaluation.files import read_json, write_json
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
@@ -103,7 +104,7 @@ class Prices:
         """The run's own copy, which no later change to the user's files can alter."""
         saved = read_json(run.path / "data.json")
         series = {
-            name: pd.read_parquet(run.path / f"bars-{number}.parquet")
+            name: _read_kept(run.path / f"bars-{number}.parquet")
             for number, name in enumerate(saved["series"])
         }
         return cls(
@@ -190,6 +191,14 @@ def read_series(config: Config) -> tuple[dict[str, pd.DataFrame], list[str], lis
         for name, bars in series.items():
             series[name] = bars.tz_convert("UTC") if bars.index.tz else bars.tz_localize("UTC")
     return series, notes, cautions
+
+
+def _read_kept(path: Path) -> pd.DataFrame:
+    with path.open("rb") as file:
+        try:
+            return pd.read_parquet(file)
+        except (ValueError, OSError) as error:
+            raise ValueError(f"{path} is damaged: restore it, or train again") from error
 
 
 def _with_flags(message: str) -> str:

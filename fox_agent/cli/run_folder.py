@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import itertools
 import re
+import shlex
 import shutil
 import time
 from collections.abc import Iterator
@@ -63,6 +64,10 @@ class Run:
     def jobs(self) -> list[Job]:
         return [Job(fold, seed) for fold in self.folds for seed in self.config.seeds]
 
+    @property
+    def resume_command(self) -> str:
+        return f"fox-agent train --resume {shlex.quote(str(self.path))}"
+
     def fold_folder(self, fold: int) -> Path:
         return self.path / f"fold-{fold + 1}" if len(self.folds) > 1 else self.path
 
@@ -79,9 +84,7 @@ class Run:
     def training(self, job: Job) -> dict[str, Any]:
         """A finished job's learning curve, and the checkpoint that was chosen on it."""
         if not self.is_finished(job):
-            raise ValueError(
-                f"{self.path} has not finished training: fox-agent train --resume {self.path}"
-            )
+            raise ValueError(f"{self.path} has not finished training: {self.resume_command}")
         return read_json(self.job_folder(job) / "training.json")
 
     def best_seed(self, fold: int) -> int:
@@ -142,6 +145,17 @@ def check_unused(path: Path, overwrite: bool) -> None:
                     f"{path} is not a run, and its {entry.name} would be overwritten: "
                     "choose another --out"
                 )
+
+
+def check_no_results(path: Path, overwrite: bool) -> None:
+    """Refuse a folder in which an evaluation would replace a file that was not given up."""
+    if path.is_file():
+        raise FileExistsError(f"{path} is a file: --out needs a folder")
+    for name in () if overwrite else _RESULTS:
+        if (path / name).exists():
+            raise FileExistsError(
+                f"{path / name} exists: add --overwrite to replace it, or choose another --out"
+            )
 
 
 def new_folder(parent: Path, stem: str = "") -> Path:

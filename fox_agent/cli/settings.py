@@ -10,14 +10,23 @@ from typing import Any, Literal
 ENV_STEPS = 50_000
 PRICE_STEPS = 40_000
 
-# The agent's defaults on prices. A position can be changed at the next bar for a small cost, so
-# the horizon is short, and a longer one would add only the market's noise to each target.
+# The agent's defaults on prices, chosen on synthetic series with weak signals. A history is short
+# and nearly all noise, which an agent with the defaults for games learns by heart and then trades.
 PRICE_AGENT_DEFAULTS: dict[str, Any] = {
-    "gamma": 0.8,
+    # A position can be changed at the next bar, so a longer horizon adds little but noise.
+    "gamma": 0.7,
     "n_steps": 1,
+    "hidden_sizes": (32, 32),
+    "learning_rate": 2e-4,
+    # The largest errors are the market's shocks, which teach nothing.
+    "per_alpha": 0.2,
+    "per_topk_fraction": 0.05,
+    # Exploring costs nothing on past bars, and every change of position has to be tried.
+    "epsilon_end": 0.3,
+    "exploration_repeat": 1,
     "num_envs": 16,
     "updates_per_step": 2.0,
-    "hidden_sizes": (64, 64),
+    "batch_size": 128,
 }
 
 

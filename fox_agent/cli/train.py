@@ -87,6 +87,8 @@ def _resume(old: Run, given: dict[str, Any], arguments: argparse.Namespace) -> i
     with resumed.locked():
         prices = _checked_source(asked, resumed)
         resumed.write_config()
+        if not arguments.quiet:
+            say("Resuming" + (", on the bars as they were first read" if prices else ""))
         return _finish(resumed, prices, arguments)
 
 

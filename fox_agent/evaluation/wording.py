@@ -26,7 +26,8 @@ STRESSES = {"zero_costs": "Return at zero costs", "double_costs": "Return at dou
 def figure(value: float | None, name: str = "return") -> str:
     if value is None or not math.isfinite(value):
         return "n/a"
-    return format(value, FIGURES[name][1] if abs(value) < 1e7 else ".2g")
+    style = FIGURES[name][1] if value else FIGURES[name][1].lstrip("+")
+    return format(value + 0.0, style if abs(value) < 1e7 else ".2g")
 
 
 def interval(bounds: list[float], name: str = "return") -> str:
@@ -54,12 +55,15 @@ def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]
     return ["", "Agent", level, "Buy-and-hold", "Flat"], rows
 
 
-def evidence(comparison: Mapping[str, Any]) -> str:
-    difference = figure(comparison["annual_log_return_difference"])
-    return f"{difference} a year in log return ({interval(comparison['interval'])})"
+def evidence(verdict: Mapping[str, Any], rival: str) -> str:
+    comparison = verdict["against"][rival]
+    return (
+        f"{figure(comparison['annual_log_return_difference'])} a year in log return "
+        f"({verdict['interval_level'] * 100:g}% interval {interval(comparison['interval'])})"
+    )
 
 
 def findings(verdict: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Each statement of the verdict, with the figures behind it."""
     pairs = zip(verdict["statements"], BASELINES, strict=True)
-    return [(statement, evidence(verdict["against"][name])) for statement, name in pairs]
+    return [(statement, evidence(verdict, name)) for statement, name in pairs]

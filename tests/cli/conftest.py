@@ -56,6 +56,14 @@ def tiny():
     )
 
 
+@pytest.fixture
+def cartpole(fox, tiny):
+    """The arguments of a run that has been made in the folder `run`."""
+    words = f"train CartPole-v1 {tiny} --epochs 2 --episodes 3 --eval-episodes 2 --out run"
+    assert fox(words).status == 0
+    return words
+
+
 @pytest.fixture(scope="session")
 def planted_file(tmp_path_factory):
     """Prices that revert strongly, under a name that is markup and a formula at once."""
@@ -68,7 +76,7 @@ def planted_file(tmp_path_factory):
 def planted_run(tmp_path_factory, planted_file) -> Path:
     """Two seeds trained on `planted_file`. Tests must leave its own files as they are."""
     folder = tmp_path_factory.mktemp("runs") / "planted"
-    budget = "--steps 4000 --steps-per-epoch 1000 --updates-per-step 4 --batch-size 64"
+    budget = "--steps 4000 --steps-per-epoch 1000 --updates-per-step 4 --learning-rate 1e-3"
     outcome = run_command("train", planted_file, budget, "--seeds 2 --jobs 1 --out", folder)
     assert outcome.status == 0, outcome.err
     return folder

@@ -102,6 +102,9 @@ def test_evaluate_with_other_terms_leaves_the_runs_own_results(fox, planted_run)
     )
     assert metrics_of(planted_run) == before
     assert "would replace" in fox("evaluate", planted_run, "--fee 0 --out", planted_run).error
+    Path("trades.csv").write_text("my own trades")
+    assert "add --overwrite" in fox("evaluate", planted_run, "--out .").error
+    assert Path("trades.csv").read_text() == "my own trades"
 
 
 def test_evaluate_on_a_newer_file_skips_the_bars_that_the_agent_knows(fox, planted_run):

@@ -1,0 +1,176 @@
+"""Signals, kills, failing envs and bad disks: a run ends with the cause, and can go on."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from fox_agent import C51
+from tests.cli.checkpoints import same, weights
+from tests.evaluation.prices import make_bars
+
+REGIME = "FoxRegime-v0 --eval-episodes 1 --episodes 1 --eval-max-steps 20"
+FAULTY = "tests.cli.faulty:Faulty-v0 --epochs 2 --eval-episodes 0 --episodes 1 --out run"
+
+# The command, in a process that is killed half way through writing its third last.ckpt.
+KILLED_WHILE_SAVING = """
+import os, signal, sys
+from fox_agent.cli import main
+
+def fsync(descriptor, saves=[]):
+    if any(name.startswith(".last") for _, _, names in os.walk("run") for name in names):
+        saves.append(descriptor)
+    if len(saves) == 3:
+        os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
+        signal.raise_signal(signal.SIGKILL)
+
+os.fsync = fsync
+main(sys.argv[1:])
+"""
+
+
+@pytest.mark.parametrize(("number", "at_step"), [(signal.SIGTERM, 161), (signal.SIGINT, 320)])
+def test_a_signal_saves_and_the_resumed_run_ends_with_the_same_weights(
+    fox, tiny, monkeypatch, number, at_step
+):
+    words = f"train {REGIME} {tiny} --epochs 4"
+    assert fox(words, "--out whole").status == 0
+    training_step = C51.training_step
+
+    def signalling(agent, batch, batch_idx):
+        result = training_step(agent, batch, batch_idx)
+        if agent.env_steps >= at_step:
+            signal.raise_signal(number)
+        return result
+
+    with monkeypatch.context() as patch:
+        patch.setattr(C51, "training_step", signalling)
+        stopped = fox(words)
+    (folder,) = Path("runs").iterdir()
+    assert stopped.status == 128 + number
+    assert f"--resume {folder}" in stopped.err
+    assert C51.load_from_checkpoint(folder / "seed-0/last.ckpt").env_steps >= at_step
+    assert "has not finished" in fox("evaluate", folder).error
+    assert fox("train FoxRegime-v0 --resume").status == 0
+    assert same(weights("whole"), weights(folder))
+    assert same(weights("whole", "best.ckpt"), weights(folder, "best.ckpt"))
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_closes_the_envs(fox, tiny, name):
+    assert fox(f"train {FAULTY} {tiny} --env-kwargs fault={name}").status == 128 + getattr(
+        signal, name
+    )
+    assert sum(int(steps) >= 15 for steps in Path("closed").read_text().split()) == 8
+    assert fox("train --resume run").status == 0
+
+
+def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(fox, tiny):
+    make_bars(500).to_csv("a.csv")
+    words = f"train a.csv {tiny} --epochs 2 --checkpoint-seconds 0 --quiet --resume --out"
+    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *words.split(), "run"])
+    assert killed.returncode == -signal.SIGKILL
+    assert list(Path("run/seed-0").glob(".last.ckpt*"))
+    assert 0 < C51.load_from_checkpoint("run/seed-0/last.ckpt").env_steps < 320
+    assert [fox(words, folder).status for folder in ("run", "whole")] == [0, 0]
+    assert same(weights("whole"), weights("run"))
+    assert Path("run/metrics.json").read_text() == Path("whole/metrics.json").read_text()
+    assert not list(Path("run/seed-0").glob(".last.ckpt*"))
+
+
+def test_a_full_disk_is_named_and_damages_no_checkpoint(fox, cartpole, monkeypatch):
+    def full(descriptor):
+        if os.fstat(descriptor).st_size > 10_000:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = {path: path.read_bytes() for path in Path("run/seed-0").glob("*.ckpt")}
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        assert ".ckpt: No space left" in fox("train --resume run --epochs 3").error
+    assert {path: path.read_bytes() for path in Path("run/seed-0").glob("*.ckpt*")} == before
+    assert fox("train --resume run").status == 0
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:5000])
+
+
+def from_a_newer_version(path):
+    checkpoint = torch.load(path)
+    checkpoint["fox_agent"]["version"] += 1
+    torch.save(checkpoint, path)
+
+
+def for_other_spaces(path):
+    C51("Acrobot-v1").save(path)
+
+
+@pytest.mark.parametrize("name", ["last.ckpt", "best.ckpt"])
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (cut_short, "cut short"),
+        (from_a_newer_version, "Upgrade"),
+        (for_other_spaces, "other spaces"),
+    ],
+)
+def test_a_bad_checkpoint_is_named_and_left_as_it_is(fox, cartpole, name, spoil, cause):
+    spoil(Path("run/seed-0", name))
+    before = {path: path.read_bytes() for path in Path("run/seed-0").glob("*.ckpt")}
+    error = fox("train --resume run --epochs 3").error
+    assert f"run/seed-0/{name}" in error
+    assert cause in error
+    assert {path: path.read_bytes() for path in before} == before
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("fault=NaN", "reward of NaN"),
+        ("fault=raise", "TwoPartError: the simulator is on fire (in fail, "),
+        ("fault=pipe", "the simulator hung up"),
+        ("fault=pipe --async-envs", "the simulator hung up"),
+        ("fault=SIGKILL --async-envs", "killed by SIGKILL"),
+    ],
+)
+def test_a_failing_env_ends_the_run_with_its_cause_and_leaves_no_process(fox, tiny, options, cause):
+    assert cause in fox(f"train {FAULTY} {tiny} --num-envs 2 --env-kwargs {options}").error
+    assert multiprocessing.active_children() == []
+
+
+def test_a_worker_that_dies_ends_the_run_with_its_cause_and_leaves_no_process(fox, tiny):
+    error = fox(f"train {FAULTY} {tiny} --seeds 2 --jobs 2 --env-kwargs fault=SIGKILL").error
+    assert "died of signal 9" in error
+    assert multiprocessing.active_children() == []
+    assert len(fox("train --resume run --jobs 1 --json").json["seeds"]) == 2
+
+
+def test_workers_end_with_a_killed_parent(tmp_path, tiny):
+    words = f"train {REGIME} {tiny} --seeds 2 --jobs 2 --checkpoint-seconds 0 --epochs 100000"
+    command = [sys.executable, "-m", "fox_agent.cli", *words.split(), "--out", tmp_path]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as parent:
+        while not list(tmp_path.glob("seed-*")):
+            assert parent.poll() is None
+            time.sleep(0.02)
+        workers = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+    assert len(workers) >= 2
+    deadline = time.monotonic() + 60
+    while any(_is_running(worker) for worker in workers):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def _is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
