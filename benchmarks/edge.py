@@ -18,7 +18,7 @@ import pandas as pd
 ROOT = Path(__file__).resolve().parents[1]
 BARS, VOLATILITY = 10_000, 0.01
 # Each kind's share of a bar's return that carries into the next bar, and its number of files.
-KINDS = {"planted": (0.3, 5), "random-walk": (0.0, 20)}
+KINDS = {"planted": (0.3, 5), "random-walk": (0.0, 20), "faint": (0.15, 5)}
 
 
 def synthetic_bars(momentum: float, seed: list[int]) -> pd.DataFrame:

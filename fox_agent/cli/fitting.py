@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import logging
 import math
+import os
 import signal
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +29,7 @@ from fox_agent.evaluation.files import write_json
 
 _CHOICE = "fox_agent_choice"
 _STATUS_SECONDS = 0.25
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def fit(
@@ -57,9 +62,32 @@ def fit(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
+    with _full_disk_named(run):
+        trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
     summary = {"epochs": config.epochs, "best": keeper.best, **keeper.state_dict()}
     write_json(folder / "training.json", summary)
+
+
+@contextmanager
+def _full_disk_named(run: Run) -> Iterator[None]:
+    """TensorBoard writes in a thread, which prints its error and then hands it on, nameless."""
+
+    def on_thread_error(failure: threading.ExceptHookArgs) -> None:
+        if getattr(failure.exc_value, "errno", None) not in _DISK_FULL:
+            usual(failure)
+
+    usual, threading.excepthook = threading.excepthook, on_thread_error
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        raise OSError(
+            f"{error.filename or run.path}: {os.strerror(error.errno)}. Earlier checkpoints are "
+            f"whole. Make room, and then: {run.resume_command}"
+        ) from error
+    finally:
+        threading.excepthook = usual
 
 
 def _checked(path: Path, agent: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fox_agent.cli.config import merge, resolve
 from fox_agent.cli.messages import warn
@@ -20,6 +21,8 @@ from fox_agent.evaluation.market import Market
 
 # The tail that is shown when the policy acts on the mean.
 _SHOWN_CVAR = 0.05
+# Two feeds of one instrument differ by less than this share of the price.
+_OTHER_PRICES = 0.1
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -37,11 +40,13 @@ def run(arguments: argparse.Namespace) -> int:
         known = ", ".join(map(str, config.seeds))
         raise ValueError(f"{trained.path} has no seed {seed}: it has {known}")
 
-    prices = Prices.load(trained).with_files(config)
-    for caution in prices.cautions:
-        warn(caution)
+    own = Prices.load(trained)
+    prices = own.with_files(config)
     market, position = prices.market, arguments.position
     ((name, bars),) = market.series.items()
+    cautions = prices.cautions + _doubts(name, bars["close"], own.market)
+    for caution in cautions:
+        warn(caution)
     trade_return = _checked_state(market, position, arguments.trade_return)
     observation = market.observe(name, prices.features[fold], position, trade_return)
 
@@ -65,12 +70,24 @@ def run(arguments: argparse.Namespace) -> int:
         "seeds": [{"seed": each, **order} for each, order in orders.items()],
         "edge": verdict.get("edge"),
         "verdict": verdict.get("headline"),
+        "warnings": cautions,
     }
     if arguments.json:
         print(to_json(prediction))
     else:
         _show(prediction)
     return 0
+
+
+def _doubts(name: str, close: pd.Series, own: Market) -> list[str]:
+    """Signs that the file is not the latest bars of something that the run was trained on."""
+    doubts, known = [], [bars["close"] for bars in own.series.values()]
+    if close.index[-1] < (end := min(each.index[-1] for each in known)):
+        doubts.append(f"{name} is stale: it ends at {close.index[-1]}, and the run's bars at {end}")
+    gaps = [(close / each.reindex(close.index) - 1).abs().dropna() for each in known]
+    if all(len(gap) and gap.median() > _OTHER_PRICES for gap in gaps):
+        doubts.append(f"{name} may be another instrument: its prices differ from the run's")
+    return doubts
 
 
 def _checked_state(market: Market, position: float, trade_return: float | None) -> float:

@@ -71,13 +71,14 @@ class Prices:
         return cls(market, folds, features, notes, cautions + leaks[: len(columns)], bool(leaks))
 
     def describe(self) -> list[str]:
-        lines = [f"{name}: {len(bars):,} bars" for name, bars in self.market.series.items()]
+        sizes = [f"{name}: {len(bars):,} bars" for name, bars in self.market.series.items()]
+        lines = list(self.notes or sizes)
         for number, fold in enumerate(self.folds, 1):
             periods = ", ".join(f"{name} {dates(span)}" for name, span in fold.to_dict().items())
             lines.append(
                 f"Fold {number}: {periods}" if len(self.folds) > 1 else f"Split: {periods}"
             )
-        return self.notes + lines
+        return lines
 
     def save(self, run: Run) -> None:
         for number, bars in enumerate(self.market.series.values()):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,10 @@ def source_settings(words: Sequence[str]) -> dict[str, Any]:
             )
     if not words:
         return {}
-    if len(words) > 1 or Path(words[0]).exists() or words[0].lower().endswith(_PRICE_SUFFIXES):
-        return {"prices": tuple(words)}
-    return {"env": words[0]}
+    return {"prices": tuple(words)} if words[1:] or _is_file_name(words[0]) else {"env": words[0]}
+
+
+def _is_file_name(word: str) -> bool:
+    """An id can hold a slash too, as ALE/Pong-v5 does, but it then ends with its version."""
+    is_path = len(Path(word).parts) > 1 and not re.search(r"-v\d+$", word)
+    return is_path or Path(word).exists() or word.lower().endswith(_PRICE_SUFFIXES)

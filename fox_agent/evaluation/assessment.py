@@ -26,6 +26,8 @@ from fox_agent.evaluation.verdict import judge
 
 # An agent that trades on more than this share of bars holds a position for four bars or fewer.
 CHURN_SHARE = 0.25
+# On short bars far fewer trades will do the harm: costs of this much, in all and in a year.
+CHURN_COSTS = 0.1
 _STRESSES = {"zero_costs": 0.0, "double_costs": 2.0}
 
 
@@ -172,10 +174,13 @@ def _flags(
     """What a reader of the verdict should also know, by a short name."""
     agent, flags = metrics["agent"], {}
     free, double = (metrics[label]["agent"]["return"] for label in _STRESSES)
-    if (share := agent["share_of_bars_traded"]) > CHURN_SHARE:
+    share, costs = agent["share_of_bars_traded"], metrics["costs"]
+    years = metrics["test"]["bars"] / metrics["test"]["bars_per_year"]
+    yearly_costs = agent["turnover"] * (costs["fee"] + costs["spread"] + costs["slippage"])
+    if share > CHURN_SHARE or yearly_costs * min(years, 1) > CHURN_COSTS:
         flags["churn"] = (
-            f"The agent trades on {share:.0%} of bars, so its result rests on the costs assumed: "
-            f"{free:+,.1%} without costs, {agent['return']:+,.1%} with them."
+            f"Churn: the agent trades on {share:.0%} of bars, so its result rests on the costs "
+            f"assumed: {free:+,.1%} without costs, {agent['return']:+,.1%} with them."
         )
     if agent["return"] > 0 >= double:
         flags["thin_margin"] = f"At double costs the gain becomes {double:+,.1%}."
@@ -188,7 +193,7 @@ def _flags(
     ]
     if ruined:
         flags["ruin"] = f"An account lost everything, with seed {', '.join(ruined)}."
-    if not any(metrics["costs"].values()):
+    if not any(costs.values()):
         flags["no_costs"] = "Trading was free in this test, which it is nowhere else."
     if len(records) == 1:
         flags["one_seed"] = "The verdict is about this one trained agent. --seeds 5 tests five."

@@ -48,7 +48,11 @@ def mean_interval(differences: np.ndarray, confidence: float) -> Interval:
 def figure_intervals(
     logs: np.ndarray, per_year: float, confidence: float
 ) -> dict[str, list[float]]:
-    """Percentile intervals for the return and ratios of log returns (seeds, bars)."""
+    """Intervals for the return and ratios of log returns (seeds, bars).
+
+    The return's is as cautious as the verdict's, and the ratios' are percentile intervals.
+    """
+    growth = mean_interval(logs, confidence)
     sums, weights, _ = _resample(moments(logs))
     figures = ratios(sums, per_year)
     tails = [(1 - confidence) / 2, (1 + confidence) / 2]
@@ -58,7 +62,7 @@ def figure_intervals(
 
     with np.errstate(over="ignore"):
         return {
-            "return": np.expm1(bounds("growth") * logs.shape[1]).tolist(),
+            "return": np.expm1(np.array([growth.low, growth.high]) * logs.shape[1]).tolist(),
             "sharpe": bounds("sharpe").tolist(),
             "sortino": bounds("sortino").tolist(),
         }

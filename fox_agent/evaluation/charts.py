@@ -74,7 +74,7 @@ def equity(
     axes.plot(_thin(held["equity"] / held["equity"].iloc[0] - 1), c=BASELINE, label="Buy-and-hold")
     axes.axhline(0, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
     for start in folds[1:]:
-        axes.axvline(start, color=INK, lw=0.6, ls=":")
+        axes.axvline(start, color=INK, lw=1.0, ls=":")
 
 
 def drawdown(axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame) -> None:
@@ -97,10 +97,10 @@ def positions(axes: Axes, close: pd.Series, exposure: pd.Series) -> None:
     low, high = axes.get_ylim()
     band = mean[None] / scale
     axes.pcolormesh(
-        edges, [low, high], band, cmap=colours, vmin=-3, vmax=3, zorder=0, rasterized=True
+        edges, [low, high], band, cmap=colours, vmin=-2.2, vmax=2.2, zorder=0, rasterized=True
     )
     for colour, label in ((LONG, "Long"), (SHORT, "Short")):
-        axes.fill_between([], [], color=colour, alpha=0.33, lw=0, label=label)
+        axes.fill_between([], [], color=colour, alpha=0.45, lw=0, label=label)
     axes.grid(False)
     _date_axis(axes)
 
@@ -168,7 +168,7 @@ def _against_baseline(axes: Axes, seeds: Sequence[pd.Series], average: pd.Series
     axes.plot(_thin(average), color=AGENT, lw=1.7, zorder=4, label=label)
     for number, line in enumerate(seeds if several else []):
         axes.plot(
-            _thin(line), color=AGENT, lw=0.7, alpha=0.3, label=None if number else "Each seed"
+            _thin(line), color=AGENT, lw=0.7, alpha=0.4, label=None if number else "Each seed"
         )
     _percent_axis(axes.yaxis)
     _date_axis(axes)

@@ -119,6 +119,7 @@ def test_the_resolved_config_gives_the_same_run_again(tmp_path, line):
         ("train --demo --config missing.toml", "no config file"),
         ("train CartPole-v1 --fee 0.01", "applies to price files"),
         ("train missing.csv", "no price file"),
+        ("train data/btc", "no price file"),
         ("train NoSuchEnv-v0", "NoSuchEnv"),
         ("train Pendulum-v1", "ontinuous"),
         ("train CartPole-v1 --env-kwargs colour=red", "colour"),

@@ -66,9 +66,8 @@ def test_a_signal_saves_and_the_resumed_run_ends_with_the_same_weights(
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_a_signal_closes_the_envs(fox, tiny, name):
-    assert fox(f"train {FAULTY} {tiny} --env-kwargs fault={name}").status == 128 + getattr(
-        signal, name
-    )
+    stopped = fox(f"train {FAULTY} {tiny} --env-kwargs fault={name}")
+    assert stopped.status == 128 + getattr(signal, name)
     assert sum(int(steps) >= 15 for steps in Path("closed").read_text().split()) == 8
     assert fox("train --resume run").status == 0
 

@@ -78,6 +78,14 @@ def test_predict_can_act_on_cvar_and_speaks_plainly(fox, planted_run, planted_fi
     assert "CVaR (worst 5%)" in text
 
 
+def test_predict_warns_of_a_stale_file_and_of_another_instrument(fox, planted_run, planted_file):
+    assert fox("predict", planted_run, planted_file, "--json").json["warnings"] == []
+    (make_bars(1400, momentum=-0.6) * 3).to_csv("other.csv")
+    warnings = fox("predict", planted_run, "other.csv").err
+    assert "other.csv is stale" in warnings
+    assert "another instrument" in warnings
+
+
 @pytest.mark.parametrize(
     ("bars", "options", "message"),
     [

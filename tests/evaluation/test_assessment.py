@@ -104,6 +104,17 @@ def test_churn_is_flagged_and_holding_is_not():
     assert "never_traded" in judged([stint(always(1))]).metrics["flags"]
 
 
+def test_rarer_trades_are_churn_too_if_their_costs_are_heavy():
+    def on_shocks(observations):
+        signal, held = observations[..., 0], observations[..., -1]
+        return (np.where(np.abs(signal) > 1.2, np.sign(signal), held) + 1).astype(int)
+
+    cheap, dear = (judged([stint(on_shocks)], MARKET.at_costs(x)).metrics for x in (0.1, 5))
+    assert dear["agent"]["share_of_bars_traded"] < 0.25
+    assert "churn" in dear["flags"]
+    assert "churn" not in cheap["flags"]
+
+
 @pytest.mark.parametrize("reward", ["log_return", "shaped"])
 def test_ruin_ends_the_account_for_all_later_folds(reward):
     market = dataclasses.replace(MARKET, menu={"positions": (0.0, 90.0)}, reward=reward)
