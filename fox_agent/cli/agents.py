@@ -35,7 +35,7 @@ def make_agent(config: Config, job: Job, prices: Prices | None) -> C51:
         env, keywords = prices.market.training_env(
             prices.folds[job.fold].train, prices.features[job.fold], config.trading.episode_length
         )
-    settings = dataclasses.asdict(config.agent) | {"seed": job.seed}
+    settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
     return C51(env, env_kwargs=keywords, **settings)
 
 

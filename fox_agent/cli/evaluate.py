@@ -29,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
         kind = "price files" if trained.config.trades else "an env id"
         raise ValueError(f"{trained.path} can be evaluated on {kind}, not {arguments.sources[0]}")
     changes = arguments.settings | source
-    saved = trained.config.values() | ({"env_kwargs": {}} if "env" in source else {})
+    saved = trained.config.values()
+    if "env" in source:
+        del saved["env_kwargs"]
     config = resolve(merge(saved, changes))
     seed = arguments.episode_seed
     if seed is not None and (config.trades or seed < 0):

@@ -62,8 +62,13 @@ def fit(
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    with _full_disk_named(run):
-        trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
+    try:
+        with _full_disk_named(run):
+            trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
+    except SystemExit as ending:  # Lightning's answer to a second Ctrl-C, with status 1.
+        if isinstance(ending.__context__, KeyboardInterrupt):
+            raise KeyboardInterrupt from None
+        raise
     summary = {"epochs": config.epochs, "best": keeper.best, **keeper.state_dict()}
     write_json(folder / "training.json", summary)
 

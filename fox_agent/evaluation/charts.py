@@ -110,7 +110,7 @@ def spread(axes: Axes, folds: Sequence[Mapping[str, Any]]) -> None:
     for place, fold in enumerate(folds):
         returns = [row["return"] for row in fold["seeds"]]
         offsets = np.linspace(-0.22, 0.22, len(returns) + 2)[1:-1]
-        dots, bar = ("Each seed", "Buy-and-hold") if place == 0 else (None, None)
+        dots, bar = ("Each seed", "Buy-and-hold") if place == 0 else ("", "")
         axes.scatter(place + offsets, returns, s=30, color=AGENT, zorder=3, label=dots)
         held = fold["buy_and_hold_return"]
         axes.hlines(held, place - 0.32, place + 0.32, color=BASELINE, lw=2, label=bar)

@@ -72,6 +72,16 @@ def test_a_signal_closes_the_envs(fox, tiny, name):
     assert fox("train --resume run").status == 0
 
 
+def test_a_second_ctrl_c_stops_at_once(fox, tiny, monkeypatch):
+    def impatient(agent, batch, batch_idx):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(C51, "training_step", impatient)
+    stopped = fox(f"train {REGIME} {tiny} --quiet")
+    assert (stopped.status, stopped.err) == (130, "fox-agent: interrupted\n")
+
+
 def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(fox, tiny):
     make_bars(500).to_csv("a.csv")
     words = f"train a.csv {tiny} --epochs 2 --checkpoint-seconds 0 --quiet --resume --out"
