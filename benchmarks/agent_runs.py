@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import multiprocessing
+import re
 import statistics
 import time
 import warnings
@@ -14,6 +15,7 @@ from typing import Any
 Run = dict[str, Any]
 
 RESULTS = Path(__file__).parent / "results"
+DOCS = Path(__file__).parents[1] / "docs"
 SEEDS = range(5)  # the defaults were tuned on seeds from 100 up
 
 # A task's env id, its keyword arguments, and the env steps that it gets.
@@ -52,7 +54,12 @@ def fit(agent: Any, steps: int, callbacks: Sequence[Any] = (), **options: Any) -
 
 
 def train(
-    task: str, seed: int, scale: float = 1.0, callbacks: Sequence[Any] = (), **settings: Any
+    task: str,
+    seed: int,
+    scale: float = 1.0,
+    steps: int | None = None,
+    callbacks: Sequence[Any] = (),
+    **settings: Any,
 ) -> Run:
     """The final agent's score, and the curve of its training returns, in unscaled units.
 
@@ -64,7 +71,7 @@ def train(
     from fox_agent import C51
 
     one_quiet_thread()
-    env_id, kwargs, steps = TASKS[task]
+    env_id, kwargs, budget = TASKS[task]
     if env_id.startswith("MinAtar") and env_id not in gym.registry:
         import minatar.gym
 
@@ -83,7 +90,7 @@ def train(
     started = time.process_time()
     env = env_id if scale == 1 else scaled
     agent = C51(env, env_kwargs=kwargs, seed=seed, eval_episodes=0, **settings)
-    fit(agent, steps, [Record(), *callbacks])
+    fit(agent, steps or budget, [Record(), *callbacks])
     seconds = time.process_time() - started
     if task.startswith("FoxRegime"):
         market: Any = gym.make(env_id, **kwargs).unwrapped
@@ -124,11 +131,19 @@ def matching(results: list[Run], **wanted: Any) -> list[Run]:
     return [result for result in results if wanted.items() <= result.items()]
 
 
+def scores(results: list[Run], **wanted: Any) -> list[float]:
+    return [result["score"] for result in matching(results, **wanted)]
+
+
 def spread(values: Sequence[float], form: str) -> str:
     """The median, then the lowest and highest."""
-    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+    extremes = f" ({min(values):{form}} to {max(values):{form}})" if len(values) > 1 else ""
+    return f"{statistics.median(values):{form}}{extremes}"
 
 
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def publish(name: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a table, and put it after the comment `<!-- name -->` in docs/benchmarks.md."""
+    table = "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
+    print(table)
+    page, mark = DOCS / "benchmarks.md", f"<!-- {name} -->\n"
+    page.write_text(re.sub(rf"{mark}(\|.*\n)*", mark + table, page.read_text()))

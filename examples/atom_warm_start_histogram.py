@@ -28,7 +28,7 @@ class HistogramRegression(LightningModule):
         return F.cross_entropy(self.network(x), self.support(y))  # 4
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), 1e-2)
+        return torch.optim.Adam(self.parameters(), 3e-2)
 
 
 def relative_error(callbacks: list[AtomWarmStart], seed: int) -> float:
@@ -36,7 +36,7 @@ def relative_error(callbacks: list[AtomWarmStart], seed: int) -> float:
     x, unseen = torch.rand(2, 2_048, 2) * 2 - 1
     y = signal(x) * (1 + 0.1 * torch.randn(len(x)))
     model = HistogramRegression()
-    Trainer(max_epochs=15, accelerator="cpu", barebones=True, callbacks=callbacks).fit(
+    Trainer(max_epochs=30, accelerator="cpu", barebones=True, callbacks=callbacks).fit(
         model, DataLoader(TensorDataset(x, y), batch_size=128, shuffle=True)
     )
     return (model(unseen) / signal(unseen) - 1).abs().median().item()

@@ -10,7 +10,7 @@ from fox_agent.agent.compiled import kernel
 Integers = NDArray[np.int64]
 
 # A random action lasts n steps with a chance proportional to n ** -_TAIL.
-_TAIL = 2.0
+_TAIL = 1.5
 
 
 class Explorer:

@@ -23,7 +23,8 @@ class GreedyPolicy(nn.Module):
         self.inputs = copy.deepcopy(policy.inputs)
         self.network = copy.deepcopy(policy.network)
         self.register_buffer("padding", policy.padding.clone())
-        self.register_buffer("atoms", policy.support and policy.support.atoms.clone())
+        support = policy.support
+        self.register_buffer("atoms", None if support is None else support.atoms.clone())
         self.register_buffer("starts", torch.tensor(policy.layout.actions.starts))
         self.requires_grad_(False).eval().cpu()
 

@@ -43,8 +43,8 @@ class Learner(nn.Module):
         self.weighter = LossWeighter()
         self.replay: TransitionReplay | None = None
         self.settings = settings
-        self._online = list(policy.network.parameters())
-        self._trailing = list(self.target.parameters())
+        self._online: list[Tensor] = list(policy.network.parameters())
+        self._trailing: list[Tensor] = list(self.target.parameters())
         policy.normalizer.preserve(self)
 
     def rescale(self, gain: float, offset: float) -> None:
@@ -125,11 +125,9 @@ def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
 
 def _moved(batch: TransitionBatch, device: torch.device) -> TransitionBatch:
     """For replay on the host under a network on an accelerator."""
-    return TransitionBatch(
-        *(
-            {name: tensor.to(device) for name, tensor in part.items()}
-            if isinstance(part, dict)
-            else part.to(device)
-            for part in batch
-        )
+    return TransitionBatch._make(
+        {name: tensor.to(device) for name, tensor in part.items()}
+        if isinstance(part, dict)
+        else part.to(device)
+        for part in batch
     )

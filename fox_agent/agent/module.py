@@ -105,7 +105,7 @@ class C51Mixin(Queries, Storing):
             check_trainer(self.trainer)
 
     def train_dataloader(self) -> Ticks:
-        trainer = self.trainer
+        trainer: Any = self.trainer
         rounds = self._pacing().rounds_per_epoch
         # Each epoch's end is logged anyway, so Lightning need not warn that none would be.
         trainer.log_every_n_steps = min(trainer.log_every_n_steps, rounds)
@@ -120,7 +120,8 @@ class C51Mixin(Queries, Storing):
         self._clock = time.perf_counter(), self.env_steps
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
-        trainer, training = self.trainer, self._training
+        trainer: Any = self.trainer
+        training = self._training
         progress = min(training.rounds / self._planned_rounds, 1.0)
         if not trainer.lr_scheduler_configs:
             training.decay_learning_rate(progress)

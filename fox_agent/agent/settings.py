@@ -87,12 +87,12 @@ class C51Settings:
     num_atoms: int = 51
     atom_learning_rate: float = 0.01
     gamma: float = 0.99
-    n_steps: int = 3
+    n_steps: int = 2
     double_q: bool = True
     batch_size: int = 128
     learning_rate: float = 1e-3
-    final_learning_rate_fraction: float = 0.05
-    target_update_rate: float = 0.02
+    final_learning_rate_fraction: float = 0.02
+    target_update_rate: float = 0.03
     epsilon_start: float = 1.0
     epsilon_end: float = 0.02
     exploration_fraction: float = 0.2

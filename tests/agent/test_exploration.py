@@ -26,7 +26,7 @@ def test_epsilon_is_the_share_of_random_steps_however_long_they_are_held(epsilon
 def test_a_random_action_is_held_for_a_heavy_tailed_time_up_to_the_limit():
     envs = explored(1.0, 4, sizes=(10**9,))[..., 0].T
     lengths = [len(list(run)) for env in envs for _, run in itertools.groupby(env)]
-    chances = 1 / np.arange(1, 5) ** 2
+    chances = np.arange(1, 5) ** -1.5
     shares = np.bincount(lengths)[1:] / len(lengths)
     np.testing.assert_allclose(shares, chances / chances.sum(), atol=0.01)
 

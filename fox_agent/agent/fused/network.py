@@ -4,9 +4,9 @@ These objects hold views of the network's parameters, so they follow changes mad
 are void once the network moves to another device.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class InputWriter:
                 self._vectors.append((name, part.mean.numpy(), part.gain.numpy(), clip, self.width))
             else:
                 self._discrete.append((name, part.get_buffer("offsets").numpy() + self.width))
-            self.width += part.width  # type: ignore[operator]
+            self.width += cast(int, part.width)
 
     def write(self, fields: Mapping[str, NDArray[Any]], out: layers.Array) -> None:
         rows = len(out)
@@ -72,7 +72,7 @@ class Hidden:
         self.inverse = np.zeros(rows, np.float32)
         kept = for_backward and self.normed
         self.out = Buffer.zeros(rows, linear.out_features) if kept else self.z
-        self.steps = [
+        self.steps: list[Callable[[], object]] = [
             product(source.tensor, self.weight.t(), self.z.tensor),
             partial(layers.normalize, self.z.array, self.vectors[0], self.normed, self.inverse),
         ]
@@ -149,7 +149,7 @@ class Backward:
             folded = torch.zeros_like(forward.weight), torch.zeros_like(forward.bias)
             folds = forward.fold_pairs(stored, folded)
         above, weight_above = forward.logits.tensor.flatten(1), forward.weight
-        self._steps = [
+        self._steps: list[Callable[[], object]] = [
             product(above.t(), forward.features, folded[0]),
             partial(layers.sum_rows, above.numpy(), folded[1].numpy()),
             *(partial(layers.unfold_dueling, grad, forward.sizes, out) for out, grad in folds),

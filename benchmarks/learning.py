@@ -1,0 +1,57 @@
+"""How well does one default configuration learn, on envs that it was not given settings for?
+
+python benchmarks/learning.py [--jobs 2] [--fresh] [--tasks CartPole Acrobot]
+"""
+
+import agent_runs as runs
+import numpy as np
+
+# A task's seeds, the format of its scores, and the score that we set out to reach.
+TASKS = {
+    "CartPole": (runs.SEEDS, ".0f", "500"),
+    "Acrobot": (runs.SEEDS, ".1f", "-76"),
+    "MountainCar": (runs.SEEDS, ".1f", "-105"),
+    "LunarLander": (runs.SEEDS, ".0f", "200"),
+    "FoxRegime": (runs.SEEDS, ".1%", "95%"),
+    "Breakout": (runs.SEEDS[:1], ".1f", "10"),
+}
+
+
+def run(job: runs.Run) -> runs.Run:
+    return job | runs.train(job["task"], job["seed"])
+
+
+def plot(results: list[runs.Run]) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    for task, axes in zip(TASKS, figure.subplots(2, 3).flat, strict=True):
+        for result in runs.matching(results, task=task):
+            axes.plot(*np.transpose(result["curve"]), color="tab:orange", alpha=0.6, linewidth=1)
+        axes.set_title(task)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("env steps")
+    figure.supylabel("training return, one line a seed")
+    figure.savefig(runs.DOCS / "images" / "learning.png", dpi=90)
+
+
+def main() -> None:
+    parser = runs.parser(__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="those to run")
+    arguments = parser.parse_args()
+    jobs = [{"task": task, "seed": seed} for task in arguments.tasks for seed in TASKS[task][0]]
+    results = runs.complete("learning", jobs, run, arguments)
+    rows = []
+    for task, (_, form, target) in TASKS.items():
+        if scores := runs.scores(results, task=task):
+            env_id, _, steps = runs.TASKS[task]
+            name = env_id.rpartition(":")[2]
+            rows.append([name, f"{steps:,}", str(len(scores)), runs.spread(scores, form), target])
+    runs.publish("learning", ["Env", "Steps", "Seeds", "Score", "Target"], rows)
+    plot(results)
+
+
+if __name__ == "__main__":
+    main()
