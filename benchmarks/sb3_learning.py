@@ -54,10 +54,25 @@ class Chain(gym.Env[Any, Any]):
         return (np.arange(len(self.RIGHT)) == self._at).astype(np.float32)
 
 
-def mountain_car() -> gym.Env[Any, Any]:
-    """With observations scaled to [-1, 1]. On raw ones neither arm reached the goal in a trial."""
-    bound = np.ones(2, np.float32)
-    return gym.wrappers.RescaleObservation(gym.make("MountainCar-v0"), -bound, bound)
+class MountainCar(gym.Wrapper[Any, Any, Any, Any]):
+    """Each action is held for ten steps, and observations are scaled to [-1, 1].
+
+    A random policy then reaches the goal in 3% of episodes. Holding actions for one step or four,
+    neither arm's greedy policy did within 120,000 steps, in trials on one seed.
+    """
+
+    def __init__(self) -> None:
+        bound = np.ones(2, np.float32)
+        super().__init__(gym.wrappers.RescaleObservation(gym.make("MountainCar-v0"), -bound, bound))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        total = 0.0
+        for _ in range(10):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
 
 
 class Task(NamedTuple):
@@ -81,9 +96,9 @@ TASKS = {
         "target_update_interval": 10, "train_freq": 64, "gradient_steps": 64,
         "exploration_fraction": 0.16, "exploration_final_eps": 0.04,
     }),
-    "DQN, MountainCar-v0": Task(DQN, mountain_car, envs=8, steps=60_000, width=64, keywords={
-        "learning_rate": 4e-3, "batch_size": 128, "buffer_size": 10_000, "learning_starts": 1_000,
-        "gamma": 0.98, "target_update_interval": 400, "train_freq": 2, "gradient_steps": 4,
+    "DQN, MountainCar-v0": Task(DQN, MountainCar, envs=8, steps=20_000, width=64, keywords={
+        "learning_rate": 4e-3, "batch_size": 128, "buffer_size": 20_000, "learning_starts": 4_000,
+        "gamma": 0.98, "target_update_interval": 200, "train_freq": 1, "gradient_steps": 2,
         "exploration_fraction": 0.2, "exploration_final_eps": 0.07,
     }),
     "SAC, Pendulum-v1": Task(SAC, "Pendulum-v1", envs=1, steps=6_000, width=64, keywords={

@@ -85,6 +85,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0, 1)
         self._given = {"n_steps": n_steps is not None, "gamma": gamma is not None}
         self._beta_by_progress = "beta_annealing_steps" not in options
+        options.setdefault("window_share", _WINDOW_SHARE)
 
         shapes: Any = self.obs_shape
         self._keys = list(shapes) if isinstance(observation_space, spaces.Dict) else None
@@ -106,7 +107,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             device=self._device,
             # The model has just seeded NumPy's global generator, which its own buffers draw from.
             seed=int(np.random.randint(2**31 - 1)) if seed is None else seed,  # noqa: NPY002
-            **({"window_share": _WINDOW_SHARE} | options),
+            **options,
         )
         self.indices: Tensor | None = None
         self.weights: Tensor | None = None
@@ -115,7 +116,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._warned = False
         self._own = {*vars(self), "_own"} - inherited  # a pickle keeps any others as they are
 
-    @property  # type: ignore[override]
+    @property
     def device(self) -> torch.device:
         """Where batches are returned. Assigning it moves the items too, if it has a back end."""
         return self._device

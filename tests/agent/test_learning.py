@@ -29,6 +29,13 @@ def test_q_values_are_in_reward_units_though_the_median_reward_is_not_zero(scale
     np.testing.assert_allclose(agent.q_values([0, 1, 2]), Corridor(scale).q_values(0.9), rtol=0.05)
 
 
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
+def test_q_values_are_right_with_every_setting_at_its_default(scale):
+    agent = C51(lambda: Corridor(scale), seed=0)
+    quiet_trainer(max_epochs=5).fit(agent)
+    np.testing.assert_allclose(agent.q_values([0, 1, 2]), Corridor(scale).q_values(0.99), rtol=0.05)
+
+
 @pytest.mark.parametrize(
     ("gamma", "options"),
     [(1.0, {}), (0.99, {}), (0.9, {"use_per": False, "dueling": False, "double_q": False})],
@@ -44,7 +51,7 @@ def test_a_time_limit_is_not_the_end_of_the_world():
             obs, reward, *_ = super().step(action)
             return obs, reward, False, True, {}
 
-    agent = trained(Limited, gamma=0.5, **THOROUGH)
+    agent = trained(Limited, gamma=0.5, updates_per_step=3, **THOROUGH)
     np.testing.assert_allclose(agent.q_values([0, 1]), [[2, 1], [1, 2]], rtol=0.05)
 
 

@@ -96,7 +96,7 @@ def _take_top(tree: Any, slots: Any, wanted: int) -> int:
         cursor += 1
     counters[Counter.CURSOR.value] = counters[Counter.REACH.value] = cursor
     _cool(tree, slots, np.int64(0), found)
-    return found
+    return int(found)
 
 
 @routine

@@ -89,6 +89,29 @@ def lowest(typing: Any, values: Any, at: Any) -> Any:
 
 
 @intrinsic
+def reaching(typing: Any, values: Any, at: Any, floor: Any) -> Any:
+    """A bit for each int32 sibling that is at least `floor`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        floors = builder.insert_element(_INTS(None), builder.trunc(args[2], _INT32), _INT32(0))
+        floors = _shuffle(builder, floors, floors, [0] * 16)
+        flags = builder.icmp_signed(">=", _load(builder, args[0], args[1], _INTS), floors)
+        return builder.zext(builder.bitcast(flags, _INT16), _INT64)
+
+    return types.int64(values, types.int64, types.int64), generate
+
+
+@intrinsic
+def first_of(typing: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
 def pick(typing: Any, values: Any, at: Any, hidden: Any, point: Any) -> Any:
     """The sibling whose interval holds `point`, and how far into it the point lies.
 

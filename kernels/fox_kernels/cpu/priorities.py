@@ -10,8 +10,18 @@ import numpy as np
 from fox_kernels.cpu import lanes, powers
 from fox_kernels.cpu.jit import inlined, kernel, routine
 from fox_kernels.cpu.memory import f32, f64, i32, i64, prefetch
-from fox_kernels.cpu.tree import CHUNK, cooling_bits, repair, repair_live, summit, tree_at
+from fox_kernels.cpu.tree import (
+    CHUNK,
+    cooling_bits,
+    prefetch_group,
+    repair,
+    repair_live,
+    summit,
+    tree_at,
+)
 from fox_kernels.state import LARGEST, SMALLEST, UNRANKED, Counter
+
+_AHEAD = 32  # rows being fetched while one is updated
 
 
 @inlined
@@ -109,6 +119,23 @@ def release(address: int, ids: int, count: int) -> None:
         _settle(tree, chunk)
 
 
+@inlined
+def _slot_of(item: int, lap: int, capacity: int) -> int:
+    """For a current id, where `lap` is the id of slot 0 in the ring's present lap."""
+    return item - lap if item >= lap else item - lap + capacity
+
+
+@inlined
+def _prefetch_slot(tree: Any, slot: int) -> None:
+    """Start loading what an update of this slot and of its parent will touch."""
+    prefetch(f32(tree.priority), slot)
+    prefetch(f32(tree.mass), slot)
+    prefetch(f32(tree.peak), slot >> 4)
+    prefetch_group(f64(tree.total), slot >> 4)
+    if tree.cooldown > 0:
+        prefetch(i64(tree.cooling), slot >> 4)
+
+
 @kernel
 def update(address: int, ids: int, errors: int, count: int) -> int:
     tree = tree_at(address)
@@ -117,19 +144,16 @@ def update(address: int, ids: int, errors: int, count: int) -> int:
     head, capacity = counters[Counter.HEAD.value], tree.capacity
     oldest, lap = max(0, head - capacity), head - head % capacity
     applied = non_finite = 0
+    for i in range(min(count, _AHEAD)):
+        _prefetch_slot(tree, _slot_of(i64(ids)[i], lap, capacity))
     for first in range(0, count, CHUNK):
-        chunk = min(CHUNK, count - first)
+        chunk, kept = min(CHUNK, count - first), np.int64(0)
         for i in range(chunk):
-            item = i64(ids)[first + i]
-            slot = item - lap if item >= lap else item - lap + capacity
-            slots[i] = slot if oldest <= item < head else -1
-            prefetch(priority, slot)
-            prefetch(mass, slot)
-            prefetch(f32(tree.peak), slot >> 4)
-        kept = np.int64(0)
-        for i in range(chunk):
-            slot, error = slots[i], f32(errors)[first + i]
-            if slot < 0 or priority[slot] == 0:
+            if first + i + _AHEAD < count:
+                _prefetch_slot(tree, _slot_of(i64(ids)[first + i + _AHEAD], lap, capacity))
+            item, error = i64(ids)[first + i], f32(errors)[first + i]
+            slot = _slot_of(item, lap, capacity)
+            if not oldest <= item < head or priority[slot] == 0:
                 continue
             if not math.isfinite(error):
                 non_finite += 1
@@ -142,7 +166,7 @@ def update(address: int, ids: int, errors: int, count: int) -> int:
             for i in range(kept):
                 mass[slots[i]] = values[i]
         _settle(tree, kept)
-        applied += kept
+        applied += int(kept)
     counters[Counter.UPDATES.value] += applied
     counters[Counter.NON_FINITE.value] += non_finite
     counters[Counter.STALE.value] += count - applied - non_finite

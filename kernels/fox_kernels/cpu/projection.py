@@ -24,7 +24,7 @@ def project(atoms: _Floats, targets: _Floats, probs: _Floats, out: _Floats) -> N
                 while low > 0 and target < atoms[branch, low]:
                     low -= 1
                 left = np.float64(atoms[branch, low])
-                share = (target - left) / (np.float64(atoms[branch, low + 1]) - left)
+                share = float((target - left) / (np.float64(atoms[branch, low + 1]) - left))
                 share = 0.0 if share < 0 else 1.0 if share > 1 else share  # a NaN stays one
                 out[row, branch, low] += probs[row, branch, i] * (1.0 - share)
                 out[row, branch, low + 1] += probs[row, branch, i] * share

@@ -10,6 +10,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
+from fox_kernels.cpu import lanes
 from fox_kernels.cpu.jit import kernel
 from fox_kernels.cpu.memory import i32, i64, prefetch
 from fox_kernels.cpu.tree import tree_at
@@ -32,12 +33,12 @@ def highest_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int6
         if kept < count and guess > floor:
             kept = _expand(keys, level, floor, children)
         keys = children[:kept]
-        if len(keys) > count:
+        if len(keys) > (1.25 * count if level is levels[0] else count):  # a few go after the sort
             keys.partition(count - 1)
             keys = keys[:count]
             floor = _TOP - (int(keys[-1]) >> 32)
     keys.sort()
-    return keys
+    return keys[:count]
 
 
 def _likely_floor(level: NDArray[np.int32], count: int) -> int:
@@ -57,9 +58,12 @@ def _expand(
     for i in range(len(parents)):
         prefetch(bits, 16 * (parents[min(i + 12, len(parents) - 1)] & _INDEX))
         first = 16 * (parents[i] & _INDEX)
-        for child in range(first, first + 16):
+        chosen = lanes.reaching(bits, first, floor)
+        while chosen:
+            child = first + lanes.first_of(chosen)
             out[kept] = (_TOP - bits[child]) << 32 | child
-            kept += np.uint64(bits[child] >= floor)
+            kept += np.uint64(1)
+            chosen &= chosen - 1
     return int(kept)
 
 
