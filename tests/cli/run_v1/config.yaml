@@ -1,0 +1,92 @@
+fox_agent_format: 1
+run:
+  env: null
+  prices:
+  - prices.csv
+  demo: false
+  steps: 320
+  seeds: 1
+  jobs: null
+  threads: 1
+  accelerator: cpu
+  precision: 32-true
+  gradient_clip_val: null
+  validations: 25
+  checkpoint_seconds: 10.0
+trading:
+  fee: 0.0005
+  spread: 0.0
+  slippage: 0.0
+  borrow_rate: 0.0
+  initial_capital: 10000.0
+  positions:
+  - -1.0
+  - 0.0
+  - 1.0
+  bracket: false
+  reward: log_return
+  lookback: 16
+  episode_length: 32
+evaluation:
+  validation_fraction: 0.2
+  test_fraction: 0.2
+  validation_start: null
+  test_start: null
+  folds: 1
+  window: expanding
+  confidence: 0.95
+loading:
+  columns: {}
+  dayfirst: null
+  decimal: null
+  symbol: null
+  encoding: null
+  adjust: false
+  extra: []
+  max_bytes: 2147483648
+agent:
+  seed: 0
+  steps_per_epoch: 160
+  num_envs: 4
+  rollout_length: null
+  async_envs: false
+  updates_per_step: 2.0
+  learning_starts: 64
+  total_steps: null
+  head: categorical
+  scalar_loss: huber
+  hidden_sizes:
+  - 8
+  layer_norm: true
+  dueling: true
+  normalize_observations: true
+  num_atoms: 11
+  atom_learning_rate: 0.01
+  gamma: 0.7
+  n_steps: 1
+  double_q: true
+  batch_size: 16
+  learning_rate: 0.0002
+  final_learning_rate_fraction: 0.02
+  target_update_rate: 0.03
+  epsilon_start: 1.0
+  epsilon_end: 0.3
+  exploration_fraction: 0.2
+  exploration_repeat: 1
+  cvar: null
+  buffer_size: 256
+  use_per: true
+  per_alpha: 0.2
+  per_beta_start: 0.4
+  per_beta_max: 1.0
+  per_beta_annealing_steps: null
+  per_topk_fraction: 0.05
+  per_cooldown: 50
+  per_window_share: 0.25
+  atom_warm_start: true
+  popart: true
+  curriculum: true
+  curriculum_warmup_epochs: 2
+  fused: true
+  cuda_graph: true
+  save_replay: true
