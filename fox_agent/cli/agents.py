@@ -55,6 +55,7 @@ def naming(checkpoint: Path) -> Iterator[None]:
         yield
     except (ValueError, FileNotFoundError) as error:
         cause = str(error) if str(checkpoint) in str(error) else f"{checkpoint}: {error}"
+        cause = cause.removesuffix(" Use an earlier checkpoint.")  # A run keeps none.
         raise ValueError(
             f"{cause} To train this agent afresh, delete {checkpoint.parent} and resume the run."
         ) from error

@@ -47,8 +47,9 @@ def fit(
     keeper = _Keeper(run, job, validate, report, must_stop)
     best, last = folder / "best.ckpt", folder / "last.ckpt"
     # best.ckpt carries its own score, since after a crash it may be newer than last.ckpt.
-    keeper.best = _checked(best, agent).get(_CHOICE)
-    _checked(last, agent)
+    keeper.best = _checked(best, agent).get(_CHOICE) if best.exists() else None
+    if last.exists():
+        _checked(last, agent)
     trainer = Trainer(
         max_epochs=config.epochs,
         accelerator=config.run.accelerator,
@@ -71,6 +72,13 @@ def fit(
         raise
     summary = {"epochs": config.epochs, "best": keeper.best, **keeper.state_dict()}
     write_json(folder / "training.json", summary)
+
+
+def check_can_go_on(run: Run, job: Job) -> None:
+    """Refuse a job that once finished, if either of its checkpoints is now missing or bad."""
+    agent, _ = _agent_and_validation(run, job)
+    for name in ("best.ckpt", "last.ckpt"):
+        _checked(run.job_folder(job) / name, agent)
 
 
 @contextmanager
@@ -96,9 +104,7 @@ def _full_disk_named(run: Run) -> Iterator[None]:
 
 
 def _checked(path: Path, agent: Any) -> dict[str, Any]:
-    """The checkpoint, if there is one. A bad one is refused by name, and never written over."""
-    if not path.exists():
-        return {}
+    """Read a checkpoint. A bad one is refused by name, and never written over."""
     with naming(path):
         checkpoint = stored.read(path)
         part = stored.agent_part(checkpoint)

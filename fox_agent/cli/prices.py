@@ -121,8 +121,12 @@ class Prices:
         """The last fold's features on the files that ``config`` names, with the same periods."""
         series, notes, cautions = read_series(config)
         own = next(iter(self.market.series.values())).index
+        had_volume = {bool(bars["volume"].any()) for bars in self.market.series.values()}
         for name, bars in series.items():
             _check_spacing(name, bars.index, own)
+            if (has_volume := bool(bars["volume"].any())) not in had_volume:
+                theirs, ours = ("volume", "without") if has_volume else ("no volume", "with")
+                cautions.append(f"{name} has {theirs}, and the agent was trained {ours} it")
             if (bars.index.tz is None) != (own.tz is None):
                 series[name] = bars.tz_localize("UTC" if own.tz else None)
                 notes.append(f"{name}: times without a zone are taken as UTC")
@@ -140,10 +144,15 @@ class Prices:
             row = max(row, timeline.searchsorted(bars.index[needed]))
         for name, bars in self.market.series.items():
             if row >= len(timeline) or bars.index[-2] < timeline[row]:
+                known = self.folds[-1].validation.last
+                if bars.index[-2] > known:
+                    raise ValueError(
+                        f"{name} has too few bars to test on from {timeline[row]}: it ends at "
+                        f"{bars.index[-1]}"
+                    )
                 raise ValueError(
                     f"{name} has no bars to test on: the agent was trained and chosen on those "
-                    f"up to {self.folds[-1].validation.last}. --test-start takes in earlier ones, "
-                    "though not as a fair test"
+                    f"up to {known}. --test-start takes in earlier ones, though not as a fair test"
                 )
         return Period(timeline[row], timeline[-1])
 
@@ -172,17 +181,17 @@ def read_series(config: Config) -> tuple[dict[str, pd.DataFrame], list[str], lis
     options["columns"] = options["columns"] or None
     series, notes, cautions = {}, [], []
     for path in paths:
-        name = path.name if distinct else str(path)
+        # Bytes of a name that are not UTF-8 could be written to no report.
+        name = (path.name if distinct else str(path)).encode(errors="replace").decode()
         if not path.is_file():
             raise FileNotFoundError(f"there is no price file {path}")
         with _collected() as warned:
             try:
                 bars = load_bars(path, **options)
             except BarsError as error:
-                message = _with_flags(str(error))
-                raise BarsError(
-                    message if path.name in message else f"{name}: {message}"
-                ) from error
+                message = _with_flags(str(error).removeprefix(f"{path}: "))
+                raise BarsError(f"{name}: {message}") from error
+        warned = [note.removeprefix(f"{path}: ") for note in warned]
         said = [note for note in bars.attrs.pop("notes", []) if note not in warned]
         notes += [f"{name}: {_with_flags(note)}" for note in said]
         cautions += [f"{name}: {_with_flags(note)}" for note in warned]
@@ -219,8 +228,17 @@ def _check_spacing(name: str, index: pd.DatetimeIndex, trained: pd.DatetimeIndex
     theirs, ours = ((each[1:] - each[:-1]).median() for each in (index, trained))
     if not 2 / 3 < theirs / ours < 3 / 2:
         raise ValueError(
-            f"{name} has a bar every {theirs}, but the run was trained on one every {ours}"
+            f"{name} has a bar every {_in_words(theirs)}, but the run was trained on one every "
+            f"{_in_words(ours)}"
         )
+
+
+def _in_words(spacing: pd.Timedelta) -> str:
+    seconds = spacing.total_seconds()
+    units = {"day": 86_400, "hour": 3_600, "minute": 60}
+    unit = next((unit for unit, length in units.items() if seconds >= length), "second")
+    count = seconds / units.get(unit, 1)
+    return unit if count == 1 else f"{count:g} {unit}s"
 
 
 @contextmanager

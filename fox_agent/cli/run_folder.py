@@ -50,8 +50,8 @@ class Run:
     @classmethod
     def open(cls, path: Path) -> Run:
         if not is_run(path):
-            inside = sorted(child for child in path.glob("*") if is_run(child))
-            advice = f". Did you mean {inside[-1]}?" if inside else ""
+            near = [*sorted(path.glob("*"), reverse=True), *path.parents]
+            advice = next((f". Did you mean {each}?" for each in near if is_run(each)), "")
             problem = f"it has no {_CONFIG} of a run" if path.exists() else "it does not exist"
             raise FileNotFoundError(f"{path} is not a run folder: {problem}{advice}")
         return cls(path, resolve(read_config(path / _CONFIG)))

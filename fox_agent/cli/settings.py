@@ -124,6 +124,8 @@ class TradingSettings:
         _require(self, "fee spread slippage", lambda cost: 0 <= cost <= 0.1, share)
         _require(self, "borrow_rate", lambda rate: rate >= 0, "at least 0")
         _require(self, "initial_capital lookback episode_length", lambda x: x > 0, "above 0")
+        share = "shares of the entry price, at most 1 (0.02 is 2%)"
+        _require(self, "stop_losses", lambda stops: all(stop <= 1 for stop in stops), share)
         _require(self, "positions", lambda all_: len(set(all_)) > 1, "two or more positions")
 
 

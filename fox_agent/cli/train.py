@@ -86,6 +86,12 @@ def _resume(old: Run, given: dict[str, Any], arguments: argparse.Namespace) -> i
     resumed = dataclasses.replace(old, config=asked)
     with resumed.locked():
         prices = _checked_source(asked, resumed)
+        # A larger budget unmakes the run's results, so first see that training can go on.
+        for job in old.jobs if asked.epochs > old.config.epochs else ():
+            if old.is_finished(job):
+                from fox_agent.cli.fitting import check_can_go_on
+
+                check_can_go_on(resumed, job)
         resumed.write_config()
         if not arguments.quiet:
             say("Resuming" + (", on the bars as they were first read" if prices else ""))
@@ -113,6 +119,12 @@ def _finish(target: Run, prices: Prices | None, arguments: argparse.Namespace) -
             prices.save(target)
         for caution in prices.cautions:
             warn(caution)
+    config = target.config
+    if (steps := config.epochs * config.agent.steps_per_epoch) <= config.agent.learning_starts:
+        warn(
+            f"the agent will learn nothing in {steps:,} steps, since learning_starts is "
+            f"{config.agent.learning_starts:,}: raise --steps"
+        )
     if not arguments.quiet:
         for line in [*(prices.describe() if prices else []), f"Run folder: {target.path}"]:
             say(line)
@@ -120,7 +132,6 @@ def _finish(target: Run, prices: Prices | None, arguments: argparse.Namespace) -
 
     from fox_agent.cli.evaluate import judge_on_env, judge_on_prices
 
-    config = target.config
     result = judge_on_prices(target, config, prices) if prices else judge_on_env(target, config)
     result.publish(target.path, arguments.json)
     return 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import reduce
@@ -64,7 +65,8 @@ def shared_timeline(series: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
 def row_at(timeline: pd.DatetimeIndex, date: str, setting: str) -> int:
     """The first row at or after ``date``, which is read in the bars' own time zone."""
     try:
-        moment = pd.Timestamp(date)
+        # The year must come first: pandas would read 01/10/2017 as January, whatever was meant.
+        moment = pd.Timestamp(date) if re.match(r"\s*\d{4}", date) else pd.NaT
     except ValueError:
         moment = pd.NaT
     if moment is pd.NaT:

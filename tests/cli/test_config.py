@@ -115,6 +115,8 @@ def test_the_resolved_config_gives_the_same_run_again(tmp_path, line):
         ("train --demo --fee 5", "0.0005 is 5 basis points"),
         ("train --demo --positions 1", "two or more"),
         ("train --demo --stop-losses 0.1", "add --bracket"),
+        ("train --demo --bracket --stop-losses 1 2 5", "0.02 is 2%"),
+        ("train --demo --test-start 01/10/2017", "a date such as 2021-06-30"),
         ("train --demo --test-fraction 0.9", "training period would have 0"),
         ("train --demo --config missing.toml", "no config file"),
         ("train CartPole-v1 --fee 0.01", "applies to price files"),

@@ -1,5 +1,6 @@
 """Signals, kills, failing envs and bad disks: a run ends with the cause, and can go on."""
 
+import contextlib
 import errno
 import multiprocessing
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,6 +17,7 @@ import torch
 
 from fox_agent import C51
 from tests.cli.checkpoints import same, weights
+from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
 
 REGIME = "FoxRegime-v0 --eval-episodes 1 --episodes 1 --eval-max-steps 20"
@@ -82,17 +85,37 @@ def test_a_second_ctrl_c_stops_at_once(fox, tiny, monkeypatch):
     assert (stopped.status, stopped.err) == (130, "fox-agent: interrupted\n")
 
 
-def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(fox, tiny):
-    make_bars(500).to_csv("a.csv")
+@pytest.fixture(scope="module")
+def killed(tmp_path_factory, tiny):
+    """A run made here in `whole`, then again in `run` by a new process that is killed."""
+    folder = tmp_path_factory.mktemp("killed")
     words = f"train a.csv {tiny} --epochs 2 --checkpoint-seconds 0 --quiet --resume --out"
-    killed = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, *words.split(), "run"])
-    assert killed.returncode == -signal.SIGKILL
+    with contextlib.chdir(folder):
+        make_bars(500).to_csv("a.csv")
+        assert run_command(words, "whole").status == 0
+        process = subprocess.run(
+            [sys.executable, "-u", "-c", KILLED_WHILE_SAVING, *words.split(), "run"],
+            env=os.environ | {"NUMBA_DEBUG_CACHE": "1"},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+    assert process.returncode == -signal.SIGKILL
+    return SimpleNamespace(folder=folder, words=words, numba_log=process.stdout)
+
+
+def test_a_run_killed_during_a_save_ends_as_if_it_had_not_been(killed, monkeypatch):
+    monkeypatch.chdir(killed.folder)
     assert list(Path("run/seed-0").glob(".last.ckpt*"))
     assert 0 < C51.load_from_checkpoint("run/seed-0/last.ckpt").env_steps < 320
-    assert [fox(words, folder).status for folder in ("run", "whole")] == [0, 0]
+    assert run_command(killed.words, "run").status == 0
     assert same(weights("whole"), weights("run"))
     assert Path("run/metrics.json").read_text() == Path("whole/metrics.json").read_text()
     assert not list(Path("run/seed-0").glob(".last.ckpt*"))
+
+
+def test_a_second_process_compiles_no_kernel_again(killed):
+    assert "[cache] data loaded" in killed.numba_log
+    assert "[cache] data saved" not in killed.numba_log
 
 
 def test_a_full_disk_is_named_and_damages_no_checkpoint(fox, cartpole, monkeypatch):
@@ -133,11 +156,21 @@ def for_other_spaces(path):
 )
 def test_a_bad_checkpoint_is_named_and_left_as_it_is(fox, cartpole, name, spoil, cause):
     spoil(Path("run/seed-0", name))
-    before = {path: path.read_bytes() for path in Path("run/seed-0").glob("*.ckpt")}
+    before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
     error = fox("train --resume run --epochs 3").error
     assert f"run/seed-0/{name}" in error
     assert cause in error
     assert {path: path.read_bytes() for path in before} == before
+
+    Path("run/seed-0/training.json").unlink()  # as in a run that was killed
+    assert cause in fox("train --resume run").error
+    assert all(path.read_bytes() == before[path] for path in Path("run/seed-0").glob("*.ckpt"))
+
+
+def test_a_finished_run_without_its_last_checkpoint_is_not_silently_started_over(fox, cartpole):
+    Path("run/seed-0/last.ckpt").unlink()
+    assert "no checkpoint at run/seed-0/last.ckpt" in fox("train --resume run --epochs 3").error
+    assert fox("evaluate run").status == 0
 
 
 @pytest.mark.parametrize(

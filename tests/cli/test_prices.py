@@ -1,5 +1,7 @@
 import json
+import os
 import re
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -86,11 +88,44 @@ def test_predict_warns_of_a_stale_file_and_of_another_instrument(fox, planted_ru
     assert "another instrument" in warnings
 
 
+def test_predict_warns_of_a_file_without_the_volume_that_the_agent_knows(fox, planted_run):
+    make_bars(1500, momentum=-0.6).drop(columns="volume").to_csv("latest.csv")
+    warnings = fox("predict", planted_run, "latest.csv --json").json["warnings"]
+    assert warnings == ["latest.csv has no volume, and the agent was trained with it"]
+
+
+def test_a_dropped_row_is_reported_once_and_a_columns_name_stays_text(fox, tiny):
+    column = "</pre><script>&"
+    bars = make_bars(500).assign(**{column: np.random.default_rng(1).normal(size=500)})
+    bars.iloc[100, bars.columns.get_loc("close")] = np.nan
+    bars.to_csv("a.csv")
+    outcome = fox(f"train a.csv --extra {column} --epochs 1 --out run --json", tiny)
+    (warning,) = outcome.json["data_warnings"]
+    assert warning.startswith("a.csv: dropped 1 row")
+    assert outcome.err.count("dropped 1 row") == 1
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    assert page.count("dropped 1 row") == 1
+    assert "<script" not in page
+    assert "&lt;/pre&gt;&lt;script&gt;&amp;" in page
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_whose_name_is_not_utf8_gets_its_report(fox, tiny):
+    path = Path(os.fsdecode(b"b\xf6rse.csv"))
+    path.write_text(make_bars(300).to_csv())
+    assert list(fox("train", path, tiny, "--epochs 1 --json").json["series"]) == ["b?rse.csv"]
+
+
 @pytest.mark.parametrize(
     ("bars", "options", "message"),
     [
         (make_bars(30), "", "latest 65 bars"),
-        (make_bars(100, freq="h"), "", "a bar every 0 days 01:00:00"),
+        (
+            make_bars(100, freq="h"),
+            "",
+            "a bar every hour, but the run was trained on one every day",
+        ),
+        (make_bars(100, freq="15min"), "", "a bar every 15 minutes"),
         (make_bars(100), "--position 0.3", "can hold: -1, 0, 1"),
         (make_bars(100), "--seed 7", "no seed 7"),
         (make_bars(100), "--position 1 --trade-return 0.1", "bracket orders"),
@@ -121,6 +156,7 @@ def test_evaluate_on_a_newer_file_skips_the_bars_that_the_agent_knows(fox, plant
     newer = fox("evaluate", planted_run, "newer.csv --out newer --json").json
     assert newer["test"]["bars"] == 400
     assert "no bars to test on" in fox("evaluate", planted_run, "older.csv").error
+    assert "too few bars" in fox("evaluate", planted_run, "--test-start 2019-02-08").error
     known = fox("evaluate", planted_run, "--test-start 2015-01-01 --out known --json").json
     assert known["verdict"]["headline"].startswith("Not a fair test")
     assert not known["verdict"]["edge"]

@@ -47,3 +47,13 @@ def test_resuming_keeps_the_settings_and_may_add_to_the_budget(fox, cartpole):
     run = Run.open(Path("run"))
     curves = [[point["steps"] for point in run.training(job)["curve"]] for job in run.jobs]
     assert curves == [[160, 320, 480]] * 2
+
+
+def test_a_budget_too_small_to_learn_in_is_pointed_out(fox, tiny):
+    outcome = fox("train CartPole-v1 --steps 64 --episodes 1 --eval-episodes 0 --quiet", tiny)
+    assert "will learn nothing in 64 steps" in outcome.err
+
+
+def test_a_path_inside_or_above_a_run_is_pointed_to_the_run(fox, cartpole):
+    for path in (".", "run/seed-0", "run/seed-0/best.ckpt"):
+        assert "Did you mean run?" in fox("evaluate", path).error
