@@ -50,7 +50,7 @@ class Curriculum(Driver[LossWeighter]):
 
     def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
         for weighter in self._parts(pl_module).values():
-            weighter.fraction.fill_(self.fraction(trainer.current_epoch))
+            weighter.fraction.fill_(self.fraction(weighter.earlier_epochs + trainer.current_epoch))
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int

@@ -50,6 +50,12 @@ class Fitter(Driver[Part]):
 
     def on_train_start(self, trainer: Any, pl_module: nn.Module) -> None:
         self._waiting = True
+        for name, part in self._parts(pl_module).items():
+            if any(b.is_floating_point() and b.element_size() < 4 for b in part.buffers()):
+                raise ValueError(
+                    f"{name} is in half precision, which is too coarse for its statistics. "
+                    "Train with precision 'bf16-mixed' or '16-mixed'."
+                )
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: nn.Module, batch: Any, batch_idx: int

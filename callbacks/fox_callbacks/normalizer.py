@@ -42,7 +42,7 @@ class Normalizer(nn.Module):
         self.pool = Pool(window)
         self.register_buffer("center", torch.tensor(0.0))
         self.register_buffer("scale", torch.tensor(1.0))
-        self.register_buffer("fitted", torch.tensor(False))
+        self.register_buffer("fitted", torch.tensor(0))  # weight averaging fails on a bool
         # For running statistics alone: how many values were read, their mean and deviation.
         self.register_buffer("count", torch.tensor(0))
         self.register_buffer("moments", torch.zeros(2))
@@ -66,8 +66,9 @@ class Normalizer(nn.Module):
         return self.center * self.horizon
 
     def observe(self, values: Tensor) -> None:
-        """Feed raw values, of any shape, for the next fit."""
-        self.pool.add(torch.as_tensor(values).reshape(-1, 1))
+        """Feed raw values, of any shape, for the next fit. In eval mode they are ignored."""
+        if self.training:
+            self.pool.add(torch.as_tensor(values).reshape(-1, 1))
 
     def forward(self, values: Tensor) -> Tensor:
         return (values - self.shift) / self.scale
@@ -87,7 +88,7 @@ class Normalizer(nn.Module):
         old_shift, old_scale, first = float(self.shift), float(self.scale), not self.fitted
         self.center.fill_(center)
         self.scale.fill_(scale)
-        self.fitted.fill_(True)
+        self.fitted.fill_(1)
         gain = old_scale / float(self.scale)
         offset = (old_shift - float(self.shift)) / float(self.scale)
         for output in self._outputs:

@@ -23,6 +23,7 @@ class Pool(nn.Module):
         self._added = 0
         self._unread = 0
 
+    @torch.inference_mode(False)  # a ring made in inference mode could not be written outside it
     def add(self, rows: Tensor) -> None:
         rows = rows.detach()[-self._capacity :]
         if len(self._ring) == 0:
@@ -39,6 +40,11 @@ class Pool(nn.Module):
         """Each column's finite values from all processes, sorted on `device`."""
         rows = _from_all_processes(self._rows()).to(device)
         return [sort(column[column.isfinite()]) for column in rows.unbind(1)]
+
+    def has_scale(self) -> bool:
+        """Whether any process holds a finite value other than 0."""
+        rows = self._rows()
+        return bool(_from_all_processes((rows.isfinite() & (rows != 0)).any().view(1)).any())
 
     def take_unread(self) -> Tensor:
         """The finite values, from all processes, that were added since the last call."""

@@ -1,7 +1,9 @@
 """The callback that keeps a network's units in step with its targets."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
+
+from torch import nn
 
 from fox_callbacks.driver import Fitter
 from fox_callbacks.normalizer import Normalizer
@@ -13,6 +15,7 @@ class RobustPopArt(Fitter[Normalizer]):
 
     It acts before the first batch that has values to go by, and then before each epoch's first
     batch. The normaliser rescales its outputs, so predictions in raw units do not change.
+    The one batch that brings the first values was not normalised, so its gradients are zeroed.
 
     Args:
         statistics: "robust" is the median and the interquartile range of the latest values.
@@ -32,6 +35,14 @@ class RobustPopArt(Fitter[Normalizer]):
 
     def _is_ready(self, part: Normalizer) -> bool:
         return bool(part.fitted)
+
+    def on_after_backward(self, trainer: Any, pl_module: nn.Module) -> None:
+        # A gradient of raw targets would wreck the weights, or Adam's moments for a long time.
+        # Zeros and not None, since a gradient scaler refuses a step with no gradients.
+        if self._waiting and any(
+            part.pool.has_scale() for part in self._parts(pl_module).values() if not part.fitted
+        ):
+            pl_module.zero_grad(set_to_none=False)
 
     def fit(self, part: Normalizer) -> None:
         """Set one normaliser's statistics now. Nothing but zeros leaves them as they are."""

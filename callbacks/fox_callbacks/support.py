@@ -41,7 +41,7 @@ class Support(nn.Module):
         if num_atoms < 2 or branches < 1:
             raise ValueError(f"Need at least 2 atoms and 1 branch, not {num_atoms} and {branches}.")
         self.register_buffer("atoms", torch.linspace(-50, 50, num_atoms).repeat(branches, 1))
-        self.register_buffer("placed", torch.tensor(False))
+        self.register_buffer("placed", torch.tensor(0))  # weight averaging fails on a bool
         self.returns = Pool(window, branches)
         self.rewards = Pool(window)
         self._units = (normalizer,)  # in a tuple, so that it stays its own parent's submodule
@@ -49,12 +49,14 @@ class Support(nn.Module):
             normalizer.preserve(self)
 
     def observe(self, values: Tensor) -> None:
-        """Feed raw values of what is predicted: (n,) for all branches, or (n, branches)."""
-        self.returns.add(self._per_branch(values))
+        """Feed raw targets, (n,) for all branches or (n, branches). Ignored in eval mode."""
+        if self.training:
+            self.returns.add(self._per_branch(values))
 
     def observe_rewards(self, rewards: Tensor) -> None:
         """Feed raw one-step rewards, for `AtomWarmStart(source="rewards")`."""
-        self.rewards.add(torch.as_tensor(rewards).reshape(-1, 1))
+        if self.training:
+            self.rewards.add(torch.as_tensor(rewards).reshape(-1, 1))
 
     def forward(self, values: Tensor) -> Tensor:
         """Raw values as class probabilities, each split between its two nearest atoms.
@@ -84,7 +86,7 @@ class Support(nn.Module):
             origin = normalizer.center if rewards else normalizer.shift
             positions = (positions - float(origin)) / float(normalizer.scale)
         self.atoms.copy_(torch.from_numpy(strictly_increasing(positions)))
-        self.placed.fill_(True)
+        self.placed.fill_(1)
 
     def rescale(self, gain: float, offset: float) -> None:
         moved = self.atoms.cpu().double().numpy() * gain + offset

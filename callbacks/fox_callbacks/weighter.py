@@ -11,6 +11,9 @@ class LossWeighter(nn.Module):
 
     `fraction` (f) is 0 for the easy half alone, 1 for the hard half alone, and starts at 0.5,
     which weights all alike. The weights average to 1, and no shape depends on the data.
+
+    Attributes:
+        earlier_epochs: Epochs trained before the present `fit`. `Curriculum` goes on from there.
     """
 
     fraction: Tensor
@@ -18,6 +21,7 @@ class LossWeighter(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("fraction", torch.tensor(0.5))
+        self.earlier_epochs = 0
 
     @torch.no_grad()
     def forward(self, errors: Tensor, keep: Tensor | None = None) -> Tensor:

@@ -1,16 +1,27 @@
-"""Numba compilation that also works where nothing can be cached."""
+"""Numba compilation that also works where nothing can be cached.
+
+fox_kernels has the like, but importing that package would import torch.
+"""
 
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import numba
+from numba.core.caching import FunctionCache
 
 F = TypeVar("F", bound=Callable[..., object])
 
 
+class _BestEffortCache(FunctionCache):
+    def save_overload(self, *entry: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*entry)
+
+
 def compiled(function: F) -> F:
-    """Compile on first use, and keep the machine code on disk if any folder is writable."""
-    try:
-        return numba.njit(cache=True, error_model="numpy")(function)
-    except RuntimeError:
-        return numba.njit(error_model="numpy")(function)
+    """Compile on first use, and keep the machine code on disk if a folder has room for it."""
+    machine_code = numba.njit(error_model="numpy")(function)
+    with suppress(RuntimeError):
+        machine_code._cache = _BestEffortCache(function)
+    return machine_code

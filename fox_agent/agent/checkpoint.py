@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 from typing import IO, Any
 
 import torch
@@ -39,6 +40,11 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
     except (IsADirectoryError, PermissionError):
         raise
     except (RuntimeError, EOFError, OSError, LookupError, pickle.UnpicklingError) as error:
+        if foreign := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
+            raise ValueError(
+                f"{source} holds a {foreign[1]}, and is read weights-only. If you trust the file, "
+                "allow that type with torch.serialization.add_safe_globals."
+            ) from error
         raise ValueError(
             f"{source} is cut short, damaged, or not a checkpoint of weights and plain values. "
             "Use an earlier checkpoint."
@@ -86,6 +92,17 @@ def check_settings(saved: dict[str, Any], settings: C51Settings) -> None:
                 f"This checkpoint was trained with {name}={saved[name]!r}, but the agent has "
                 f"{getattr(settings, name)!r}. That setting cannot change once training has begun."
             )
+
+
+def follow_learning_rate(checkpoint: dict[str, Any], settings: C51Settings) -> None:
+    """Bring the saved optimiser to a `learning_rate` that has changed. Lightning would undo it."""
+    ratio = settings.learning_rate / checkpoint[KEY]["settings"]["learning_rate"]
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        for group in optimizer["param_groups"]:
+            group.update({key: group[key] * ratio for key in ("lr", "initial_lr") if key in group})
+    for scheduler in checkpoint.get("lr_schedulers", ()):
+        if "base_lrs" in scheduler:
+            scheduler["base_lrs"] = [rate * ratio for rate in scheduler["base_lrs"]]
 
 
 def is_plain(value: Any) -> bool:

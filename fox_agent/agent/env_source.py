@@ -15,6 +15,9 @@ from fox_agent.agent.workers import Workers
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
 
+# `gym.make` takes these for itself, and a native vector env need not know them.
+_MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker"}
+
 
 class EnvSource:
     """Opens vector envs on demand. An instance that the user made is used as it is, and left open.
@@ -62,7 +65,8 @@ class EnvSource:
             return Stepper(self._make(), self.layout)
         if isinstance(env, str):
             spec = _find(env)
-            if spec.vector_entry_point is not None and not (asynchronous and spec.entry_point):
+            singly = asynchronous or not _MAKE_ARGUMENTS.isdisjoint(self.kwargs)
+            if spec.vector_entry_point is not None and not (singly and spec.entry_point):
                 return Stepper(gym.make_vec(env, count, **self.kwargs), self.layout)
         makers: list[Callable[[], Any]] = [self._make] * count
         if isinstance(env, gym.Env):

@@ -50,6 +50,11 @@ class ObservationLayout:
             fields[name] = array.reshape(-1, *leaf.shape)
         if len(counts) > 1:
             raise ValueError("The parts of the observation have different batch sizes.")
+        if counts != {()} and not _has_its_tuples(self.tree, observation):
+            raise ValueError(
+                "A batch of Tuple observations must be a tuple with an array for each part, as a "
+                "vector env gives it, and not a list of observations."
+            )
         return fields, counts == {()}
 
     def nest(self, fields: Mapping[str, Any]) -> Any:
@@ -124,6 +129,14 @@ def _walk(tree: Any, value: Any, where: str) -> Iterator[tuple[str, str, Any]]:
             yield from _walk(branch, value[index], f"{where}[{index}]")
 
 
+def _has_its_tuples(tree: Any, value: Any) -> bool:
+    if isinstance(tree, dict):
+        return all(_has_its_tuples(branch, value[key]) for key, branch in tree.items())
+    return isinstance(tree, str) or (
+        isinstance(value, tuple) and all(map(_has_its_tuples, tree, value))
+    )
+
+
 def _nest(tree: Any, fields: Mapping[str, Any]) -> Any:
     if isinstance(tree, str):
         return fields[tree]
@@ -165,6 +178,9 @@ def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:
             raise ValueError(
                 f"{where} is outside its discrete space ({leaf.sizes} values from {leaf.starts})."
             )
+    as_bytes = leaf.dtype == "uint8" and array.dtype not in (np.uint8, np.bool_)
+    if as_bytes and ((array < 0) | (array > 255) | (array % 1 != 0)).any():
+        raise ValueError(f"{where} must hold whole numbers from 0 to 255, as its space does.")
     return np.array(array, dtype=leaf.dtype, order="C")
 
 

@@ -47,6 +47,14 @@ class Learner(nn.Module):
         self._trailing: list[Tensor] = list(self.target.parameters())
         policy.normalizer.preserve(self)
 
+    def begin(self, earlier_epochs: int, *, curriculum: bool) -> None:
+        """Ready the callbacks' parts for a fit, whatever a checkpoint or `eval()` left there."""
+        self.weighter.earlier_epochs = earlier_epochs
+        if not curriculum:
+            self.weighter.fraction.fill_(0.5)
+        self.policy.normalizer.train()
+        self.policy.head.train()
+
     def rescale(self, gain: float, offset: float) -> None:
         """Follow a change of units, so that old priorities stay comparable with new ones."""
         if self.policy.support is None:
@@ -80,7 +88,11 @@ class Learner(nn.Module):
         )
         with precision:
             outputs = policy(batch.obs)
-            with torch.no_grad(), evaluating(self.target), evaluating(policy.network):
+            with (
+                torch.no_grad(),
+                evaluating(self.target.encoder),
+                evaluating(policy.network.encoder),
+            ):
                 next_inputs = policy.inputs(batch.next_obs)
                 following = self.target(next_inputs)
                 chooser = policy.network(next_inputs) if self.settings.double_q else following

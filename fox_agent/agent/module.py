@@ -3,6 +3,7 @@
 import dataclasses
 import sys
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,12 +25,15 @@ from fox_agent.agent.trainer_support import (
     Pacing,
     Ticks,
     check_trainer,
+    check_training,
+    has,
     missing_callbacks,
     publish,
     stepping_of,
     take_over_synchronisation,
 )
 from fox_agent.agent.training import Training, derived_seed
+from fox_callbacks import Curriculum
 
 _BAR_SECONDS = 0.25
 
@@ -58,6 +62,7 @@ class C51Mixin(Queries, Storing):
         super().__init__()
         chosen = C51Settings.from_keywords(settings)
         self._seed = int(torch.randint(2**31, ())) if chosen.seed is None else chosen.seed
+        self._seed_was_drawn = chosen.seed is None
         self.settings = dataclasses.replace(chosen, seed=self._seed)
         given, layout = env if isinstance(env, Saved) else (env, None)
         self._envs = AgentEnvs(self.settings, given, env_kwargs, eval_env, eval_env_kwargs, layout)
@@ -103,6 +108,11 @@ class C51Mixin(Queries, Storing):
             strategy.checkpoint_io = stored.WholeFiles()
         if stage == "fit":
             check_trainer(self.trainer)
+            if self._compiler_ctx is not None:
+                raise ValueError(
+                    "torch.compile cannot trace an agent that steps envs. Fit the agent itself: "
+                    "its update is already fused on a CPU, and a CUDA graph on a GPU."
+                )
 
     def train_dataloader(self) -> Ticks:
         trainer: Any = self.trainer
@@ -112,8 +122,13 @@ class C51Mixin(Queries, Storing):
         return Ticks(rounds)
 
     def on_train_start(self) -> None:
+        check_training(self.trainer)
         take_over_synchronisation(self.trainer)
         self._pace = pace = self._pacing()
+        earlier_rounds = max(self._training.rounds - self.global_step, 0)
+        self._learner.begin(
+            earlier_rounds // pace.rounds_per_epoch, curriculum=has(self.trainer, Curriculum)
+        )
         self._planned_rounds = pace.planned_rounds(self.trainer, self._training.rounds)
         planned_steps = round(pace.env_steps(self._planned_rounds))
         self._training.open(self._envs.open_training(), stepping_of(self.trainer), planned_steps)
@@ -137,6 +152,16 @@ class C51Mixin(Queries, Storing):
         if is_last or time.perf_counter() - self._clock[0] > _BAR_SECONDS:
             self._show_progress()
         return torch.zeros(()) if loss is None else loss
+
+    def on_train_end(self) -> None:
+        trainer: Any = self.trainer
+        if not (self._training.updates or trainer.fast_dev_run or trainer.should_stop):
+            warnings.warn(
+                f"The agent has learned nothing: the run ended after {self.env_steps:,} env steps, "
+                f"within the warm-up (learning_starts={self.settings.learning_starts}). "
+                "Raise max_epochs or max_steps.",
+                stacklevel=2,
+            )
 
     def optimizer_step(
         self,

@@ -94,9 +94,9 @@ class QNetwork(nn.Module):
 
 
 @contextmanager
-def evaluating(network: QNetwork) -> Iterator[None]:
-    """Turn off the dropout and the like of a user's encoder. Nothing else has two modes."""
-    own = () if isinstance(network.encoder, DefaultEncoder) else network.encoder.modules()
+def evaluating(encoder: nn.Module) -> Iterator[None]:
+    """Turn off the dropout and the like of a user's encoder. No other layer has two modes."""
+    own = () if isinstance(encoder, DefaultEncoder) else encoder.modules()
     training = [module for module in own if module.training]
     for module in training:
         module.training = False

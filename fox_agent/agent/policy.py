@@ -42,7 +42,6 @@ class Policy(nn.Module):
         else:
             self.head = ScalarHead(settings.scalar_loss == "huber")
             self.normalizer.preserve(self.network)
-        self.network.train()
         self._padded = min(sizes) < max(sizes)
         padding = torch.arange(max(sizes)) >= torch.tensor(sizes).unsqueeze(1)
         self.register_buffer("padding", padding, persistent=False)
@@ -64,7 +63,7 @@ class Policy(nn.Module):
         """The network's outputs on host arrays, with an encoder's dropout and the like off."""
         device = self.padding.device
         tensors = {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
-        with evaluating(self.network):
+        with evaluating(self.network.encoder):
             return self(tensors)
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
@@ -87,7 +86,8 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def _count_features(self, encoder: nn.Module) -> int:
-        features = encoder.eval()(self.inputs(self.layout.observations.zeros()))
+        with evaluating(encoder):
+            features = encoder(self.inputs(self.layout.observations.zeros()))
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
             given = tuple(features.shape) if isinstance(features, Tensor) else type(features)
             raise ValueError(

@@ -9,6 +9,8 @@ from fox_agent.agent.layout import ActionLayout, Layout, Leaf, ObservationLayout
 
 # A grid with a shorter side than this is read as a vector.
 _SMALLEST_IMAGE = 5
+# Wider bounds say nothing of the values, and dividing by them would leave a network nothing to see.
+_BRIGHTEST = 255
 
 
 def read_layout(observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> Layout:
@@ -65,7 +67,8 @@ def _read_leaf(space: spaces.Space[Any]) -> Leaf:
         return Leaf("image", shape, "uint8", peak=max(float(space.high.max()), 1.0))
     if is_grid and len(shape) > 2 and space.is_bounded():
         peak = float(max(np.abs(space.low).max(), np.abs(space.high).max()))
-        return Leaf("image", shape, peak=peak or 1.0)
+        if peak <= _BRIGHTEST:
+            return Leaf("image", shape, peak=peak or 1.0)
     return Leaf("vector", shape)
 
 

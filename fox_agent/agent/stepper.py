@@ -1,5 +1,6 @@
 """Steps a vector env in any autoreset mode, and gives back its real transitions."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -9,6 +10,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 
 from fox_agent.agent.compiled import kernel
+from fox_agent.agent.env_state import pack, unpack
 from fox_agent.agent.layout import Fields, Layout
 
 _LARGEST_REWARD = 1e30  # leaves float32 room for discounted sums
@@ -80,8 +82,18 @@ class Stepper:
         envs = self._saveable()
         if not envs or not self.obs:
             return None
+        states = [env.state_dict() for env in envs]
+        try:
+            states = pack(states)
+        except TypeError as error:
+            warnings.warn(
+                f"The env's state is not saved, since {error}, so a resumed run starts new "
+                "episodes. Keep its state_dict to numbers, text, arrays, lists, tuples and dicts.",
+                stacklevel=2,
+            )
+            return None
         return {
-            "envs": [env.state_dict() for env in envs],
+            "envs": states,
             "obs": {name: torch.tensor(array) for name, array in self.obs.items()},
             "resetting": self._resetting.tolist(),
         }
@@ -96,7 +108,7 @@ class Stepper:
             return False
         try:
             for env, saved in zip(envs, state["envs"], strict=True):
-                env.load_state_dict(saved)
+                env.load_state_dict(unpack(saved))
         except ValueError:  # other data or options: new episodes are the right way to go on
             return False
         self.obs = {name: tensor.cpu().numpy() for name, tensor in state["obs"].items()}

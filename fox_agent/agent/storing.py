@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import inspect
 import os
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -40,6 +41,8 @@ class Storing(_Module):
     _learner: Learner
     _training: Training
     _has_own_encoder: bool
+    _seed: int
+    _seed_was_drawn: bool
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a small checkpoint for `load_from_checkpoint`, with only what predictions need."""
@@ -90,7 +93,11 @@ class Storing(_Module):
             )
         stored.check_settings(part["settings"], self.settings)
         if part["training"] is not None:
-            self._training.load_state_dict(part["training"])
+            if self._seed_was_drawn:  # the run keeps its seed, and so its validation episodes
+                self._seed = self.hparams["seed"] = part["settings"]["seed"]
+                self.settings = dataclasses.replace(self.settings, seed=self._seed)
+            stored.follow_learning_rate(checkpoint, self.settings)
+            self._training.load_state_dict(part["training"], self._seed)
             return
         if self._trainer is not None and self.trainer.state.fn == "fit":
             raise ValueError(
@@ -127,7 +134,17 @@ class Storing(_Module):
             )
         arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
         saved: Any = Saved(arguments.pop("env", None), Layout.from_plain(part["layout"]))
+        if not _takes_any_keyword(cls):
+            raise TypeError(
+                f"To be loaded, {cls.__name__}.__init__ must take `env, **settings` and pass them "
+                "on. Or load the file as a plain C51, which has the same weights."
+            )
         agent = cls(saved, **arguments)
         agent.on_load_checkpoint(checkpoint)
         agent.load_state_dict(checkpoint["state_dict"], strict=strict)
         return agent if map_location is None else agent.to(map_location)
+
+
+def _takes_any_keyword(kind: Any) -> bool:
+    """Goes by the code, since the agent's signature lists its settings in place of `**`."""
+    return bool(inspect.unwrap(kind.__init__).__code__.co_flags & inspect.CO_VARKEYWORDS)

@@ -17,6 +17,13 @@ from fox_callbacks import AtomWarmStart, Curriculum, RobustPopArt
 # The schedules' span when neither the Trainer nor total_steps gives one.
 _OPEN_ENDED_ENV_STEPS = 1_000_000
 
+_AVERAGING = "its atoms and units move, so weights of different epochs do not average. Remove it."
+_UNSERVED_CALLBACKS = {
+    "GradientAccumulationScheduler": "a Trainer step holds many updates. Raise batch_size instead.",
+    "StochasticWeightAveraging": _AVERAGING,
+    "WeightAveraging": _AVERAGING,
+}
+
 
 class Ticks:
     """A loader that only counts. Without a length, Lightning would read it a batch ahead."""
@@ -68,6 +75,10 @@ class Pacing:
         return rounds * self._vector_steps * self._num_envs / self.rounds_per_epoch
 
 
+def has(trainer: Any, kind: type) -> bool:
+    return any(isinstance(callback, kind) for callback in trainer.callbacks)
+
+
 def missing_callbacks(trainer: Any, settings: C51Settings) -> list[Any]:
     """The default callbacks, less those of a type that the Trainer has: they would replace it."""
     defaults = [
@@ -77,9 +88,7 @@ def missing_callbacks(trainer: Any, settings: C51Settings) -> list[Any]:
         (settings.curriculum, Curriculum(settings.curriculum_warmup_epochs)),
     ]
     return [
-        callback
-        for wanted, callback in defaults
-        if wanted and not any(isinstance(other, type(callback)) for other in trainer.callbacks)
+        callback for wanted, callback in defaults if wanted and not has(trainer, type(callback))
     ]
 
 
@@ -102,6 +111,19 @@ def check_trainer(trainer: Any) -> None:
             f"C51 needs its whole network in each process, so it cannot train under "
             f"{type(trainer.strategy).__name__}. Use strategy='ddp', or one device."
         )
+
+
+def check_training(trainer: Any) -> None:
+    """The checks that must wait until the Trainer has its loader and all its callbacks."""
+    if not isinstance(trainer.train_dataloader, Ticks):
+        raise ValueError("C51 makes its own data from the env: call fit with no data loader.")
+    for callback in trainer.callbacks:
+        for kind in type(callback).__mro__:
+            if kind.__name__ in _UNSERVED_CALLBACKS:
+                raise ValueError(
+                    f"C51 cannot train under {type(callback).__name__}: "
+                    f"{_UNSERVED_CALLBACKS[kind.__name__]}"
+                )
 
 
 def take_over_synchronisation(trainer: Any) -> None:

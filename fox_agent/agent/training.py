@@ -149,9 +149,10 @@ class Training:
             "processes": [own if replay else own | {"replay": None} for own in processes],
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], seed: int) -> None:
         """A process only takes its own part at the next `open`, which knows its rank and device."""
         self.close()
+        self._seed = seed
         self.env_steps = state["env_steps"]
         self.rounds = state["rounds"]
         self.updates = state["updates"]
@@ -224,8 +225,16 @@ class Training:
             collector.load_state_dict(own["collector"])
             for pool, state in zip(self._pools(), own["pools"], strict=False):
                 pool.set_extra_state(state)
-        if own is not None and own["replay"] is not None:
-            replay.load_state_dict(own["replay"])
+        stored = None if own is None else own["replay"]
+        if stored is not None and (differences := replay.differences(stored)):
+            warnings.warn(
+                f"The saved replay does not fit this agent ({', '.join(differences)}). Its "
+                "networks and schedules carry over, but replay has to fill again.",
+                stacklevel=2,
+            )
+            stored = None
+        if stored is not None:
+            replay.load_state_dict(stored)
         else:
             replay.step(self.updates)
             self._warm_at = self.env_steps + self._settings.learning_starts

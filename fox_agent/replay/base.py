@@ -41,6 +41,7 @@ class BaseReplay:
 
     _FORMAT: str
 
+    @torch.inference_mode(False)  # or else the state could not be written outside that mode
     def __init__(
         self,
         capacity: int,

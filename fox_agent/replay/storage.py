@@ -25,6 +25,7 @@ _STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 class Storage:
     """`capacity` rows on one device. The item with id i lives in row `i % capacity`."""
 
+    @torch.inference_mode(False)  # or else the rows could not be written outside that mode
     def __init__(self, capacity: int, layout: Layout, device: torch.device) -> None:
         self.capacity, self.layout = capacity, layout
         sizes = {name: Column(0, *spec).nbytes for name, spec in layout.items()}

@@ -144,6 +144,12 @@ class TransitionReplay(BaseReplay):
             if self._windows is not None:
                 self._windows.clear()
 
+    def differences(self, state: Mapping[str, Any]) -> list[str]:
+        """Why this buffer could not load a saved state, in words. Empty if it could."""
+        saved = {"capacity": state["capacity"], **state["extra"]}
+        own = {"capacity": self._capacity, **self._shape()}
+        return [f"{name} was {saved[name]}" for name in own if saved[name] != own[name]]
+
     def _commit(self, added: int, step: n_step.Step) -> None:
         """Hold the new rows, which cannot be drawn yet, and release those that are complete."""
         assert self._storage is not None

@@ -186,7 +186,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             self._warned = True
             warnings.warn(
                 "The priorities of PrioritizedReplayBuffer are not being updated, and its weights "
-                "are not being applied. Pass callback=PrioritizedReplayCallback() to learn().",
+                "are not being applied, nor the model's n_steps and gamma. "
+                "Pass callback=PrioritizedReplayCallback() to learn().",
                 stacklevel=2,
             )
         return samples

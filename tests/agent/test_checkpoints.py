@@ -63,7 +63,7 @@ def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, env, when, n
 
 
 def test_no_transition_spans_the_restart_of_an_env_that_cannot_be_saved(tmp_path):
-    settings = {"env": lambda: Counting(length=50), "gamma": 1.0, "use_per": False}
+    settings = {"env": lambda: Counting(length=50), "gamma": 1.0, "n_steps": 3, "use_per": False}
     path, resumed = saved(trained(epochs=1, **settings), tmp_path), small_agent(**settings)
     quiet_trainer(max_epochs=2).fit(resumed, ckpt_path=path)
     batch = resumed._training.replay.sample(1000)

@@ -2,7 +2,9 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from gymnasium import spaces
+from pytorch_lightning.callbacks import GradientAccumulationScheduler, WeightAveraging
 from torch import nn
 
 from fox_agent import C51
@@ -104,3 +106,32 @@ def test_an_env_that_cannot_be_copied_trains_without_validation_and_says_so():
     env.lock = threading.Lock()
     with pytest.warns(UserWarning, match="no validation.*eval_env"):
         assert trained(env, num_envs=None).env_steps == 160
+
+
+@pytest.mark.parametrize("callback", [WeightAveraging(), GradientAccumulationScheduler({1: 2})])
+def test_a_callback_that_cannot_work_is_refused(callback):
+    with pytest.raises(ValueError, match=f"cannot train under {type(callback).__name__}"):
+        trained(callbacks=[callback])
+
+
+def test_a_data_loader_and_a_compiled_agent_are_refused():
+    with pytest.raises(ValueError, match="no data loader"):
+        quiet_trainer(max_epochs=1).fit(small_agent(), torch.utils.data.DataLoader(range(3)))
+    with pytest.raises(ValueError, match=r"torch\.compile cannot trace"):
+        quiet_trainer(max_epochs=1).fit(torch.compile(small_agent()))
+
+
+def test_a_run_that_ends_within_the_warm_up_says_so():
+    with pytest.warns(UserWarning, match="learned nothing.*after 80 env steps"):
+        trained(epochs=1, learning_starts=500)
+
+
+def test_observations_that_would_be_misread_are_refused():
+    pair = spaces.Tuple([spaces.Discrete(4)] * 2)
+    agent = small_agent(lambda: Cue(pair))
+    assert agent.predict([0, 1]) == agent.predict(([0, 2], [1, 3]))[0]
+    with pytest.raises(ValueError, match="not a list of observations"):
+        agent.predict([(0, 1), (2, 3)])
+    agent = small_agent(lambda: Cue(spaces.Box(0, 255, (6, 6), np.uint8)))
+    with pytest.raises(ValueError, match="whole numbers from 0 to 255"):
+        agent.predict(np.full((6, 6), 0.5))

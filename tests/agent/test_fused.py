@@ -5,8 +5,8 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from fox_agent.agent.fused import products
 from fox_agent.agent.fused.loss import softmax
-from fox_agent.agent.fused.products import product
 from fox_agent.agent.fused.update import FusedUpdate, can_fuse
 from fox_agent.agent.learner import Stepping
 from tests.agent.tiny import Counting, small_agent, trained
@@ -63,7 +63,8 @@ def test_only_the_default_categorical_network_is_fused():
 
 
 @pytest.mark.parametrize("transposed", ["neither", "left", "right"])
-def test_products_equal_torchs_at_every_edge_and_write_nothing_else(transposed):
+def test_products_equal_torchs_at_every_edge_and_write_nothing_else(transposed, monkeypatch):
+    monkeypatch.setattr(products, "_has_avx512", lambda: True)  # LLVM splits the wide vectors
     random = torch.Generator().manual_seed(0)
     for rows, inner, columns in torch.randint(1, 90, (60, 3), generator=random).tolist():
         left = torch.randn(rows, inner, generator=random)
@@ -71,7 +72,7 @@ def test_products_equal_torchs_at_every_edge_and_write_nothing_else(transposed):
         left = left.t().contiguous().t() if transposed == "left" else left
         right = right.t().contiguous().t() if transposed == "right" else right
         room = torch.full((rows + 2, columns), 7.0)
-        product(left, right, room[1:-1])()
+        products.product(left, right, room[1:-1])()
         torch.testing.assert_close(room[1:-1], left @ right, rtol=1e-4, atol=1e-4)
         assert (room[[0, -1]] == 7).all()
 

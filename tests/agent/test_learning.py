@@ -6,7 +6,7 @@ from torch import nn
 
 from fox_agent import C51
 from fox_callbacks import AtomWarmStart, RobustPopArt
-from tests.agent.tiny import Corridor, Cue, trained
+from tests.agent.tiny import Corridor, Cue, small_agent, trained
 from tests.trainers import quiet_trainer
 
 QUICK = {"epochs": 4, "learning_rate": 1e-2, "epsilon_end": 0.5, "eval_episodes": 0}
@@ -158,3 +158,31 @@ def test_the_original_designs_options_learn_too():
     callbacks = [AtomWarmStart(source="rewards"), RobustPopArt("welford")]
     agent = trained(Cue, callbacks=callbacks, gamma=0.0, **QUICK)
     np.testing.assert_array_equal(agent.predict([0, 1]), [0, 1])
+
+
+@pytest.mark.parametrize("bound", [1e6, np.finfo(np.float32).max])
+def test_a_grid_with_loose_bounds_is_learned_from(bound):
+    cues = np.zeros((2, 2, 6, 6), np.float32)
+    cues[1] = 1
+    agent = trained(lambda: Cue(spaces.Box(-bound, bound, (2, 6, 6)), cues), **QUICK)
+    np.testing.assert_allclose(agent.q_values(cues), np.eye(2), atol=0.3)
+
+
+def test_multi_binary_actions_are_learned():
+    def pay(cue, action, random):
+        return float((action == [cue, 1 - cue]).sum())
+
+    agent = trained(lambda: Cue(actions=spaces.MultiBinary(2), pay=pay), **QUICK)
+    assert agent.predict([0, 1]).tolist() == [[0, 1], [1, 0]]
+
+
+def test_a_frozen_part_of_an_encoder_stays_frozen():
+    frozen, live = nn.BatchNorm1d(4).eval(), nn.BatchNorm1d(4)
+    trained(encoder=nn.Sequential(frozen, live))
+    assert frozen.num_batches_tracked == 0 < live.num_batches_tracked
+
+
+def test_an_agent_left_in_eval_mode_still_finds_its_scale():
+    agent = small_agent(lambda: Corridor(1e6)).eval()
+    quiet_trainer(max_epochs=1).fit(agent)
+    assert agent.trainer.callback_metrics["popart/scale"] == 1e6

@@ -5,7 +5,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from fox_agent.agent.env_source import EnvSource
 from fox_agent.agent.returns import discounted_returns
-from tests.agent.tiny import Counting, Cue, small_agent, trained
+from tests.agent.tiny import REGIME, Counting, Cue, small_agent, trained
 from tests.trainers import quiet_trainer
 
 
@@ -113,3 +113,8 @@ def test_evaluation_cuts_an_endless_episode_and_says_so():
 def test_evaluation_does_not_favour_short_episodes():
     env = SyncVectorEnv([lambda: Counting(1), lambda: Counting(10)])
     assert small_agent(Counting).evaluate(env, episodes=4).tolist() == [1, 55, 1, 55]
+
+
+def test_the_arguments_of_gym_make_apply_to_an_env_with_a_vector_form():
+    kwargs = {"max_episode_steps": 5, "disable_env_checker": True}
+    assert trained(REGIME, env_kwargs=kwargs).trainer.callback_metrics["train/episodes"] == 32

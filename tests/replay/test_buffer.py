@@ -247,3 +247,11 @@ def test_importing_replay_loads_no_framework():
     )
     frameworks = {"pytorch_lightning", "lightning", "stable_baselines3", "gymnasium"}
     assert not frameworks & set(loaded.stdout.split())
+
+
+def test_a_buffer_that_began_in_inference_mode_works_outside_it():
+    with torch.inference_mode():
+        replay = PrioritizedReplay(8, seed=0)
+        replay.add(x=torch.arange(8.0))
+    replay.load_state_dict(replay.state_dict())
+    assert sorted(replay.sample(8).data["x"].tolist()) == list(range(8))

@@ -67,11 +67,11 @@ class _Matrix:
         return b.icmp_signed("<", ir.Constant(inside.type, list(range(_LANES))), inside)
 
     def load(self, row: Any, column: Any, mask: Any) -> Any:
-        arguments = [self.at(row, column), _INT32(4), mask, _VECTOR(None)]
+        arguments = [self._vector_at(row, column), _INT32(4), mask, _VECTOR(None)]
         return _call(self.builder, "llvm.masked.load.v16f32.p0", _VECTOR, arguments)
 
     def store(self, row: Any, column: Any, mask: Any, vector: Any) -> None:
-        arguments = [vector, self.at(row, column), _INT32(4), mask]
+        arguments = [vector, self._vector_at(row, column), _INT32(4), mask]
         _call(self.builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), arguments)
 
     def row(self, first: Any, offset: int) -> Any:
@@ -79,6 +79,10 @@ class _Matrix:
         b = self.builder
         row, last = b.add(first, _INT64(offset)), b.sub(self.rows, _INT64(1))
         return b.select(b.icmp_signed("<", row, last), row, last)
+
+    def _vector_at(self, row: Any, column: Any) -> Any:
+        """The cast is for older versions of LLVM, whose pointers have types."""
+        return self.builder.bitcast(self.at(row, column), _VECTOR.as_pointer())
 
 
 def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:

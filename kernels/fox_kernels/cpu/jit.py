@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from numba import njit
-from numba.core.caching import FunctionCache
+
+from fox_kernels.disk_cache import cached
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -19,21 +19,10 @@ _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(__file__).parents[
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES if path.is_file()))
 
 
-class _Cache(FunctionCache):
-    """Numba's disk cache, except that a full disk does not stop the call that has just compiled."""
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        with contextlib.suppress(OSError):
-            super().save_overload(signature, compiled)
-
-
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """An entry point: called from Python, cached on disk, and run without the GIL."""
     function.__qualname__ += f"_{_DIGEST:08x}"
-    dispatcher = njit(nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable, so compile in every process
-        dispatcher._cache = _Cache(function)  # which is all that cache=True does
-    return dispatcher
+    return cached(njit(nogil=True, **_OPTIONS)(function))
 
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:
