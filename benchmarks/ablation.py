@@ -1,6 +1,6 @@
 """What is each technique worth? The default agent, less one technique at a time.
 
-Runs get half the steps of learning.py, so that slower learning shows in the final score.
+Runs get fewer steps than in learning.py, so that slower learning shows in the final score.
 
     python benchmarks/ablation.py [--jobs 2] [--fresh]
 """
@@ -12,6 +12,7 @@ import numpy as np
 from scipy import stats
 
 TASKS = {"Acrobot": ".0f", "MountainCar": ".0f", "FoxRegime": ".1%", "FoxRegime, shaped": ".1%"}
+STEPS = dict.fromkeys(TASKS, 30_000) | {"MountainCar": 60_000}
 ROWS: dict[str, dict[str, Any]] = {
     "all on": {},
     "no priorities": {"per_alpha": 0},
@@ -34,7 +35,7 @@ def run(job: runs.Run) -> runs.Run:
     if "callback" in settings:
         name, option = settings.pop("callback")
         settings["callbacks"] = [getattr(fox_callbacks, name)(option)]
-    steps = runs.TASKS[job["task"]][2] // 2
+    steps = STEPS[job["task"]]
     return job | {"score": runs.train(job["task"], job["seed"], steps=steps, **settings)["score"]}
 
 

@@ -1,7 +1,8 @@
 """Does the agent learn with no value range given, whatever the size of the rewards?
 
-Trains the default agent with each env's rewards multiplied by 1e-6, 1 and 1e6. Beside it runs
-the usual C51: the same agent on the fixed atoms [-50, 50] and raw rewards.
+Trains the default agent with each env's rewards multiplied by 1e-6 and 1e6. The runs on unscaled
+rewards are learning.py's. Beside them runs the usual C51: the same agent on the fixed atoms
+[-50, 50] and raw rewards.
 
     python benchmarks/value_range.py [--jobs 2] [--fresh]
 """
@@ -9,6 +10,7 @@ the usual C51: the same agent on the fixed atoms [-50, 50] and raw rewards.
 from typing import Any
 
 import agent_runs as runs
+import learning
 
 TASKS = {"CartPole": ".0f", "FoxRegime": ".1%"}
 AGENTS: dict[str, dict[str, Any]] = {
@@ -27,10 +29,16 @@ def main() -> None:
     jobs = [
         {"task": task, "agent": agent, "scale": scale, "seed": seed}
         for agent, scale in ROWS
+        if (agent, scale) != ("default", 1.0)
         for task in TASKS
         for seed in runs.SEEDS
     ]
-    results = runs.complete("value_range", jobs, run, runs.parser(__doc__).parse_args())
+    arguments = runs.parser(__doc__).parse_args()
+    results = runs.complete("value_range", jobs, run, arguments)
+    arguments.fresh = False
+    jobs = [{"task": task, "seed": seed} for task in TASKS for seed in runs.SEEDS]
+    for result in runs.complete("learning", jobs, learning.run, arguments):
+        results.append(result | {"agent": "default", "scale": 1.0})
     rows = [
         [agent, f"{scale:g}"]
         + [
