@@ -17,7 +17,7 @@ from fox_agent.evaluation import metrics
 
 AGENT, BASELINE, INK, GRID = "#d9590b", "#3a6ea5", "#5b6470", "#e6e8eb"
 LONG, SHORT = "#1f9d6b", "#d64550"
-WIDE, HALF = (10.0, 2.9), (4.85, 2.9)
+WIDE, HALF, NARROW = (10.0, 2.9), (4.85, 2.9), (4.0, 2.8)
 _POINTS = 1_200
 
 _STYLE: dict[Any, Any] = {
@@ -55,7 +55,7 @@ def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -
         axes = figure.subplots()
         draw(axes, *arguments)
         if axes.get_legend_handles_labels()[0]:
-            columns = 4 if size == HALF else 5
+            columns = {HALF: 4, NARROW: 2}.get(size, 5)
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.1)
         text = io.StringIO()
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -185,7 +185,8 @@ def _thin(line: pd.Series) -> pd.Series:
 
 
 def _date_axis(axes: Axes) -> None:
-    locator = dates.AutoDateLocator(minticks=4, maxticks=10)
+    narrow = axes.figure.bbox.width < WIDE[0] * axes.figure.dpi
+    locator = dates.AutoDateLocator(minticks=2 if narrow else 4, maxticks=6 if narrow else 10)
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
 

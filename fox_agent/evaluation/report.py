@@ -13,7 +13,7 @@ from markupsafe import Markup
 from fox_agent import __version__
 from fox_agent.evaluation import charts, wording
 from fox_agent.evaluation.assessment import Assessment
-from fox_agent.evaluation.charts import HALF, WIDE
+from fox_agent.evaluation.charts import HALF, NARROW, WIDE
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.rollout import account_of
 
@@ -43,16 +43,21 @@ def render_report(
     def chart(draw: Any, size: tuple[float, float], *arguments: Any) -> Markup:
         return Markup(charts.svg(draw, size, *arguments))  # Holds none of the user's text.
 
+    def over_time(draw: Any, height: float, *arguments: Any) -> Markup:
+        """Drawn for a desktop and for a phone, so that either shows the whole period."""
+        both = Markup('<div class="wide">{}</div><div class="narrow">{}</div>')
+        return both.format(*(chart(draw, size, *arguments) for size in ((WIDE[0], height), NARROW)))
+
     starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
     records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
     branch = next(iter(market.branches.items()))
     drawn = {
-        "equity": chart(charts.equity, WIDE, accounts, found.buy_and_hold, starts),
-        "drawdown": chart(charts.drawdown, (WIDE[0], 2.0), accounts, found.buy_and_hold),
+        "equity": over_time(charts.equity, WIDE[1], accounts, found.buy_and_hold, starts),
+        "drawdown": over_time(charts.drawdown, 2.0, accounts, found.buy_and_hold),
         "positions": {
-            name: chart(
+            name: over_time(
                 charts.positions,
-                (WIDE[0], 2.5),
+                2.5,
                 market.series[name]["close"].reindex(record.index),
                 account_of(record)["exposure"],
             )

@@ -46,7 +46,7 @@ def test_the_checkpoint_and_the_seed_are_the_best_on_validation(planted_run):
 def test_the_report_stands_alone_and_a_files_name_stays_text(planted_run):
     page = (planted_run / "report.html").read_text(encoding="utf-8")
     assert "<h1>The agent shows an edge after costs</h1>" in page
-    assert page.count("<svg") == 7
+    assert page.count('role="img"') == 7
     assert not re.findall(r'(?:src|href)="(?!#|data:)|<script|<link', page)
     assert "<b>" not in page
     assert "=&lt;b&gt;$x$&amp;.csv" in page
