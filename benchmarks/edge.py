@@ -7,13 +7,16 @@ stopped and started again; delete runs/benchmarks/edge to start afresh.
 """
 
 import argparse
+import contextlib
+import io
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+
+from fox_agent import cli
 
 ROOT = Path(__file__).resolve().parents[1]
 BARS, VOLATILITY = 10_000, 0.01
@@ -45,11 +48,9 @@ def run_case(work: Path, kind: str, seed: int) -> dict:
     if not (folder / "metrics.json").exists():
         synthetic_bars(KINDS[kind][0], [list(KINDS).index(kind), seed]).to_csv(file)
         command = ["train", str(file), "--seed", str(seed), "--out", str(folder), "--resume"]
-        subprocess.run(
-            [sys.executable, "-m", "fox_agent.cli", *command, "--quiet"],
-            check=True,
-            stdout=subprocess.DEVNULL,
-        )
+        with contextlib.redirect_stdout(io.StringIO()):
+            if cli.main([*command, "--accelerator", "cpu", "--quiet"]):
+                raise SystemExit(f"the run in {folder} failed")
     metrics = json.loads((folder / "metrics.json").read_text())
     return {
         "kind": kind,
