@@ -196,7 +196,7 @@ def test_a_worker_that_dies_ends_the_run_with_its_cause_and_leaves_no_process(fo
 
 
 def test_workers_end_with_a_killed_parent(tmp_path, tiny):
-    words = f"train {REGIME} {tiny} --seeds 2 --jobs 2 --checkpoint-seconds 0 --epochs 100000"
+    words = f"train --demo {tiny} --seeds 2 --jobs 2 --checkpoint-seconds 0 --epochs 100000"
     command = [sys.executable, "-m", "fox_agent.cli", *words.split(), "--out", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as parent:
         while not list(tmp_path.glob("seed-*")):
