@@ -76,6 +76,7 @@ class EnvSource:
         if asynchronous:
             return Stepper(Workers(makers), self.layout)
         vector = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
+        vector.closed = self.is_instance  # or Gymnasium 1.2 closes the user's env as garbage
         return Stepper(vector, self.layout, owned=not self.is_instance)
 
     def separate(self, kwargs: Mapping[str, Any] | None) -> "EnvSource":

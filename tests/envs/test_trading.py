@@ -66,7 +66,7 @@ def test_start_can_be_a_position_or_a_time(zone):
     bars = BARS.tz_localize(zone)
     for start in (200, bars.index[200], "2024-06-06 12:00"):
         steps = run_actions(make(bars, start=start), [1] * 300)
-        assert steps.index.equals(bars.index[201:])
+        assert list(steps.index) == list(bars.index[201:])
 
 
 def test_a_file_or_an_untidy_frame_trades_like_the_clean_bars(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -269,7 +270,8 @@ def _from_words(
     """Split each cell in two, and parse only the distinct dates and the distinct times of day."""
     text = text.fill_null("")
     if not all(cell.isascii() for cell in ends):
-        text = pc.utf8_normalize(text, "NFKC")
+        # Older versions of Arrow's own function leave Korean syllables in pieces.
+        text = pa.chunked_array([[unicodedata.normalize("NFKC", c) for c in text.to_pylist()]])
     for pattern, replacement in _RESPELLINGS:
         if any(re.search(pattern, cell) for cell in text[:20].to_pylist() + text[-20:].to_pylist()):
             text = pc.replace_substring_regex(text, pattern, replacement)
