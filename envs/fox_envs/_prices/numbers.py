@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fox_envs._prices.notes import BarsError, Notes, quoted
-from fox_envs._prices.table import Table
+from fox_envs._prices.table import Table, plain_forms
 
 _MISSING = r"(?i)^(|nan?|n[/.]?[ad]\.?|<na>|nat|null|none|nil|\\N|[.?]|\p{Pd}+|#[a-z/0 ]+[!?]?)$"
 _CURRENCY = (
@@ -134,7 +134,7 @@ def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
     text = text.fill_null("")
     if not _matches(text, r"[^\d.,]|^\.$").any():
         return text
-    text = pc.utf8_trim_whitespace(pc.utf8_normalize(text, "NFKC"))
+    text = pc.utf8_trim_whitespace(plain_forms(text))
     text = pc.replace_substring_regex(text, _MISSING, "")
     # A cell of a currency sign alone is missing, but "INF" or "ERR" must stay unreadable.
     digits = pc.match_substring_regex(text, r"\d|\p{Sc}")

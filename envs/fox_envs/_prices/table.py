@@ -1,11 +1,13 @@
 """Cells whose meaning is not yet known: the common form of text files, Parquet and DataFrames."""
 
+import unicodedata
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fox_envs._prices.notes import BarsError, listed
 
@@ -87,6 +89,15 @@ def from_frame(frame: pd.DataFrame) -> Table:
             for level in levels:
                 level.append("index" if is_time else _name(name))
     return Table(levels[0], columns, np.arange(len(frame)), "row", levels[1:])
+
+
+def plain_forms(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Cells in Unicode's NFKC, which makes full-width digits and no-break spaces ordinary."""
+    if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        return text
+    # Older versions of Arrow's own function leave accents and Korean syllables in pieces.
+    cells = [unicodedata.normalize("NFKC", cell) for cell in text.to_pylist()]
+    return pa.chunked_array([cells], pa.string())
 
 
 def _name(label: object) -> str:

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
@@ -21,7 +20,7 @@ from fox_envs._prices.calendar import (
     parse_date,
 )
 from fox_envs._prices.notes import BarsError, Notes, quoted
-from fox_envs._prices.table import Table
+from fox_envs._prices.table import Table, plain_forms
 from fox_envs._prices.vocabulary import VAGUE_TIME, meaning, words
 
 UNIT = "datetime64[us]"
@@ -270,8 +269,7 @@ def _from_words(
     """Split each cell in two, and parse only the distinct dates and the distinct times of day."""
     text = text.fill_null("")
     if not all(cell.isascii() for cell in ends):
-        # Older versions of Arrow's own function leave Korean syllables in pieces.
-        text = pa.chunked_array([[unicodedata.normalize("NFKC", c) for c in text.to_pylist()]])
+        text = plain_forms(text)
     for pattern, replacement in _RESPELLINGS:
         if any(re.search(pattern, cell) for cell in text[:20].to_pylist() + text[-20:].to_pylist()):
             text = pc.replace_substring_regex(text, pattern, replacement)
