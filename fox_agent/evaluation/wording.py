@@ -27,6 +27,8 @@ def figure(value: float | None, name: str = "return") -> str:
     if value is None or not math.isfinite(value):
         return "n/a"
     style = FIGURES[name][1] if value else FIGURES[name][1].lstrip("+")
+    if name == "trades" and value % 1:  # a mean over seeds
+        style = ",.1f"
     return format(value + 0.0, style if abs(value) < 1e7 else ".2g")
 
 
