@@ -7,7 +7,7 @@ demo: .venv/.run
 	$(BIN)/fox-agent train --demo
 
 test: lint
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 sanitize: .venv/.dev
-	$(BIN)/pytest -q -m sanitizer
+	$(BIN)/pytest -q -n 2 -m sanitizer
 
 # Installs nothing, so that it runs offline on whatever Python has torch and CuPy.
 gpu-check:

@@ -16,12 +16,15 @@ class ReturnLog:
     """Feeds rewards to the policy's normaliser, and their discounted returns to its support.
 
     A return that is cut short, by a time limit or by the end of the log, is completed with the
-    network's value. Until a reward other than 0 has been fed, the network's units are arbitrary,
-    and the value of the mean reward, paid until an episode terminates, stands in for it.
+    network's value. That value is noise until the log is `informed`: until it has held a reward
+    other than 0, and either a second reward or a termination. Meanwhile the value of the mean
+    reward, paid until an episode terminates, stands in for it, and a return of 0 is fed too,
+    which keeps the atoms open for an end that has not been found yet.
     """
 
     def __init__(self, policy: Policy, gamma: float) -> None:
         self.informed = False
+        self._first_reward: float | None = None
         self._policy = policy
         self._gamma = gamma
         self._branches = len(policy.layout.actions.sizes)
@@ -50,25 +53,32 @@ class ReturnLog:
         rewards = rows[..., 0][valid]
         if not len(rewards):
             return
+        terminated = ((rows[..., 2] > 0) & (rows[..., 3] == 0))[valid]
+        if self._first_reward is None:
+            self._first_reward = float(rewards[0])
+        varied = terminated.any() or (rewards != self._first_reward).any()
+        self.informed = self.informed or bool(varied and rewards.any())
         policy = self._policy
         device = policy.padding.device
         fed = torch.tensor(rewards, dtype=torch.float32, device=device)
         policy.normalizer.observe(fed)
         if policy.support is not None:
-            terminated = (rows[..., 2] > 0) & (rows[..., 3] == 0)
-            fading = 1 - self._gamma * (1 - terminated[valid].mean())
+            fading = 1 - self._gamma * (1 - terminated.mean())
             stand_in = rewards.mean() / fading if fading > 0 else 0.0
             after = np.nan_to_num(rows[..., 3:], nan=stand_in)
             returns = discounted_returns(rows[..., 0], rows[..., 2] > 0, after, self._gamma)
             policy.support.observe(torch.tensor(returns[valid], dtype=torch.float32, device=device))
             policy.support.observe_rewards(fed)
-        self.informed = self.informed or bool(rewards.any())
+            if not self.informed and rewards.any():
+                policy.support.observe(fed.new_zeros(1))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"informed": self.informed, "rows": torch.tensor(np.array(self._rows))}
+        rows = torch.tensor(np.array(self._rows))
+        return {"informed": self.informed, "first_reward": self._first_reward, "rows": rows}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.informed = state["informed"]
+        self._first_reward = state.get("first_reward")
         self._rows = list(state["rows"].cpu().numpy().copy())
 
     def _values(self, obs: Fields) -> NDArray[np.float64]:

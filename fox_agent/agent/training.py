@@ -97,6 +97,8 @@ class Training:
         settings, collector, replay = self._settings, self.collector, self.replay
         num_envs, updates_before = collector.stepper.count, self.updates
         decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
+        if not collector.returns.informed:
+            decayed = 0.0  # no action has yet done better than another
         self.epsilon = (1 - decayed) * settings.epsilon_start + decayed * settings.epsilon_end
         # Updates begin with a round, so that the callbacks have acted on the warm-up's values.
         self._learning = learning = self._learning or all(self._team.gather(self._is_warm()))
