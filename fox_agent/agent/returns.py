@@ -17,8 +17,8 @@ class ReturnLog:
 
     A return that is cut short, by a time limit or by the end of the log, is completed with the
     network's value. That value is noise until the log is `informed`: until it has held a reward
-    other than 0, and either a second reward or a termination. Meanwhile the value of the mean
-    reward, paid until an episode terminates, stands in for it, and a return of 0 is fed too,
+    other than 0, and either two different rewards or a termination. Meanwhile the value of the
+    mean reward, paid until an episode terminates, stands in for it, and a return of 0 is fed too,
     which keeps the atoms open for an end that has not been found yet.
     """
 
