@@ -2,7 +2,7 @@
 
 from lightning.pytorch import LightningModule
 
-from fox_agent.agent.module import C51Mixin
+from fox_agent.agent.lightning.module import C51Mixin
 
 __all__ = ["C51"]
 

@@ -1,1 +1,1 @@
-"""The C51 agent: networks, collector, learner and the LightningModule."""
+"""The C51 agent: spaces, model, rollout, learning, and the LightningModule over them."""

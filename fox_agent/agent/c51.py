@@ -2,7 +2,7 @@
 
 from pytorch_lightning import LightningModule
 
-from fox_agent.agent.module import C51Mixin
+from fox_agent.agent.lightning.module import C51Mixin
 
 
 class C51(C51Mixin, LightningModule):

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from fox_agent.agent.exploration import Explorer
+from fox_agent.agent.rollout.exploration import Explorer
 
 GREEDY = -1
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from fox_agent.agent.fused import products
-from fox_agent.agent.fused.loss import softmax
-from fox_agent.agent.fused.update import FusedUpdate, can_fuse
-from fox_agent.agent.learner import Stepping
+from fox_agent.agent.learning.fused import products
+from fox_agent.agent.learning.fused.loss import softmax
+from fox_agent.agent.learning.fused.update import FusedUpdate, can_fuse
+from fox_agent.agent.learning.learner import Optimization
 from tests.agent.tiny import Counting, small_agent, trained
 
 
@@ -41,11 +41,11 @@ def adam(parameters):
 def test_the_fused_update_and_acting_equal_the_plain_ones(settings, optimizer):
     plain = trained(Mixed, learning_rate=1e-2, eval_episodes=0, **settings)._learner
     fast = copy.deepcopy(plain)
-    stepping = Stepping(optimizer(plain.policy.parameters()))
-    fused = FusedUpdate(fast, Stepping(optimizer(fast.policy.parameters())))
+    optimization = Optimization(optimizer(plain.policy.parameters()))
+    fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())))
     for _ in range(3):
         fused()
-        torch.testing.assert_close(fused.latest(), plain.update(stepping), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(fused.latest(), plain.update(optimization), rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=2e-5)
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
@@ -54,7 +54,7 @@ def test_the_fused_update_and_acting_equal_the_plain_ones(settings, optimizer):
 
 def test_only_the_default_categorical_network_is_fused():
     def fusable(autocast=None, **settings):
-        return can_fuse(small_agent(**settings)._policy, Stepping(None, autocast=autocast))
+        return can_fuse(small_agent(**settings)._policy, Optimization(None, autocast=autocast))
 
     assert fusable()
     assert not fusable(head="scalar")

@@ -6,7 +6,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from fox_agent import C51
-from fox_agent.agent.env_state import pack, unpack
+from fox_agent.agent.rollout.env_state import pack, unpack
 from tests.agent.tiny import SMALL, Counting, assert_same_weights, small_agent, trained
 from tests.trainers import quiet_trainer
 

@@ -42,7 +42,7 @@ def test_a_signal_leaves_a_checkpoint_that_resumes_exactly(tmp_path, number, ste
     with pytest.raises(SystemExit):
         saving_trainer(tmp_path, Signal(number, step)).fit(stopped)
     assert stopped.env_steps == 20 * (step + 1)
-    assert stopped._training.collector._stepper is None
+    assert stopped._training.collector._runner is None
     saving_trainer(tmp_path).fit(resumed, ckpt_path="last")
     assert_same_weights(resumed, trained(REGIME, epochs=4))
 

@@ -3,16 +3,16 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
-from fox_agent.agent.env_source import EnvSource
-from fox_agent.agent.returns import discounted_returns
+from fox_agent.agent.rollout.env_source import EnvSource
+from fox_agent.agent.rollout.returns import discounted_returns
 from tests.agent.tiny import REGIME, Counting, Cue, small_agent, trained
 from tests.trainers import quiet_trainer
 
 
-def transitions(stepper, steps):
+def transitions(runner, steps):
     """Each env's real transitions, as (obs, reward, next obs, terminated, truncated)."""
-    stepper.reset(0)
-    taken = [stepper.step(np.zeros((stepper.count, 1), int)) for _ in range(steps)]
+    runner.reset(0)
+    taken = [runner.step(np.zeros((runner.count, 1), int)) for _ in range(steps)]
     return [
         [
             (
@@ -25,7 +25,7 @@ def transitions(stepper, steps):
             for s in taken
             if s.valid[i]
         ]
-        for i in range(stepper.count)
+        for i in range(runner.count)
     ]
 
 
@@ -91,11 +91,11 @@ def test_every_way_to_give_an_env_trains_and_validates(make, envs):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_envs_in_other_processes_give_the_same_transitions():
-    stepper = EnvSource(Counting, {"length": 2}).open(2, asynchronous=True)
-    assert isinstance(stepper.env, AsyncVectorEnv)
-    assert transitions(stepper, 4) == [TWO_STEPS * 2] * 2
-    stepper.close()
-    assert not any(process.is_alive() for process in stepper.env.processes)
+    runner = EnvSource(Counting, {"length": 2}).open(2, asynchronous=True)
+    assert isinstance(runner.env, AsyncVectorEnv)
+    assert transitions(runner, 4) == [TWO_STEPS * 2] * 2
+    runner.close()
+    assert not any(process.is_alive() for process in runner.env.processes)
 
 
 def test_validation_never_steps_the_users_training_env_nor_closes_it():

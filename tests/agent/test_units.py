@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fox_agent.agent.learner import Stepping
+from fox_agent.agent.learning.learner import Optimization
 from tests.agent.tiny import trained
 
 OBS = np.random.default_rng(0).normal(0, 0.1, (5, 4))
@@ -39,6 +39,6 @@ def test_a_weight_multiplies_its_own_samples_loss_and_never_its_priority(head):
     learner.replay.sample = lambda size: batch
     learner.replay.update_priorities = lambda indices, errors: reported.append(errors)
     expected = learner.loss(batch)
-    update = learner.update(Stepping(torch.optim.SGD(learner.policy.parameters(), 0.0)))
+    update = learner.update(Optimization(torch.optim.SGD(learner.policy.parameters(), 0.0)))
     torch.testing.assert_close(update.loss, expected.losses[1].detach() * 0.5 / 2)
     torch.testing.assert_close(reported[0], expected.errors)

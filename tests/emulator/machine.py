@@ -31,16 +31,18 @@ def emulated_machine():
 @contextmanager
 def emulated_accelerator():
     """Inside `emulated_machine`: a name for the Trainer, on which C51 updates as on a card."""
-    from fox_agent.agent import graph, training  # Needs Gymnasium, which the rest does without.
+    # These need Gymnasium, which the rest does without.
+    from fox_agent.agent.learning import cuda_graph, loop
 
-    real_open = training.Training.open
+    real_open = loop.TrainingLoop.open
 
     def open_as_on_a_card(self, *args, **kwargs):
         def prepare(optimizer, device, _):
-            return graph.prepare_optimizer(optimizer, device, self.learner.settings.cuda_graph)
+            wanted = self.learner.settings.cuda_graph
+            return cuda_graph.prepare_optimizer(optimizer, device, wanted)
 
-        with mock.patch.multiple(training, prepare_optimizer=prepare, can_fuse=lambda *_: False):
+        with mock.patch.multiple(loop, prepare_optimizer=prepare, can_fuse=lambda *_: False):
             real_open(self, *args, **kwargs)
 
-    with mock.patch.object(training.Training, "open", open_as_on_a_card):
+    with mock.patch.object(loop.TrainingLoop, "open", open_as_on_a_card):
         yield "cpu"

@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from fox_agent.agent.graph import GraphedUpdate, prepare_optimizer
-from fox_agent.agent.layout import ActionLayout, Layout, Leaf, ObservationLayout
-from fox_agent.agent.learner import Learner, Stepping
-from fox_agent.agent.policy import Policy
+from fox_agent.agent.learning.cuda_graph import GraphedUpdate, prepare_optimizer
+from fox_agent.agent.learning.learner import Learner, Optimization
+from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.layout import ActionLayout, Layout, Leaf, ObservationLayout
 from fox_agent.replay.transitions import TransitionReplay
 
 FEATURES, ACTIONS, ENVS = 32, 4, 64
@@ -52,11 +52,11 @@ class Rig:
         self.optimizer = torch.optim.Adam(self.policy.network.parameters(), eps=1e-6, fused=True)
         prepare_optimizer(self.optimizer, backend.device, graph)
         clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=0.5)
-        stepping = Stepping(self.optimizer, clip, autocast)
+        optimization = Optimization(self.optimizer, clip, autocast)
         if graph:
-            self.update = GraphedUpdate(self.learner, stepping)
+            self.update = GraphedUpdate(self.learner, optimization)
         else:
-            self.update = partial(self.learner.update, stepping)
+            self.update = partial(self.learner.update, optimization)
 
     def step_envs(self):
         random, following = self._random, self._observe()

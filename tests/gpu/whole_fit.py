@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import fox_agent
-from fox_agent.agent.learner import Learner
+from fox_agent.agent.learning.learner import Learner
 from tests.trainers import quiet_trainer
 
 SMALL = {

@@ -1,0 +1,42 @@
+"""The processes that train one agent together. Alone, every method here does nothing."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class ProcessGroup(NamedTuple):
+    """Every process must call these methods at the same points, or the others wait for ever."""
+
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def of(cls, trainer: Any) -> "ProcessGroup":
+        return cls(trainer.global_rank, trainer.world_size)
+
+    def gather(self, value: T) -> list[T]:
+        """Every process's value, in the order of their ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def average(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor.div_(self.size))
+
+    def average_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """In one message, since the cost is in the number of messages."""
+        if self.size > 1:
+            gradients = [p.grad for p in parameters if p.grad is not None]
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            self.average(flat)
+            parts = flat.split([gradient.numel() for gradient in gradients])
+            for gradient, part in zip(gradients, parts, strict=True):
+                gradient.copy_(part.view_as(gradient))

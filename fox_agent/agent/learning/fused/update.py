@@ -1,0 +1,164 @@
+"""The fused counterparts of `Policy.greedy` and `Learner.update`."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fox_agent.agent.learning.fused import layers, loss
+from fox_agent.agent.learning.fused.network import Backward, Buffer, Forward, InputWriter
+from fox_agent.agent.learning.learner import Learner, Optimization, Update
+from fox_agent.agent.model.network import DefaultEncoder
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.spaces.layout import Fields
+from fox_agent.replay.transitions import TransitionBatch
+from fox_kernels.cpu.projection import project
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def can_fuse(policy: Policy, optimization: Optimization) -> bool:
+    """Whether this is a categorical head on the default network for vectors, on the CPU."""
+    encoder = policy.network.encoder
+    return (
+        policy.support is not None
+        and isinstance(encoder, DefaultEncoder)
+        and not encoder.cnns
+        and optimization.autocast is None
+        and all(
+            p.requires_grad and p.is_cpu and p.dtype == torch.float32 for p in policy.parameters()
+        )
+    )
+
+
+class FusedGreedy:
+    def __init__(self, policy: Policy) -> None:
+        assert policy.support is not None
+        self.inputs = InputWriter(policy.inputs)
+        self.sizes = np.array(policy.layout.actions.sizes, np.int64)
+        self.atoms = Buffer(policy.support.atoms).array
+        self._policy = policy
+        self._passes: dict[int, Forward] = {}
+
+    def __call__(self, fields: Fields) -> layers.Integers:
+        rows = len(next(iter(fields.values())))
+        if rows not in self._passes:
+            source = Buffer.zeros(rows, self.inputs.width)
+            self._passes[rows] = Forward(self._policy.network, self.sizes, source)
+        forward = self._passes[rows]
+        self.inputs.write(fields, forward.source.array)
+        return self.best(forward())
+
+    def best(self, logits: layers.Array) -> layers.Integers:
+        """Overwrites `logits` with probabilities."""
+        actions = np.empty(logits.shape[:2], np.int64)
+        loss.softmax(logits.reshape(-1, logits.shape[-1]))
+        loss.best_actions(logits, self.atoms, self.sizes, self._policy.cvar or 1.0, actions)
+        return actions
+
+
+class FusedUpdate:
+    """Call it to make one update. `latest` then describes it."""
+
+    def __init__(self, learner: Learner, optimization: Optimization) -> None:
+        policy, settings = learner.policy, learner.settings
+        self.greedy = greedy = FusedGreedy(policy)
+        self._learner = learner
+        self._optimization = optimization
+        self._rows = rows = settings.batch_size
+        now, later = (Buffer.zeros(rows, greedy.inputs.width) for _ in range(2))
+        self._online = Forward(policy.network, greedy.sizes, now, for_backward=True)
+        self._target = Forward(learner.target, greedy.sizes, later)
+        self._chooser = self._target
+        if settings.double_q:
+            self._chooser = Forward(policy.network, greedy.sizes, later)
+        self._backward = Backward(self._online)
+        # The taken action's probabilities and the next one's, then the target before and after
+        # its projection.
+        self._chosen = np.zeros((2, rows, *greedy.atoms.shape), np.float32)
+        self._points, self._projected = np.zeros_like(self._chosen)
+        self._errors = Buffer.zeros(rows)
+        self._weights = np.zeros(rows, np.float32)
+        units = policy.normalizer
+        self._scalars = [t.numpy() for t in (units.center, units.scale, learner.weighter.fraction)]
+        self._horizon = np.float32(units.horizon)
+        self._adam = self._adam_arrays()
+
+    def __call__(self) -> None:
+        learner, replay = self._learner, self._learner.replay
+        assert replay is not None
+        batch = replay.sample(self._rows)
+        self._compute_gradients(batch)
+        if self._adam:
+            self._optimization.group.average(self._backward.flat)
+            (group,) = self._optimization.optimizer.param_groups
+            rate = learner.settings.target_update_rate
+            options = tuple(map(float, (group["lr"], *group["betas"], group["eps"], rate)))
+            for arrays in self._adam:
+                layers.adam_and_target(*arrays, options)
+        else:
+            for parameter, gradient in self._backward.gradients.items():
+                parameter.grad = gradient
+            learner.apply_gradients(self._optimization)
+        learner.report(batch, self._errors.tensor)
+
+    def latest(self) -> Update:
+        """The loss is wanted far less often than its gradient, so it is only computed here."""
+        losses = -(self._projected * np.log(self._chosen[0])).sum(-1).mean(-1)
+        parts = np.mean(losses * self._weights), self._points, self._chosen[1]
+        return Update(*map(torch.as_tensor, parts))
+
+    def _compute_gradients(self, batch: TransitionBatch) -> None:
+        greedy, (probs, following), target = self.greedy, self._chosen, self._projected
+        center, scale, fraction = (scalar[()] for scalar in self._scalars)
+
+        greedy.inputs.write(_arrays(batch.next_obs), self._target.source.array)
+        best = greedy.best(self._chooser())
+        loss.of_actions(self._target(), best, following)
+        greedy.inputs.write(_arrays(batch.obs), self._online.source.array)
+        actions = batch.action.numpy().astype(np.int64, copy=False)
+        loss.of_actions(self._online(), actions, probs)
+        loss.softmax(self._chosen.reshape(-1, probs.shape[-1]))
+
+        reward, discount, shift = (
+            batch.reward.numpy(),
+            batch.discount.numpy(),
+            center * self._horizon,
+        )
+        loss.target_points(reward, discount, shift, scale, greedy.atoms, self._points)
+        target.fill(0)
+        project(greedy.atoms, self._points, following, target)
+        loss.mean_errors(target, probs, greedy.atoms, self._errors.array)
+
+        self._weights[:] = batch.weights.numpy()
+        if fraction != 0.5:
+            loss.curriculum(self._errors.array, batch.top.numpy(), fraction, self._weights)
+        loss.gradient(target, probs, self._weights, actions, self._online.logits.array)
+        self._backward()
+
+    def _adam_arrays(self) -> list[tuple[layers.Array, ...]]:
+        """Views of the optimiser's own state, or none if its `step` has to be called."""
+        optimizer, learner = self._optimization.optimizer, self._learner
+        group, online = optimizer.param_groups[0], list(learner.policy.network.parameters())
+        if (
+            type(optimizer) is not torch.optim.Adam
+            or self._optimization.before_step is not None
+            or "step" in vars(optimizer)  # a scheduler has wrapped it
+            or any(group[option] for option in ("weight_decay", "amsgrad", "maximize"))
+            or len(optimizer.param_groups) > 1
+            or len(group["params"]) != len(online)
+        ):
+            return []
+        views = []
+        for weight, trailing in zip(online, learner.target.parameters(), strict=True):
+            state, gradient = optimizer.state[weight], self._backward.gradients[weight]
+            steps = state.setdefault("step", torch.zeros((), dtype=torch.float32))
+            moments = [state.setdefault(key, torch.zeros_like(weight)) for key in _MOMENTS]
+            tensors = (weight, gradient, *moments, steps, trailing)
+            views.append(tuple(tensor.detach().view(-1).numpy() for tensor in tensors))
+        return views
+
+
+def _arrays(tensors: Mapping[str, Tensor]) -> Fields:
+    return {name: tensor.numpy() for name, tensor in tensors.items()}

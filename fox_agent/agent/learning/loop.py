@@ -1,0 +1,267 @@
+"""The training loop between two Trainer steps: collect, update, and follow the schedules."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.learning.cuda_graph import GraphedUpdate, prepare_optimizer
+from fox_agent.agent.learning.fused.update import FusedUpdate, can_fuse
+from fox_agent.agent.learning.learner import Learner, Optimization, Update
+from fox_agent.agent.rollout.collector import Collector
+from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.settings import C51Settings
+from fox_agent.replay.transitions import TransitionReplay
+from fox_callbacks.pool import Pool
+from fox_kernels import replay_device
+
+_ENV_STEPS_PER_UPDATE = 4
+
+
+def derived_seed(seed: int, purpose: str, rank: int = 0) -> int:
+    """Unrelated seeds from one. Gymnasium seeds env i with s + i, so nearby seeds would overlap."""
+    entropy = np.random.SeedSequence([seed, rank, *purpose.encode()])
+    return int(entropy.generate_state(1)[0] >> 1)
+
+
+class TrainingLoop:
+    """Owns the collector and the counters, which last from one `fit` to the next.
+
+    The counters are the same in every process. The collector and replay are each process's own.
+    """
+
+    def __init__(self, learner: Learner, settings: C51Settings) -> None:
+        assert settings.seed is not None
+        self.learner = learner
+        self.collector = Collector(learner.policy, settings, settings.seed)
+        self.env_steps = 0
+        self.rounds = 0
+        self.updates = 0
+        self.epsilon = settings.epsilon_start
+        self._settings = settings
+        self._seed = settings.seed
+        self._group = ProcessGroup()
+        self._updates_due = 0.0
+        self._warm_at = settings.learning_starts
+        self._learning = False
+        self._losses: list[Tensor] = []
+        self._saved: list[dict[str, Any]] = []  # each process's state, until the next `open`
+        self._param_groups: list[dict[str, Any]] = []
+        self._update: Callable[[], Update | None] | None = None
+
+    @property
+    def replay(self) -> TransitionReplay:
+        assert self.learner.replay is not None, "training has not been opened"
+        return self.learner.replay
+
+    def open(self, runner: EnvRunner, optimization: Optimization, planned_env_steps: int) -> None:
+        """Get ready to train on the device where the learner now is."""
+        device = self.learner.weighter.fraction.device
+        home = replay_device(device)
+        try:
+            self._take_place(optimization.group, home, runner.count, planned_env_steps)
+        except BaseException:
+            runner.close()
+            raise
+        self.collector.open(runner, self.replay)
+        self._learning = False
+        self._param_groups = optimization.optimizer.param_groups
+        wanted = self._settings.cuda_graph and home.type == "cuda" and self._group.size == 1
+        if prepare_optimizer(optimization.optimizer, device, wanted):
+            self._update = GraphedUpdate(self.learner, optimization)
+        elif self._settings.fused and can_fuse(self.learner.policy, optimization):
+            self._update = fused = FusedUpdate(self.learner, optimization)
+            self.learner.policy.fast_greedy = fused.greedy
+        else:
+            self._update = functools.partial(self.learner.update, optimization)
+
+    def close(self) -> None:
+        self._update = self.learner.policy.fast_greedy = None
+        self.collector.close()
+
+    def decay_learning_rate(self, progress: float) -> None:
+        share = 1 - progress * (1 - self._settings.final_learning_rate_fraction)
+        for group in self._param_groups:
+            rate = share * group.setdefault("initial_lr", float(group["lr"]))
+            group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
+
+    def run_round(self, vector_steps: int, progress: float, *, ends_epoch: bool) -> Tensor | None:
+        """Step the envs and update. `progress` runs from 0 to 1. Gives the last update's loss."""
+        assert self._update is not None, "training has not been opened"
+        settings, collector, replay = self._settings, self.collector, self.replay
+        num_envs, updates_before = collector.runner.count, self.updates
+        decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
+        if not collector.returns.informed:
+            decayed = 0.0  # no action has yet done better than another
+        self.epsilon = (1 - decayed) * settings.epsilon_start + decayed * settings.epsilon_end
+        # Updates begin with a round, so that the callbacks have acted on the warm-up's values.
+        self._learning = learning = self._learning or all(self._group.gather(self._is_warm()))
+        # An untrained network's choices are arbitrary, so the warm-up acts at random.
+        epsilon = self.epsilon if learning or self.updates else 1.0
+        update, rate = None, self._updates_per_step(num_envs) * learning
+        for _ in range(vector_steps):
+            collector.step(epsilon, replay)
+            self._updates_due += rate
+            while self._updates_due >= 1 - 1e-9:
+                update = self._update()
+                self._updates_due -= 1
+                self.updates += 1
+        self.rounds += 1
+        self.env_steps += vector_steps * num_envs * self._group.size
+        collector.update_observation_statistics(self._group)
+        if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
+            collector.returns.feed(collector.runner.obs)
+        if isinstance(self._update, FusedUpdate) and self.updates > updates_before:
+            update = self._update.latest()
+        if update is None:
+            return None
+        self.learner.refine_atoms(update)
+        self._losses.append(update.loss.clone())
+        return self._losses[-1]
+
+    def metrics(self) -> dict[str, float]:
+        """What is logged, averaged over processes. The loss is averaged since the last call."""
+        each = self._group.gather(self._own_metrics())
+        metrics = {
+            name: float(np.mean([own[name] for own in each if name in own]))
+            for name in {name: None for own in each for name in own}
+        }
+        metrics["train/episodes"] *= len(each)
+        if not math.isfinite(metrics.get("train/loss", 0.0)):
+            raise ValueError(
+                f"The loss became {metrics['train/loss']} by env step {self.env_steps}. "
+                "Lower learning_rate, or keep popart and normalize_observations on."
+            )
+        return metrics
+
+    def state_dict(self, group: ProcessGroup, *, replay: bool) -> dict[str, Any]:
+        processes = self._saved if self.learner.replay is None else group.gather(self._own(replay))
+        return {
+            "env_steps": self.env_steps,
+            "rounds": self.rounds,
+            "updates": self.updates,
+            "updates_due": self._updates_due,
+            "warm_at": self._warm_at,
+            "processes": [own if replay else own | {"replay": None} for own in processes],
+        }
+
+    def load_state_dict(self, state: dict[str, Any], seed: int) -> None:
+        """A process only takes its own part at the next `open`, which knows its rank and device."""
+        self.close()
+        self._seed = seed
+        self.env_steps = state["env_steps"]
+        self.rounds = state["rounds"]
+        self.updates = state["updates"]
+        self._updates_due = state["updates_due"]
+        self._warm_at = state["warm_at"]
+        self._saved = state["processes"]
+        self.learner.replay = None
+
+    def _own_metrics(self) -> dict[str, float]:
+        collector, policy = self.collector, self.learner.policy
+        metrics = {
+            "train/env_steps": float(self.env_steps),
+            "train/episodes": float(collector.episodes),
+            "train/updates": float(self.updates),
+            "train/epsilon": self.epsilon,
+            "popart/center": float(policy.normalizer.center),
+            "popart/scale": float(policy.normalizer.scale),
+            "curriculum/fraction": float(self.learner.weighter.fraction),
+        }
+        metrics |= {f"replay/{name}": value for name, value in self.replay.metrics().items()}
+        if collector.recent_returns:
+            metrics["train/return"] = float(np.mean(collector.recent_returns))
+        if self._losses:
+            metrics["train/loss"] = float(torch.stack(self._losses).mean())
+            self._losses = []
+        if policy.support is not None:
+            atoms = policy.to_raw(policy.support.atoms)
+            metrics |= {"atoms/min": float(atoms.min()), "atoms/max": float(atoms.max())}
+        return metrics
+
+    def _own(self, replay: bool) -> dict[str, Any]:
+        return {
+            "collector": self.collector.state_dict(),
+            "replay": self.replay.state_dict() if replay else None,
+            # The module's own state dict holds those of rank 0.
+            "pools": [pool.get_extra_state() for pool in self._pools() if self._group.rank],
+        }
+
+    def _pools(self) -> list[Pool]:
+        return [module for module in self.learner.modules() if isinstance(module, Pool)]
+
+    def _is_warm(self) -> bool:
+        return self.env_steps >= self._warm_at and len(self.replay) > 0
+
+    def _updates_per_step(self, num_envs: int) -> float:
+        return self._settings.updates_per_step or num_envs / _ENV_STEPS_PER_UPDATE
+
+    def _take_place(
+        self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: int
+    ) -> None:
+        """Give this process its collector and replay: those that it had or saved, or new ones."""
+        if self.learner.replay is None:
+            size, own = len(self._saved), dict(enumerate(self._saved)).get(group.rank)
+        elif (group, device) == (self._group, self.replay.device):
+            return
+        else:
+            size, own = self._group.size, self._own(replay=True)
+        if size not in (0, group.size):
+            warnings.warn(
+                f"This agent was trained in {size} processes, and goes on in {group.size}. Its "
+                "networks and schedules carry over, but replay has to fill again.",
+                stacklevel=2,
+            )
+            own = None
+        self._seed = group.gather(self._seed)[0]
+        replay = self._new_replay(group, device, num_envs, planned_env_steps)
+        seed = derived_seed(self._seed, f"collector {self.env_steps}", group.rank)
+        collector = Collector(self.learner.policy, self._settings, seed)
+        if own is not None:
+            collector.load_state_dict(own["collector"])
+            for pool, state in zip(self._pools(), own["pools"], strict=False):
+                pool.set_extra_state(state)
+        stored = None if own is None else own["replay"]
+        if stored is not None and (differences := replay.differences(stored)):
+            warnings.warn(
+                f"The saved replay does not fit this agent ({', '.join(differences)}). Its "
+                "networks and schedules carry over, but replay has to fill again.",
+                stacklevel=2,
+            )
+            stored = None
+        if stored is not None:
+            replay.load_state_dict(stored)
+        else:
+            replay.step(self.updates)
+            self._warm_at = self.env_steps + self._settings.learning_starts
+        self.learner.replay, self.collector, self._group, self._saved = replay, collector, group, []
+
+    def _new_replay(
+        self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: int
+    ) -> TransitionReplay:
+        settings = self._settings
+        annealing = settings.per_beta_annealing_steps
+        if annealing is None:
+            vector_steps = (planned_env_steps - settings.learning_starts) / (num_envs * group.size)
+            annealing = max(round(vector_steps * self._updates_per_step(num_envs)), 0)
+        return TransitionReplay(
+            math.ceil(settings.buffer_size / group.size),
+            num_envs=num_envs,
+            n_steps=settings.n_steps,
+            gamma=settings.gamma,
+            device=device,
+            seed=derived_seed(self._seed, "replay", group.rank),
+            alpha=settings.per_alpha if settings.use_per else 0.0,
+            beta=settings.per_beta_start,
+            beta_max=settings.per_beta_max,
+            beta_annealing_steps=annealing,
+            cooldown=settings.per_cooldown if settings.use_per else 0,
+            window_share=settings.per_window_share,
+            topk_fraction=settings.per_topk_fraction if settings.use_per else 0.0,
+        )

@@ -1,0 +1,1 @@
+"""The LightningModule: its hooks, its public methods and its files."""

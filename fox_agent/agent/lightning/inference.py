@@ -1,0 +1,86 @@
+"""What a user asks of a trained agent: actions, values and distributions, as NumPy arrays."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fox_agent.agent.model.policy import Policy
+
+PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
+
+
+class ReturnDistribution(NamedTuple):
+    """`atoms` is (atoms,) and `probabilities` is (..., actions, atoms); lists for MultiDiscrete."""
+
+    atoms: PerBranch
+    probabilities: PerBranch
+
+
+class Inference:
+    """Each method takes one observation or a batch. For MultiDiscrete actions, values come as a
+    list with an array for each branch."""
+
+    @property
+    def _policy(self) -> Policy:
+        raise NotImplementedError
+
+    def predict(self, obs: Any, cvar: float | None = None) -> Any:
+        """The greedy action, ready for `env.step`.
+
+        Args:
+            obs: One observation or a batch.
+            cvar: Choose by the mean of this worst share of returns; 1 is the mean of all.
+                None follows the agent's own `cvar` setting.
+        """
+        policy = self._policy
+        if cvar is not None:
+            self._check_level(cvar)
+        fields, single = policy.layout.observations.flatten_any(obs)
+        actions = policy.layout.actions.to_env(policy.greedy(fields, cvar))
+        if not single:
+            return actions
+        return actions[0] if policy.layout.actions.shape else int(actions[0])
+
+    def q_values(self, obs: Any) -> PerBranch:
+        """Each action's expected discounted return, in the env's own reward units."""
+        return self._values(obs, None)
+
+    def cvar(self, obs: Any, level: float) -> PerBranch:
+        """Each action's mean over the worst `level` share of its discounted returns."""
+        self._check_level(level)
+        return self._values(obs, level)
+
+    def return_distribution(self, obs: Any) -> ReturnDistribution:
+        """The atoms, in the env's own reward units, and each action's probabilities on them."""
+        policy = self._policy
+        if policy.support is None:
+            raise ValueError(_NO_DISTRIBUTION)
+        fields, single = policy.layout.observations.flatten_any(obs)
+        probabilities = policy.outputs(fields).cpu().double().softmax(-1).numpy()
+        atoms = policy.to_raw(policy.support.atoms)
+        return ReturnDistribution(
+            list(atoms) if policy.layout.actions.shape else atoms[0],
+            self._per_branch(probabilities, single),
+        )
+
+    def _values(self, obs: Any, cvar: float | None) -> PerBranch:
+        policy = self._policy
+        fields, single = policy.layout.observations.flatten_any(obs)
+        values = policy.head.values(policy.outputs(fields), cvar)
+        return self._per_branch(policy.to_raw(values), single)
+
+    def _per_branch(self, values: NDArray[np.float64], single: bool) -> PerBranch:
+        actions = self._policy.layout.actions
+        rows = 0 if single else slice(None)
+        branches = [values[rows, branch, :size] for branch, size in enumerate(actions.sizes)]
+        return branches if actions.shape else branches[0]
+
+    def _check_level(self, level: float) -> None:
+        if self._policy.support is None:
+            raise ValueError(_NO_DISTRIBUTION)
+        if not 0 < level <= 1:
+            raise ValueError(f"The CVaR level must be above 0 and at most 1, not {level}.")
+
+
+_NO_DISTRIBUTION = 'The scalar head learns no return distribution: use head="categorical".'

@@ -1,0 +1,237 @@
+"""The LightningModule's wiring, as a mixin that serves both of Lightning's class trees."""
+
+import dataclasses
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.learning.loop import TrainingLoop, derived_seed
+from fox_agent.agent.lightning import checkpoint as stored
+from fox_agent.agent.lightning.compatibility import check_trainer, check_training
+from fox_agent.agent.lightning.inference import Inference
+from fox_agent.agent.lightning.pacing import Pacing, Ticks
+from fox_agent.agent.lightning.save_load import Saved, SaveLoad
+from fox_agent.agent.lightning.trainer import (
+    has,
+    missing_callbacks,
+    optimization_of,
+    publish,
+    take_over_synchronisation,
+)
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.env_source import EnvLike
+from fox_agent.agent.rollout.envs import AgentEnvs
+from fox_agent.agent.settings import C51Settings, with_settings_in_signature
+from fox_callbacks import Curriculum
+
+_BAR_SECONDS = 0.25
+
+
+class C51Mixin(Inference, SaveLoad):
+    @with_settings_in_signature
+    def __init__(
+        self,
+        env: EnvLike,
+        *,
+        env_kwargs: Mapping[str, Any] | None = None,
+        eval_env: EnvLike | None = None,
+        eval_env_kwargs: Mapping[str, Any] | None = None,
+        encoder: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        """
+        Args:
+            env: An id, a function that makes an env, an `Env` or a `VectorEnv`.
+            env_kwargs: Keyword arguments for the id or the function.
+            eval_env: Where to validate. By default, other envs like `env`.
+            eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
+                `env_kwargs` for validation.
+            encoder: Maps a batch of observations to (batch, features), in place of the default.
+        """
+        super().__init__()
+        chosen = C51Settings.from_keywords(settings)
+        self._seed = int(torch.randint(2**31, ())) if chosen.seed is None else chosen.seed
+        self._seed_was_drawn = chosen.seed is None
+        self.settings = dataclasses.replace(chosen, seed=self._seed)
+        given, layout = env if isinstance(env, Saved) else (env, None)
+        self._envs = AgentEnvs(self.settings, given, env_kwargs, eval_env, eval_env_kwargs, layout)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(derived_seed(self._seed, "network"))
+            policy = Policy(self._envs.layout, self.settings, encoder)
+        self._learner = Learner(policy, self.settings)
+        self._training = TrainingLoop(self._learner, self.settings)
+        self._has_own_encoder = encoder is not None
+        named = {"env": given} if isinstance(given, str) else {}
+        # In this frame, Lightning would look for a variable for each name in the signature.
+        self.save_hyperparameters(named | dataclasses.asdict(self.settings), frame=sys._getframe(1))
+
+    @property
+    def _policy(self) -> Policy:
+        return self._learner.policy
+
+    @property
+    def env_steps(self) -> int:
+        """Env steps taken in training so far, all envs together."""
+        return self._training.env_steps
+
+    def evaluate(
+        self, env: EnvLike | None = None, episodes: int = 10, seed: int = 0
+    ) -> NDArray[np.float64]:
+        """The returns of greedy episodes, on `env` or else on envs like the validation ones."""
+        return self._envs.evaluate(self._policy, env, episodes, seed)
+
+    # Training. A Trainer step is one round of env steps and updates. Optimisation stays
+    # "automatic", because only then does Lightning count steps, clip gradients and save by time;
+    # the hooks that would make its one update are emptied.
+
+    def configure_callbacks(self) -> list[Any]:
+        return missing_callbacks(self.trainer, self.settings)
+
+    def configure_optimizers(self) -> Any:
+        parameters = [p for p in self._policy.network.parameters() if p.requires_grad]
+        return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
+
+    def setup(self, stage: str) -> None:
+        strategy = self.trainer.strategy
+        if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":  # of either package
+            strategy.checkpoint_io = stored.WholeFiles()
+        if stage == "fit":
+            check_trainer(self.trainer)
+            if self._compiler_ctx is not None:
+                raise ValueError(
+                    "torch.compile cannot trace an agent that steps envs. Fit the agent itself: "
+                    "its update is already fused on a CPU, and a CUDA graph on a GPU."
+                )
+
+    def train_dataloader(self) -> Ticks:
+        trainer: Any = self.trainer
+        rounds = self._pacing().rounds_per_epoch
+        # Each epoch's end is logged anyway, so Lightning need not warn that none would be.
+        trainer.log_every_n_steps = min(trainer.log_every_n_steps, rounds)
+        return Ticks(rounds)
+
+    def on_train_start(self) -> None:
+        check_training(self.trainer)
+        take_over_synchronisation(self.trainer)
+        self._pace = pace = self._pacing()
+        earlier_rounds = max(self._training.rounds - self.global_step, 0)
+        self._learner.begin(
+            earlier_rounds // pace.rounds_per_epoch, curriculum=has(self.trainer, Curriculum)
+        )
+        self._planned_rounds = pace.planned_rounds(self.trainer, self._training.rounds)
+        planned_steps = round(pace.env_steps(self._planned_rounds))
+        self._training.open(
+            self._envs.open_training(), optimization_of(self.trainer), planned_steps
+        )
+        self._clock = time.perf_counter(), self.env_steps
+
+    def training_step(self, batch: int, batch_idx: int) -> Tensor:
+        trainer: Any = self.trainer
+        training = self._training
+        progress = min(training.rounds / self._planned_rounds, 1.0)
+        if not trainer.lr_scheduler_configs:
+            training.decay_learning_rate(progress)
+        ends_epoch = batch_idx + 1 >= trainer.num_training_batches
+        with torch.autocast(self.device.type, enabled=False):  # the learner casts for itself
+            loss = training.run_round(
+                self._pace.vector_steps(batch_idx), progress, ends_epoch=ends_epoch
+            )
+        every = trainer.log_every_n_steps
+        is_last = ends_epoch or self.global_step + 1 == trainer.max_steps
+        if is_last or (every and (self.global_step + 1) % every == 0):
+            publish(trainer, training.metrics())
+        if is_last or time.perf_counter() - self._clock[0] > _BAR_SECONDS:
+            self._show_progress()
+        return torch.zeros(()) if loss is None else loss
+
+    def on_train_end(self) -> None:
+        trainer: Any = self.trainer
+        if not (self._training.updates or trainer.fast_dev_run or trainer.should_stop):
+            warnings.warn(
+                f"The agent has learned nothing: the run ended after {self.env_steps:,} env steps, "
+                f"within the warm-up (learning_starts={self.settings.learning_starts}). "
+                "Raise max_epochs or max_steps.",
+                stacklevel=2,
+            )
+
+    def optimizer_step(
+        self,
+        epoch: int,
+        batch_idx: int,
+        optimizer: Any,
+        optimizer_closure: Callable[[], Any] | None = None,
+    ) -> None:
+        assert optimizer_closure is not None
+        optimizer_closure()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Any) -> None:
+        pass
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
+        if self._training.updates:
+            super().lr_scheduler_step(scheduler, metric)
+
+    def teardown(self, stage: str) -> None:
+        self._close_envs()
+
+    def _close_envs(self) -> None:
+        try:
+            self._training.close()
+        finally:
+            self._envs.close()
+
+    def _pacing(self) -> Pacing:
+        return Pacing(self.settings, self._envs.num_envs * self.trainer.world_size)
+
+    def _show_progress(self) -> None:
+        (then, steps_then), now = self._clock, time.perf_counter()
+        shown = {
+            "env_steps": self.env_steps,
+            "steps/s": (self.env_steps - steps_then) // (now - then),
+        }
+        if recent := self._training.collector.recent_returns:
+            shown["return"] = sum(recent) / len(recent)
+        self.trainer.progress_bar_metrics.update({name: float(shown[name]) for name in shown})
+        self._clock = now, self.env_steps
+
+    # Validation and test: greedy episodes, from the same starts each time.
+
+    def val_dataloader(self) -> Ticks:
+        return Ticks(1)
+
+    def test_dataloader(self) -> Ticks:
+        return self.val_dataloader()
+
+    def validation_step(self, batch: int, batch_idx: int) -> None:
+        self._log_greedy_episodes("val")
+
+    def test_step(self, batch: int, batch_idx: int) -> None:
+        self._log_greedy_episodes("test")
+
+    def _log_greedy_episodes(self, stage: str) -> None:
+        if not (self.settings.eval_episodes and self._envs.can_evaluate):
+            if self.trainer.state.fn == "fit":
+                return
+            raise ValueError("There is nothing to evaluate on: set eval_episodes and eval_env.")
+        seed, trial = (
+            derived_seed(self._seed, stage, self.global_rank),
+            self.trainer.sanity_checking,
+        )
+        with torch.autocast(self.device.type, enabled=False):
+            returns = self._envs.validate(self._policy, seed, trial=trial)
+        returns = np.concatenate(ProcessGroup.of(self.trainer).gather(returns))
+        options: dict[str, Any] = {"batch_size": 1, "sync_dist": self.trainer.world_size > 1}
+        self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, **options)
+        self.log(f"{stage}/return_std", float(returns.std()), **options)

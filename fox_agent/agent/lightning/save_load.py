@@ -1,0 +1,150 @@
+"""The agent's methods that save, load and export it."""
+
+import dataclasses
+import importlib.util
+import inspect
+import os
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+
+import pytorch_lightning
+import torch
+
+from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.learning.loop import TrainingLoop
+from fox_agent.agent.lightning import checkpoint as stored
+from fox_agent.agent.model.export import export
+from fox_agent.agent.rollout.env_source import EnvLike
+from fox_agent.agent.rollout.envs import AgentEnvs
+from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.layout import Layout
+from fox_agent.atomic import replacing
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule as _Module
+else:
+    _Module = object
+
+_POLICY, _TARGET, _POOL = "_learner.policy.", "_learner.target.", "._extra_state"
+
+
+class Saved(NamedTuple):
+    """Stands in for the env of a loaded agent, whose spaces are known without making it."""
+
+    env: EnvLike | None
+    layout: Layout
+
+
+class SaveLoad(_Module):
+    settings: C51Settings
+    _envs: AgentEnvs
+    _learner: Learner
+    _training: TrainingLoop
+    _has_own_encoder: bool
+    _seed: int
+    _seed_was_drawn: bool
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a small checkpoint for `load_from_checkpoint`, with only what predictions need."""
+        state = self._learner.policy.state_dict(prefix=_POLICY)
+        stored.write(
+            {
+                "pytorch-lightning_version": pytorch_lightning.__version__,
+                "state_dict": {key: state[key] for key in state if not key.endswith(_POOL)},
+                stored.KEY: self._description() | {"training": None},
+            },
+            path,
+        )
+
+    def export(self) -> torch.export.ExportedProgram:
+        """The greedy policy, from a batch of raw observations to actions, on the CPU."""
+        return export(self._learner.policy)
+
+    def to_onnx(self, file_path: str | os.PathLike[str]) -> None:  # type: ignore[override]
+        """Write what `export` gives as one ONNX file, with the output `action`."""
+        if importlib.util.find_spec("onnxscript") is None:
+            raise ModuleNotFoundError("ONNX export needs onnxscript: install fox-agent[onnx].")
+        program = torch.onnx.export(self.export(), output_names=["action"], verbose=False)
+        assert program is not None
+        with replacing(file_path) as file:
+            file.write(program.model_proto.SerializeToString())
+
+    def _description(self) -> dict[str, Any]:
+        return {
+            "version": stored.VERSION,
+            "settings": dataclasses.asdict(self.settings),
+            "layout": self._envs.layout.to_plain(),
+            "envs": self._envs.recipe(),
+            "own_encoder": self._has_own_encoder,
+        }
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        replay = "optimizer_states" in checkpoint and self.settings.save_replay
+        training = self._training.state_dict(ProcessGroup.of(self.trainer), replay=replay)
+        checkpoint[stored.KEY] = self._description() | {"training": training}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        part = stored.agent_part(checkpoint)
+        layout = Layout.from_plain(part["layout"])
+        if layout != self._envs.layout:
+            raise ValueError(
+                f"This checkpoint is for other spaces ({layout}) than the agent's "
+                f"({self._envs.layout})."
+            )
+        stored.check_settings(part["settings"], self.settings)
+        if part["training"] is not None:
+            if self._seed_was_drawn:  # the run keeps its seed, and so its validation episodes
+                self._seed = self.hparams["seed"] = part["settings"]["seed"]
+                self.settings = dataclasses.replace(self.settings, seed=self._seed)
+            stored.follow_learning_rate(checkpoint, self.settings)
+            self._training.load_state_dict(part["training"], self._seed)
+            return
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            raise ValueError(
+                "This checkpoint is for prediction alone, and cannot resume a run. To train on "
+                "from its weights, fit C51.load_from_checkpoint(path)."
+            )
+        # It lacks the target network, which is a copy of the online one, and training's parts.
+        given = checkpoint["state_dict"]
+        online = _POLICY + "network."
+        target = {key.replace(online, _TARGET): given[key] for key in given if online in key}
+        checkpoint["state_dict"] = self.state_dict() | given | target
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls,
+        checkpoint_path: str | os.PathLike[str] | IO[bytes],
+        map_location: torch.device | str | None = None,
+        *,
+        strict: bool = True,
+        weights_only: bool | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """Load an agent, on the CPU or on `map_location`. It predicts without its env.
+
+        `overrides` are arguments of the constructor. An agent with its own `encoder` needs one of
+        the same build. The file is always read weights-only, whatever `weights_only` says.
+        """
+        checkpoint = stored.read(checkpoint_path)
+        part = stored.agent_part(checkpoint)
+        if part["own_encoder"] and overrides.get("encoder") is None:
+            raise ValueError(
+                "This agent has its own encoder, and a checkpoint holds weights but no code. "
+                "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...)."
+            )
+        arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
+        saved: Any = Saved(arguments.pop("env", None), Layout.from_plain(part["layout"]))
+        if not _takes_any_keyword(cls):
+            raise TypeError(
+                f"To be loaded, {cls.__name__}.__init__ must take `env, **settings` and pass them "
+                "on. Or load the file as a plain C51, which has the same weights."
+            )
+        agent = cls(saved, **arguments)
+        agent.on_load_checkpoint(checkpoint)
+        agent.load_state_dict(checkpoint["state_dict"], strict=strict)
+        return agent if map_location is None else agent.to(map_location)
+
+
+def _takes_any_keyword(kind: Any) -> bool:
+    """Goes by the code, since the agent's signature lists its settings in place of `**`."""
+    return bool(inspect.unwrap(kind.__init__).__code__.co_flags & inspect.CO_VARKEYWORDS)

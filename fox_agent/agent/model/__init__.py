@@ -1,0 +1,1 @@
+"""From observations to values: inputs, network, head and policy."""

@@ -1,0 +1,107 @@
+"""The Q-network: an encoder, hidden layers, and an output for each branch, action and atom."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fox_agent.agent.model.inputs import Inputs, Picture
+from fox_agent.agent.settings import C51Settings
+
+
+class DefaultEncoder(nn.Module):
+    """Passes each image through a small CNN, and joins the results with the other inputs."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        super().__init__()
+        self.cnns = nn.ModuleDict(
+            {
+                str(index): _cnn(part)
+                for index, part in enumerate(inputs.parts.values())
+                if isinstance(part, Picture)
+            }
+        )
+
+    def forward(self, parts: list[Tensor]) -> Tensor:
+        parts = [
+            self.cnns[str(i)](part) if part.dim() == 4 else part for i, part in enumerate(parts)
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+
+
+def _cnn(picture: Picture) -> nn.Module:
+    """Layers are (channels, kernel, stride): DQN's for screens, MinAtar's for small grids."""
+    side = min(picture.sides)
+    if side >= 36:
+        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    else:
+        plan = [(16, 4, 2), (32, 3, 1)] if side >= 16 else [(16, min(3, side), 1)]
+    layers: list[nn.Module] = []
+    width = picture.channels
+    for channels, kernel, stride in plan:
+        layers += [nn.Conv2d(width, channels, kernel, stride), nn.ReLU(inplace=True)]
+        width = channels
+    return nn.Sequential(*layers, nn.Flatten())
+
+
+class QNetwork(nn.Module):
+    """Gives (batch, branches, actions, outputs). A branch with fewer actions is padded."""
+
+    shares: Tensor
+
+    def __init__(
+        self, encoder: nn.Module, features: int, sizes: Sequence[int], settings: C51Settings
+    ) -> None:
+        super().__init__()
+        self.encoder = encoder
+        layers: list[nn.Module] = []
+        for width in settings.hidden_sizes:
+            layers.append(nn.Linear(features, width))
+            if settings.layer_norm:
+                layers.append(nn.LayerNorm(width))
+            layers.append(nn.ReLU(inplace=True))
+            features = width
+        self.hidden = nn.Sequential(*layers)
+
+        # With dueling, row 0 of each branch is the state's value and the rest are advantages.
+        self.dueling = settings.dueling
+        outputs = settings.num_atoms if settings.head == "categorical" else 1
+        self.shape = (len(sizes), max(sizes) + self.dueling, outputs)
+        self.last = nn.Linear(features, len(sizes) * self.shape[1] * outputs)
+        with torch.no_grad():  # all actions start nearly alike
+            self.last.weight.mul_(0.1)
+            self.last.bias.zero_()
+
+        # Weighting the rows by these gives the value less the mean of the real advantages.
+        counts = torch.tensor(sizes).unsqueeze(1)
+        advantages = (torch.arange(max(sizes)) < counts) / -counts
+        shares = torch.cat([torch.ones(len(sizes), 1), advantages], 1).unsqueeze(-1)
+        self.register_buffer("shares", shares, persistent=False)
+
+    def forward(self, inputs: Any) -> Tensor:
+        rows = self.last(self.hidden(self.encoder(inputs))).float().view(-1, *self.shape)
+        if not self.dueling:
+            return rows
+        return rows[:, :, 1:] + (rows * self.shares).sum(2, keepdim=True)
+
+    @torch.no_grad()
+    def rescale(self, gain: float, offset: float) -> None:
+        """Turn each output x into gain * x + offset. An offset on advantages cancels out."""
+        self.last.weight.mul_(gain)
+        self.last.bias.mul_(gain).add_(offset)
+
+
+@contextmanager
+def evaluating(encoder: nn.Module) -> Iterator[None]:
+    """Turn off the dropout and the like of a user's encoder. No other layer has two modes."""
+    own = () if isinstance(encoder, DefaultEncoder) else encoder.modules()
+    training = [module for module in own if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True

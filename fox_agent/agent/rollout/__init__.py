@@ -1,0 +1,1 @@
+"""Making and stepping envs, exploring, and collecting what happens."""

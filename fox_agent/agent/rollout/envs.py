@@ -1,0 +1,145 @@
+"""An agent's envs: those that it trains on, and the separate ones that it is evaluated on."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.env_source import EnvLike, EnvSource
+from fox_agent.agent.rollout.env_state import is_plain
+from fox_agent.agent.rollout.evaluation import greedy_returns
+from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.layout import Layout
+
+_DEFAULT_ENVS = 8
+_MOST_EVAL_ENVS = 16
+
+
+class AgentEnvs:
+    """With a saved `layout`, no env is made until one is needed, so none need be available."""
+
+    def __init__(
+        self,
+        settings: C51Settings,
+        env: EnvLike | None,
+        env_kwargs: Mapping[str, Any] | None,
+        eval_env: EnvLike | None,
+        eval_env_kwargs: Mapping[str, Any] | None,
+        layout: Layout | None = None,
+    ) -> None:
+        self._settings = settings
+        self._given: dict[str, Any] = {
+            "env": env,
+            "env_kwargs": dict(env_kwargs or {}),
+            "eval_env": eval_env,
+            "eval_env_kwargs": dict(eval_env_kwargs or {}),
+        }
+        self._training: EnvSource | None = None
+        self._evaluation: EnvSource | None = None
+        self._open: EnvRunner | None = None
+        if layout is None and env is None:
+            raise TypeError('C51 needs an env, such as C51("CartPole-v1").')
+        if layout is None:
+            assert env is not None
+            self._training = EnvSource(env, env_kwargs)
+            layout = self._training.layout
+        self.layout = layout
+        if self._training is not None:
+            self._training.count(settings.num_envs, _DEFAULT_ENVS)
+            self._prepare_evaluation()
+
+    @property
+    def num_envs(self) -> int:
+        return self._training_source().count(self._settings.num_envs, _DEFAULT_ENVS)
+
+    @property
+    def can_evaluate(self) -> bool:
+        self._training_source()
+        return self._evaluation is not None
+
+    def recipe(self) -> dict[str, Any]:
+        """The arguments that make these envs again, if a checkpoint can hold them all."""
+        return dict(self._given) if is_plain(self._given) else {}
+
+    def open_training(self) -> EnvRunner:
+        return self._training_source().open(self.num_envs, asynchronous=self._settings.async_envs)
+
+    def validate(self, policy: Policy, seed: int, *, trial: bool = False) -> NDArray[np.float64]:
+        """Greedy returns on envs that stay open until `close`. A `trial` takes only a few steps."""
+        assert self._evaluation is not None
+        episodes = self._settings.eval_episodes
+        if self._open is None:
+            self._open = self._open_for(self._evaluation, episodes)
+        if trial:
+            return greedy_returns(policy, self._open, 1, seed, 5, warn=False)
+        return greedy_returns(policy, self._open, episodes, seed, self._settings.eval_max_steps)
+
+    def evaluate(
+        self, policy: Policy, env: EnvLike | None, episodes: int, seed: int
+    ) -> NDArray[np.float64]:
+        if episodes < 1:
+            raise ValueError(f"episodes must be at least 1, not {episodes}.")
+        if env is not None:
+            source = self._matching(EnvSource(env), "env")
+        elif self.can_evaluate and self._evaluation is not None:
+            source = self._evaluation
+        else:
+            source = self._training_source().separate(self._given["eval_env_kwargs"])
+        runner = self._open_for(source, episodes)
+        try:
+            return greedy_returns(policy, runner, episodes, seed, self._settings.eval_max_steps)
+        finally:
+            runner.close()
+
+    def close(self) -> None:
+        runner, self._open = self._open, None
+        if runner is not None:
+            runner.close()
+
+    def _open_for(self, source: EnvSource, episodes: int) -> EnvRunner:
+        count = source.count(None, min(episodes, _MOST_EVAL_ENVS))
+        return source.open(count, asynchronous=self._settings.async_envs and count > 1)
+
+    def _training_source(self) -> EnvSource:
+        if self._training is None:
+            if self._given["env"] is None:
+                raise ValueError(
+                    "This agent's checkpoint could not hold its env. To train or evaluate it, "
+                    "pass one: C51.load_from_checkpoint(path, env=...)."
+                )
+            source = EnvSource(self._given["env"], self._given["env_kwargs"])
+            self._training = self._matching(source, "env")
+            self._prepare_evaluation()
+        return self._training
+
+    def _prepare_evaluation(self) -> None:
+        assert self._training is not None
+        env, kwargs = self._given["eval_env"], self._given["eval_env_kwargs"]
+        if env is not None:
+            if env is self._training.env and self._training.is_instance:
+                raise ValueError(
+                    "eval_env is the training env itself, whose episodes evaluation would cut "
+                    "short. Pass another instance, or leave eval_env out."
+                )
+            self._evaluation = self._matching(EnvSource(env, kwargs), "eval_env")
+        elif kwargs:
+            self._evaluation = self._matching(self._training.separate(kwargs), "eval_env_kwargs")
+        elif self._settings.eval_episodes:
+            try:
+                self._evaluation = self._training.separate(None)
+            except ValueError as error:
+                warnings.warn(
+                    f"There will be no validation. {error} Or pass eval_env, or eval_episodes=0.",
+                    stacklevel=2,
+                )
+
+    def _matching(self, source: EnvSource, name: str) -> EnvSource:
+        if source.layout != self.layout:
+            raise ValueError(
+                f"{name} has other spaces ({source.layout}) than the agent ({self.layout})."
+            )
+        return source

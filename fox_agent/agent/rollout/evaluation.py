@@ -1,0 +1,43 @@
+"""Greedy episodes, for validation and evaluation."""
+
+import warnings
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.runner import EnvRunner
+
+
+def greedy_returns(
+    policy: Policy,
+    runner: EnvRunner,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    *,
+    warn: bool = True,
+) -> NDArray[np.float64]:
+    """The returns of `episodes` greedy episodes, each cut at `max_steps`.
+
+    Each env plays one episode after each reset. Taking the first to finish would favour short ones.
+    """
+    returns: list[float] = []
+    while len(returns) < episodes:
+        count = min(runner.count, episodes - len(returns))
+        runner.reset(seed + len(returns))
+        totals, running = np.zeros(runner.count), np.arange(runner.count) < count
+        for _ in range(max_steps):
+            step = runner.step(policy.act(runner.obs))
+            totals += np.where(running, step.reward, 0.0)
+            running &= ~(step.terminated | step.truncated)
+            if not running.any():
+                break
+        if warn and running.any():
+            warnings.warn(
+                f"An evaluation episode had not ended after {max_steps} steps, and was cut there. "
+                "Set eval_max_steps to change this limit.",
+                stacklevel=2,
+            )
+        returns += totals[:count].tolist()
+    return np.array(returns)

@@ -1,0 +1,103 @@
+"""Discounted returns along the trajectories collected since the callbacks were last fed."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fox_agent.agent.compiled import kernel
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.runner import Step
+from fox_agent.agent.spaces.layout import Fields
+
+
+class ReturnLog:
+    """Feeds rewards to the policy's normaliser, and their discounted returns to its support.
+
+    A return that is cut short, by a time limit or by the end of the log, is completed with the
+    network's value. That value is noise until the log is `informed`: until it has held a reward
+    other than 0, and either two different rewards or a termination. Meanwhile the value of the
+    mean reward, paid until an episode terminates, stands in for it, and a return of 0 is fed too,
+    which keeps the atoms open for an end that has not been found yet.
+    """
+
+    def __init__(self, policy: Policy, gamma: float) -> None:
+        self.informed = False
+        self._first_reward: float | None = None
+        self._policy = policy
+        self._gamma = gamma
+        self._branches = len(policy.layout.actions.sizes)
+        # A row for each step, (envs, 3 + branches): reward, valid, ended, then the value that
+        # follows an end, which is NaN where the stand-in applies.
+        self._rows: list[NDArray[np.float64]] = []
+
+    def add(self, step: Step) -> None:
+        row = np.zeros((len(step.reward), 3 + self._branches))
+        row[:, 0], row[:, 1], row[:, 2] = step.reward, step.valid, step.terminated | step.truncated
+        if step.any_ended and step.truncated.any():
+            row[step.truncated, 3:] = self._values(step.next_obs)[step.truncated]
+        self._rows.append(row)
+
+    def clear(self) -> None:
+        """Forget the log, because the envs restart and its trajectories will not go on."""
+        self._rows = []
+
+    def feed(self, obs: Fields) -> None:
+        """Feed the log and empty it. `obs` is where the running trajectories have got to."""
+        last = self._rows[-1]
+        running = last[:, 2] == 0
+        last[running, 3:] = self._values(obs)[running]
+        rows, self._rows = np.stack(self._rows), []
+        valid = rows[..., 1] > 0
+        rewards = rows[..., 0][valid]
+        if not len(rewards):
+            return
+        terminated = ((rows[..., 2] > 0) & (rows[..., 3] == 0))[valid]
+        if self._first_reward is None:
+            self._first_reward = float(rewards[0])
+        varied = terminated.any() or (rewards != self._first_reward).any()
+        self.informed = self.informed or bool(varied and rewards.any())
+        policy = self._policy
+        device = policy.padding.device
+        fed = torch.tensor(rewards, dtype=torch.float32, device=device)
+        policy.normalizer.observe(fed)
+        if policy.support is not None:
+            fading = 1 - self._gamma * (1 - terminated.mean())
+            stand_in = rewards.mean() / fading if fading > 0 else 0.0
+            after = np.nan_to_num(rows[..., 3:], nan=stand_in)
+            returns = discounted_returns(rows[..., 0], rows[..., 2] > 0, after, self._gamma)
+            policy.support.observe(torch.tensor(returns[valid], dtype=torch.float32, device=device))
+            policy.support.observe_rewards(fed)
+            if not self.informed and rewards.any():
+                policy.support.observe(fed.new_zeros(1))
+
+    def state_dict(self) -> dict[str, Any]:
+        rows = torch.tensor(np.array(self._rows))
+        return {"informed": self.informed, "first_reward": self._first_reward, "rows": rows}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.informed = state["informed"]
+        self._first_reward = state.get("first_reward")
+        self._rows = list(state["rows"].cpu().numpy().copy())
+
+    def _values(self, obs: Fields) -> NDArray[np.float64]:
+        if self.informed and self._policy.support is not None:
+            return self._policy.state_values(obs)
+        return np.full((len(next(iter(obs.values()))), self._branches), np.nan)
+
+
+@kernel
+def discounted_returns(
+    rewards: NDArray[np.float64], ended: NDArray[np.bool_], after: NDArray[np.float64], gamma: float
+) -> NDArray[np.float64]:
+    """(steps, envs, branches) returns. A trajectory is worth `after` once it has `ended`."""
+    returns = np.empty_like(after)
+    steps, envs, branches = after.shape
+    for env in range(envs):
+        for branch in range(branches):
+            following = after[steps - 1, env, branch]
+            for t in range(steps - 1, -1, -1):
+                following = after[t, env, branch] if ended[t, env] else following
+                returns[t, env, branch] = following = rewards[t, env] + gamma * following
+    return returns

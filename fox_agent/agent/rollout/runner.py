@@ -1,0 +1,159 @@
+"""Steps a vector env in any autoreset mode, and gives back its real transitions."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
+from numpy.typing import NDArray
+
+from fox_agent.agent.compiled import kernel
+from fox_agent.agent.rollout.env_state import pack, unpack
+from fox_agent.agent.spaces.layout import Fields, Layout
+
+_LARGEST_REWARD = 1e30  # leaves float32 room for discounted sums
+_STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+
+class Step(NamedTuple):
+    """One step of every env. Where `valid` is False the env only reset, and the reward is 0."""
+
+    obs: Fields
+    reward: NDArray[np.float64]
+    next_obs: Fields
+    terminated: NDArray[np.bool_]
+    truncated: NDArray[np.bool_]
+    valid: NDArray[np.bool_]
+    any_ended: bool
+
+
+class EnvRunner:
+    """Holds `obs`, the observations on which the envs await an action."""
+
+    def __init__(self, env: VectorEnv, layout: Layout, *, owned: bool = True) -> None:
+        self.env = env
+        self.count = env.num_envs
+        self.obs: Fields = {}
+        self._layout = layout
+        self._owned = owned
+        self._resetting = np.zeros(self.count, dtype=bool)
+        # The attribute comes first: vector envs of one env class can share a metadata dict.
+        mode = getattr(env.unwrapped, "autoreset_mode", None)
+        self._mode = AutoresetMode(mode or env.metadata.get("autoreset_mode", "NextStep"))
+
+    def reset(self, seed: int) -> None:
+        obs, _ = self.env.reset(seed=seed)
+        self.obs = self._layout.observations.flatten(obs)
+        self._resetting = np.zeros(self.count, dtype=bool)
+
+    def step(self, choices: NDArray[np.int64]) -> Step:
+        observations = self._layout.observations
+        raw, reward, terminated, truncated, info = self.env.step(
+            self._layout.actions.to_env(choices)
+        )
+        rewards = np.array(reward, np.float64).reshape(self.count)
+        flags = np.empty((4, self.count), np.bool_)
+        flags[0], flags[1] = terminated, truncated
+        any_ended, all_fit = _settle(rewards, flags, self._resetting)
+        if not all_fit:
+            raise _bad_reward(rewards)
+        terminated, truncated, valid, ended = flags
+        before = self.obs
+        self.obs = after = observations.flatten(raw)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended
+        elif any_ended and self._mode is AutoresetMode.SAME_STEP:
+            after = {name: array.copy() for name, array in after.items()}
+            for index in np.flatnonzero(ended):
+                for name, final in observations.flatten_any(info["final_obs"][index])[0].items():
+                    after[name][index] = final[0]
+        elif any_ended:
+            self.obs = observations.flatten(self.env.reset(options={"reset_mask": ended})[0])
+        return Step(before, rewards, after, terminated, truncated, valid, any_ended)
+
+    def close(self) -> None:
+        if self._owned:
+            self.env.close()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """None if the envs cannot save their state."""
+        envs = self._saveable()
+        if not envs or not self.obs:
+            return None
+        states = [env.state_dict() for env in envs]
+        try:
+            states = pack(states)
+        except TypeError as error:
+            warnings.warn(
+                f"The env's state is not saved, since {error}, so a resumed run starts new "
+                "episodes. Keep its state_dict to numbers, text, arrays, lists, tuples and dicts.",
+                stacklevel=2,
+            )
+            return None
+        return {
+            "envs": states,
+            "obs": {name: torch.tensor(array) for name, array in self.obs.items()},
+            "resetting": self._resetting.tolist(),
+        }
+
+    def restore(self, state: dict[str, Any] | None) -> bool:
+        """Put envs that were just reset back where they were, if they are the same envs."""
+        envs = self._saveable()
+        if state is None or (len(envs), self.count) != (
+            len(state["envs"]),
+            len(state["resetting"]),
+        ):
+            return False
+        try:
+            for env, saved in zip(envs, state["envs"], strict=True):
+                env.load_state_dict(unpack(saved))
+        except ValueError:  # other data or options: new episodes are the right way to go on
+            return False
+        self.obs = {name: tensor.cpu().numpy() for name, tensor in state["obs"].items()}
+        self._resetting = np.array(state["resetting"])
+        return True
+
+    def _saveable(self) -> list[Any]:
+        """The objects that hold all the envs' state, or none if some of it is out of reach."""
+        envs: list[Any] = [self.env]
+        if type(self.env) is SyncVectorEnv and self._mode is not AutoresetMode.NEXT_STEP:
+            envs = [_without_stateless_wrappers(env) for env in self.env.envs]
+        methods = ("state_dict", "load_state_dict")
+        return envs if all(hasattr(env, name) for env in envs for name in methods) else []
+
+
+def _without_stateless_wrappers(env: gym.Env) -> gym.Env:
+    while isinstance(env, _STATELESS_WRAPPERS):
+        env = env.env
+    return env
+
+
+@kernel
+def _settle(
+    rewards: NDArray[np.float64], flags: NDArray[np.bool_], resetting: NDArray[np.bool_]
+) -> tuple[bool, bool]:
+    """Complete the rows of `flags`: terminated, truncated, valid and ended.
+
+    Tells whether any episode ended, and whether all rewards are in range.
+    """
+    any_ended, all_fit = False, True
+    for env in range(len(rewards)):
+        valid = not resetting[env]
+        terminated, ended = valid and flags[0, env], valid and (flags[0, env] or flags[1, env])
+        flags[0, env], flags[1, env] = terminated, ended and not terminated
+        flags[2, env], flags[3, env] = valid, ended
+        rewards[env] = rewards[env] if valid else 0.0
+        any_ended |= ended
+        all_fit &= abs(rewards[env]) <= _LARGEST_REWARD
+    return any_ended, all_fit
+
+
+def _bad_reward(rewards: NDArray[np.float64]) -> ValueError:
+    index = int(np.argmin(np.abs(rewards) <= _LARGEST_REWARD))
+    value = "NaN" if np.isnan(rewards[index]) else rewards[index]
+    return ValueError(
+        f"Env {index} returned a reward of {value}. Rewards must be finite, and within 1e30: "
+        "fix the env, or the data that it reads."
+    )
