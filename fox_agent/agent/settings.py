@@ -3,10 +3,10 @@
 import dataclasses
 import difflib
 import inspect
-import math
-import numbers
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+from fox_agent.ranges import check_fields, ranged
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
@@ -70,57 +70,55 @@ class C51Settings:
         save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
     """
 
-    seed: int | None = None
-    steps_per_epoch: int = 2_000
-    num_envs: int | None = None
-    rollout_length: int | None = None
+    seed: int | None = ranged(None, at_least=0)
+    steps_per_epoch: int = ranged(2_000, at_least=1)
+    num_envs: int | None = ranged(None, at_least=1)
+    rollout_length: int | None = ranged(None, at_least=1)
     async_envs: bool = False
-    updates_per_step: float | None = None
-    learning_starts: int = 1_000
-    total_steps: int | None = None
+    updates_per_step: float | None = ranged(None, above=0)
+    learning_starts: int = ranged(1_000, at_least=0)
+    total_steps: int | None = ranged(None, at_least=1)
     head: Literal["categorical", "scalar"] = "categorical"
     scalar_loss: Literal["huber", "squared"] = "huber"
-    hidden_sizes: tuple[int, ...] = (128, 128)
+    hidden_sizes: tuple[int, ...] = ranged((128, 128), at_least=1)
     layer_norm: bool = True
     dueling: bool = True
     normalize_observations: bool = True
-    num_atoms: int = 51
-    atom_learning_rate: float = 0.01
-    gamma: float = 0.99
-    n_steps: int = 2
+    num_atoms: int = ranged(51, at_least=2)
+    atom_learning_rate: float = ranged(0.01, at_least=0)
+    gamma: float = ranged(0.99, at_least=0, at_most=1)
+    n_steps: int = ranged(2, at_least=1)
     double_q: bool = True
-    batch_size: int = 128
-    learning_rate: float = 1e-3
-    final_learning_rate_fraction: float = 0.02
-    target_update_rate: float = 0.03
-    epsilon_start: float = 1.0
-    epsilon_end: float = 0.02
-    exploration_fraction: float = 0.2
-    exploration_repeat: int = 100
-    cvar: float | None = None
-    buffer_size: int = 100_000
+    batch_size: int = ranged(128, at_least=1)
+    learning_rate: float = ranged(1e-3, above=0)
+    final_learning_rate_fraction: float = ranged(0.02, at_least=0, at_most=1)
+    target_update_rate: float = ranged(0.03, above=0, at_most=1)
+    epsilon_start: float = ranged(1.0, at_least=0, at_most=1)
+    epsilon_end: float = ranged(0.02, at_least=0, at_most=1)
+    exploration_fraction: float = ranged(0.2, at_least=0, at_most=1)
+    exploration_repeat: int = ranged(100, at_least=1)
+    cvar: float | None = ranged(None, above=0, at_most=1)
+    buffer_size: int = ranged(100_000, at_least=1)
     use_per: bool = True
-    per_alpha: float = 0.6
-    per_beta_start: float = 0.4
-    per_beta_max: float = 1.0
-    per_beta_annealing_steps: int | None = None
-    per_topk_fraction: float = 0.2
-    per_cooldown: int = 50
-    per_window_share: float | None = 0.25
+    per_alpha: float = ranged(0.6, at_least=0)
+    per_beta_start: float = ranged(0.4, at_least=0, at_most=1)
+    per_beta_max: float = ranged(1.0, at_least=0, at_most=1)
+    per_beta_annealing_steps: int | None = ranged(None, at_least=0)
+    per_topk_fraction: float = ranged(0.2, at_least=0, at_most=1)
+    per_cooldown: int = ranged(50, at_least=0)
+    per_window_share: float | None = ranged(0.25, above=0, at_most=1)
     atom_warm_start: bool = True
     popart: bool = True
     curriculum: bool = True
-    curriculum_warmup_epochs: int = 2
-    eval_episodes: int = 10
-    eval_max_steps: int = 10_000
+    curriculum_warmup_epochs: int = ranged(2, at_least=0)
+    eval_episodes: int = ranged(10, at_least=0)
+    eval_max_steps: int = ranged(10_000, at_least=1)
     fused: bool = True
     cuda_graph: bool = True
     save_replay: bool = True
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = _checked(field.name, field.type, getattr(self, field.name))
-            object.__setattr__(self, field.name, value)
+        check_fields(self)
         if self.per_beta_start > self.per_beta_max:
             raise ValueError(
                 f"per_beta_start ({self.per_beta_start}) must not exceed per_beta_max "
@@ -159,59 +157,3 @@ def _advice(name: str, known: list[str]) -> str:
         return "It needs no value range: the atoms are placed from the returns it sees."
     near = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."
-
-
-# A number's range, as (lowest, whether the lowest is allowed, highest).
-_RANGES: dict[str, tuple[float, bool, float]] = {
-    name: limits
-    for limits, names in {
-        (0, True, math.inf): "seed learning_starts atom_learning_rate per_alpha per_cooldown "
-        "per_beta_annealing_steps curriculum_warmup_epochs eval_episodes",
-        (1, True, math.inf): "steps_per_epoch num_envs rollout_length total_steps hidden_sizes "
-        "exploration_repeat n_steps batch_size buffer_size eval_max_steps",
-        (2, True, math.inf): "num_atoms",
-        (0, False, math.inf): "updates_per_step learning_rate",
-        (0, True, 1): "gamma final_learning_rate_fraction epsilon_start epsilon_end "
-        "exploration_fraction per_beta_start per_beta_max per_topk_fraction",
-        (0, False, 1): "target_update_rate cvar per_window_share",
-    }.items()
-    for name in names.split()
-}
-
-
-def _checked(name: str, annotation: Any, value: Any) -> Any:
-    """Return `value` as a plain Python value, which a weights-only checkpoint can hold."""
-    options = get_args(annotation)
-    if get_origin(annotation) is Literal:
-        if value not in options:
-            raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {value!r}.")
-        return str(value)
-    if get_origin(annotation) is tuple:
-        if isinstance(value, str) or not isinstance(value, Iterable):
-            raise ValueError(f"{name} must be a list of widths such as [128, 128], not {value!r}.")
-        return tuple(_number(name, int, item) for item in value)
-    if annotation is bool:
-        if value not in (True, False):
-            raise ValueError(f"{name} must be True or False, not {value!r}.")
-        return bool(value)
-    if value is None and type(None) in options:
-        return None
-    return _number(name, options[0] if options else annotation, value)
-
-
-def _number(name: str, kind: type, value: Any) -> Any:
-    low, low_allowed, high = _RANGES[name]
-    number: Any = value
-    if (
-        isinstance(value, numbers.Real)
-        and not isinstance(value, bool)
-        and math.isfinite(number)
-        and (kind is float or number == int(number))
-        and (low <= number if low_allowed else low < number)
-        and number <= high
-    ):
-        return kind(value)
-    noun = "a whole number" if kind is int else "a number"
-    lower = f"at least {low}" if low_allowed else f"above {low}"
-    upper = f" and at most {high}" if high < math.inf else ""
-    raise ValueError(f"{name} must be {noun} that is {lower}{upper}, not {value!r}.")

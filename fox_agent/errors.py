@@ -1,0 +1,68 @@
+"""The errors with which fox-agent refuses something. Each is also the built-in that fits it.
+
+A refusal's message names the cause and the fix, and its attributes hold the same facts for code.
+"""
+
+from typing import Any
+
+__all__ = ["CheckpointError", "InvalidInputError", "Refusal", "SettingError"]
+
+
+class Refusal(Exception):
+    """The base of them all. Its message is whole, and needs no traceback."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The default would call __init__ with the message alone.
+        return _rebuilt, (type(self), self.args), self.__dict__
+
+
+def _rebuilt(kind: type[Refusal], args: tuple[Any, ...]) -> Refusal:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class InvalidInputError(Refusal, ValueError):
+    """An env, an observation, a file or a combination of settings cannot be used."""
+
+
+class InvalidTypeError(Refusal, TypeError):
+    """An argument is of the wrong kind, or unknown."""
+
+
+class MissingFileError(Refusal, FileNotFoundError):
+    """A file or folder that was named does not exist."""
+
+
+class WorkerError(Refusal, RuntimeError):
+    """Another process failed."""
+
+
+class SettingError(InvalidInputError):
+    """`setting` was given `value`, and must be as `requirement` says."""
+
+    def __init__(self, setting: str, value: Any, requirement: str) -> None:
+        super().__init__(f"{setting} must be {requirement}, not {value!r}.")
+        self.setting, self.value, self.requirement = setting, value, requirement
+
+
+class SettingTypeError(SettingError, TypeError):
+    """The value is not even of the right kind."""
+
+
+class CheckpointError(InvalidInputError):
+    """A checkpoint cannot be used.
+
+    Attributes:
+        problem: What is wrong with it, to follow its name: "is cut short".
+        advice: What to do about it, as a sentence. It may be empty.
+        path: Where it is, if that is known.
+    """
+
+    def __init__(self, problem: str, advice: str = "", path: Any = None) -> None:
+        super().__init__(f"{path or 'This checkpoint'} {problem}. {advice}".rstrip())
+        self.problem, self.advice, self.path = problem, advice, path
+
+
+class MissingCheckpointError(CheckpointError, FileNotFoundError):
+    """There is no file at `path`."""
