@@ -12,11 +12,12 @@ from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from fox_agent.agent.lightning.signals import StopRequest
 from fox_agent.cli.errors import Failure, describe
 from fox_agent.cli.messages import plain_warnings
 from fox_agent.cli.progress import Status, progress_display
 from fox_agent.cli.run_folder import Job, Run
-from fox_agent.cli.stopping import Stopped, StopRequest
+from fox_agent.cli.stopping import Stopped
 
 # A worker's ends of the channels to its parent, which can be handed over only at its start.
 _worker: dict[str, Any] = {}
