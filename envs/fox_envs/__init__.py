@@ -5,9 +5,9 @@ Importing this package registers FoxTrading-v0, FoxBracketTrading-v0 and FoxRegi
 
 import gymnasium as gym
 
+from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
 from fox_envs._features import Features
 from fox_envs._prices.load import demo_bars, load_bars
-from fox_envs._prices.notes import BarsError, BarsWarning
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
 from fox_envs._trading import (
     BracketTradingEnv,
@@ -24,6 +24,10 @@ __all__ = [
     "BracketTradingEnv",
     "BracketTradingVectorEnv",
     "Features",
+    "LeakWarning",
+    "Note",
+    "Option",
+    "Refusal",
     "RegimeEnv",
     "RegimeVectorEnv",
     "TradingEnv",

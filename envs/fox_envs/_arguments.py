@@ -5,34 +5,36 @@ from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from fox_envs._errors import InvalidInputError, InvalidTypeError
+
 
 def number(name: str, value: Any, low: float = -math.inf, below: float = math.inf) -> float:
     """Return `value` as a finite float in [low, below)."""
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
+        raise InvalidTypeError(f"{name} must be a number, got {value!r}")
     result = float(value)
     if not math.isfinite(result):
-        raise ValueError(f"{name} must be finite, got {value!r}")
+        raise InvalidInputError(f"{name} must be finite, got {value!r}")
     if not low <= result < below:
         limit = "" if below == math.inf else f" and below {below:g}"
-        raise ValueError(f"{name} must be at least {low:g}{limit}, got {value!r}")
+        raise InvalidInputError(f"{name} must be at least {low:g}{limit}, got {value!r}")
     return result
 
 
 def integer(name: str, value: Any, low: int) -> int:
     """Return `value` as an int of at least `low`."""
     if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise InvalidTypeError(f"{name} must be an integer, got {value!r}")
     if int(value) < low:
-        raise ValueError(f"{name} must be at least {low}, got {value!r}")
+        raise InvalidInputError(f"{name} must be at least {low}, got {value!r}")
     return int(value)
 
 
 def choices(name: str, values: Any) -> tuple[Any, ...]:
     """Return `values` as a tuple of one or more different entries."""
     if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a sequence of numbers, got {values!r}")
+        raise InvalidTypeError(f"{name} must be a sequence of numbers, got {values!r}")
     result = tuple(values)
     if not result or len(set(result)) < len(result):
-        raise ValueError(f"{name} must hold one or more different values, got {result!r}")
+        raise InvalidInputError(f"{name} must hold one or more different values, got {result!r}")
     return result

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from fox_envs import _ledger
 from fox_envs._arguments import number
+from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._features import Features
 from fox_envs._market import Market
 from fox_envs._simulation import OBSERVATION_LIMIT, SHAPED_BAR_SHARE, Simulation
@@ -46,23 +47,23 @@ class Broker(Simulation):
         render_mode: str | None = None,
     ) -> None:
         if not (callable(reward) or reward in ("log_return", "shaped")):
-            raise ValueError(
+            raise InvalidInputError(
                 f"reward must be 'log_return', 'shaped' or a function of info, got {reward!r}"
             )
         if render_mode not in (None, "rgb_array"):
-            raise ValueError(f"render_mode must be None or 'rgb_array', got {render_mode!r}")
+            raise InvalidInputError(f"render_mode must be None or 'rgb_array', got {render_mode!r}")
         if not isinstance(features, Features | None):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"features must be made by Features.fit(training_bars, columns), got {features!r}"
             )
         self.capital = number("initial_capital", initial_capital)
         if self.capital <= 0:
-            raise ValueError(f"initial_capital must be above 0, got {initial_capital!r}")
+            raise InvalidInputError(f"initial_capital must be above 0, got {initial_capital!r}")
         leverage = max(float(np.abs(orders[:, 0]).max()), 1.0)
         costs = {"fee": fee, "spread": spread, "slippage": slippage}
         cost_rate = sum(number(name, value, 0) for name, value in costs.items())
         if cost_rate * leverage >= 1:
-            raise ValueError(
+            raise InvalidInputError(
                 f"fee + spread + slippage is {cost_rate:g}, so one trade would take all equity: "
                 "costs are fractions of traded value (5 basis points are 5e-4)"
             )
@@ -146,7 +147,7 @@ class Broker(Simulation):
         running = ~np.logical_or(state["terminated"], state["truncated"])
         now, last = cursors[:, 0], cursors[:, 1]
         if ((now < 0) | (last >= len(self.market.bars)) | (now + running > last.clip(1))).any():
-            raise ValueError("this env state is damaged: it points outside the bars")
+            raise InvalidInputError("this env state is damaged: it points outside the bars")
         super().restore(state)
         for row, history in enumerate(self.histories):
             history.clear()
@@ -167,4 +168,6 @@ def _checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str,
             return reward
     except TypeError:
         pass
-    raise ValueError(f"the reward function must return a finite number, got {reward!r} at {time}")
+    raise InvalidInputError(
+        f"the reward function must return a finite number, got {reward!r} at {time}"
+    )

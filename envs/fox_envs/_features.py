@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._arguments import integer, number
+from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
 from fox_envs._indicators import NAMES, SHORTEST_LOOKBACK, indicators
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._prices.load import as_bars, as_series
-from fox_envs._prices.notes import OHLCV, BarsError, BarsWarning
+from fox_envs._prices.notes import OHLCV
 from fox_envs._simulation import OBSERVATION_LIMIT
 
 VERSION = 1
@@ -40,7 +41,7 @@ class Features:
     def __post_init__(self) -> None:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
         if not all(isinstance(name, str) for name in columns) or len(set(columns)) < len(columns):
-            raise ValueError(f"columns must be different column names, got {columns!r}")
+            raise InvalidInputError(f"columns must be different column names, got {columns!r}")
         checked = {
             "columns": columns,
             "lookback": integer("lookback", self.lookback, SHORTEST_LOOKBACK),
@@ -50,7 +51,7 @@ class Features:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if len(self.means) != len(self.scales) or len(self.means) not in (0, len(columns) + 1):
-            raise ValueError("means and scales do not match the columns: use Features.fit")
+            raise InvalidInputError("means and scales do not match the columns: use Features.fit")
 
     @classmethod
     def fit(cls, bars: Any, columns: Sequence[str] = (), lookback: int = 64) -> Self:
@@ -104,8 +105,10 @@ class Features:
             if saved["version"] <= VERSION:
                 return cls(saved["columns"], saved["lookback"], saved["means"], saved["scales"])
         except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"{path} is damaged, or is not a features file: {error!r}") from error
-        raise ValueError(
+            raise InvalidInputError(
+                f"{path} is damaged, or is not a features file: {error!r}"
+            ) from error
+        raise InvalidInputError(
             f"{path} has format version {saved['version']}, and only {VERSION} is known here: "
             "upgrade fox-agent"
         )

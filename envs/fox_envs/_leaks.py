@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from fox_envs._prices.notes import OHLCV, BarsWarning
+from fox_envs._errors import LeakWarning
+from fox_envs._prices.notes import OHLCV
 
 HORIZONS = (1, 2, 3, 5, 10, 20)
 BARS_CHECKED = 5000
@@ -38,13 +39,12 @@ def warn_of_leaks(bars: pd.DataFrame, columns: Iterable[str] | None = None) -> N
             surprise = math.atanh(min(abs(correlation), 0.95)) * spare
             if abs(correlation) > CORRELATION and surprise > STANDARD_ERRORS:
                 span = "bar's" if horizon == 1 else f"{horizon} bars'"
-                warnings.warn(
+                text = (
                     f"column {name!r} seems to know the future: its rank correlation with the "
                     f"next {span} return is {correlation:.2f}. As a feature it would give a result "
-                    "that cannot be earned. Check how it is shifted.",
-                    BarsWarning,
-                    stacklevel=3,
+                    "that cannot be earned. Check how it is shifted."
                 )
+                warnings.warn(LeakWarning(text, column=name), stacklevel=3)
                 break
 
 

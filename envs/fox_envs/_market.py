@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._arguments import integer
+from fox_envs._errors import BarsError, InvalidInputError
 from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._prices.load import as_series
-from fox_envs._prices.notes import BarsError
 from fox_envs._prices.times import UNIT
 
 SECONDS_PER_YEAR = 365.25 * 24 * 3600
@@ -51,7 +51,7 @@ class Market:
         if "series" in options:
             which = integer("series", options["series"], 0)
             if which >= len(self.indexes):
-                raise ValueError(f"series must be below {len(self.indexes)}, got {which}")
+                raise InvalidInputError(f"series must be below {len(self.indexes)}, got {which}")
             low, high = self.starts_before[which : which + 2]
         draw = int(rng.integers(low, high))
         which = bisect.bisect_right(self.starts_before, draw) - 1
@@ -82,14 +82,14 @@ class Market:
             try:
                 time = pd.Timestamp(start)
             except (TypeError, ValueError) as error:
-                raise ValueError(
+                raise InvalidInputError(
                     f"start must be a bar's position or a time, got {start!r}"
                 ) from error
             if time.tz is None or index.tz is None:
                 time = time.tz_localize(index.tz)
             bar = int((index < time).sum())
         if bar > len(index) - 2:
-            raise ValueError(
+            raise InvalidInputError(
                 f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
                 f"and the last is at {index[-1]}"
             )

@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 
 from fox_envs._arguments import integer, number
 from fox_envs._compile import compiled
+from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._simulation import OBSERVATION_LIMIT, SHAPED_BAR_SHARE, Simulation
 from fox_envs._single import SingleEnv
 from fox_envs._vector import BatchedEnv
@@ -93,7 +94,7 @@ class Regime(Simulation):
         self, rows: int, *, cost: float = 1e-4, episode_length: int = 250, reward: str = "profit"
     ) -> None:
         if reward not in ("profit", "shaped"):
-            raise ValueError(f"reward must be 'profit' or 'shaped', got {reward!r}")
+            raise InvalidInputError(f"reward must be 'profit' or 'shaped', got {reward!r}")
         self.cost = number("cost", cost, 0, 1)
         self.length = integer("episode_length", episode_length, 1)
         self.reward = reward
@@ -182,7 +183,7 @@ class _Solvable:
 def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
     actions = np.asarray(policy(observations))
     if actions.shape != (len(observations),) or not np.isin(actions, (0, 1, 2)).all():
-        raise ValueError(
+        raise InvalidInputError(
             f"the policy must return one action (0, 1 or 2) for each of the {len(observations)} "
             f"observations, got {actions!r}"
         )
@@ -192,7 +193,7 @@ def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
 def _refuse_rendering(render_mode: str | None) -> None:
     if render_mode is not None:
         # SB3's make_vec_env asks for "rgb_array", and tries without it only after a TypeError.
-        raise TypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
+        raise InvalidTypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
 
 
 class RegimeEnv(SingleEnv[Regime], _Solvable):

@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from fox_envs import _state
+from fox_envs._errors import InvalidInputError, ResetNeededError
 from fox_envs._simulation import Simulation
 
 S = TypeVar("S", bound=Simulation)
@@ -35,7 +36,7 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
         if not self._running:
-            raise gym.error.ResetNeeded("no episode is running: call reset() before step()")
+            raise ResetNeededError("no episode is running: call reset() before step()")
         simulation = self._simulation
         self._action[0] = self._flat(action)
         simulation.advance(self._action, self._idle)
@@ -70,7 +71,7 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
                 return index
         except (TypeError, ValueError):
             pass
-        raise ValueError(
+        raise InvalidInputError(
             f"action {action!r} is not in {self.action_space}: "
             "an action is the index of a choice, counted from 0"
         )

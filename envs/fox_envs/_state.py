@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fox_envs._errors import InvalidInputError
 from fox_envs._simulation import Simulation
 
 VERSION = 1
@@ -23,12 +24,12 @@ def unpack(simulation: Simulation, state: dict[str, Any]) -> list[np.random.Gene
     """Restore `simulation` and return the rows' generators, or raise and change nothing."""
     try:
         if state["version"] > VERSION:
-            raise ValueError(
+            raise InvalidInputError(
                 f"this env state has format version {state['version']}, and only {VERSION} is "
                 "known here: upgrade fox-agent"
             )
         if state["identity"] != simulation.identity():
-            raise ValueError(
+            raise InvalidInputError(
                 f"this state was saved by another env ({state['identity']}) than this one "
                 f"({simulation.identity()}): use the same bars, settings and num_envs"
             )
@@ -37,5 +38,7 @@ def unpack(simulation: Simulation, state: dict[str, Any]) -> list[np.random.Gene
             generator.bit_generator.state = saved
         simulation.restore(state["simulation"])
     except (KeyError, TypeError) as error:
-        raise ValueError(f"this is not what an env's state_dict() returns ({error!r})") from error
+        raise InvalidInputError(
+            f"this is not what an env's state_dict() returns ({error!r})"
+        ) from error
     return generators

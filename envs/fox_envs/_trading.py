@@ -12,9 +12,9 @@ from gymnasium.vector import AutoresetMode
 
 from fox_envs._arguments import choices, integer, number
 from fox_envs._broker import Broker
+from fox_envs._errors import BarsError, InvalidInputError
 from fox_envs._features import Features
 from fox_envs._prices.load import as_bars
-from fox_envs._prices.notes import BarsError
 from fox_envs._simulation import OBSERVATION_LIMIT
 from fox_envs._single import SingleEnv
 from fox_envs._vector import BatchedEnv
@@ -42,7 +42,7 @@ def _bracket_broker(
 ) -> Broker:
     directions = choices("directions", directions)
     if not set(directions) <= {-1, 0, 1}:
-        raise ValueError(f"directions can be -1, 0 and 1, got {directions!r}")
+        raise InvalidInputError(f"directions can be -1, 0 and 1, got {directions!r}")
     branches = (
         directions,
         [_positive("sizes", each) for each in choices("sizes", sizes)],
@@ -62,12 +62,14 @@ def _check_names(settings: Iterable[str], make_broker: Callable[..., Broker]) ->
     for name in settings:
         if name not in known:
             # Not a TypeError, to which gym.make would append all the bars.
-            raise ValueError(f"there is no setting {name!r}; the settings are {', '.join(known)}")
+            raise InvalidInputError(
+                f"there is no setting {name!r}; the settings are {', '.join(known)}"
+            )
 
 
 def _positive(name: str, value: Any) -> float:
     if number(name, value) <= 0:
-        raise ValueError(f"{name} must be above 0, got {value!r}")
+        raise InvalidInputError(f"{name} must be above 0, got {value!r}")
     return float(value)
 
 

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from fox_envs import _state
+from fox_envs._errors import InvalidInputError, ResetNeededError
 from fox_envs._single import S
 
 
@@ -42,9 +43,9 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         options = dict(options or {})
         mask = np.asarray(options.pop("reset_mask", self._everyone))
         if mask.shape != (self.num_envs,) or mask.dtype != bool:
-            raise ValueError(f"reset_mask must be {self.num_envs} booleans, got {mask!r}")
+            raise InvalidInputError(f"reset_mask must be {self.num_envs} booleans, got {mask!r}")
         if not (self._started or mask.all()):
-            raise gym.error.ResetNeeded("the first reset() must reset every env")
+            raise ResetNeededError("the first reset() must reset every env")
         seeds = self._seeds(seed)
         for row in np.flatnonzero(mask).tolist():
             if seeds[row] is not None:
@@ -59,7 +60,7 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         simulation = self._simulation
         ended = simulation.terminated | simulation.truncated
         if not self._started or (self.autoreset_mode is AutoresetMode.DISABLED and ended.any()):
-            raise gym.error.ResetNeeded("an env has no running episode: call reset() before step()")
+            raise ResetNeededError("an env has no running episode: call reset() before step()")
         simulation.advance(self._flat(actions), ended)
         self._restart(ended)
         outcome = (
@@ -91,7 +92,7 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
             super().reset(seed=int(seed))
             return [int(seed) + row for row in range(self.num_envs)]
         if len(seed) != self.num_envs:
-            raise ValueError(f"give one seed or {self.num_envs} of them, got {len(seed)}")
+            raise InvalidInputError(f"give one seed or {self.num_envs} of them, got {len(seed)}")
         return [None if each is None else int(each) for each in seed]
 
     def _flat(self, actions: Any) -> np.ndarray:
@@ -103,7 +104,7 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
                 return np.ravel_multi_index((actions,), (int(space.n),))
             except ValueError:
                 pass
-        raise ValueError(f"give {self.num_envs} actions, each in {space}; got {actions!r}")
+        raise InvalidInputError(f"give {self.num_envs} actions, each in {space}; got {actions!r}")
 
     def _restart(self, mask: np.ndarray) -> None:
         for row in mask.nonzero()[0].tolist():

@@ -248,4 +248,6 @@ def _collected() -> Iterator[list[str]]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", BarsWarning)
         yield texts
-    texts += dict.fromkeys(str(each.message) for each in caught if each.category is BarsWarning)
+    texts += dict.fromkeys(
+        str(each.message) for each in caught if issubclass(each.category, BarsWarning)
+    )

@@ -5,7 +5,8 @@ from fractions import Fraction
 import numpy as np
 import pandas as pd
 
-from fox_envs._prices.notes import OHLCV, PRICES, BarsError, Notes, counted
+from fox_envs._errors import BarsError, Option, Part
+from fox_envs._prices.notes import OHLCV, PRICES, Notes, counted
 from fox_envs._prices.table import Table
 
 # The smallest common split is 3 for 2. A move within one bar has to be larger to be doubted.
@@ -43,7 +44,9 @@ def clean(
         times, values = times[rows], {name: column[rows] for name, column in values.items()}
     bars = pd.DataFrame(values, index=pd.DatetimeIndex(times, freq=None, name="time"))
     if (bars["high"] < bars["low"]).mean() > 0.5:
-        raise BarsError("the high is below the low on most rows: say which is which with columns=")
+        raise BarsError(
+            "the high is below the low on most rows: say which is which with ", Option("columns")
+        )
     return bars
 
 
@@ -75,8 +78,12 @@ def _without_repeats(
             raise BarsError(
                 f"conflicting duplicates: {table.place(one)} and {table.place(other)} are both at "
                 f"{times[one]}, with {name} {values[name][one]} and {values[name][other]}. Remove "
-                "one; or set symbol= for several instruments, or columns= if the time of day is "
-                "in another column. Local times that repeat when clocks go back need an offset."
+                "one; or set ",
+                Option("symbol"),
+                " for several instruments, or ",
+                Option("columns"),
+                " if the time of day is in another column. "
+                "Local times that repeat when clocks go back need an offset.",
             )
     notes.warn(f"dropped {counted(len(repeats), 'duplicate row')} ({table.where(later)})")
     return np.delete(rows, repeats)
@@ -114,8 +121,9 @@ def doubt(bars: pd.DataFrame, can_adjust: bool, notes: Notes) -> None:
         ratio = Fraction(min(max(close[at] / after, after / close[at]), 1e9)).limit_denominator(2)
         new, old = (ratio.numerator, ratio.denominator)[:: 1 if after < close[at] else -1]
         more = f" ({counted(len(jumps), 'such jump')} in all)" if len(jumps) > 1 else ""
-        fix = "set adjust=True to use the adjusted close" if can_adjust else "use adjusted prices"
+        adjust: list[Part] = ["set ", Option("adjust", "True"), " to use the adjusted close"]
         notes.warn(
             f"the price jumps from {close[at]:g} to {after:g} at {bars.index[at + 1]}{more}, which "
-            f"looks like an unadjusted {new}-for-{old} split or a bad value: {fix}"
+            f"looks like an unadjusted {new}-for-{old} split or a bad value: ",
+            *(adjust if can_adjust else ["use adjusted prices"]),
         )

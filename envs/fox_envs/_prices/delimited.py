@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from fox_envs._errors import BarsError
 from fox_envs._prices.calendar import looks_like_time
-from fox_envs._prices.notes import BarsError, Notes, counted, quoted
+from fox_envs._prices.notes import Notes, counted, quoted
 from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import known_names, meaning
 

@@ -3,7 +3,7 @@
 import logging
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any, TypeAlias
 
@@ -11,9 +11,17 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._arguments import integer
+from fox_envs._errors import (
+    BarsError,
+    BarsWarning,
+    InvalidInputError,
+    InvalidTypeError,
+    Note,
+    Option,
+)
 from fox_envs._prices import cleaning, symbols
 from fox_envs._prices.delimited import read_table
-from fox_envs._prices.notes import OHLCV, PRICES, BarsError, BarsWarning, Notes, counted, quoted
+from fox_envs._prices.notes import OHLCV, PRICES, Notes, counted, quoted
 from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.roles import complete_roles, named_roles, stated_roles
 from fox_envs._prices.source import read_bytes, read_parquet, to_utf8
@@ -53,6 +61,7 @@ def load_bars(
     adjust: bool = False,
     extra: Sequence[str] | bool = (),
     max_bytes: int = MAX_BYTES,
+    on_note: Callable[[Note], object] | None = None,
 ) -> pd.DataFrame:
     """Read price bars from a CSV, TSV or Parquet file (compressed too), or from a DataFrame.
 
@@ -71,13 +80,20 @@ def load_bars(
         adjust: Scale the prices by the adjusted close, for splits and dividends.
         extra: Further numeric columns to keep, or True for all of them.
         max_bytes: The largest size accepted, after decompression.
+        on_note: Is given each `Note`, in order, once the bars are read. No warning is then issued.
     """
     if dayfirst not in (None, True, False):
-        raise ValueError(f"dayfirst must be True, False or None, got {dayfirst!r}")
+        raise InvalidInputError(f"dayfirst must be True, False or None, got {dayfirst!r}")
     if decimal not in (None, ".", ","):
-        raise ValueError(f'decimal must be ".", "," or None, got {decimal!r}')
+        raise InvalidInputError(f'decimal must be ".", "," or None, got {decimal!r}')
     if isinstance(columns, str) or not isinstance(columns, Mapping | Sequence | None):
-        raise TypeError(f'columns must be a list, or a dict like {{"close": "Last"}}: {columns!r}')
+        raise InvalidTypeError(
+            f'columns must be a list, or a dict like {{"close": "Last"}}: {columns!r}'
+        )
+    if not (on_note is None or callable(on_note)):
+        raise InvalidTypeError(
+            f"on_note must be a function, such as a list's append, got {on_note!r}"
+        )
     names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
     options = _Options(
         columns=columns,
@@ -90,7 +106,7 @@ def load_bars(
         all_extra=extra is True,
         max_bytes=integer("max_bytes", max_bytes, 1),
     )
-    return _load(source, options)
+    return _load(source, options, on_note)
 
 
 def demo_bars() -> pd.DataFrame:
@@ -109,7 +125,7 @@ def as_bars(source: Source, columns: Sequence[str]) -> pd.DataFrame:
 def as_series(sources: Any, columns: Sequence[str]) -> list[pd.DataFrame]:
     """`as_bars` for one source or a list of them."""
     if sources is None or (isinstance(sources, list | tuple) and not sources):
-        raise TypeError(
+        raise InvalidTypeError(
             "bars is required: a DataFrame, a price file, or a list of them "
             "(fox_envs.demo_bars() gives real ones to try)"
         )
@@ -117,22 +133,27 @@ def as_series(sources: Any, columns: Sequence[str]) -> list[pd.DataFrame]:
     return [as_bars(source, columns) for source in sources]
 
 
-def _load(source: Source, options: _Options) -> pd.DataFrame:
+def _load(
+    source: Source, options: _Options, on_note: Callable[[Note], object] | None = None
+) -> pd.DataFrame:
     is_path = isinstance(source, str | os.PathLike)
     if not (is_path or isinstance(source, pd.DataFrame) or hasattr(source, "read")):
-        raise TypeError(
+        raise InvalidTypeError(
             f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
         )
-    prefix, notes = f"{source}: " if is_path else "", Notes()
+    notes = Notes(str(source) if is_path else None)
     try:
         bars = _interpret(_read(source, options, notes), options, notes)
     except BarsError as error:
-        raise BarsError(prefix + str(error)) from error.__cause__
-    for line in notes.lines:
-        _log.info("%s%s", prefix, line)
-    for line in notes.warnings:
-        warnings.warn(prefix + line, BarsWarning, stacklevel=3)
-    bars.attrs["notes"] = notes.lines
+        raise BarsError(*error.parts, source=notes.source) from error.__cause__
+    for note in notes.taken:
+        _log.info("%s", note)
+    for note in notes.taken:
+        if on_note is not None:
+            on_note(note)
+        elif note.is_warning:
+            warnings.warn(BarsWarning(*note.parts, source=note.source), stacklevel=3)
+    bars.attrs["notes"] = [note.render("") for note in notes.taken]
     return bars
 
 
@@ -165,7 +186,9 @@ def _interpret(table: Table, options: _Options, notes: Notes) -> pd.DataFrame:
         if labels:
             table = symbols.pick_rows(table, labels, options.symbol)
         else:
-            notes.warn(f"symbol={options.symbol!r} was not used, since no symbols are named")
+            notes.warn(
+                Option("symbol", repr(options.symbol)), " was not used, since no symbols are named"
+            )
 
     times = read_times(table, time_columns, options.dayfirst, notes)
     if times.isna().all():
@@ -173,8 +196,10 @@ def _interpret(table: Table, options: _Options, notes: Notes) -> pd.DataFrame:
     roles = complete_roles(table, roles, time_columns, times, options.decimal, notes)
     if options.adjust and "adj_close" not in roles:
         raise BarsError(
-            f"adjust=True needs an adjusted close. {table.inventory()} "
-            'Name it with columns={"adj_close": ...}.'
+            Option("adjust", "True"),
+            f" needs an adjusted close. {table.inventory()} Name it with ",
+            Option("columns", '{"adj_close": ...}'),
+            ".",
         )
     can_adjust = not options.adjust and roles.pop("adj_close", None) is not None
     table, times = _timed_rows(table, times, time_columns, roles, notes)
@@ -232,8 +257,11 @@ def _bad_time(table: Table, columns: list[int], row: int) -> BarsError:
     cell = " ".join(str(table.columns[column][row].as_py() or "") for column in columns)
     return BarsError(
         f"cannot read {quoted(cell)} on {table.place(row)}, {table.label(columns[0])}, as a date "
-        "or time like those of a price series. Correct it, or check dayfirst= and "
-        'columns={"time": ...}.'
+        "or time like those of a price series. Correct it, or check ",
+        Option("dayfirst"),
+        " and ",
+        Option("columns", '{"time": ...}'),
+        ".",
     )
 
 
@@ -251,7 +279,7 @@ def _values(
     for name in options.extra:
         if name in (*OHLCV, "adj_close" * options.adjust):
             raise BarsError(f"{name!r} is always loaded, and cannot be an extra column")
-        wanted[name] = table.find(name, "extra= (or a feature)")
+        wanted[name] = table.find(name, Option("extra"), " (or a feature)")
 
     prices = [roles[role] for role in PRICES]
     rest = [c for c in range(len(table.names)) if c not in (*wanted.values(), *time_columns)]
@@ -270,7 +298,10 @@ def _values(
             raise BarsError(
                 f"cannot read {quoted(table.columns[column][row].as_py())} on {table.place(row)}, "
                 f"{table.label(column)}, as a number with the decimal mark {decimal!r}: "
-                "correct it, or set decimal= or columns="
+                "correct it, or set ",
+                Option("decimal"),
+                " or ",
+                Option("columns"),
             )
     if "volume" not in values:
         # Where names did not give the prices, they cannot be trusted to give the volume.
@@ -279,7 +310,8 @@ def _values(
         if spare:
             notes.warn(
                 f"no volume was recognised, so it is 0; if it is among columns {spare}, "
-                f'say which, as in columns={{"volume": {spare[-1]}}}'
+                "say which, as in ",
+                Option("columns", f'{{"volume": {spare[-1]}}}'),
             )
         else:
             notes.say("there is no volume, so it is 0")

@@ -1,36 +1,25 @@
-"""How the loader speaks: refusals, warnings, and notes of what it inferred."""
+"""How the loader speaks: the notes that it takes, and the wording that they share."""
 
 from dataclasses import dataclass, field
+
+from fox_envs._errors import Note, Part
 
 PRICES = ("open", "high", "low", "close")
 OHLCV = (*PRICES, "volume")
 
 
-class BarsError(ValueError):
-    """Bars cannot be read safely. The message names the cause and the fix."""
-
-    __module__ = "fox_envs"
-
-
-class BarsWarning(UserWarning):
-    """Rows were dropped, or the data looks wrong."""
-
-    __module__ = "fox_envs"
-
-
 @dataclass
 class Notes:
-    """All that was inferred or dropped, in order. `warnings` is the part that needs a look."""
+    """All that was inferred or dropped from one source, in order."""
 
-    lines: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    source: str | None = None
+    taken: list[Note] = field(default_factory=list)
 
-    def say(self, text: str) -> None:
-        self.lines.append(text)
+    def say(self, *parts: Part) -> None:
+        self.taken.append(Note(parts, self.source))
 
-    def warn(self, text: str) -> None:
-        self.lines.append(text)
-        self.warnings.append(text)
+    def warn(self, *parts: Part) -> None:
+        self.taken.append(Note(parts, self.source, is_warning=True))
 
 
 def counted(count: int, noun: str) -> str:

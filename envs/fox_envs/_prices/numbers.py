@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fox_envs._prices.notes import BarsError, Notes, quoted
+from fox_envs._errors import BarsError, Option
+from fox_envs._prices.notes import Notes, quoted
 from fox_envs._prices.table import Table, plain_forms
 
 _MISSING = r"(?i)^(|nan?|n[/.]?[ad]\.?|<na>|nat|null|none|nil|\\N|[.?]|\p{Pd}+|#[a-z/0 ]+[!?]?)$"
@@ -73,12 +74,17 @@ def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -
     if "." in cell and any(_matches(text.cast(pa.string()), r"^\d{4,}$").any() for text in texts):
         notes.warn(
             f"took the point in {example} as a decimal point, since other numbers have no "
-            'thousands marks; else set decimal=","'
+            "thousands marks; else set ",
+            Option("decimal", '","'),
         )
         return "."
     raise BarsError(
         f"the numbers are ambiguous: the mark in {example} could be a decimal mark or a "
-        'thousands mark. Set decimal="." or decimal=",".'
+        "thousands mark. Set ",
+        Option("decimal", '"."'),
+        " or ",
+        Option("decimal", '","'),
+        ".",
     )
 
 
@@ -90,7 +96,9 @@ def _refuse_fractions(table: Table, prices: Sequence[int]) -> None:
     if marked and all(len(cells) and _matches(cells, pattern).all() for cells in marked):
         raise BarsError(
             f"prices such as {quoted(marked[0][0].as_py())} in {table.label(prices[0])} seem to be "
-            'in 32nds: export them as decimals, or set decimal="." if that is a thousands mark'
+            "in 32nds: export them as decimals, or set ",
+            Option("decimal", '"."'),
+            " if that is a thousands mark",
         )
 
 

@@ -9,12 +9,14 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fox_envs._prices.notes import OHLCV, PRICES, BarsError, Notes, listed
+from fox_envs._errors import BarsError, Option
+from fox_envs._prices.notes import OHLCV, PRICES, Notes, listed
 from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.table import SAMPLE_ROWS, Table
 from fox_envs._prices.vocabulary import Meaning, meaning, words
 
 ROLES = ("time", "date", *OHLCV, "adj_close", "symbol")
+_COLUMNS = Option("columns")
 # A volume counted in one of these is turnover, or only a part of the volume.
 _OTHER_VOLUMES = ("quote", "usd", "eur", "currency", "buy", "sell", "taker", "deliver", "to")
 
@@ -25,22 +27,22 @@ def stated_roles(table: Table, columns: Any) -> tuple[Table, dict[str, int], lis
         return table, {}, []
     if not isinstance(columns, Mapping):
         if len(columns) > len(table.names):
-            raise BarsError(f"columns= lists {len(columns)} names. {table.inventory()}")
+            raise BarsError(_COLUMNS, f" lists {len(columns)} names. {table.inventory()}")
         names = [str(name or "") for name in columns]
         return replace(table, names=names + [""] * (len(table.names) - len(names))), {}, []
 
     if not set(columns) <= set(ROLES) and all(role in ROLES for role in columns.values()):
         columns = {role: name for name, role in columns.items()}  # as DataFrame.rename has it
     if unknown := [str(role) for role in columns if role not in ROLES]:
-        raise BarsError(f"columns= has {listed(unknown)}, but the roles are {', '.join(ROLES)}")
+        raise BarsError(_COLUMNS, f" has {listed(unknown)}, but the roles are {', '.join(ROLES)}")
     time: list[int] = []
     for names in (columns[role] for role in ("date", "time") if role in columns):
         parts = names if isinstance(names, list | tuple) else [names]
-        time += [table.find(name, "columns=") for name in parts]
+        time += [table.find(name, _COLUMNS) for name in parts]
     if len(time) > 2:
-        raise BarsError("columns= can name one column for the time, or a date and a time of day")
+        raise BarsError(_COLUMNS, " can name one column for the time, or a date and a time of day")
     others = [role for role in columns if role not in ("date", "time")]
-    return table, {role: table.find(columns[role], "columns=") for role in others}, time
+    return table, {role: table.find(columns[role], _COLUMNS) for role in others}, time
 
 
 def named_roles(
@@ -64,7 +66,7 @@ def named_roles(
     elif preferred or (len(whole) == 1 and not asked):
         family = (preferred or whole)[0]
     else:
-        raise BarsError(f"there are prices for {listed(whole)}: choose one with symbol=")
+        raise BarsError(f"there are prices for {listed(whole)}: choose one with ", Option("symbol"))
     if family:
         notes.say(f"used the {family!r} prices")
 
@@ -76,7 +78,8 @@ def named_roles(
             # "Close (USD)" and "Close (EUR)" are as ambiguous as two columns named Close.
             raise BarsError(
                 f"columns {twins} ({listed(names)}) could each be the {role}: choose one by its "
-                f'position, as in columns={{"{role}": {twins[0]}}}'
+                "position, as in ",
+                Option("columns", f'{{"{role}": {twins[0]}}}'),
             )
     for name in (family + "adj", "adj" + family, family if family == "adj" else None):
         if name in families and "close" in families[name]:
@@ -135,7 +138,7 @@ def complete_roles(
 
     if (found := _by_behaviour(numbers, roles)) is not None:
         report = notes.warn if any(table.names[c] for c in found.values()) else notes.say
-        report("told the columns apart by their values, not by name; if wrongly, set columns=")
+        report("told the columns apart by their values, not by name; if wrongly, set ", _COLUMNS)
         return found | roles
 
     if not roles.keys() & set(PRICES) and len(numbers) == 1:
@@ -151,7 +154,11 @@ def complete_roles(
             return dict.fromkeys(PRICES, roles["close"]) | roles
     raise BarsError(
         f"cannot tell which column is the {' or the '.join(missing)}. {table.inventory()} "
-        f'Say which with columns=, as in columns={{"{missing[0]}": <name or position>}}.'
+        "Say which with ",
+        _COLUMNS,
+        ", as in ",
+        Option("columns", f'{{"{missing[0]}": <name or position>}}'),
+        ".",
     )
 
 

@@ -17,7 +17,8 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from fox_envs._prices.notes import BarsError, Notes, listed
+from fox_envs._errors import BarsError, MissingFileError, Option
+from fox_envs._prices.notes import Notes, listed
 from fox_envs._prices.vocabulary import known_names
 
 _STREAMS: dict[bytes, Callable[[io.BytesIO], Any]] = {
@@ -56,7 +57,7 @@ def read_bytes(source: Any, max_bytes: int) -> bytes:
         if path.is_dir():
             raise BarsError("this is a folder: give the path of one price file")
         if not path.exists():
-            raise FileNotFoundError(f"there is no price file at {str(path)!r}")
+            raise MissingFileError(f"there is no price file at {str(path)!r}")
         _check_size(path.stat().st_size, max_bytes)
         with path.open("rb") as file:
             data = _read(file, max_bytes)
@@ -94,10 +95,14 @@ def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
         try:
             data = data.decode(encoding).replace("\ufeff", "").encode()
         except (UnicodeError, LookupError) as error:
-            raise BarsError(f"the text is not {encoding} ({error}): set encoding=") from error
+            raise BarsError(
+                f"the text is not {encoding} ({error}): set ", Option("encoding")
+            ) from error
     data = data.rstrip(b"\0\x1a")
     if b"\0" in data[:1000]:
-        raise BarsError("this is not a text file: give CSV, TSV or Parquet, or set encoding=")
+        raise BarsError(
+            "this is not a text file: give CSV, TSV or Parquet, or set ", Option("encoding")
+        )
     if re.match(rb"\s*(<!doctype|<html|<\?xml|<table)", data[:1000], re.IGNORECASE):
         raise BarsError("this is a web page or XML, not a price table: did the download fail?")
     if re.match(rb"\s*(\{|\[\s*[\[{])", data[:1000]):
@@ -171,5 +176,7 @@ def _check_size(size: int, max_bytes: int) -> None:
     if size > max_bytes:
         raise BarsError(
             f"the data is larger than the size limit of {max_bytes:,} bytes: "
-            "split the file, or raise max_bytes= if there is memory for five times its size"
+            "split the file, or raise ",
+            Option("max_bytes"),
+            " if there is memory for five times its size",
         )

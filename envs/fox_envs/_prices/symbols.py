@@ -7,7 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fox_envs._prices.notes import BarsError, Notes, listed
+from fox_envs._errors import BarsError, Option, Part
+from fox_envs._prices.notes import Notes, listed
 from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import known_names, meaning
 
@@ -38,7 +39,7 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
             columns = [table.columns[column] for column in keep]
             return replace(table, names=[names[c] for c in keep], columns=columns, levels=[]), True
         if len(symbols) > 1 or (symbol and row[0].casefold() in ("ticker", "symbol")):
-            raise BarsError(_choose(symbols, symbol))
+            raise BarsError(*_choose(symbols, symbol))
     return replace(table, names=names, levels=[]), False
 
 
@@ -63,7 +64,7 @@ def pick_rows(table: Table, columns: list[int], symbol: str) -> Table:
         own = pc.equal(pc.utf8_lower(_labels(table, column)), symbol.lower()).to_numpy()
         if own.any():
             return table.rows(own)
-    raise BarsError(_choose(pc.unique(_labels(table, columns[0])).to_pylist(), symbol))
+    raise BarsError(*_choose(pc.unique(_labels(table, columns[0])).to_pylist(), symbol))
 
 
 def check_one_symbol(table: Table, column: int, times: pd.DatetimeIndex, notes: Notes) -> None:
@@ -75,10 +76,11 @@ def check_one_symbol(table: Table, column: int, times: pd.DatetimeIndex, notes: 
     spans = pd.Series(times.asi8).groupby(labels.to_numpy()).agg(["min", "max"]).loc[symbols]
     spans = spans.sort_values("min")
     if np.any(spans["min"].to_numpy()[1:] <= spans["max"].to_numpy()[:-1]):
-        raise BarsError(f"in {table.label(column)}, {_choose(symbols, None)}")
+        raise BarsError(f"in {table.label(column)}, ", *_choose(symbols, None))
     notes.warn(
         f"joined the rows of {listed(list(spans.index))}, which follow one another in "
-        f"{table.label(column)}; to keep one, set symbol="
+        f"{table.label(column)}; to keep one, set ",
+        Option("symbol"),
     )
 
 
@@ -86,7 +88,9 @@ def _labels(table: Table, column: int) -> pa.ChunkedArray:
     return pc.utf8_trim(table.columns[column].cast(pa.string()).fill_null(""), " \t'")
 
 
-def _choose(symbols: list[str], asked: str | None) -> str:
+def _choose(symbols: list[str], asked: str | None) -> tuple[Part, ...]:
     if asked:
-        return f"symbol={asked!r} is not there; the symbols are {listed(symbols)}"
-    return f"there are {len(symbols)} symbols ({listed(symbols)}): choose one with symbol="
+        return Option("symbol", repr(asked)), f" is not there; the symbols are {listed(symbols)}"
+    return f"there are {len(symbols)} symbols ({listed(symbols)}): choose one with ", Option(
+        "symbol"
+    )

@@ -9,7 +9,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fox_envs._prices.notes import BarsError, listed
+from fox_envs._errors import BarsError, Part
+from fox_envs._prices.notes import listed
 
 SAMPLE_ROWS = 500
 
@@ -60,8 +61,11 @@ class Table:
         shown = ", ".join(map(str, places[:5])) + (", ..." if len(places) > 5 else "")
         return f"{self.unit}{'s' * (len(places) > 1)} {shown}"
 
-    def find(self, name: object, option: str) -> int:
-        """The column that the user means by a name, or by a position counted from 0."""
+    def find(self, name: object, *asker: Part) -> int:
+        """The column that the user means by a name, or by a position counted from 0.
+
+        `asker` is what a refusal says gave the name.
+        """
         text = str(name).strip()
         if isinstance(name, str):
             for fold in (str, str.casefold):
@@ -69,7 +73,7 @@ class Table:
                     return names.index(fold(text))
         if text.isdecimal() and int(text) < len(self.names):
             return int(text)
-        raise BarsError(f"{option} names {name!r}, but there is no such column. {self.inventory()}")
+        raise BarsError(*asker, f" names {name!r}, but there is no such column. {self.inventory()}")
 
     def inventory(self) -> str:
         if any(self.names):

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fox_envs._errors import BarsError, Option
 from fox_envs._prices.calendar import (
     COMPACT,
     DATE_AND_CLOCK,
@@ -19,7 +20,7 @@ from fox_envs._prices.calendar import (
     parse_clock,
     parse_date,
 )
-from fox_envs._prices.notes import BarsError, Notes, quoted
+from fox_envs._prices.notes import Notes, quoted
 from fox_envs._prices.table import Table, plain_forms
 from fox_envs._prices.vocabulary import VAGUE_TIME, meaning, words
 
@@ -69,8 +70,9 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
         if ranks:
             return [min(ranks, key=ranks.__getitem__)]
         raise BarsError(
-            f"no column holds dates or times. {table.inventory()} "
-            'Name it with columns={"time": ...}, or give a DataFrame a DatetimeIndex.'
+            f"no column holds dates or times. {table.inventory()} Name it with ",
+            Option("columns", '{"time": ...}'),
+            ", or give a DataFrame a DatetimeIndex.",
         )
 
     best = candidates[0]
@@ -334,10 +336,15 @@ def _choose_order(
         example = f"{quoted(spellings[at])} on {table.place(int((day_of_row == at).argmax()))}"
         if fewest or not re.search(r"\d\.\s?\d+\.", spellings[at]):
             raise BarsError(
-                f"the dates are ambiguous: {example} could be day first or month first. "
-                "Set dayfirst=True or dayfirst=False."
+                f"the dates are ambiguous: {example} could be day first or month first. Set ",
+                Option("dayfirst", "True"),
+                " or ",
+                Option("dayfirst", "False"),
+                ".",
             )
-        notes.warn(f"assumed day first, as is usual with dots, in {example}; else set dayfirst=")
+        notes.warn(
+            f"assumed day first, as is usual with dots, in {example}; else set ", Option("dayfirst")
+        )
     else:
         notes.say(f"dates are {_ORDER_NAMES[orders[0]]}")
     return orders[0]
