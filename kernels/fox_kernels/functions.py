@@ -1,4 +1,8 @@
-"""Sort and projection for any tensor: check the arguments, then run where they are."""
+"""Sort and projection for any tensor: check the arguments, then run where they are.
+
+`torch.compile` cannot trace Numba or CuPy. It is given torch's own sort, whose order is the same,
+and the projection as one opaque operation, since plain torch rounds that differently.
+"""
 
 from __future__ import annotations
 
@@ -60,10 +64,22 @@ def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
             f"but are {tuple(targets.shape)} and {tuple(probs.shape)}."
         )
     _check_one_device(atoms=atoms, targets=targets, probs=probs)
+    return (_opaque_project if torch.compiler.is_compiling() else _project)(atoms, targets, probs)
+
+
+def _project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
     backend = find_backend(atoms.device) if targets.numel() else None
     if backend is None:
         return portable.project(atoms, targets, probs)
     return backend.project(atoms, targets, probs)
+
+
+_opaque_project = torch.library.custom_op("fox_kernels::project", _project, mutates_args=())
+
+
+@_opaque_project.register_fake
+def _project_shape(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
+    return atoms.new_empty(targets.shape[0], *atoms.shape)
 
 
 def _prepared(name: str, tensor: Tensor) -> Tensor:
@@ -79,6 +95,8 @@ def _check_one_device(**tensors: Tensor) -> None:
 
 
 def _sorter(keys: Tensor) -> Backend | None:
+    if torch.compiler.is_compiling():
+        return None
     backend = find_backend(keys.device) if keys.numel() else None
     if backend is None or keys.dtype == torch.float32:
         return backend
