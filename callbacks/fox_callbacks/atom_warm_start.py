@@ -46,17 +46,20 @@ class AtomWarmStart(Fitter[Support]):
         return bool(part.placed)
 
     def fit(self, part: Support) -> None:
-        """Place one support's atoms now. Nothing but zeros gives no scale, and changes nothing."""
+        """Place one support's atoms now. A branch of nothing but zeros has no scale, and stays."""
         from_rewards = self.source == "rewards"
         pool = part.rewards if from_rewards else part.returns
         columns = pool.sorted_columns(part.atoms.device)
-        if not all(column.any() for column in columns):
+        branches = [branch for branch, column in enumerate(columns) if column.any()]
+        if not branches:
             return
         count = part.atoms.shape[1]
         rows = [
-            ranked_atoms(column, count)
+            ranked_atoms(columns[branch], count)
             if from_rewards
-            else blended_atoms(column, count, self.grid_share, self.margin)
-            for column in columns
+            else blended_atoms(columns[branch], count, self.grid_share, self.margin)
+            for branch in branches
         ]
-        part.place(np.maximum.accumulate(np.stack(rows), axis=1), rewards=from_rewards)
+        atoms = np.maximum.accumulate(np.stack(rows), axis=1)
+        # The one column of rewards serves every branch.
+        part.place(atoms, rewards=from_rewards, branches=None if from_rewards else branches)

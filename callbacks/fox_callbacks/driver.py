@@ -48,6 +48,10 @@ class Fitter(Driver[Part]):
     def _is_ready(self, part: Part) -> bool:
         raise NotImplementedError
 
+    def _is_due(self, part: Part) -> bool:
+        """Whether to fit now, in the middle of an epoch."""
+        return not self._is_ready(part)
+
     def on_train_start(self, trainer: Any, pl_module: nn.Module) -> None:
         self._waiting = True
         for name, part in self._parts(pl_module).items():
@@ -64,6 +68,6 @@ class Fitter(Driver[Part]):
             return
         parts = self._parts(pl_module).values()
         for part in parts:
-            if batch_idx == 0 or not self._is_ready(part):
+            if batch_idx == 0 or self._is_due(part):
                 self.fit(part)
         self._waiting = not all(self._is_ready(part) for part in parts)

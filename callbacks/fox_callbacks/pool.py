@@ -1,10 +1,15 @@
 """The most recent values that a module was fed, kept until a callback sorts them."""
 
+from typing import Any
+from weakref import WeakValueDictionary
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fox_kernels import sort
+
+_POOLS: "WeakValueDictionary[int, Pool]" = WeakValueDictionary()
 
 
 class Pool(nn.Module):
@@ -22,13 +27,31 @@ class Pool(nn.Module):
         self._ring = torch.empty(0, width)
         self._added = 0
         self._unread = 0
+        self._register()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()  # or a copy's compiled code would feed the original
+
+    @torch.inference_mode(False)
+    def _register(self) -> None:
+        self._handle = torch.tensor([id(self)], device="cpu")
+        _POOLS[id(self)] = self
+
+    def add(self, rows: Tensor) -> None:
+        """Append rows, (n, width). Under `torch.compile` this is one opaque operation."""
+        if torch.compiler.is_compiling():
+            _add_by_handle(self._handle, rows.detach())
+        else:
+            self._append(rows)
 
     @torch.inference_mode(False)  # a ring made in inference mode could not be written outside it
-    def add(self, rows: Tensor) -> None:
+    def _append(self, rows: Tensor) -> None:
         rows = rows.detach()[-self._capacity :]
         if len(self._ring) == 0:
             self._ring = torch.zeros(self._capacity, self._ring.shape[1], dtype=torch.float32)
-        self._ring = self._ring.to(rows.device)
+        if self._ring.device != rows.device:
+            self._ring = self._ring.to(rows.device)
         start = self._added % self._capacity
         before_wrap = min(len(rows), self._capacity - start)
         self._ring[start : start + before_wrap] = rows[:before_wrap]
@@ -38,36 +61,55 @@ class Pool(nn.Module):
 
     def sorted_columns(self, device: torch.device) -> list[Tensor]:
         """Each column's finite values from all processes, sorted on `device`."""
-        rows = _from_all_processes(self._rows()).to(device)
-        return [sort(column[column.isfinite()]) for column in rows.unbind(1)]
+        rows = _from_all_processes(self.rows()).to(device)
+        return [sort(column) for column in finite_columns(rows)]
 
-    def has_scale(self) -> bool:
-        """Whether any process holds a finite value other than 0."""
-        rows = self._rows()
+    def has_scale(self, columns: Tensor) -> bool:
+        """Whether any process holds a finite value other than 0 in the columns of this mask."""
+        rows = self._ring[: self._added, columns.to(self._ring.device)]
         return bool(_from_all_processes((rows.isfinite() & (rows != 0)).any().view(1)).any())
 
-    def take_unread(self) -> Tensor:
-        """The finite values, from all processes, that were added since the last call."""
-        rows = self._rows()
+    def take_unread(self) -> list[Tensor]:
+        """Each column's finite values, from all processes, that were added since the last call."""
+        rows = self.rows()
         rows = _from_all_processes(rows[len(rows) - self._unread :])
         self._unread = 0
-        return rows[rows.isfinite()]
+        return finite_columns(rows)
 
-    def _rows(self) -> Tensor:
-        """Oldest first."""
+    def rows(self) -> Tensor:
+        """This process's rows, oldest first."""
         if self._added <= self._capacity:
             return self._ring[: self._added]
         return self._ring.roll(-(self._added % self._capacity), 0)
 
     def get_extra_state(self) -> Tensor:
         # One tensor, since tools that walk a state dict expect no other kind of value.
-        return torch.cat([torch.tensor([float(self._unread)]), self._rows().flatten().cpu()])
+        return torch.cat([torch.tensor([float(self._unread)]), self.rows().flatten().cpu()])
 
     def set_extra_state(self, state: Tensor) -> None:
+        width = self._ring.shape[1]
+        if (len(state) - 1) % width:
+            raise ValueError(
+                f"The saved values do not make rows of {width}. "
+                "Build the module with the columns or branches that it was saved with."
+            )
         self._added = 0
         if len(state) > 1:
-            self.add(state[1:].reshape(-1, self._ring.shape[1]))
+            self.add(state[1:].reshape(-1, width))
         self._unread = min(int(state[0]), self._added)
+
+
+# Traced, the ring's position would be a constant of the graph, and each step would recompile. The
+# handle is declared as changed so that the compiler keeps each call, and keeps them in order.
+@torch.library.custom_op(
+    "fox_callbacks::pool_add", mutates_args=["handle"], tags=[torch.Tag.cudagraph_unsafe]
+)
+def _add_by_handle(handle: Tensor, rows: Tensor) -> None:
+    _POOLS[int(handle)]._append(rows)
+
+
+def finite_columns(rows: Tensor) -> list[Tensor]:
+    return [column[column.isfinite()] for column in rows.unbind(1)]
 
 
 def _from_all_processes(rows: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fox_callbacks.normalizer import Normalizer
 from fox_callbacks.pool import Pool
-from fox_callbacks.quantiles import strictly_increasing
+from fox_callbacks.quantiles import Floats, strictly_increasing
 from fox_kernels import project
 
 # Two neighbours that each move this share of their gap cannot meet, even after rounding.
@@ -22,7 +22,8 @@ class Support(nn.Module):
         num_atoms: Atoms in a row. They start evenly on [-50, 50].
         branches: Rows, each with its own atoms.
         normalizer: If given, the atoms are held in its units and follow its changes. Values
-            given to `observe` and `place` are raw all the same.
+            given to `observe` and `place` are raw all the same. If it has several columns, each
+            branch is in the units of its own column.
         window: How many of the latest observed values the atoms are placed from.
     """
 
@@ -40,6 +41,11 @@ class Support(nn.Module):
         super().__init__()
         if num_atoms < 2 or branches < 1:
             raise ValueError(f"Need at least 2 atoms and 1 branch, not {num_atoms} and {branches}.")
+        if normalizer is not None and normalizer.columns not in (1, branches):
+            raise ValueError(
+                f"A normalizer with {normalizer.columns} columns needs branches="
+                f"{normalizer.columns}, not {branches}."
+            )
         self.register_buffer("atoms", torch.linspace(-50, 50, num_atoms).repeat(branches, 1))
         self.register_buffer("placed", torch.tensor(0))  # weight averaging fails on a bool
         self.returns = Pool(window, branches)
@@ -64,9 +70,10 @@ class Support(nn.Module):
         (n,) gives (n, atoms) on a support of one branch; (n, branches) gives (n, branches, atoms).
         """
         (normalizer,) = self._units
-        targets = self._per_branch(values).float().unsqueeze(-1)
+        targets = self._per_branch(values).float()
         if normalizer is not None:
             targets = normalizer(targets)
+        targets = targets.unsqueeze(-1)
         probs = project(self.atoms, targets.contiguous(), torch.ones_like(targets))
         return probs.squeeze(1) if values.dim() == 1 else probs
 
@@ -76,20 +83,27 @@ class Support(nn.Module):
         mean = (probs * self.atoms).sum(-1)
         return mean if normalizer is None else normalizer.denormalize(mean)
 
-    def place(self, atoms: ArrayLike, *, rewards: bool = False) -> None:
-        """Move the atoms, in place, to rising raw values (or one-step `rewards`)."""
+    def place(
+        self, atoms: ArrayLike, *, rewards: bool = False, branches: list[int] | None = None
+    ) -> None:
+        """Move the atoms, in place, to rising raw values (or one-step `rewards`).
+
+        If `branches` are listed, `atoms` has a row for each of those, and the others stay.
+        """
+        rows = slice(None) if branches is None else branches
         (normalizer,) = self._units
         positions = np.asarray(atoms, dtype=np.float64)
         if not (np.isfinite(positions).all() and (np.diff(positions) >= 0).all()):
             raise ValueError("Atoms must be finite and in rising order.")
         if normalizer is not None:
             origin = normalizer.center if rewards else normalizer.shift
-            positions = (positions - float(origin)) / float(normalizer.scale)
-        self.atoms.copy_(torch.from_numpy(strictly_increasing(positions)))
+            positions = positions - self._by_row(origin)[rows]
+            positions = positions / self._by_row(normalizer.scale)[rows]
+        self.atoms[rows] = torch.from_numpy(strictly_increasing(positions)).to(self.atoms)
         self.placed.fill_(1)
 
-    def rescale(self, gain: float, offset: float) -> None:
-        moved = self.atoms.cpu().double().numpy() * gain + offset
+    def rescale(self, gain: float | Tensor, offset: float | Tensor) -> None:
+        moved = self.atoms.cpu().double().numpy() * self._by_row(gain) + self._by_row(offset)
         self.atoms.copy_(torch.from_numpy(strictly_increasing(moved)))
 
     def refine(self, targets: Tensor, probs: Tensor, learning_rate: float) -> None:
@@ -110,6 +124,11 @@ class Support(nn.Module):
         room = _LARGEST_STEP * self.atoms.diff()
         down, up = torch.cat([room[:, :1], room], 1), torch.cat([room, room[:, -1:]], 1)
         self.atoms.add_(step.clamp(-down, up))
+
+    def _by_row(self, statistic: float | Tensor) -> Floats:
+        """One value, or one for each branch, as (branches, 1)."""
+        values = statistic.tolist() if isinstance(statistic, Tensor) else statistic
+        return np.full(len(self.atoms), values, dtype=np.float64)[:, None]
 
     def _per_branch(self, values: Tensor) -> Tensor:
         values, branches = torch.as_tensor(values), len(self.atoms)

@@ -69,6 +69,13 @@ def test_each_branch_gets_atoms_from_its_own_values():
     torch.testing.assert_close(support.atoms[1], 100 * support.atoms[0])
 
 
+def test_reward_atoms_go_to_every_branch():
+    support = Support(51, 2)
+    support.observe_rewards(noise(500))
+    AtomWarmStart("rewards").fit(support)
+    assert torch.equal(support.atoms, placed(noise(500), "rewards").expand(2, -1))
+
+
 def test_only_the_latest_window_of_values_counts():
     support = Support(3, window=10)
     for start in range(0, 28, 7):
