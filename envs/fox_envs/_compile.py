@@ -22,6 +22,8 @@ class _BestEffortCache(FunctionCache):
 def compiled(function: F) -> F:
     """Compile on first use, and keep the machine code on disk if a folder has room for it."""
     machine_code = numba.njit(error_model="numpy")(function)
-    with suppress(RuntimeError):
+    # `cache=True` lets a failed write raise from the first call, and Numba has no public way to
+    # choose another cache. A test fails if it stops reading `_cache`.
+    with suppress(RuntimeError):  # no folder is writable, so compile in every process
         machine_code._cache = _BestEffortCache(function)
     return machine_code

@@ -16,6 +16,8 @@ class _Cache(FunctionCache):
 
 def cached(dispatcher: Any) -> Any:
     """Do to a function under `njit` what `cache=True` would."""
+    # `cache=True` lets a failed write raise from the first call, and Numba has no public way to
+    # choose another cache. A test fails if it stops reading `_cache`.
     with contextlib.suppress(RuntimeError):  # no folder is writable, so compile in every process
         dispatcher._cache = _Cache(dispatcher.py_func)
     return dispatcher
