@@ -1,7 +1,6 @@
 """From a path or an open file to bytes: decompressed, within the size limit, and in UTF-8."""
 
 import bz2
-import codecs
 import gzip
 import io
 import lzma
@@ -18,8 +17,8 @@ import pandas as pd
 import pyarrow as pa
 
 from fox_envs._errors import BarsError, MissingFileError, Option
+from fox_envs._prices.encoding import guess_encoding
 from fox_envs._prices.notes import Notes, listed
-from fox_envs._prices.vocabulary import known_names
 
 _STREAMS: dict[bytes, Callable[[io.BytesIO], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -37,13 +36,6 @@ _DAMAGE = (
     tarfile.TarError,
 )
 _WORKBOOK = "this is a spreadsheet workbook: save the sheet as CSV, or pass pandas.read_excel(path)"
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_LEGACY = ("cp1252", "cp1250", "cp1251", "cp1254", "gb18030", "cp932", "cp949", "cp950", "latin-1")
 
 
 def read_bytes(source: Any, max_bytes: int) -> bytes:
@@ -89,7 +81,7 @@ def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
         raise BarsError(_WORKBOOK)
     if encoding is not None or not data.isascii() or b"\0" in data[:1000]:
         if encoding is None:
-            encoding = _guess_encoding(data)
+            encoding = guess_encoding(data)
             if encoding != "utf-8":
                 notes.say(f"read the text as {encoding}")
         try:
@@ -110,34 +102,6 @@ def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return data
-
-
-def _guess_encoding(data: bytes) -> str:
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return encoding
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) / 4 > 8 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if _decodes(data, "utf-8"):
-        return "utf-8"
-
-    # Statistical detectors have little to go on in a file of digits. But the header is drawn
-    # from a known vocabulary, and only the right encoding makes words of it.
-    def words(encoding: str) -> int:
-        text = head.decode(encoding, "replace")
-        return known_names(re.split(r'[,;\t|"\r\n]+', text)) + bool(re.search(r"\d[年년]", text))
-
-    return next(each for each in sorted(_LEGACY, key=words, reverse=True) if _decodes(data, each))
-
-
-def _decodes(data: bytes, encoding: str) -> bool:
-    try:
-        data.decode(encoding)
-    except UnicodeError:
-        return False
-    return True
 
 
 def _unarchive(data: bytes, max_bytes: int) -> bytes:

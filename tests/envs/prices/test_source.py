@@ -1,4 +1,3 @@
-# ruff: noqa: RUF001
 import bz2
 import gzip
 import io
@@ -61,36 +60,6 @@ def test_parquet_and_tar_files_load(tmp_path):
     assert_same(load_bars(str(tmp_path / "a.csv.tar.gz")))
     with pytest.raises(BarsError, match="Parquet file is damaged"):
         load((tmp_path / "a.parquet").read_bytes()[:-20])
-
-
-@pytest.mark.parametrize(
-    ("encoding", "header"),
-    [
-        ("utf-8-sig", "Date,Open,High,Low,Close,Volume"),
-        ("utf-16", "Date,Open,High,Low,Close,Volume"),
-        ("utf-16-le", "Date,Open,High,Low,Close,Volume"),
-        ("utf-16-be", "Date,Open,High,Low,Close,Volume"),
-        ("utf-32", "Date,Open,High,Low,Close,Volume"),
-        ("cp1252", "Datum,Eröffnung,Höchst,Tiefst,Schluss,Stück"),
-        ("cp1250", "Data,Otwarcie,Najwyższy,Najniższy,Zamknięcie,Wolumen"),
-        ("cp1251", "Дата,Открытие,Максимум,Минимум,Закрытие,Объем"),
-        ("cp1254", "Tarih,Açılış,Yüksek,Düşük,Kapanış,Hacim"),
-        ("gbk", "日期,开盘价,最高价,最低价,收盘价,成交量"),
-        ("big5", "日期,開盤價,最高價,最低價,收盤價,成交股數"),
-        ("shift_jis", "日付,始値,高値,安値,終値,出来高"),
-        ("euc_kr", "날짜,시가,고가,저가,종가,거래량"),
-    ],
-)
-def test_the_encoding_is_found(encoding, header):
-    assert_same(load("\r\n".join(lines(header)).encode(encoding)))
-
-
-def test_an_encoding_can_be_given():
-    data = "\n".join(lines("Дата,Открытие,Максимум,Минимум,Закрытие,Объем")).encode("koi8_r")
-    assert_same(load(data, encoding="koi8_r"))
-    for wrong in ("utf-8", "no-such"):
-        with pytest.raises(BarsError, match="encoding="):
-            load(data, encoding=wrong)
 
 
 @pytest.mark.parametrize("end", ["\r", "\r\n", "\r\r\n", "\n\n"])
