@@ -5,13 +5,34 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fox_agent.agent.c51 import C51
+    from fox_agent.agent.model.heads import CategoricalHead, Head, Loss, ScalarHead
+    from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration
     from fox_agent.agent.settings import C51Settings
 
-__all__ = ["C51", "C51Settings"]
+__all__ = [
+    "C51",
+    "C51Settings",
+    "CategoricalHead",
+    "Decision",
+    "EpsilonGreedy",
+    "Exploration",
+    "Head",
+    "Loss",
+    "ScalarHead",
+]
 __version__ = "0.1.0"
 
 # Imported on first use, so that replay and the command line's help load no Lightning.
-_HOMES = {"C51": "fox_agent.agent.c51", "C51Settings": "fox_agent.agent.settings"}
+_HOMES = {
+    "C51": "fox_agent.agent.c51",
+    "C51Settings": "fox_agent.agent.settings",
+    **dict.fromkeys(
+        ["CategoricalHead", "Head", "Loss", "ScalarHead"], "fox_agent.agent.model.heads"
+    ),
+    **dict.fromkeys(
+        ["Decision", "EpsilonGreedy", "Exploration"], "fox_agent.agent.rollout.exploration"
+    ),
+}
 
 
 def __getattr__(name: str) -> Any:

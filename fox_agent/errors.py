@@ -66,3 +66,7 @@ class CheckpointError(InvalidInputError):
 
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is no file at `path`."""
+
+    def __init__(self, path: Any) -> None:
+        super().__init__("does not exist", "", path)
+        self.args = (f"There is no checkpoint at {path}.",)

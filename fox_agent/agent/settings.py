@@ -6,9 +6,14 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.ranges import check_fields, ranged
 
 Init = TypeVar("Init", bound=Callable[..., None])
+
+# The first release's behaviour, for each setting that has been added or has had its default
+# changed since. A stored file that lacks one of these was trained with this value.
+RELEASED_VALUES: dict[str, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +32,7 @@ class C51Settings:
             update per 4 env steps.
         learning_starts: Env steps collected before the first update.
         total_steps: Env steps that the schedules span. None follows the Trainer's budget.
-        head: "categorical" is C51, and "scalar" is plain DQN.
+        head: "categorical" is C51, and "scalar" is plain DQN. `C51` also takes a `Head`.
         scalar_loss: The loss of the scalar head.
         hidden_sizes: Widths of the hidden layers.
         layer_norm: Normalise each hidden layer.
@@ -65,7 +70,7 @@ class C51Settings:
         eval_episodes: Greedy episodes in each validation. 0 turns validation off.
         eval_max_steps: Steps after which an evaluation episode is cut.
         fused: On the CPU, update the default network for vectors without autograd, which is
-            several times faster. Hooks on the network and the optimiser then do not run.
+            several times faster. A network that was changed or hooked takes the plain path.
         cuda_graph: Replay the update as a CUDA graph when replay lives on the GPU.
         save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
     """
@@ -120,16 +125,16 @@ class C51Settings:
     def __post_init__(self) -> None:
         check_fields(self)
         if self.per_beta_start > self.per_beta_max:
-            raise ValueError(
+            raise InvalidInputError(
                 f"per_beta_start ({self.per_beta_start}) must not exceed per_beta_max "
                 f"({self.per_beta_max}): beta only rises."
             )
         if self.batch_size > self.buffer_size:
-            raise ValueError(
+            raise InvalidInputError(
                 f"batch_size ({self.batch_size}) must not exceed buffer_size ({self.buffer_size})."
             )
         if self.cvar is not None and self.head == "scalar":
-            raise ValueError('cvar needs a return distribution: use head="categorical".')
+            raise InvalidInputError('cvar needs a return distribution: use head="categorical".')
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "C51Settings":
@@ -137,7 +142,7 @@ class C51Settings:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords:
             if name not in known:
-                raise TypeError(f"C51 has no setting {name!r}. {_advice(name, known)}")
+                raise InvalidTypeError(f"C51 has no setting {name!r}. {_advice(name, known)}")
         return cls(**keywords)
 
 

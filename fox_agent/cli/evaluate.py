@@ -74,7 +74,7 @@ class Result:
 
 def judge_on_env(trained: Run, config: Config, seed: int = 0) -> Result:
     """Greedy episodes whose starts neither training nor validation used."""
-    from fox_agent.agent.learning.loop import derived_seed
+    from fox_agent.agent.seeding import derived_seed
     from fox_agent.cli.agents import load_agent
 
     rows = []

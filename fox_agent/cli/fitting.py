@@ -19,8 +19,8 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
-from fox_agent.agent.learning.loop import derived_seed
 from fox_agent.agent.lightning import checkpoint as stored
+from fox_agent.agent.seeding import derived_seed
 from fox_agent.cli.agents import make_agent, naming
 from fox_agent.cli.progress import Status
 from fox_agent.cli.run_folder import Job, Run

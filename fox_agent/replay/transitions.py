@@ -74,6 +74,14 @@ class TransitionReplay(BaseReplay):
         self._windows: n_step.Windows | None = None
         self._drawable = np.zeros(self._capacity, bool)  # so that len() never waits for a device
 
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Any]) -> TransitionReplay:
+        """The buffer that gave `state`, on the host."""
+        shape = {name: state["extra"][name] for name in ("num_envs", "n_steps", "gamma")}
+        replay = cls(state["capacity"], **shape, **state["options"])
+        replay.load_state_dict(state)
+        return replay
+
     def add(
         self,
         obs: Mapping[str, NDArray[Any]],

@@ -66,7 +66,7 @@ def test_no_transition_spans_the_restart_of_an_env_that_cannot_be_saved(tmp_path
     settings = {"env": lambda: Counting(length=50), "gamma": 1.0, "n_steps": 3, "use_per": False}
     path, resumed = saved(trained(epochs=1, **settings), tmp_path), small_agent(**settings)
     quiet_trainer(max_epochs=2).fit(resumed, ckpt_path=path)
-    batch = resumed._training.replay.sample(1000)
+    batch = resumed.replay.sample(1000)
     start, end = batch.obs["part0"][:, 0], batch.next_obs["part0"][:, 0]
     assert set((end - start).tolist()) == {1, 2, 3}
     torch.testing.assert_close(batch.reward, (end * (end + 1) - start * (start + 1)) / 2)

@@ -1,20 +1,19 @@
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fox_agent.agent.rollout.exploration import Explorer
+from fox_agent import EpsilonGreedy
 
 GREEDY = -1
 
 
 def explored(epsilon, longest, sizes=(1000,), steps=500, envs=200):
-    explorer, random = Explorer(sizes, longest), np.random.default_rng(0)
-    explorer.reset(envs)
-    choices = np.full((steps, envs, len(sizes)), GREEDY)
-    for step in choices:
-        explorer.perturb(step, epsilon, random)
-    return choices
+    exploration, greedy = EpsilonGreedy(longest), np.full((envs, len(sizes)), GREEDY)
+    decision = SimpleNamespace(epsilon=epsilon, greedy=greedy, random=np.random.default_rng(0))
+    exploration.reset(envs, sizes)
+    return np.stack([exploration.act(decision) for _ in range(steps)])
 
 
 @pytest.mark.parametrize("longest", [1, 100])

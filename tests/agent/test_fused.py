@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 from fox_agent.agent.learning.fused import products
 from fox_agent.agent.learning.fused.loss import softmax
-from fox_agent.agent.learning.fused.update import FusedUpdate, can_fuse
+from fox_agent.agent.learning.fused.update import FusedUpdate
 from fox_agent.agent.learning.learner import Optimization
-from tests.agent.tiny import Counting, small_agent, trained
+from tests.agent.tiny import Counting, trained
 
 
 class Mixed(Counting):
@@ -50,16 +50,6 @@ def test_the_fused_update_and_acting_equal_the_plain_ones(settings, optimizer):
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
     np.testing.assert_array_equal(fused.greedy(obs), plain.policy.greedy(obs))
-
-
-def test_only_the_default_categorical_network_is_fused():
-    def fusable(autocast=None, **settings):
-        return can_fuse(small_agent(**settings)._policy, Optimization(None, autocast=autocast))
-
-    assert fusable()
-    assert not fusable(head="scalar")
-    assert not fusable(encoder=torch.nn.Identity())
-    assert not fusable(autocast=torch.bfloat16)
 
 
 @pytest.mark.parametrize("transposed", ["neither", "left", "right"])

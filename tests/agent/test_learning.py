@@ -102,7 +102,7 @@ def test_every_kind_of_observation_is_learned_from(name):
 def test_images_are_stored_as_bytes():
     space, cues = OBSERVATIONS["colour image"]
     agent = trained(lambda: Cue(space, cues), epochs=1)
-    assert agent._training.replay.sample(2).obs["part0"].dtype == torch.uint8
+    assert agent.replay.sample(2).obs["part0"].dtype == torch.uint8
 
 
 def test_a_users_encoder_gets_the_observations_own_structure_and_is_trained():

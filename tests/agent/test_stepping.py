@@ -52,7 +52,7 @@ def test_replay_holds_only_real_n_step_transitions_in_each_mode(mode):
     makers = [lambda: Counting(2, reuse=False), lambda: Counting(3, truncate=True, reuse=False)]
     env = SyncVectorEnv(makers, autoreset_mode=mode)
     agent = trained(env, num_envs=None, epochs=1, gamma=0.5, n_steps=2, use_per=False)
-    batch = agent._training.replay.sample(500)
+    batch = agent.replay.sample(500)
     reached = batch.next_obs["part0"][:, 0] * (batch.discount > 0)
     rows = zip(batch.obs["part0"][:, 0], batch.reward, batch.discount, reached, strict=True)
     assert {tuple(map(float, row)) for row in rows} == {

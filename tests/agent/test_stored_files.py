@@ -22,4 +22,4 @@ def test_a_version_1_checkpoint_resumes_with_its_replay():
     agent = C51.load_from_checkpoint(FILES / "whole-v1.ckpt")
     quiet_trainer(max_epochs=3).fit(agent, ckpt_path=FILES / "whole-v1.ckpt")
     assert (agent.env_steps, agent._training.updates) == (240, 50)
-    assert len(agent._training.replay) > 200
+    assert len(agent.replay) > 200

@@ -21,7 +21,7 @@ def test_both_networks_outputs_and_the_errors_keep_their_meaning(head, dueling):
         with torch.no_grad():
             target = policy.head.values(learner.target(policy.inputs(batch.obs)))
         scale = float(policy.normalizer.scale)
-        errors = learner.loss(batch).errors.numpy() * scale
+        errors = learner.loss(batch, Optimization(None)).td_errors.numpy() * scale
         highest = learner.replay.metrics()["priority_max"] * scale
         return agent.q_values(OBS), policy.to_raw(target), errors, highest
 
@@ -38,7 +38,7 @@ def test_a_weight_multiplies_its_own_samples_loss_and_never_its_priority(head):
     batch = learner.replay.sample(2)._replace(weights=torch.tensor([0.0, 0.5]))
     learner.replay.sample = lambda size: batch
     learner.replay.update_priorities = lambda indices, errors: reported.append(errors)
-    expected = learner.loss(batch)
+    expected = learner.loss(batch, Optimization(None))
     update = learner.update(Optimization(torch.optim.SGD(learner.policy.parameters(), 0.0)))
     torch.testing.assert_close(update.loss, expected.losses[1].detach() * 0.5 / 2)
-    torch.testing.assert_close(reported[0], expected.errors)
+    torch.testing.assert_close(reported[0], expected.td_errors)

@@ -21,8 +21,8 @@ def fit(agent, epochs, ckpt_path=None, **options):
     return {
         "weights": weights,
         "env_steps": agent.env_steps,
-        "capacity": agent._training.replay.capacity,
-        "sample": agent._training.replay.sample(16).obs["part0"],
+        "capacity": agent.replay.capacity,
+        "sample": agent.replay.sample(16).obs["part0"],
     }
 
 

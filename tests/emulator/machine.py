@@ -31,18 +31,7 @@ def emulated_machine():
 @contextmanager
 def emulated_accelerator():
     """Inside `emulated_machine`: a name for the Trainer, on which C51 updates as on a card."""
-    # These need Gymnasium, which the rest does without.
-    from fox_agent.agent.learning import cuda_graph, loop
+    from fox_agent.agent.learning import paths
 
-    real_open = loop.TrainingLoop.open
-
-    def open_as_on_a_card(self, *args, **kwargs):
-        def prepare(optimizer, device, _):
-            wanted = self.learner.settings.cuda_graph
-            return cuda_graph.prepare_optimizer(optimizer, device, wanted)
-
-        with mock.patch.multiple(loop, prepare_optimizer=prepare, can_fuse=lambda *_: False):
-            real_open(self, *args, **kwargs)
-
-    with mock.patch.object(loop.TrainingLoop, "open", open_as_on_a_card):
+    with mock.patch.multiple(paths, replay_is_on_a_card=lambda _: True, can_fuse=lambda _: False):
         yield "cpu"

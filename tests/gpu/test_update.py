@@ -22,9 +22,9 @@ def test_a_checkpoint_goes_on_from_the_card_to_the_cpu_and_back(accelerator, tmp
     path, resume, updates = tmp_path / "agent.ckpt", None, 0
     for steps, where in ((10, accelerator), (20, "cpu"), (30, accelerator)):
         agent, trainer, _ = fit(where, steps, resume=resume)
-        assert agent._training.replay.device == trainer.strategy.root_device
+        assert agent.replay.device == trainer.strategy.root_device
         assert agent._training.updates > updates
-        assert agent._training.replay.metrics()["updates"] == 16 * agent._training.updates
+        assert agent.replay.metrics()["updates"] == 16 * agent._training.updates
         trainer.save_checkpoint(path)
         resume, updates = path, agent._training.updates
 
@@ -36,7 +36,7 @@ def test_without_cupy_the_network_trains_on_the_card_with_replay_on_the_host(
     monkeypatch.setattr(dispatch, "_load", dispatch._load.__wrapped__)
     with pytest.warns(UserWarning, match="stays on the host.*pip install"):
         agent, _, calls = fit(accelerator, 12)
-    assert agent._training.replay.device.type == "cpu"
+    assert agent.replay.device.type == "cpu"
     assert calls == agent._training.updates > 10
 
 

@@ -50,7 +50,7 @@ class WholeFit:
         saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=6, save_top_k=-1)
         options = {"gradient_clip_val": CLIP, "enable_checkpointing": True, "callbacks": saver}
         agent, trainer, calls = fit(accelerator, 12, trainer=options, cuda_graph=cuda_graph)
-        replay, updates = agent._training.replay, agent._training.updates
+        replay, updates = agent.replay, agent._training.updates
         assert trainer.global_step == 12
         assert (replay.device, replay._backend.name) == (trainer.strategy.root_device, "cuda")
         assert replay.metrics()["updates"] == 16 * updates > 16 * 10
@@ -67,7 +67,7 @@ class WholeFit:
         )
         assert (trainer.global_step, resumed._training.updates) == (12, updates)
         assert calls == (12 if cuda_graph else 4)
-        assert resumed._training.replay.metrics()["updates"] == 16 * updates
+        assert resumed.replay.metrics()["updates"] == 16 * updates
         assert mean_gradient_norm(trainer) > 10 * CLIP  # This time nothing clipped.
 
     @pytest.mark.parametrize("head", ["categorical", "scalar"])

@@ -25,7 +25,7 @@ class GraphedUpdate:
     def __init__(self, learner: Learner, optimization: Optimization) -> None:
         self._learner = learner
         self._optimization = optimization
-        self._device = learner.weighter.fraction.device
+        self._device = learner.device
         self._stream = torch.cuda.Stream(self._device)
         self._rates = [group["lr"] for group in optimization.optimizer.param_groups]
         self._options = _fixed_options(optimization.optimizer)
@@ -102,12 +102,11 @@ class GraphedUpdate:
         )
 
 
-def prepare_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, graph: bool) -> bool:
-    """Set the optimiser up to be captured, or not, whatever a checkpoint said. True if it can be.
+def prepare_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, graph: bool) -> None:
+    """Set the optimiser up to be captured, or not, whatever a checkpoint said.
 
     A graph freezes Python numbers, so the learning rate becomes a tensor on the device.
     """
-    graph = graph and all("capturable" in group for group in optimizer.param_groups)
     for group in optimizer.param_groups:
         rate = float(group["lr"])
         group["lr"] = torch.tensor(rate, dtype=torch.float32, device=device) if graph else rate
@@ -117,7 +116,6 @@ def prepare_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, gr
         for state in optimizer.state.values():
             if "step" in state:
                 state["step"] = state["step"].to(device)
-    return graph
 
 
 def _fixed_options(optimizer: torch.optim.Optimizer) -> list[list[Any]]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from fox_agent.agent.model.heads import Loss
 from fox_agent.agent.model.network import evaluating
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
+from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 from fox_callbacks import LossWeighter
 
@@ -23,14 +24,15 @@ class Optimization(NamedTuple):
     before_step: Callable[[Iterable[Tensor]], object] | None = None
     autocast: torch.dtype | None = None
     group: ProcessGroup = ProcessGroup()
+    compute_loss: Callable[[TransitionBatch], Loss] | None = None  # in place of the learner's own
 
 
 class Update(NamedTuple):
     """An update's loss, and its target distribution, for refining the atoms."""
 
     loss: Tensor
-    points: Tensor
-    probs: Tensor
+    points: Tensor | None
+    probs: Tensor | None
 
 
 class Learner(nn.Module):
@@ -43,9 +45,21 @@ class Learner(nn.Module):
         self.weighter = LossWeighter()
         self.replay: TransitionReplay | None = None
         self.settings = settings
-        self._online: list[Tensor] = list(policy.network.parameters())
-        self._target_parameters: list[Tensor] = list(self.target.parameters())
+        self.follow_network()
         policy.normalizer.preserve(self)
+
+    @property
+    def device(self) -> torch.device:
+        return self.weighter.fraction.device
+
+    def follow_network(self) -> None:
+        """Take account of layers that were added to the online network, or replaced in it."""
+        network = self.policy.network
+        if _build_of(network) != _build_of(self.target):
+            self.target = copy.deepcopy(network).requires_grad_(False)
+        self._online: list[Tensor] = list(network.parameters())
+        self._trained = [*self._online, *self.policy.head.parameters()]
+        self._target_parameters: list[Tensor] = list(self.target.parameters())
 
     def begin(self, earlier_epochs: int, *, curriculum: bool) -> None:
         """Ready the callbacks' parts for a fit, whatever a checkpoint or `eval()` left there."""
@@ -57,7 +71,7 @@ class Learner(nn.Module):
 
     def rescale(self, gain: float, offset: float) -> None:
         """Follow a change of units, so that old priorities stay comparable with new ones."""
-        if self.policy.support is None:
+        if self.policy.head.outputs_are_values:
             self.target.rescale(gain, offset)
         if self.replay is not None and gain != 1:
             self.replay.scale_priorities(gain)
@@ -66,75 +80,90 @@ class Learner(nn.Module):
         replay = self.replay
         assert replay is not None
         batch = replay.sample(self.settings.batch_size)
-        device = self.weighter.fraction.device
-        local = batch if batch.reward.device == device else _moved(batch, device)
+        local = batch if batch.reward.device == self.device else _moved(batch, self.device)
 
-        losses, errors, points, probs = self.loss(local, optimization.autocast)
-        loss = (losses * (local.weights * self.weighter(errors, local.top))).mean()
+        losses, td_errors, points, probs = self.loss(local, optimization)
+        loss = (losses * (local.weights * self.weighter(td_errors, local.top))).mean()
 
-        for parameter in self._online:
+        for parameter in self._trained:
             parameter.grad = None
         loss.backward()
         self.apply_gradients(optimization)
-        self.report(batch, errors)
+        self.report(batch, td_errors)
         return Update(loss.detach(), points, probs)
 
-    def loss(self, batch: TransitionBatch, autocast: torch.dtype | None = None) -> Loss:
-        """Each transition's n-step, double-Q loss."""
-        policy, units = self.policy, self.policy.normalizer
-        # The cast weights must not be cached, because they change between updates.
-        precision = torch.autocast(
-            batch.reward.device.type, autocast, enabled=autocast is not None, cache_enabled=False
-        )
-        with precision:
-            outputs = policy(batch.obs)
-            with (
-                torch.no_grad(),
-                evaluating(self.target.encoder),
-                evaluating(policy.network.encoder),
-            ):
-                next_inputs = policy.inputs(batch.next_obs)
-                following = self.target(next_inputs)
-                chooser = policy.network(next_inputs) if self.settings.double_q else following
-        following = _of_actions(following, policy.best(chooser))
+    def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
+        """The loss of a batch as replay gives it."""
+        units, nest = self.policy.normalizer, self.policy.layout.observations.nest
         # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
         # -shift / scale. Subtracting a constant from each reward would change the best policy.
         reward = (batch.reward - (1 - batch.discount) * units.shift) / units.scale
-        taken = _of_actions(outputs, batch.action)
-        return policy.head.loss(
-            taken, following, reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
+        batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
+        # The cast weights must not be cached, because they change between updates.
+        dtype = optimization.autocast
+        with torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):
+            if optimization.compute_loss is None:
+                return self.compute_loss(batch, self.outputs)
+            return _checked(optimization.compute_loss(batch), len(reward))
+
+    def compute_loss(self, batch: TransitionBatch, forward: Callable[..., Tensor]) -> Loss:
+        """Each transition's n-step, double-Q loss. `forward` is `outputs`, or the agent's own."""
+        policy, head = self.policy, self.policy.head
+        taken = head.select(forward(batch.obs), batch.action)
+        with torch.no_grad(), evaluating(policy.network):
+            following = forward(batch.next_obs, target=True)
+            chooser = forward(batch.next_obs) if self.settings.double_q else following
+            following = head.select(following, policy.best(chooser))
+        return head.loss(
+            taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )
+
+    def outputs(self, obs: Any, target: bool = False) -> Tensor:
+        fields = self.policy.layout.observations.tensors(obs, self.device)
+        if not target:
+            return self.policy(fields)
+        with evaluating(self.target):
+            return self.target(self.policy.inputs(fields))
 
     def refine_atoms(self, update: Update) -> None:
         support, rate = self.policy.support, self.settings.atom_learning_rate
-        if support is not None and rate > 0:
+        if support and rate > 0 and update.points is not None and update.probs is not None:
             support.refine(update.points, update.probs, rate)
 
-    def report(self, batch: TransitionBatch, errors: Tensor) -> None:
+    def report(self, batch: TransitionBatch, td_errors: Tensor) -> None:
         assert self.replay is not None
         if self.settings.use_per:
-            self.replay.update_priorities(batch.indices, errors.to(batch.indices.device))
+            self.replay.update_priorities(batch.indices, td_errors.to(batch.indices.device))
         self.replay.step()
 
     @torch.no_grad()
     def apply_gradients(self, optimization: Optimization) -> None:
         """Step the online network, and let the target network follow."""
-        optimization.group.average_gradients(self._online)
+        optimization.group.average_gradients(self._trained)
         if optimization.before_step is not None:
-            optimization.before_step(self._online)
+            optimization.before_step(self._trained)
         optimization.optimizer.step()
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate
         )
-        online = self.policy.network.encoder.buffers()
-        for trailing, buffer in zip(self.target.encoder.buffers(), online, strict=True):
-            trailing.copy_(buffer)
+        for name, buffer in self.policy.network.named_buffers():
+            if name != "shares":  # the one that never changes
+                self.target.get_buffer(name).copy_(buffer)
 
 
-def _of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
-    """(batch, branches, actions, outputs) at (batch, branches) actions."""
-    index = actions.long()[:, :, None, None].expand(-1, -1, 1, outputs.shape[-1])
-    return outputs.gather(2, index).squeeze(2)
+def _build_of(network: nn.Module) -> tuple[str, list[tuple[str, torch.Size]]]:
+    return repr(network), [(name, each.shape) for name, each in network.named_parameters()]
+
+
+def _checked(loss: Any, rows: int) -> Loss:
+    """A loss of the wrong shape would broadcast against the weights, and train on nonsense."""
+    if not isinstance(loss, Loss) or not loss.losses.shape == loss.td_errors.shape == (rows,):
+        shapes = [tuple(part.shape) for part in loss[:2]] if isinstance(loss, Loss) else type(loss)
+        raise InvalidInputError(
+            "compute_loss and a head's loss must return a fox_agent.Loss whose losses and "
+            f"td_errors have an entry for each transition, shaped ({rows},), but gave {shapes}."
+        )
+    return loss._replace(td_errors=loss.td_errors.detach())
 
 
 def _moved(batch: TransitionBatch, device: torch.device) -> TransitionBatch:

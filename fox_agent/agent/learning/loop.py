@@ -1,6 +1,5 @@
 """The training loop between two Trainer steps: collect, update, and follow the schedules."""
 
-import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -11,23 +10,19 @@ import torch
 from torch import Tensor
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.cuda_graph import GraphedUpdate, prepare_optimizer
-from fox_agent.agent.learning.fused.update import FusedUpdate, can_fuse
-from fox_agent.agent.learning.learner import Learner, Optimization, Update
+from fox_agent.agent.learning.learner import Learner, Optimization
+from fox_agent.agent.learning.paths import Path, Updater
 from fox_agent.agent.rollout.collector import Collector
+from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings
+from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 from fox_callbacks.pool import Pool
 from fox_kernels import replay_device
 
 _ENV_STEPS_PER_UPDATE = 4
-
-
-def derived_seed(seed: int, purpose: str, rank: int = 0) -> int:
-    """Unrelated seeds from one. Gymnasium seeds env i with s + i, so nearby seeds would overlap."""
-    entropy = np.random.SeedSequence([seed, rank, *purpose.encode()])
-    return int(entropy.generate_state(1)[0] >> 1)
 
 
 class TrainingLoop:
@@ -36,34 +31,64 @@ class TrainingLoop:
     The counters are the same in every process. The collector and replay are each process's own.
     """
 
-    def __init__(self, learner: Learner, settings: C51Settings) -> None:
-        assert settings.seed is not None
+    def __init__(self, learner: Learner, exploration: Exploration | None = None) -> None:
         self.learner = learner
-        self.collector = Collector(learner.policy, settings, settings.seed)
         self.env_steps = 0
         self.rounds = 0
         self.updates = 0
-        self.epsilon = settings.epsilon_start
-        self._settings = settings
-        self._seed = settings.seed
+        self.epsilon = learner.settings.epsilon_start
+        self.update_path: Path | None = None
+        self._exploration = exploration
+        self._collector: Collector | None = None
+        self._early_replay: TransitionReplay | None = None  # asked for before `open`
         self._group = ProcessGroup()
         self._updates_due = 0.0
-        self._warm_at = settings.learning_starts
+        self._warm_at = learner.settings.learning_starts
         self._learning = False
         self._losses: list[Tensor] = []
         self._saved: list[dict[str, Any]] = []  # each process's state, until the next `open`
         self._param_groups: list[dict[str, Any]] = []
-        self._update: Callable[[], Update | None] | None = None
+        self._updater: Updater | None = None
 
     @property
     def replay(self) -> TransitionReplay:
         assert self.learner.replay is not None, "training has not been opened"
         return self.learner.replay
 
-    def open(self, runner: EnvRunner, optimization: Optimization, planned_env_steps: int) -> None:
+    @property
+    def collector(self) -> Collector:
+        assert self._collector is not None, "training has not been opened"
+        return self._collector
+
+    @property
+    def is_open(self) -> bool:
+        return self._updater is not None
+
+    @property
+    def _settings(self) -> C51Settings:
+        return self.learner.settings
+
+    def own_replay(self, count_envs: Callable[[], int]) -> TransitionReplay:
+        """`replay`, or before `open` one on the host, whose content `open` then takes over."""
+        if self.learner.replay is not None:
+            return self.learner.replay
+        if self._early_replay is None:
+            if self._saved and (state := self._saved[0]["replay"]) is not None:
+                self._early_replay = TransitionReplay.from_state_dict(state)
+            else:
+                host = torch.device("cpu")
+                self._early_replay = self._new_replay(ProcessGroup(), host, count_envs(), math.inf)
+        return self._early_replay
+
+    def open(
+        self,
+        runner: EnvRunner,
+        optimization: Optimization,
+        planned_env_steps: int,
+        is_customised: Callable[[], bool],
+    ) -> None:
         """Get ready to train on the device where the learner now is."""
-        device = self.learner.weighter.fraction.device
-        home = replay_device(device)
+        home = replay_device(self.learner.device)
         try:
             self._take_place(optimization.group, home, runner.count, planned_env_steps)
         except BaseException:
@@ -72,18 +97,13 @@ class TrainingLoop:
         self.collector.open(runner, self.replay)
         self._learning = False
         self._param_groups = optimization.optimizer.param_groups
-        wanted = self._settings.cuda_graph and home.type == "cuda" and self._group.size == 1
-        if prepare_optimizer(optimization.optimizer, device, wanted):
-            self._update = GraphedUpdate(self.learner, optimization)
-        elif self._settings.fused and can_fuse(self.learner.policy, optimization):
-            self._update = fused = FusedUpdate(self.learner, optimization)
-            self.learner.policy.fast_greedy = fused.greedy
-        else:
-            self._update = functools.partial(self.learner.update, optimization)
+        self._updater = Updater(self.learner, optimization, is_customised)
+        self.update_path = self._updater.path
 
     def close(self) -> None:
-        self._update = self.learner.policy.fast_greedy = None
-        self.collector.close()
+        self._updater = self.learner.policy.fast_greedy = None
+        if self._collector is not None:
+            self._collector.close()
 
     def decay_learning_rate(self, progress: float) -> None:
         share = 1 - progress * (1 - self._settings.final_learning_rate_fraction)
@@ -93,7 +113,9 @@ class TrainingLoop:
 
     def run_round(self, vector_steps: int, progress: float, *, ends_epoch: bool) -> Tensor | None:
         """Step the envs and update. `progress` runs from 0 to 1. Gives the last update's loss."""
-        assert self._update is not None, "training has not been opened"
+        assert self._updater is not None, "training has not been opened"
+        self._updater.choose()
+        self.update_path = self._updater.path
         settings, collector, replay = self._settings, self.collector, self.replay
         num_envs, updates_before = collector.runner.count, self.updates
         decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
@@ -104,12 +126,12 @@ class TrainingLoop:
         self._learning = learning = self._learning or all(self._group.gather(self._is_warm()))
         # An untrained network's choices are arbitrary, so the warm-up acts at random.
         epsilon = self.epsilon if learning or self.updates else 1.0
-        update, rate = None, self._updates_per_step(num_envs) * learning
+        rate = self._updates_per_step(num_envs) * learning
         for _ in range(vector_steps):
             collector.step(epsilon, replay)
             self._updates_due += rate
             while self._updates_due >= 1 - 1e-9:
-                update = self._update()
+                self._updater()
                 self._updates_due -= 1
                 self.updates += 1
         self.rounds += 1
@@ -117,10 +139,9 @@ class TrainingLoop:
         collector.update_observation_statistics(self._group)
         if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
             collector.returns.feed(collector.runner.obs)
-        if isinstance(self._update, FusedUpdate) and self.updates > updates_before:
-            update = self._update.latest()
-        if update is None:
+        if self.updates == updates_before:
             return None
+        update = self._updater.latest()
         self.learner.refine_atoms(update)
         self._losses.append(update.loss.clone())
         return self._losses[-1]
@@ -134,7 +155,7 @@ class TrainingLoop:
         }
         metrics["train/episodes"] *= len(each)
         if not math.isfinite(metrics.get("train/loss", 0.0)):
-            raise ValueError(
+            raise InvalidInputError(
                 f"The loss became {metrics['train/loss']} by env step {self.env_steps}. "
                 "Lower learning_rate, or keep popart and normalize_observations on."
             )
@@ -151,17 +172,16 @@ class TrainingLoop:
             "processes": [own if replay else own | {"replay": None} for own in processes],
         }
 
-    def load_state_dict(self, state: dict[str, Any], seed: int) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """A process only takes its own part at the next `open`, which knows its rank and device."""
         self.close()
-        self._seed = seed
         self.env_steps = state["env_steps"]
         self.rounds = state["rounds"]
         self.updates = state["updates"]
         self._updates_due = state["updates_due"]
         self._warm_at = state["warm_at"]
         self._saved = state["processes"]
-        self.learner.replay = None
+        self.learner.replay = self._early_replay = None
 
     def _own_metrics(self) -> dict[str, float]:
         collector, policy = self.collector, self.learner.policy
@@ -219,15 +239,16 @@ class TrainingLoop:
                 stacklevel=2,
             )
             own = None
-        self._seed = group.gather(self._seed)[0]
         replay = self._new_replay(group, device, num_envs, planned_env_steps)
-        seed = derived_seed(self._seed, f"collector {self.env_steps}", group.rank)
-        collector = Collector(self.learner.policy, self._settings, seed)
+        seed = derived_seed(self._settings.seed, f"collector {self.env_steps}", group.rank)
+        collector = Collector(self.learner.policy, self._settings, seed, self._exploration)
         if own is not None:
             collector.load_state_dict(own["collector"])
             for pool, state in zip(self._pools(), own["pools"], strict=False):
                 pool.set_extra_state(state)
         stored = None if own is None else own["replay"]
+        if self._early_replay is not None and group.size == 1:
+            stored = self._early_replay.state_dict() if len(self._early_replay) else None
         if stored is not None and (differences := replay.differences(stored)):
             warnings.warn(
                 f"The saved replay does not fit this agent ({', '.join(differences)}). Its "
@@ -240,23 +261,24 @@ class TrainingLoop:
         else:
             replay.step(self.updates)
             self._warm_at = self.env_steps + self._settings.learning_starts
-        self.learner.replay, self.collector, self._group, self._saved = replay, collector, group, []
+        self.learner.replay, self._collector, self._group = replay, collector, group
+        self._saved, self._early_replay = [], None
 
     def _new_replay(
-        self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: int
+        self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: float
     ) -> TransitionReplay:
         settings = self._settings
         annealing = settings.per_beta_annealing_steps
         if annealing is None:
             vector_steps = (planned_env_steps - settings.learning_starts) / (num_envs * group.size)
-            annealing = max(round(vector_steps * self._updates_per_step(num_envs)), 0)
+            annealing = round(np.clip(vector_steps * self._updates_per_step(num_envs), 0, 2**62))
         return TransitionReplay(
             math.ceil(settings.buffer_size / group.size),
             num_envs=num_envs,
             n_steps=settings.n_steps,
             gamma=settings.gamma,
             device=device,
-            seed=derived_seed(self._seed, "replay", group.rank),
+            seed=derived_seed(self._settings.seed, "replay", group.rank),
             alpha=settings.per_alpha if settings.use_per else 0.0,
             beta=settings.per_beta_start,
             beta_max=settings.per_beta_max,

@@ -2,7 +2,7 @@
 
 import os
 import pickle
-import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any
 
 import torch
@@ -10,11 +10,15 @@ from fsspec.utils import get_protocol
 from lightning_fabric.plugins import TorchCheckpointIO
 from lightning_fabric.utilities.cloud_io import get_filesystem
 
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
 from fox_agent.atomic import replacing
+from fox_agent.errors import CheckpointError, MissingCheckpointError
 
 KEY = "fox_agent"
-VERSION = 1
+VERSION = 2
+_HEADS: dict[type, str] = {CategoricalHead: "categorical", ScalarHead: "scalar"}
 
 # The settings that give the stored weights their shape or their meaning.
 _FIXED = (
@@ -26,29 +30,42 @@ _FIXED = (
     "num_atoms",
     "gamma",
 )
+_DAMAGE = (RuntimeError, EOFError, OSError, LookupError, ValueError, pickle.UnpicklingError)
 
 
 def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
     """Load a checkpoint weights-only, onto the host."""
     try:
-        if isinstance(source, str | os.PathLike):
-            with get_filesystem(os.fspath(source)).open(os.fspath(source), "rb") as file:
+        with _opened(source) as file:
+            start = file.tell()
+            try:
                 return torch.load(file, map_location="cpu", weights_only=True)
-        return torch.load(source, map_location="cpu", weights_only=True)
+            except pickle.UnpicklingError as error:
+                file.seek(start)
+                if not (foreign := torch.serialization.get_unsafe_globals_in_checkpoint(file)):
+                    raise
+                raise CheckpointError(
+                    f"holds a {min(foreign)}, and is read weights-only",
+                    "If you trust the file, allow that type with "
+                    "torch.serialization.add_safe_globals.",
+                    source,
+                ) from error
     except FileNotFoundError:
-        raise FileNotFoundError(f"There is no checkpoint at {source}.") from None
-    except (IsADirectoryError, PermissionError):
+        raise MissingCheckpointError(source) from None
+    except (IsADirectoryError, PermissionError, CheckpointError):
         raise
-    except (RuntimeError, EOFError, OSError, LookupError, pickle.UnpicklingError) as error:
-        if foreign := re.search(r"Unsupported global: GLOBAL (\S+)", str(error)):
-            raise ValueError(
-                f"{source} holds a {foreign[1]}, and is read weights-only. If you trust the file, "
-                "allow that type with torch.serialization.add_safe_globals."
-            ) from error
-        raise ValueError(
-            f"{source} is cut short, damaged, or not a checkpoint of weights and plain values. "
-            "Use an earlier checkpoint."
+    except _DAMAGE as error:
+        raise CheckpointError(
+            "is cut short, damaged, or not a checkpoint of weights and plain values",
+            "Use an earlier checkpoint.",
+            source,
         ) from error
+
+
+def _opened(source: str | os.PathLike[str] | IO[bytes]) -> AbstractContextManager[IO[bytes]]:
+    if isinstance(source, str | os.PathLike):
+        return get_filesystem(os.fspath(source)).open(os.fspath(source), "rb")
+    return nullcontext(source)
 
 
 def write(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
@@ -74,23 +91,62 @@ class WholeFiles(TorchCheckpointIO):
 
 
 def agent_part(checkpoint: Any) -> dict[str, Any]:
+    """In today's format, whichever it was written in."""
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
-        raise ValueError("This checkpoint was not written by a fox_agent.C51.")
+        raise CheckpointError("was not written by a fox_agent.C51")
     part: dict[str, Any] = checkpoint[KEY]
     if part["version"] > VERSION:
-        raise ValueError(
-            f"This checkpoint has format version {part['version']}, and this fox-agent reads up "
-            f"to version {VERSION}. Upgrade fox-agent."
+        raise CheckpointError(
+            f"has format version {part['version']}, and this fox-agent reads up to version "
+            f"{VERSION}",
+            "Upgrade fox-agent.",
         )
-    return part
+    part = _from_version_1(part) if part["version"] == 1 else part
+    return part | {"settings": RELEASED_VALUES | part["settings"]}
+
+
+def _from_version_1(part: dict[str, Any]) -> dict[str, Any]:
+    """It did not describe the model, and knew one way to explore."""
+
+    def process(own: dict[str, Any]) -> dict[str, Any]:
+        exploration = {"kind": "EpsilonGreedy", "state": {"runs": own["collector"]["runs"]}}
+        return own | {"collector": own["collector"] | {"exploration": exploration}}
+
+    training = part["training"]
+    return part | {
+        "version": 2,
+        "model": {"head": part["settings"]["head"]},
+        "training": training and training | {"processes": [*map(process, training["processes"])]},
+    }
+
+
+def describe_model(policy: Policy, own_forward: bool) -> dict[str, Any]:
+    """The code that gives the weights their meaning, which a checkpoint cannot hold."""
+    kind = type(policy.head)
+    return {
+        "head": _HEADS.get(kind, kind.__name__),
+        "outputs": policy.head.outputs,
+        "layers": [type(layer).__name__ for layer in policy.network.hidden],
+        "forward": "overridden" if own_forward else "C51's",
+    }
+
+
+def check_model(part: dict[str, Any], model: dict[str, Any]) -> None:
+    for name, saved in part["model"].items():
+        if saved != model[name]:
+            raise CheckpointError(
+                f"was trained with {name} {saved}, but the agent has {model[name]}",
+                "It holds weights but no code: load it with the class that trained it, and pass "
+                "a head of your own again as head=.",
+            )
 
 
 def check_settings(saved: dict[str, Any], settings: C51Settings) -> None:
     for name in _FIXED:
-        if saved[name] != getattr(settings, name):
-            raise ValueError(
-                f"This checkpoint was trained with {name}={saved[name]!r}, but the agent has "
-                f"{getattr(settings, name)!r}. That setting cannot change once training has begun."
+        if saved[name] != (own := getattr(settings, name)):
+            raise CheckpointError(
+                f"was trained with {name}={saved[name]!r}, but the agent has {own!r}",
+                "That setting cannot change once training has begun.",
             )
 
 

@@ -3,27 +3,31 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.lightning.extending import Extensible
+from fox_agent.agent.model.policy import scores
+from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
 
+_LEVELS = Range(above=0, at_most=1)
+
 
 class ReturnDistribution(NamedTuple):
-    """`atoms` is (atoms,) and `probabilities` is (..., actions, atoms); lists for MultiDiscrete."""
+    """`atoms` is (atoms,) and `probabilities` is (..., actions, atoms); lists for MultiDiscrete.
+
+    With a head whose atoms depend on the observation, such as quantiles, both have that shape.
+    """
 
     atoms: PerBranch
     probabilities: PerBranch
 
 
-class Inference:
+class Inference(Extensible):
     """Each method takes one observation or a batch. For MultiDiscrete actions, values come as a
     list with an array for each branch."""
-
-    @property
-    def _policy(self) -> Policy:
-        raise NotImplementedError
 
     def predict(self, obs: Any, cvar: float | None = None) -> Any:
         """The greedy action, ready for `env.step`.
@@ -35,7 +39,7 @@ class Inference:
         """
         policy = self._policy
         if cvar is not None:
-            self._check_level(cvar)
+            cvar = _LEVELS.checked("The CVaR level", float, float(cvar))
         fields, single = policy.layout.observations.flatten_any(obs)
         actions = policy.layout.actions.to_env(policy.greedy(fields, cvar))
         if not single:
@@ -48,26 +52,29 @@ class Inference:
 
     def cvar(self, obs: Any, level: float) -> PerBranch:
         """Each action's mean over the worst `level` share of its discounted returns."""
-        self._check_level(level)
-        return self._values(obs, level)
+        return self._values(obs, _LEVELS.checked("The CVaR level", float, float(level)))
 
     def return_distribution(self, obs: Any) -> ReturnDistribution:
         """The atoms, in the env's own reward units, and each action's probabilities on them."""
         policy = self._policy
-        if policy.support is None:
-            raise ValueError(_NO_DISTRIBUTION)
         fields, single = policy.layout.observations.flatten_any(obs)
-        probabilities = policy.outputs(fields).cpu().double().softmax(-1).numpy()
-        atoms = policy.to_raw(policy.support.atoms)
-        return ReturnDistribution(
-            list(atoms) if policy.layout.actions.shape else atoms[0],
-            self._per_branch(probabilities, single),
-        )
+        outputs = policy.outputs(fields)
+        points, probs = policy.head.distribution(outputs)
+        shape = torch.broadcast_shapes(points.shape, probs.shape)
+        probabilities = probs.detach().cpu().double().expand(shape).numpy()
+        probabilities = probabilities / probabilities.sum(-1, keepdims=True)  # exact in float64
+        atoms: PerBranch
+        if policy.support is None:
+            atoms = self._per_branch(policy.to_raw(points.expand(shape)), single)
+        else:
+            rows = policy.to_raw(policy.support.atoms)
+            atoms = list(rows) if policy.layout.actions.shape else rows[0]
+        return ReturnDistribution(atoms, self._per_branch(probabilities, single))
 
     def _values(self, obs: Any, cvar: float | None) -> PerBranch:
         policy = self._policy
         fields, single = policy.layout.observations.flatten_any(obs)
-        values = policy.head.values(policy.outputs(fields), cvar)
+        values = scores(policy.head, policy.outputs(fields), cvar)
         return self._per_branch(policy.to_raw(values), single)
 
     def _per_branch(self, values: NDArray[np.float64], single: bool) -> PerBranch:
@@ -75,12 +82,3 @@ class Inference:
         rows = 0 if single else slice(None)
         branches = [values[rows, branch, :size] for branch, size in enumerate(actions.sizes)]
         return branches if actions.shape else branches[0]
-
-    def _check_level(self, level: float) -> None:
-        if self._policy.support is None:
-            raise ValueError(_NO_DISTRIBUTION)
-        if not 0 < level <= 1:
-            raise ValueError(f"The CVaR level must be above 0 and at most 1, not {level}.")
-
-
-_NO_DISTRIBUTION = 'The scalar head learns no return distribution: use head="categorical".'

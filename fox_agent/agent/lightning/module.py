@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.learner import Learner
-from fox_agent.agent.learning.loop import TrainingLoop, derived_seed
+from fox_agent.agent.learning.loop import TrainingLoop
 from fox_agent.agent.lightning import checkpoint as stored
 from fox_agent.agent.lightning.compatibility import check_trainer, check_training
 from fox_agent.agent.lightning.inference import Inference
@@ -27,10 +27,14 @@ from fox_agent.agent.lightning.trainer import (
     publish,
     take_over_synchronisation,
 )
+from fox_agent.agent.model.heads import Head
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.rollout.envs import AgentEnvs
+from fox_agent.agent.rollout.exploration import Exploration
+from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings, with_settings_in_signature
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Curriculum
 
 _BAR_SECONDS = 0.25
@@ -46,6 +50,8 @@ class C51Mixin(Inference, SaveLoad):
         eval_env: EnvLike | None = None,
         eval_env_kwargs: Mapping[str, Any] | None = None,
         encoder: nn.Module | None = None,
+        exploration: Exploration | None = None,
+        validation: Callable[[Any], float] | None = None,
         **settings: Any,
     ) -> None:
         """
@@ -56,27 +62,34 @@ class C51Mixin(Inference, SaveLoad):
             eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
                 `env_kwargs` for validation.
             encoder: Maps a batch of observations to (batch, features), in place of the default.
+            exploration: Chooses the actions of training, in place of epsilon-greedy.
+            validation: Maps the agent to its score, in place of greedy episodes. More is better.
         """
         super().__init__()
+        head = settings.pop("head") if isinstance(settings.get("head"), Head) else None
+        if not isinstance(exploration, Exploration | None):
+            raise InvalidTypeError(f"exploration must be an Exploration, not {exploration!r}.")
+        if not (validation is None or callable(validation)):
+            raise InvalidTypeError(f"validation must be a function, not {validation!r}.")
         chosen = C51Settings.from_keywords(settings)
-        self._seed = int(torch.randint(2**31, ())) if chosen.seed is None else chosen.seed
-        self._seed_was_drawn = chosen.seed is None
-        self.settings = dataclasses.replace(chosen, seed=self._seed)
+        self._given = {name for name in settings if name != "seed" or chosen.seed is not None}
+        if chosen.seed is None:
+            chosen = dataclasses.replace(chosen, seed=int(torch.randint(2**31, ())))
         given, layout = env if isinstance(env, Saved) else (env, None)
-        self._envs = AgentEnvs(self.settings, given, env_kwargs, eval_env, eval_env_kwargs, layout)
+        self._envs = AgentEnvs(
+            chosen, given, env_kwargs, eval_env, eval_env_kwargs, layout, validation is None
+        )
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derived_seed(self._seed, "network"))
-            policy = Policy(self._envs.layout, self.settings, encoder)
-        self._learner = Learner(policy, self.settings)
-        self._training = TrainingLoop(self._learner, self.settings)
+            torch.default_generator.manual_seed(derived_seed(chosen.seed, "network"))
+            policy = Policy(self._envs.layout, chosen, encoder, head)
+        policy.through = self.__call__
+        self._learner = Learner(policy, chosen)
+        self._training = TrainingLoop(self._learner, exploration)
+        self._validation = validation
         self._has_own_encoder = encoder is not None
         named = {"env": given} if isinstance(given, str) else {}
         # In this frame, Lightning would look for a variable for each name in the signature.
         self.save_hyperparameters(named | dataclasses.asdict(self.settings), frame=sys._getframe(1))
-
-    @property
-    def _policy(self) -> Policy:
-        return self._learner.policy
 
     @property
     def env_steps(self) -> int:
@@ -89,15 +102,24 @@ class C51Mixin(Inference, SaveLoad):
         """The returns of greedy episodes, on `env` or else on envs like the validation ones."""
         return self._envs.evaluate(self._policy, env, episodes, seed)
 
+    def validate(self) -> float | None:
+        """The score that validation logs as `val/return`. None if the agent has no validation."""
+        try:
+            scores = self._scores("val", rank=0)
+        finally:
+            if not self._training.is_open:
+                self._envs.close()
+        return None if scores is None else float(scores.mean())
+
     # Training. A Trainer step is one round of env steps and updates. Optimisation stays
     # "automatic", because only then does Lightning count steps, clip gradients and save by time;
     # the hooks that would make its one update are emptied.
 
     def configure_callbacks(self) -> list[Any]:
-        return missing_callbacks(self.trainer, self.settings)
+        return missing_callbacks(self.trainer, self.settings, self._policy.support is not None)
 
     def configure_optimizers(self) -> Any:
-        parameters = [p for p in self._policy.network.parameters() if p.requires_grad]
+        parameters = [p for p in self._policy.parameters() if p.requires_grad]
         return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
 
     def setup(self, stage: str) -> None:
@@ -106,8 +128,9 @@ class C51Mixin(Inference, SaveLoad):
             strategy.checkpoint_io = stored.WholeFiles()
         if stage == "fit":
             check_trainer(self.trainer)
+            self._learner.follow_network()
             if self._compiler_ctx is not None:
-                raise ValueError(
+                raise InvalidInputError(
                     "torch.compile cannot trace an agent that steps envs. Fit the agent itself: "
                     "its update is already fused on a CPU, and a CUDA graph on a GPU."
                 )
@@ -122,6 +145,8 @@ class C51Mixin(Inference, SaveLoad):
     def on_train_start(self) -> None:
         check_training(self.trainer)
         take_over_synchronisation(self.trainer)
+        # Each process that was given no seed has drawn its own.
+        self._change_settings(seed=ProcessGroup.of(self.trainer).gather(self.settings.seed)[0])
         self._pace = pace = self._pacing()
         earlier_rounds = max(self._training.rounds - self.global_step, 0)
         self._learner.begin(
@@ -129,9 +154,9 @@ class C51Mixin(Inference, SaveLoad):
         )
         self._planned_rounds = pace.planned_rounds(self.trainer, self._training.rounds)
         planned_steps = round(pace.env_steps(self._planned_rounds))
-        self._training.open(
-            self._envs.open_training(), optimization_of(self.trainer), planned_steps
-        )
+        optimization = optimization_of(self.trainer)._replace(compute_loss=self._loss_of)
+        runner = self._envs.open_training()
+        self._training.open(runner, optimization, planned_steps, self._is_customised)
         self._clock = time.perf_counter(), self.env_steps
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
@@ -192,6 +217,9 @@ class C51Mixin(Inference, SaveLoad):
         finally:
             self._envs.close()
 
+    def _loss_of(self, batch: Any) -> Any:
+        return self.compute_loss(batch)  # looked up each time, as it may be assigned at any step
+
     def _pacing(self) -> Pacing:
         return Pacing(self.settings, self._envs.num_envs * self.trainer.world_size)
 
@@ -215,22 +243,28 @@ class C51Mixin(Inference, SaveLoad):
         return self.val_dataloader()
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
-        self._log_greedy_episodes("val")
+        self._log_scores("val")
 
     def test_step(self, batch: int, batch_idx: int) -> None:
-        self._log_greedy_episodes("test")
+        self._log_scores("test")
 
-    def _log_greedy_episodes(self, stage: str) -> None:
-        if not (self.settings.eval_episodes and self._envs.can_evaluate):
+    def _scores(self, stage: str, rank: int, trial: bool = False) -> NDArray[np.float64] | None:
+        with torch.autocast(self.device.type, enabled=False):
+            if stage == "val" and self._validation is not None:
+                return np.array([float(self._validation(self))])
+            if not (self.settings.eval_episodes and self._envs.can_evaluate):
+                return None
+            seed = derived_seed(self.settings.seed, stage, rank)
+            return self._envs.validate(self._policy, seed, trial=trial)
+
+    def _log_scores(self, stage: str) -> None:
+        returns = self._scores(stage, self.global_rank, self.trainer.sanity_checking)
+        if returns is None:
             if self.trainer.state.fn == "fit":
                 return
-            raise ValueError("There is nothing to evaluate on: set eval_episodes and eval_env.")
-        seed, trial = (
-            derived_seed(self._seed, stage, self.global_rank),
-            self.trainer.sanity_checking,
-        )
-        with torch.autocast(self.device.type, enabled=False):
-            returns = self._envs.validate(self._policy, seed, trial=trial)
+            raise InvalidInputError(
+                "There is nothing to evaluate on: set eval_episodes and eval_env."
+            )
         returns = np.concatenate(ProcessGroup.of(self.trainer).gather(returns))
         options: dict[str, Any] = {"batch_size": 1, "sync_dist": self.trainer.world_size > 1}
         self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, **options)

@@ -4,26 +4,20 @@ import dataclasses
 import importlib.util
 import inspect
 import os
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self
 
 import pytorch_lightning
 import torch
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.learner import Learner
-from fox_agent.agent.learning.loop import TrainingLoop
 from fox_agent.agent.lightning import checkpoint as stored
+from fox_agent.agent.lightning.extending import Extensible
 from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
-from fox_agent.agent.rollout.envs import AgentEnvs
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.settings import RELEASED_VALUES
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.atomic import replacing
-
-if TYPE_CHECKING:
-    from pytorch_lightning import LightningModule as _Module
-else:
-    _Module = object
+from fox_agent.errors import CheckpointError, InvalidInputError, InvalidTypeError
 
 _POLICY, _TARGET, _POOL = "_learner.policy.", "_learner.target.", "._extra_state"
 
@@ -35,14 +29,9 @@ class Saved(NamedTuple):
     layout: Layout
 
 
-class SaveLoad(_Module):
-    settings: C51Settings
-    _envs: AgentEnvs
-    _learner: Learner
-    _training: TrainingLoop
+class SaveLoad(Extensible):
     _has_own_encoder: bool
-    _seed: int
-    _seed_was_drawn: bool
+    _given: set[str]  # the settings that the user chose
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a small checkpoint for `load_from_checkpoint`, with only what predictions need."""
@@ -58,6 +47,11 @@ class SaveLoad(_Module):
 
     def export(self) -> torch.export.ExportedProgram:
         """The greedy policy, from a batch of raw observations to actions, on the CPU."""
+        if self._overrides("forward"):
+            raise InvalidInputError(
+                "The exported policy would skip this agent's own forward. Move that code into "
+                "its encoder or its head."
+            )
         return export(self._learner.policy)
 
     def to_onnx(self, file_path: str | os.PathLike[str]) -> None:  # type: ignore[override]
@@ -76,7 +70,12 @@ class SaveLoad(_Module):
             "layout": self._envs.layout.to_plain(),
             "envs": self._envs.recipe(),
             "own_encoder": self._has_own_encoder,
+            "model": stored.describe_model(self._policy, self._overrides("forward")),
         }
+
+    def _change_settings(self, **changes: Any) -> None:
+        self.settings = dataclasses.replace(self.settings, **changes)
+        self.hparams.update(changes)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         replay = "optimizer_states" in checkpoint and self.settings.save_replay
@@ -87,28 +86,38 @@ class SaveLoad(_Module):
         part = stored.agent_part(checkpoint)
         layout = Layout.from_plain(part["layout"])
         if layout != self._envs.layout:
-            raise ValueError(
-                f"This checkpoint is for other spaces ({layout}) than the agent's "
-                f"({self._envs.layout})."
+            raise CheckpointError(
+                f"is for other spaces ({layout}) than the agent's ({self._envs.layout})"
             )
-        stored.check_settings(part["settings"], self.settings)
+        # A default that has changed since must not change a stored agent.
+        saved = part["settings"]
+        self._change_settings(
+            **{name: saved[name] for name in RELEASED_VALUES.keys() - self._given}
+        )
+        stored.check_settings(saved, self.settings)
+        stored.check_model(part, stored.describe_model(self._policy, self._overrides("forward")))
+        self._learner.follow_network()
         if part["training"] is not None:
-            if self._seed_was_drawn:  # the run keeps its seed, and so its validation episodes
-                self._seed = self.hparams["seed"] = part["settings"]["seed"]
-                self.settings = dataclasses.replace(self.settings, seed=self._seed)
+            if "seed" not in self._given:  # the run keeps its seed, and so its validation episodes
+                self._change_settings(seed=saved["seed"])
             stored.follow_learning_rate(checkpoint, self.settings)
-            self._training.load_state_dict(part["training"], self._seed)
+            self._training.load_state_dict(part["training"])
             return
         if self._trainer is not None and self.trainer.state.fn == "fit":
-            raise ValueError(
-                "This checkpoint is for prediction alone, and cannot resume a run. To train on "
-                "from its weights, fit C51.load_from_checkpoint(path)."
+            raise CheckpointError(
+                "is for prediction alone, and cannot resume a run",
+                "To train on from its weights, fit C51.load_from_checkpoint(path).",
             )
         # It lacks the target network, which is a copy of the online one, and training's parts.
         given = checkpoint["state_dict"]
         online = _POLICY + "network."
         target = {key.replace(online, _TARGET): given[key] for key in given if online in key}
-        checkpoint["state_dict"] = self.state_dict() | given | target
+        fresh = {
+            key: value
+            for key, value in self.state_dict().items()
+            if key.endswith(_POOL) or not key.startswith(_POLICY)
+        }
+        checkpoint["state_dict"] = fresh | given | target
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -122,24 +131,26 @@ class SaveLoad(_Module):
     ) -> Self:
         """Load an agent, on the CPU or on `map_location`. It predicts without its env.
 
-        `overrides` are arguments of the constructor. An agent with its own `encoder` needs one of
-        the same build. The file is always read weights-only, whatever `weights_only` says.
+        `overrides` are arguments of the constructor. An agent with its own `encoder` or `head`
+        needs one of the same build. The file is always read weights-only.
         """
         checkpoint = stored.read(checkpoint_path)
         part = stored.agent_part(checkpoint)
-        if part["own_encoder"] and overrides.get("encoder") is None:
-            raise ValueError(
-                "This agent has its own encoder, and a checkpoint holds weights but no code. "
-                "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...)."
-            )
         arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
+        if arguments["head"] == "categorical":
+            del arguments["head"]  # the default, and a subclass may pass a head of its own
         saved: Any = Saved(arguments.pop("env", None), Layout.from_plain(part["layout"]))
         if not _takes_any_keyword(cls):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"To be loaded, {cls.__name__}.__init__ must take `env, **settings` and pass them "
                 "on. Or load the file as a plain C51, which has the same weights."
             )
         agent = cls(saved, **arguments)
+        if part["own_encoder"] and not agent._has_own_encoder:
+            raise CheckpointError(
+                "is of an agent with its own encoder, and holds weights but no code",
+                "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...).",
+            )
         agent.on_load_checkpoint(checkpoint)
         agent.load_state_dict(checkpoint["state_dict"], strict=strict)
         return agent if map_location is None else agent.to(map_location)

@@ -17,12 +17,12 @@ def has(trainer: Any, kind: type) -> bool:
     return any(isinstance(callback, kind) for callback in trainer.callbacks)
 
 
-def missing_callbacks(trainer: Any, settings: C51Settings) -> list[Any]:
+def missing_callbacks(trainer: Any, settings: C51Settings, has_atoms: bool) -> list[Any]:
     """The default callbacks, less those of a type that the Trainer has: they would replace it."""
     defaults = [
         (True, Interruptions()),
         (settings.popart, RobustPopArt()),
-        (settings.atom_warm_start and settings.head == "categorical", AtomWarmStart()),
+        (settings.atom_warm_start and has_atoms, AtomWarmStart()),
         (settings.curriculum, Curriculum(settings.curriculum_warmup_epochs)),
     ]
     return [

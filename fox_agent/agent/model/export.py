@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fox_agent.agent.model.heads import means
-from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.model.policy import Policy, scores
 
 
 class GreedyPolicy(nn.Module):
     """Maps a batch of raw observations, in the structure of their space, to the env's actions."""
 
-    atoms: Tensor | None
     padding: Tensor
     starts: Tensor
 
@@ -23,15 +21,15 @@ class GreedyPolicy(nn.Module):
         self.inputs = copy.deepcopy(policy.inputs)
         self.network = copy.deepcopy(policy.network)
         self.register_buffer("padding", policy.padding.clone())
-        support = policy.support
-        self.register_buffer("atoms", None if support is None else support.atoms.clone())
+        # The head's units lead to the rest of the agent, and choosing an action needs none.
+        self.head = copy.deepcopy(policy.head, {id(policy.normalizer): None})
         self.register_buffer("starts", torch.tensor(policy.layout.actions.starts))
         self.requires_grad_(False).eval().cpu()
 
     def forward(self, obs: Any) -> Tensor:
         outputs = self.network(self.inputs(self.layout.observations.unnest(obs)))
-        scores = outputs[..., 0] if self.atoms is None else means(outputs, self.atoms, self.cvar)
-        choices = scores.masked_fill(self.padding, -torch.inf).argmax(-1)
+        ranked = scores(self.head, outputs, self.cvar)
+        choices = ranked.masked_fill(self.padding, -torch.inf).argmax(-1)
         return (choices + self.starts).reshape(-1, *self.layout.actions.shape)
 
 

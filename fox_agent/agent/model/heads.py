@@ -6,61 +6,122 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fox_callbacks import Support
+from fox_agent.errors import InvalidInputError
+from fox_callbacks import Normalizer, Support
 from fox_kernels import project
 
 
 class Loss(NamedTuple):
-    """`losses` and `errors` (|td|) are (batch,). The target puts `probs` on `points`."""
+    """The loss of each transition in a batch.
+
+    Attributes:
+        losses: (batch,), before any weighting.
+        td_errors: (batch,) sizes of the errors in value, for priorities and the curriculum.
+        points: (batch, branches, n) values of the target distribution, which atoms follow.
+        probs: The target's probability of each point.
+    """
 
     losses: Tensor
-    errors: Tensor
-    points: Tensor
-    probs: Tensor
+    td_errors: Tensor
+    points: Tensor | None = None
+    probs: Tensor | None = None
 
 
-def means(logits: Tensor, atoms: Tensor, cvar: float | None) -> Tensor:
-    """(batch, branches, actions, atoms) to each action's mean, or that of its worst share."""
-    probs = logits.softmax(-1)
-    if cvar is not None:
-        before = probs.cumsum(-1) - probs
-        probs = (cvar - before).clamp(min=0).minimum(probs) / cvar
-    return (probs * atoms.unsqueeze(1)).sum(-1)
+class Head(nn.Module):
+    """Gives meaning to a network's outputs, which are (batch, branches, actions, `outputs`).
 
+    A subclass defines `loss`, and `distribution` or `values`.
 
-class CategoricalHead(nn.Module):
-    """Outputs are logits over a support (Bellemare et al. 2017)."""
+    Attributes:
+        outputs: How many numbers the network gives for each action.
+        outputs_are_values: Whether they are values, as quantiles are and logits are not. If so,
+            the networks are rescaled when PopArt changes the units.
+    """
 
-    def __init__(self, support: Support) -> None:
+    outputs_are_values = True
+
+    def __init__(self, outputs: int) -> None:
         super().__init__()
-        self.support = support
+        self.outputs = outputs
 
-    def values(self, outputs: Tensor, cvar: float | None = None) -> Tensor:
-        return means(outputs, self.support.atoms, cvar)
+    def attach(self, branches: int, normalizer: Normalizer) -> None:
+        """Called once by the agent, for a head that needs its action branches or its units."""
+
+    def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each action's returns in rising order, and their probabilities.
+
+        Both broadcast to (batch, branches, actions, n).
+        """
+        raise InvalidInputError(
+            f'{type(self).__name__} learns no return distribution: use head="categorical".'
+        )
+
+    def values(self, outputs: Tensor) -> Tensor:
+        """Each action's expected return: (batch, branches, actions)."""
+        points, probs = self.distribution(outputs)
+        return (probs * points).sum(-1)
+
+    def cvar(self, outputs: Tensor, level: float) -> Tensor:
+        """Each action's mean over the worst `level` share of its returns."""
+        points, probs = self.distribution(outputs)
+        before = probs.cumsum(-1) - probs
+        return ((level - before).clamp(min=0).minimum(probs) / level * points).sum(-1)
 
     def loss(self, taken: Tensor, following: Tensor, reward: Tensor, discount: Tensor) -> Loss:
-        """Cross-entropy of (batch, branches, atoms) logits against the projected target."""
+        """How far `taken` is from the target `reward + discount * following`.
+
+        Args:
+            taken: (batch, branches, outputs) of the online network, for the actions taken.
+            following: The same of the target network, for the next actions.
+            reward: (batch, 1, 1), or (batch, branches, 1).
+            discount: (batch, 1, 1).
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define loss.")
+
+    @staticmethod
+    def select(outputs: Tensor, actions: Tensor) -> Tensor:
+        """(batch, branches, actions, n) at (batch, branches) actions: (batch, branches, n)."""
+        index = actions.long()[:, :, None, None].expand(-1, -1, 1, outputs.shape[-1])
+        return outputs.gather(2, index).squeeze(2)
+
+
+class CategoricalHead(Head):
+    """Outputs are logits over a `support` of atoms (Bellemare et al. 2017)."""
+
+    outputs_are_values = False
+
+    def __init__(self, num_atoms: int = 51) -> None:
+        super().__init__(num_atoms)
+
+    def attach(self, branches: int, normalizer: Normalizer) -> None:
+        self.support = Support(self.outputs, branches, normalizer=normalizer)
+
+    def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.support.atoms.unsqueeze(1), outputs.softmax(-1)
+
+    def loss(self, taken: Tensor, following: Tensor, reward: Tensor, discount: Tensor) -> Loss:
+        """Cross-entropy against the target's projection onto the atoms."""
         atoms = self.support.atoms
         log_probs = taken.log_softmax(-1)
         with torch.no_grad():
             points, probs = torch.addcmul(reward, discount, atoms), following.softmax(-1)
             target = project(atoms, points, probs)
-            errors = ((target - log_probs.exp()) * atoms).sum(-1).abs().mean(1)
-        return Loss((target * log_probs).sum((1, 2)) / -len(atoms), errors, points, probs)
+            td_errors = ((target - log_probs.exp()) * atoms).sum(-1).abs().mean(1)
+        return Loss((target * log_probs).sum((1, 2)) / -len(atoms), td_errors, points, probs)
 
 
-class ScalarHead(nn.Module):
-    """Each output is a Q-value, as in plain DQN."""
+class ScalarHead(Head):
+    """The one output is a Q-value, as in plain DQN."""
 
-    def __init__(self, huber: bool) -> None:
-        super().__init__()
-        self._loss = F.huber_loss if huber else F.mse_loss
+    def __init__(self, huber: bool = True) -> None:
+        super().__init__(1)
+        self.huber = huber
 
-    def values(self, outputs: Tensor, cvar: float | None = None) -> Tensor:
+    def values(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1)
 
     def loss(self, taken: Tensor, following: Tensor, reward: Tensor, discount: Tensor) -> Loss:
         target = torch.addcmul(reward, discount, following)
-        losses = self._loss(taken, target, reduction="none").mean((1, 2))
-        errors = (target - taken.detach()).abs().mean((1, 2))
-        return Loss(losses, errors, target, torch.ones_like(target))
+        distance = F.huber_loss if self.huber else F.mse_loss
+        losses = distance(taken, target, reduction="none").mean((1, 2))
+        return Loss(losses, (target - taken.detach()).abs().mean((1, 2)))

@@ -52,7 +52,12 @@ class QNetwork(nn.Module):
     shares: Tensor
 
     def __init__(
-        self, encoder: nn.Module, features: int, sizes: Sequence[int], settings: C51Settings
+        self,
+        encoder: nn.Module,
+        features: int,
+        sizes: Sequence[int],
+        outputs: int,
+        settings: C51Settings,
     ) -> None:
         super().__init__()
         self.encoder = encoder
@@ -67,7 +72,6 @@ class QNetwork(nn.Module):
 
         # With dueling, row 0 of each branch is the state's value and the rest are advantages.
         self.dueling = settings.dueling
-        outputs = settings.num_atoms if settings.head == "categorical" else 1
         self.shape = (len(sizes), max(sizes) + self.dueling, outputs)
         self.last = nn.Linear(features, len(sizes) * self.shape[1] * outputs)
         with torch.no_grad():  # all actions start nearly alike
@@ -94,10 +98,9 @@ class QNetwork(nn.Module):
 
 
 @contextmanager
-def evaluating(encoder: nn.Module) -> Iterator[None]:
-    """Turn off the dropout and the like of a user's encoder. No other layer has two modes."""
-    own = () if isinstance(encoder, DefaultEncoder) else encoder.modules()
-    training = [module for module in own if module.training]
+def evaluating(network: nn.Module) -> Iterator[None]:
+    """Turn off dropout and the like for a while. What was in eval mode stays there."""
+    training = [module for module in network.modules() if module.training]
     for module in training:
         module.training = False
     try:

@@ -1,46 +1,57 @@
 """Everything needed to act: inputs, the online network, its head and its units."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
+from fox_agent.agent.model.heads import CategoricalHead, Head, ScalarHead
 from fox_agent.agent.model.inputs import Inputs
 from fox_agent.agent.model.network import DefaultEncoder, QNetwork, evaluating
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Normalizer, Support
 
 
 class Policy(nn.Module):
+    """
+    Attributes:
+        through: What `outputs` calls with observations, so that the agent's `forward` is obeyed.
+        fast_greedy: The fused form of `greedy`, during training.
+    """
+
     padding: Tensor
 
     def __init__(
-        self, layout: Layout, settings: C51Settings, encoder: nn.Module | None = None
+        self,
+        layout: Layout,
+        settings: C51Settings,
+        encoder: nn.Module | None = None,
+        head: Head | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(encoder, nn.Module | None):
-            raise TypeError(f"encoder must be an nn.Module, not a {type(encoder).__name__}.")
+            raise InvalidTypeError(f"encoder must be an nn.Module, not a {type(encoder).__name__}.")
         sizes = layout.actions.sizes
         self.layout = layout
         self.cvar = settings.cvar
-        self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None  # during training
+        self.through: Callable[[Any], Tensor] | None = None
+        self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None
         self.inputs = Inputs(
             layout.observations, normalize=settings.normalize_observations, raw=encoder is not None
         )
         encoder = DefaultEncoder(self.inputs) if encoder is None else encoder
-        self.network = QNetwork(encoder, self._count_features(encoder), sizes, settings)
+        head = _named_head(settings) if head is None else head
+        features = self._count_features(encoder)
+        self.network = QNetwork(encoder, features, sizes, head.outputs, settings)
         self.normalizer = Normalizer(gamma=settings.gamma)
-        self.head: CategoricalHead | ScalarHead
-        if settings.head == "categorical":
-            self.head = CategoricalHead(
-                Support(settings.num_atoms, len(sizes), normalizer=self.normalizer)
-            )
-        else:
-            self.head = ScalarHead(settings.scalar_loss == "huber")
+        self.head = head
+        head.attach(len(sizes), self.normalizer)
+        if head.outputs_are_values:
             self.normalizer.preserve(self.network)
         self._padded = min(sizes) < max(sizes)
         padding = torch.arange(max(sizes)) >= torch.tensor(sizes).unsqueeze(1)
@@ -55,16 +66,21 @@ class Policy(nn.Module):
 
     def best(self, outputs: Tensor, cvar: float | None = None) -> Tensor:
         """Each branch's best action, counted from 0: (batch, branches)."""
-        scores = self.head.values(outputs, cvar or self.cvar)
-        return (scores.masked_fill(self.padding, -torch.inf) if self._padded else scores).argmax(-1)
+        return self.without_padding(scores(self.head, outputs, cvar or self.cvar)).argmax(-1)
+
+    def without_padding(self, values: Tensor) -> Tensor:
+        """Values with -inf for the actions that a shorter branch lacks."""
+        return values.masked_fill(self.padding, -torch.inf) if self._padded else values
 
     @torch.no_grad()
     def outputs(self, fields: Fields) -> Tensor:
-        """The network's outputs on host arrays, with an encoder's dropout and the like off."""
+        """The network's outputs on host arrays, with dropout and the like off."""
         device = self.padding.device
         tensors = {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
-        with evaluating(self.network.encoder):
-            return self(tensors)
+        with evaluating(self.network):
+            if self.through is None:
+                return self(tensors)
+            return self.through(self.layout.observations.nest(tensors))
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         return self.best(self.outputs(fields), cvar).cpu().numpy()
@@ -82,7 +98,7 @@ class Policy(nn.Module):
     def to_raw(self, values: Tensor) -> NDArray[np.float64]:
         """Normalised values in the env's reward units. In float64, as the shift can be large."""
         scale, shift = float(self.normalizer.scale), float(self.normalizer.shift)
-        return values.cpu().double().numpy() * scale + shift
+        return values.detach().cpu().double().numpy() * scale + shift
 
     @torch.no_grad()
     def _count_features(self, encoder: nn.Module) -> int:
@@ -90,8 +106,19 @@ class Policy(nn.Module):
             features = encoder(self.inputs(self.layout.observations.zeros()))
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
             given = tuple(features.shape) if isinstance(features, Tensor) else type(features)
-            raise ValueError(
+            raise InvalidInputError(
                 "The encoder must map a batch of observations to a (batch, features) tensor, "
                 f"but for a batch of 2 it gave {given}."
             )
         return features.shape[1]
+
+
+def scores(head: Head, outputs: Tensor, cvar: float | None) -> Tensor:
+    """What actions are ranked by: their values, or the mean of their worst `cvar` share."""
+    return head.values(outputs) if cvar is None else head.cvar(outputs, cvar)
+
+
+def _named_head(settings: C51Settings) -> Head:
+    if settings.head == "categorical":
+        return CategoricalHead(settings.num_atoms)
+    return ScalarHead(settings.scalar_loss == "huber")

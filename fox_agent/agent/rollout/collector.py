@@ -1,31 +1,38 @@
 """Acts in the training envs, and stores what happens."""
 
+import warnings
 from collections import deque
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.model.policy import Policy
-from fox_agent.agent.rollout.exploration import Explorer
+from fox_agent.agent.rollout.env_state import pack, unpack
+from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration
 from fox_agent.agent.rollout.returns import ReturnLog
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields
+from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 
 _RECENT_EPISODES = 20
 
 
 class Collector:
-    """Epsilon-greedy experience. Between `close` and the next `open` it keeps its place."""
+    """Gathers experience. Between `close` and the next `open` it keeps its place."""
 
-    def __init__(self, policy: Policy, settings: C51Settings, seed: int) -> None:
+    def __init__(
+        self, policy: Policy, settings: C51Settings, seed: int, exploration: Exploration | None
+    ) -> None:
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self.returns = ReturnLog(policy, settings.gamma)
         self._policy = policy
-        self._explorer = Explorer(policy.layout.actions.sizes, settings.exploration_repeat)
+        self._exploration = exploration or EpsilonGreedy(settings.exploration_repeat)
+        self._sizes = policy.layout.actions.sizes
         self._random = np.random.default_rng(seed)
         self._runner: EnvRunner | None = None
         self._paused: dict[str, Any] | None = None
@@ -47,7 +54,7 @@ class Collector:
         replay.cut()
         self.returns.clear()
         runner.reset(int(self._random.integers(2**31)))
-        self._explorer.reset(runner.count)
+        self._exploration.reset(runner.count, self._sizes)
         self._totals = np.zeros(runner.count)
 
     def close(self) -> None:
@@ -60,11 +67,9 @@ class Collector:
 
     def step(self, epsilon: float, replay: TransitionReplay) -> None:
         runner = self.runner
-        if epsilon < 1:
-            choices = self._policy.act(runner.obs)
-        else:
-            choices = np.zeros(self._explorer.runs.shape[:2], np.int64)
-        self._explorer.perturb(choices, epsilon, self._random)
+        choices = self._exploration.act(Decision(self._policy, runner.obs, epsilon, self._random))
+        if type(self._exploration) is not EpsilonGreedy:
+            choices = self._checked(choices)
         step = runner.step(choices)
         replay.add(
             step.obs,
@@ -78,11 +83,12 @@ class Collector:
         self.returns.add(step)
         self._seen.append(step.obs)
         self._totals += step.reward
+        ended = step.terminated | step.truncated
+        self._exploration.observe(step.reward, ended)
         if step.any_ended:
-            ended = step.terminated | step.truncated
             self.episodes += int(ended.sum())
             self.recent_returns.extend(self._totals[ended].tolist())
-            self._totals[ended] = self._explorer.runs[ended] = 0
+            self._totals[ended] = 0
 
     def update_observation_statistics(self, group: ProcessGroup) -> None:
         seen, self._seen = self._seen, []
@@ -96,7 +102,10 @@ class Collector:
             "episodes": self.episodes,
             "recent_returns": list(self.recent_returns),
             "totals": self._totals.tolist(),
-            "runs": self._explorer.runs.tolist(),
+            "exploration": {
+                "kind": type(self._exploration).__name__,
+                "state": pack(self._exploration.state_dict()),
+            },
             "random": self._random.bit_generator.state,
             "returns": self.returns.state_dict(),
             "envs": self._paused if self._runner is None else self._runner.state_dict(),
@@ -107,7 +116,31 @@ class Collector:
         self.episodes = state["episodes"]
         self.recent_returns = deque(state["recent_returns"], maxlen=_RECENT_EPISODES)
         self._totals = np.array(state["totals"])
-        self._explorer.runs = np.array(state["runs"], np.int64)
+        self._load_exploration(**state["exploration"])
         self._random.bit_generator.state = state["random"]
         self.returns.load_state_dict(state["returns"])
         self._paused = state["envs"]
+
+    def _load_exploration(self, kind: str, state: dict[str, Any]) -> None:
+        self._exploration.reset(len(self._totals), self._sizes)
+        if kind == (own := type(self._exploration).__name__):
+            self._exploration.load_state_dict(unpack(state))
+        else:
+            warnings.warn(
+                f"This agent explored with {kind}, and goes on with {own}. A checkpoint holds no "
+                "code: pass exploration= to keep the first.",
+                stacklevel=2,
+            )
+
+    def _checked(self, choices: Any) -> NDArray[np.int64]:
+        array, shape = np.asarray(choices), (self.runner.count, len(self._sizes))
+        if (
+            array.shape != shape
+            or array.dtype.kind not in "iu"
+            or ((array < 0) | (array >= self._sizes)).any()
+        ):
+            raise InvalidInputError(
+                f"{type(self._exploration).__name__}.act must return integers shaped {shape}, for "
+                f"envs and branches, from 0 to below {self._sizes}. It gave {array!r}."
+            )
+        return array.astype(np.int64)

@@ -12,6 +12,7 @@ from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.rollout.workers import Workers
 from fox_agent.agent.spaces.from_gymnasium import read_layout
 from fox_agent.agent.spaces.layout import Layout
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
 
@@ -32,9 +33,11 @@ class EnvSource:
         self.kwargs = dict(kwargs or {})
         self.is_instance = isinstance(env, gym.Env | VectorEnv)
         if self.is_instance and self.kwargs:
-            raise ValueError("env_kwargs need an env id or a function: this env is already made.")
+            raise InvalidInputError(
+                "env_kwargs need an env id or a function: this env is already made."
+            )
         if not (self.is_instance or isinstance(env, str) or callable(env)):
-            raise TypeError(
+            raise InvalidTypeError(
                 "env must be an id, a function that makes an env, an Env or a VectorEnv, "
                 f"not a {type(env).__name__}."
             )
@@ -51,7 +54,7 @@ class EnvSource:
     def count(self, wanted: int | None, default: int) -> int:
         """How many envs `open` should be asked for."""
         if self.size is not None and wanted not in (None, self.size):
-            raise ValueError(
+            raise InvalidInputError(
                 f"num_envs is {wanted}, but the vector env holds {self.size}. Leave num_envs out."
             )
         return self.size or wanted or (1 if self.is_instance else default)
@@ -92,10 +95,12 @@ class EnvSource:
             try:
                 return make(env, **self.kwargs)
             except gym.error.DependencyNotInstalled as error:
-                raise ValueError(f"The env {env!r} needs another package: {error}") from error
+                raise InvalidInputError(
+                    f"The env {env!r} needs another package: {error}"
+                ) from error
         made = env(**self.kwargs)
         if not isinstance(made, gym.Env | VectorEnv):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"The env function must return a Gymnasium Env, not a {type(made).__name__}."
             )
         return made
@@ -108,7 +113,7 @@ def _find(env_id: str) -> gym.envs.registration.EnvSpec:
             import fox_envs  # noqa: F401  (registers the ids, so the prefix can be left out)
         return gym.envs.registration._find_spec(env_id)
     except (gym.error.Error, ModuleNotFoundError) as error:
-        raise ValueError(
+        raise InvalidInputError(
             f"Unknown env id {env_id!r}. {error} "
             "An env from another package is written 'package:Name-v0'."
         ) from None
@@ -128,10 +133,10 @@ def _copy(env: Any) -> Any:
     if isinstance(env, AsyncVectorEnv):
         return SyncVectorEnv(env.env_fns, autoreset_mode=AutoresetMode.DISABLED)
     if isinstance(env.unwrapped, AsyncVectorEnv):
-        raise ValueError("A wrapped AsyncVectorEnv cannot be copied.")
+        raise InvalidInputError("A wrapped AsyncVectorEnv cannot be copied.")
     try:
         return copy.deepcopy(env)
     except Exception as error:
-        raise ValueError(
+        raise InvalidInputError(
             f"The env cannot be copied ({error}). Pass an id or a function that makes it."
         ) from error

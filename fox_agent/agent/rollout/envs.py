@@ -14,6 +14,7 @@ from fox_agent.agent.rollout.evaluation import greedy_returns
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Layout
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 
 _DEFAULT_ENVS = 8
 _MOST_EVAL_ENVS = 16
@@ -30,7 +31,9 @@ class AgentEnvs:
         eval_env: EnvLike | None,
         eval_env_kwargs: Mapping[str, Any] | None,
         layout: Layout | None = None,
+        validates: bool = True,
     ) -> None:
+        self._validates = validates
         self._settings = settings
         self._given: dict[str, Any] = {
             "env": env,
@@ -42,7 +45,7 @@ class AgentEnvs:
         self._evaluation: EnvSource | None = None
         self._open: EnvRunner | None = None
         if layout is None and env is None:
-            raise TypeError('C51 needs an env, such as C51("CartPole-v1").')
+            raise InvalidTypeError('C51 needs an env, such as C51("CartPole-v1").')
         if layout is None:
             assert env is not None
             self._training = EnvSource(env, env_kwargs)
@@ -82,7 +85,7 @@ class AgentEnvs:
         self, policy: Policy, env: EnvLike | None, episodes: int, seed: int
     ) -> NDArray[np.float64]:
         if episodes < 1:
-            raise ValueError(f"episodes must be at least 1, not {episodes}.")
+            raise InvalidInputError(f"episodes must be at least 1, not {episodes}.")
         if env is not None:
             source = self._matching(EnvSource(env), "env")
         elif self.can_evaluate and self._evaluation is not None:
@@ -107,7 +110,7 @@ class AgentEnvs:
     def _training_source(self) -> EnvSource:
         if self._training is None:
             if self._given["env"] is None:
-                raise ValueError(
+                raise InvalidInputError(
                     "This agent's checkpoint could not hold its env. To train or evaluate it, "
                     "pass one: C51.load_from_checkpoint(path, env=...)."
                 )
@@ -121,7 +124,7 @@ class AgentEnvs:
         env, kwargs = self._given["eval_env"], self._given["eval_env_kwargs"]
         if env is not None:
             if env is self._training.env and self._training.is_instance:
-                raise ValueError(
+                raise InvalidInputError(
                     "eval_env is the training env itself, whose episodes evaluation would cut "
                     "short. Pass another instance, or leave eval_env out."
                 )
@@ -132,14 +135,13 @@ class AgentEnvs:
             try:
                 self._evaluation = self._training.separate(None)
             except ValueError as error:
-                warnings.warn(
-                    f"There will be no validation. {error} Or pass eval_env, or eval_episodes=0.",
-                    stacklevel=2,
-                )
+                if self._validates:
+                    advice = "Or pass eval_env, or eval_episodes=0."
+                    warnings.warn(f"There will be no validation. {error} {advice}", stacklevel=2)
 
     def _matching(self, source: EnvSource, name: str) -> EnvSource:
         if source.layout != self.layout:
-            raise ValueError(
+            raise InvalidInputError(
                 f"{name} has other spaces ({source.layout}) than the agent ({self.layout})."
             )
         return source

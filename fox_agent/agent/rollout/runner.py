@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fox_agent.agent.compiled import kernel
 from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.errors import InvalidInputError
 
 _LARGEST_REWARD = 1e30  # leaves float32 room for discounted sums
 _STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
@@ -153,7 +154,7 @@ def _settle(
 def _bad_reward(rewards: NDArray[np.float64]) -> ValueError:
     index = int(np.argmin(np.abs(rewards) <= _LARGEST_REWARD))
     value = "NaN" if np.isnan(rewards[index]) else rewards[index]
-    return ValueError(
+    return InvalidInputError(
         f"Env {index} returned a reward of {value}. Rewards must be finite, and within 1e30: "
         "fix the env, or the data that it reads."
     )

@@ -10,6 +10,8 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
+from fox_agent.errors import WorkerError
+
 _CLOSE_SECONDS = 5
 
 
@@ -47,7 +49,7 @@ class Workers(AsyncVectorEnv):
                 process.join(0.2)
                 if code := process.exitcode:
                     how = f"exited with status {code}" if code > 0 else _killed_by(-code)
-                    raise RuntimeError(
+                    raise WorkerError(
                         f"The process of env {index} {how}. To see a crash inside the env, "
                         "run it with async_envs=False."
                     ) from error

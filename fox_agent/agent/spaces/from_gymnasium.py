@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fox_agent.agent.spaces.layout import ActionLayout, Layout, Leaf, ObservationLayout
+from fox_agent.errors import InvalidInputError
 
 # A grid with a shorter side than this is read as a vector.
 _SMALLEST_IMAGE = 5
@@ -18,7 +19,7 @@ def read_layout(observation_space: spaces.Space[Any], action_space: spaces.Space
     actions = _read_actions(action_space)
     tree = _read_tree(observation_space, leaves)
     if not leaves:
-        raise ValueError("The observation space is empty: the agent has nothing to see.")
+        raise InvalidInputError("The observation space is empty: the agent has nothing to see.")
     return Layout(ObservationLayout(leaves, tree), actions)
 
 
@@ -29,12 +30,12 @@ def _read_actions(space: spaces.Space[Any]) -> ActionLayout:
         count = int(np.prod(space.shape))
         return ActionLayout((2,) * count, (0,) * count, _shape(space))
     if isinstance(space, spaces.Box):
-        raise ValueError(
+        raise InvalidInputError(
             f"C51 needs discrete actions, but this env's are continuous: {space}. Wrap it in "
             "gymnasium.wrappers.DiscretizeAction, or use Stable-Baselines3's SAC or TD3 with "
             "fox_agent.sb3.PrioritizedReplayBuffer."
         )
-    raise ValueError(
+    raise InvalidInputError(
         f"C51 needs Discrete, MultiDiscrete or MultiBinary actions, not {space}. "
         "Map them to one of these with a gymnasium.ActionWrapper."
     )
@@ -57,7 +58,7 @@ def _read_leaf(space: spaces.Space[Any]) -> Leaf:
     if isinstance(space, spaces.MultiBinary):
         return Leaf("vector", _shape(space))
     if not isinstance(space, spaces.Box):
-        raise ValueError(
+        raise InvalidInputError(
             f"C51 cannot read {space} observations. It reads Box, Discrete, MultiDiscrete and "
             "MultiBinary, and Tuple and Dict of these: convert with a gymnasium.ObservationWrapper."
         )

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fox_agent.errors import InvalidInputError
+
 Fields = dict[str, NDArray[Any]]
 """A batch of observations: one array for each leaf of the observation space."""
 
@@ -37,7 +39,7 @@ class ObservationLayout:
             return {self.tree: batch.copy()}  # the usual case, on every env step
         fields, single = self.flatten_any(batch)
         if single:
-            raise ValueError("Expected a batch of observations, but got a single one.")
+            raise InvalidInputError("Expected a batch of observations, but got a single one.")
         return fields
 
     def flatten_any(self, observation: Any) -> tuple[Fields, bool]:
@@ -49,9 +51,9 @@ class ObservationLayout:
             counts.add(array.shape[: array.ndim - len(leaf.shape)])
             fields[name] = array.reshape(-1, *leaf.shape)
         if len(counts) > 1:
-            raise ValueError("The parts of the observation have different batch sizes.")
+            raise InvalidInputError("The parts of the observation have different batch sizes.")
         if counts != {()} and not _has_its_tuples(self.tree, observation):
-            raise ValueError(
+            raise InvalidInputError(
                 "A batch of Tuple observations must be a tuple with an array for each part, as a "
                 "vector env gives it, and not a list of observations."
             )
@@ -64,6 +66,21 @@ class ObservationLayout:
     def unnest(self, observation: Any) -> dict[str, Any]:
         """The inverse of `nest`. It checks and copies nothing."""
         return {name: value for name, _, value in _walk(self.tree, observation, "observation")}
+
+    def tensors(self, observation: Any, device: torch.device) -> dict[str, torch.Tensor]:
+        """A batch on `device`. Tensors keep their gradients, and only their shapes are checked."""
+        parts = list(_walk(self.tree, observation, "observation"))
+        if not all(isinstance(value, torch.Tensor) for *_, value in parts):
+            fields = self.flatten_any(observation)[0]
+            return {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
+        tensors = {}
+        for name, where, value in parts:
+            leaf = self.leaves[name]
+            _check_shape(leaf, where, tuple(value.shape))
+            batch = value.unsqueeze(0) if value.dim() == len(leaf.shape) else value
+            # An image may come as floats, after an augmentation.
+            tensors[name] = batch.to(device, _TENSOR_TYPES.get(leaf.dtype))
+        return tensors
 
     def zeros(self) -> dict[str, torch.Tensor]:
         """A batch of two valid observations, for probing a network's output size."""
@@ -120,11 +137,11 @@ def _walk(tree: Any, value: Any, where: str) -> Iterator[tuple[str, str, Any]]:
     elif isinstance(tree, dict):
         for key, branch in tree.items():
             if not isinstance(value, Mapping) or key not in value:
-                raise ValueError(f"{where} must be a dict with the keys {list(tree)}.")
+                raise InvalidInputError(f"{where} must be a dict with the keys {list(tree)}.")
             yield from _walk(branch, value[key], f"{where}[{key!r}]")
     else:
         if not isinstance(value, Sequence | np.ndarray) or len(value) != len(tree):
-            raise ValueError(f"{where} must be a tuple of {len(tree)} parts.")
+            raise InvalidInputError(f"{where} must be a tuple of {len(tree)} parts.")
         for index, branch in enumerate(tree):
             yield from _walk(branch, value[index], f"{where}[{index}]")
 
@@ -154,34 +171,41 @@ def _is_sound_batch(leaf: Leaf, value: Any) -> bool:
     )
 
 
+def _check_shape(leaf: Leaf, where: str, shape: tuple[int, ...]) -> None:
+    if leaf.shape not in (shape, shape[1:]):
+        raise InvalidInputError(
+            f"{where} has shape {shape}, but the agent expects {leaf.shape}, "
+            "with or without a leading batch dimension."
+        )
+
+
 def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:
     array = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{where} must hold numbers, not {array.dtype} values.")
-    if leaf.shape not in (array.shape, array.shape[1:]):
-        raise ValueError(
-            f"{where} has shape {array.shape}, but the agent expects {leaf.shape}, "
-            "with or without a leading batch dimension."
-        )
+        raise InvalidInputError(f"{where} must hold numbers, not {array.dtype} values.")
+    _check_shape(leaf, where, array.shape)
     if array.dtype.kind == "f":
         fits = np.abs(array) <= _LARGEST
         if not fits.all():
             index = tuple(np.argwhere(~fits)[0].tolist())
             kind = "NaN" if np.isnan(array[index]) else "an infinite or too large value"
-            raise ValueError(
+            raise InvalidInputError(
                 f"{where} holds {kind} at index {index}. Observations must be finite: "
                 "fix the env, or the data that it reads."
             )
     if leaf.kind == "discrete":
         offsets = array.reshape(-1, len(leaf.sizes)) - np.array(leaf.starts)
         if ((offsets < 0) | (offsets >= leaf.sizes) | (offsets % 1 != 0)).any():
-            raise ValueError(
+            raise InvalidInputError(
                 f"{where} is outside its discrete space ({leaf.sizes} values from {leaf.starts})."
             )
     as_bytes = leaf.dtype == "uint8" and array.dtype not in (np.uint8, np.bool_)
     if as_bytes and ((array < 0) | (array > 255) | (array % 1 != 0)).any():
-        raise ValueError(f"{where} must hold whole numbers from 0 to 255, as its space does.")
+        raise InvalidInputError(
+            f"{where} must hold whole numbers from 0 to 255, as its space does."
+        )
     return np.array(array, dtype=leaf.dtype, order="C")
 
 
 _LARGEST = np.finfo(np.float32).max
+_TENSOR_TYPES = {"float32": torch.float32, "int64": torch.int64}

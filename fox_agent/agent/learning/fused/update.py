@@ -9,27 +9,12 @@ from torch import Tensor
 from fox_agent.agent.learning.fused import layers, loss
 from fox_agent.agent.learning.fused.network import Backward, Buffer, Forward, InputWriter
 from fox_agent.agent.learning.learner import Learner, Optimization, Update
-from fox_agent.agent.model.network import DefaultEncoder
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.replay.transitions import TransitionBatch
 from fox_kernels.cpu.projection import project
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def can_fuse(policy: Policy, optimization: Optimization) -> bool:
-    """Whether this is a categorical head on the default network for vectors, on the CPU."""
-    encoder = policy.network.encoder
-    return (
-        policy.support is not None
-        and isinstance(encoder, DefaultEncoder)
-        and not encoder.cnns
-        and optimization.autocast is None
-        and all(
-            p.requires_grad and p.is_cpu and p.dtype == torch.float32 for p in policy.parameters()
-        )
-    )
 
 
 class FusedGreedy:
@@ -78,7 +63,7 @@ class FusedUpdate:
         # its projection.
         self._chosen = np.zeros((2, rows, *greedy.atoms.shape), np.float32)
         self._points, self._projected = np.zeros_like(self._chosen)
-        self._errors = Buffer.zeros(rows)
+        self._td_errors = Buffer.zeros(rows)
         self._weights = np.zeros(rows, np.float32)
         units = policy.normalizer
         self._scalars = [t.numpy() for t in (units.center, units.scale, learner.weighter.fraction)]
@@ -101,7 +86,7 @@ class FusedUpdate:
             for parameter, gradient in self._backward.gradients.items():
                 parameter.grad = gradient
             learner.apply_gradients(self._optimization)
-        learner.report(batch, self._errors.tensor)
+        learner.report(batch, self._td_errors.tensor)
 
     def latest(self) -> Update:
         """The loss is wanted far less often than its gradient, so it is only computed here."""
@@ -129,11 +114,11 @@ class FusedUpdate:
         loss.target_points(reward, discount, shift, scale, greedy.atoms, self._points)
         target.fill(0)
         project(greedy.atoms, self._points, following, target)
-        loss.mean_errors(target, probs, greedy.atoms, self._errors.array)
+        loss.mean_errors(target, probs, greedy.atoms, self._td_errors.array)
 
         self._weights[:] = batch.weights.numpy()
         if fraction != 0.5:
-            loss.curriculum(self._errors.array, batch.top.numpy(), fraction, self._weights)
+            loss.curriculum(self._td_errors.array, batch.top.numpy(), fraction, self._weights)
         loss.gradient(target, probs, self._weights, actions, self._online.logits.array)
         self._backward()
 
@@ -147,7 +132,7 @@ class FusedUpdate:
             or "step" in vars(optimizer)  # a scheduler has wrapped it
             or any(group[option] for option in ("weight_decay", "amsgrad", "maximize"))
             or len(optimizer.param_groups) > 1
-            or len(group["params"]) != len(online)
+            or set(map(id, group["params"])) != set(map(id, online))
         ):
             return []
         views = []

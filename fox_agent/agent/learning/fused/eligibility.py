@@ -1,0 +1,77 @@
+"""Exactly what the fused update computes. Anything else takes the plain path."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from torch import nn
+
+from fox_agent.agent.learning.customisation import is_stock
+from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.model.heads import CategoricalHead
+from fox_agent.agent.model.inputs import Inputs, OneHot, Standardizer
+from fox_agent.agent.model.network import DefaultEncoder, QNetwork
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.settings import C51Settings
+from fox_callbacks import LossWeighter, Normalizer, Support
+
+# Each setting is in one of these three. One that is in none turns the fused update off.
+RESTRICTED: dict[str, tuple[Any, ...]] = {"fused": (True,), "head": ("categorical",)}
+IMPLEMENTED = {
+    *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
+    *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
+}
+OUTSIDE_THE_UPDATE = {
+    *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
+    *("learning_starts", "total_steps", "scalar_loss", "atom_learning_rate", "n_steps"),
+    *("final_learning_rate_fraction", "epsilon_start", "epsilon_end", "exploration_fraction"),
+    *("exploration_repeat", "buffer_size", "use_per", "per_alpha", "per_beta_start"),
+    *("per_beta_max", "per_beta_annealing_steps", "per_topk_fraction", "per_cooldown"),
+    *("per_window_share", "atom_warm_start", "popart", "curriculum", "curriculum_warmup_epochs"),
+    *("eval_episodes", "eval_max_steps", "cuda_graph", "save_replay"),
+}
+
+
+def can_fuse(learner: Learner) -> bool:
+    """Whether it is the default model for vectors and discrete values, wherever it now lives."""
+    policy = learner.policy
+    parts: list[tuple[Any, type]] = [
+        (learner, Learner),
+        (learner.weighter, LossWeighter),
+        (policy, Policy),
+        (policy.inputs, Inputs),
+        (policy.head, CategoricalHead),
+        (policy.support, Support),
+        (policy.normalizer, Normalizer),
+    ]
+    return (
+        _knows(learner.settings)
+        and all(is_stock(part, kind) for part, kind in parts)
+        and all(is_stock(part, Standardizer, OneHot) for part in policy.inputs.parts.values())
+        and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))
+        and all(p.requires_grad and p.dtype == torch.float32 for p in policy.parameters())
+    )
+
+
+def _knows(settings: C51Settings) -> bool:
+    names = {field.name for field in dataclasses.fields(settings)}
+    return all(
+        getattr(settings, name) in RESTRICTED.get(name, ())
+        for name in names - IMPLEMENTED - OUTSIDE_THE_UPDATE
+    )
+
+
+def _is_default(network: QNetwork, settings: C51Settings) -> bool:
+    block = [nn.Linear, nn.LayerNorm, nn.ReLU] if settings.layer_norm else [nn.Linear, nn.ReLU]
+    kinds = [QNetwork, DefaultEncoder, nn.ModuleDict, nn.Sequential]
+    kinds += [*block * len(settings.hidden_sizes), nn.Linear]
+    # A layer that stands twice is listed once, and so is a shared parameter.
+    modules = list(network.modules())
+    weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm)]
+    return (
+        len(modules) == len(kinds)
+        and len(network.hidden) == len(block) * len(settings.hidden_sizes)
+        and all(map(is_stock, modules, kinds))
+        and sum(p.is_contiguous() for p in network.parameters()) == 2 * len(weighted)
+        and all(getattr(each, "eps", 1e-5) == 1e-5 for each in weighted)
+    )
