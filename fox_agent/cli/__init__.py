@@ -6,10 +6,10 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from fox_agent.cli.errors import arose_here, describe
 from fox_agent.cli.messages import plain_warnings
 from fox_agent.cli.parser import UsageError, parse
-from fox_agent.cli.stopping import Stopped
+from fox_agent.experiment.failures import arose_here, describe
+from fox_agent.experiment.stopping import Stopped
 
 __all__ = ["main"]
 

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fox_agent.cli.config import Config, merge, resolve
 from fox_agent.cli.messages import say, warn
 from fox_agent.cli.output import show_env_result, show_prices_result
-from fox_agent.cli.run_folder import Job, Run, check_no_results, is_run, new_folder
-from fox_agent.cli.sources import source_settings
 from fox_agent.evaluation.files import to_json, write_json, write_text, write_trades
+from fox_agent.experiment.config import Config, merge, resolve
+from fox_agent.experiment.folder import Job, RunFolder, check_no_results, is_run, new_folder
+from fox_agent.experiment.sources import source_settings
 
 if TYPE_CHECKING:
-    from fox_agent.cli.prices import Prices
     from fox_agent.evaluation.splits import Period
+    from fox_agent.experiment.dataset import Dataset
 
 
 def run(arguments: argparse.Namespace) -> int:
-    trained = Run.open(Path(arguments.folder))
+    trained = RunFolder.open(Path(arguments.folder))
     for job in trained.jobs:
         trained.training(job)
     source = source_settings(arguments.sources)
@@ -72,10 +72,10 @@ class Result:
             (show_prices_result if self._report else show_env_result)(self._metrics, folder)
 
 
-def judge_on_env(trained: Run, config: Config, seed: int = 0) -> Result:
+def judge_on_env(trained: RunFolder, config: Config, seed: int = 0) -> Result:
     """Greedy episodes whose starts neither training nor validation used."""
     from fox_agent.agent.seeding import derived_seed
-    from fox_agent.cli.agents import load_agent
+    from fox_agent.experiment.agents import load_agent
 
     rows = []
     for job in trained.jobs:
@@ -105,20 +105,22 @@ def judge_on_env(trained: Run, config: Config, seed: int = 0) -> Result:
 
 
 def judge_on_prices(
-    trained: Run, config: Config, prices: Prices, period: Period | None = None
+    trained: RunFolder, config: Config, prices: Dataset, period: Period | None = None
 ) -> Result:
     """Each fold's agents on its test period, or the last fold's on ``period``."""
-    from fox_agent.cli.agents import load_agent
     from fox_agent.evaluation.assessment import assess
+    from fox_agent.evaluation.backtest import Segment
     from fox_agent.evaluation.report import render_report
-    from fox_agent.evaluation.rollout import Stint
+    from fox_agent.experiment.agents import load_agent
 
     last = trained.folds[-1]
     periods = {last: period} if period else {n: fold.test for n, fold in enumerate(prices.folds)}
     jobs = [job for job in trained.jobs if job.fold in periods]
     agents = {job: load_agent(trained, job, config) for job in jobs}
-    stints = {
-        seed: [Stint(periods[n], prices.features[n], agents[Job(n, seed)].predict) for n in periods]
+    segments = {
+        seed: [
+            Segment(periods[n], prices.features[n], agents[Job(n, seed)].predict) for n in periods
+        ]
         for seed in config.seeds
     }
     unfair = None
@@ -126,7 +128,7 @@ def judge_on_prices(
         unfair = "a feature seems to know the future"
     elif period and period.first <= prices.folds[last].validation.last:
         unfair = "the agent was trained or chosen on these dates, or on later ones"
-    found = assess(prices.market, stints, confidence=config.evaluation.confidence, unfair=unfair)
+    found = assess(prices.market, segments, confidence=config.evaluation.confidence, unfair=unfair)
 
     best = trained.best_seed(last)
     trainings = {job: trained.training(job) for job in jobs}
@@ -147,7 +149,7 @@ def judge_on_prices(
 
 
 def _last_distribution(
-    agent: Any, prices: Prices, records: dict[str, Any]
+    agent: Any, prices: Dataset, records: dict[str, Any]
 ) -> tuple[Any, Any] | None:
     """Atoms and probabilities of the first action branch, at the first series' last bar."""
     if agent.settings.head == "scalar":
@@ -160,12 +162,12 @@ def _last_distribution(
 
 
 def _prices_to_test(
-    trained: Run, config: Config, changes: dict[str, Any]
-) -> tuple[Prices, Period | None]:
-    from fox_agent.cli.prices import Prices
+    trained: RunFolder, config: Config, changes: dict[str, Any]
+) -> tuple[Dataset, Period | None]:
     from fox_agent.evaluation.splits import row_at, shared_timeline
+    from fox_agent.experiment.dataset import Dataset
 
-    prices = Prices.load(Run(trained.path, config))
+    prices = Dataset.load(RunFolder(trained.path, config))
     if "prices" in changes:
         prices = prices.with_files(config)
         for note in prices.notes:

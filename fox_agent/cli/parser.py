@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fox_agent import __version__
-from fox_agent.cli.config import SECTIONS, SETTINGS, Setting, checked, suggestion
-from fox_agent.cli.settings import PRICE_AGENT_DEFAULTS
-from fox_agent.cli.values import TRUTHS, required_type
+from fox_agent.experiment.config import SECTIONS, SETTINGS, Setting, checked, suggestion
+from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS
+from fox_agent.experiment.values import TRUTHS, required_type
 
 _LOADING = [name for name, each in SETTINGS.items() if each.section == "loading"]
 _READING = [name for name in _LOADING if name != "extra"]

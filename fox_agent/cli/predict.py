@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.cli.config import merge, resolve
 from fox_agent.cli.messages import warn
 from fox_agent.cli.output import console, table
-from fox_agent.cli.prices import Prices
-from fox_agent.cli.run_folder import Job, Run
 from fox_agent.evaluation.files import read_json, to_json
 from fox_agent.evaluation.market import Market
+from fox_agent.experiment.config import merge, resolve
+from fox_agent.experiment.dataset import Dataset
+from fox_agent.experiment.folder import Job, RunFolder
 
 # The tail that is shown when the policy acts on the mean.
 _SHOWN_CVAR = 0.05
@@ -26,7 +26,7 @@ _OTHER_PRICES = 0.1
 
 
 def run(arguments: argparse.Namespace) -> int:
-    trained = Run.open(Path(arguments.folder))
+    trained = RunFolder.open(Path(arguments.folder))
     if not trained.config.trades:
         raise ValueError(
             f"predict needs a run on prices, and {trained.path} was trained on "
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         known = ", ".join(map(str, config.seeds))
         raise ValueError(f"{trained.path} has no seed {seed}: it has {known}")
 
-    own = Prices.load(trained)
+    own = Dataset.load(trained)
     prices = own.with_files(config)
     market, position = prices.market, arguments.position
     ((name, bars),) = market.series.items()
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     trade_return = _checked_state(market, position, arguments.trade_return)
     observation = market.observe(name, prices.features[fold], position, trade_return)
 
-    from fox_agent.cli.agents import load_agent
+    from fox_agent.experiment.agents import load_agent
 
     agents = {each: load_agent(trained, Job(fold, each), config) for each in config.seeds}
     orders = {each: _order(market, agent.predict(observation)) for each, agent in agents.items()}

@@ -7,15 +7,22 @@ import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fox_agent.cli import run_folder
-from fox_agent.cli.config import CONFIG_SUFFIXES, SETTINGS, Config, merge, read_config, resolve
-from fox_agent.cli.messages import say, warn
-from fox_agent.cli.pool import train_all
-from fox_agent.cli.run_folder import Job, Run
-from fox_agent.cli.sources import source_settings
+from fox_agent.cli.messages import plain_warnings, say, warn
+from fox_agent.experiment import folder as run_folder
+from fox_agent.experiment.config import (
+    CONFIG_SUFFIXES,
+    SETTINGS,
+    Config,
+    merge,
+    read_config,
+    resolve,
+)
+from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.parallel import train_all
+from fox_agent.experiment.sources import source_settings
 
 if TYPE_CHECKING:
-    from fox_agent.cli.prices import Prices
+    from fox_agent.experiment.dataset import Dataset
 
 # Settings that may differ when a run is resumed: they leave what has been learned valid.
 _RESUMABLE = {
@@ -44,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
             path = Path(given["out"])
     if path is None:
         return _start(resolve(given, walk_forward=walk_forward), arguments)
-    return _resume(Run.open(path), given, arguments)
+    return _resume(RunFolder.open(path), given, arguments)
 
 
 def _given(arguments: argparse.Namespace, sources: list[str]) -> dict[str, Any]:
@@ -63,7 +70,9 @@ def _start(config: Config, arguments: argparse.Namespace) -> int:
         run_folder.check_unused(out, arguments.overwrite)
     # Whatever can be refused is refused before a folder is made or an old run is removed.
     prices = _checked_source(config)
-    new = Run(out or run_folder.new_folder(run_folder.RUNS, run_folder.stem_of(config)), config)
+    new = RunFolder(
+        out or run_folder.new_folder(run_folder.RUNS, run_folder.stem_of(config)), config
+    )
     with new.locked():
         run_folder.check_unused(new.path, arguments.overwrite)
         new.clear()
@@ -71,7 +80,7 @@ def _start(config: Config, arguments: argparse.Namespace) -> int:
         return _finish(new, prices, arguments)
 
 
-def _resume(old: Run, given: dict[str, Any], arguments: argparse.Namespace) -> int:
+def _resume(old: RunFolder, given: dict[str, Any], arguments: argparse.Namespace) -> int:
     saved = old.config.values()
     changed = {name: value for name, value in given.items() if name != "seed" or value is not None}
     asked = resolve(merge(saved, changed))
@@ -89,7 +98,7 @@ def _resume(old: Run, given: dict[str, Any], arguments: argparse.Namespace) -> i
         # A larger budget unmakes the run's results, so first see that training can go on.
         for job in old.jobs if asked.epochs > old.config.epochs else ():
             if old.is_finished(job):
-                from fox_agent.cli.fitting import check_can_go_on
+                from fox_agent.experiment.fit import check_can_go_on
 
                 check_can_go_on(resumed, job)
         resumed.write_config()
@@ -98,22 +107,22 @@ def _resume(old: Run, given: dict[str, Any], arguments: argparse.Namespace) -> i
         return _finish(resumed, prices, arguments)
 
 
-def _checked_source(config: Config, saved: Run | None = None) -> Prices | None:
+def _checked_source(config: Config, saved: RunFolder | None = None) -> Dataset | None:
     prices = None
     if config.trades:
-        from fox_agent.cli.prices import Prices
+        from fox_agent.experiment.dataset import Dataset
 
-        prices = Prices.load(saved) if saved and Prices.are_saved(saved) else Prices.read(config)
+        prices = Dataset.load(saved) if saved and Dataset.are_saved(saved) else Dataset.read(config)
     # Otherwise torch is left for the workers to import first.
     if not config.trades or config.run.accelerator not in ("auto", "cpu"):
-        from fox_agent.cli.agents import check_accelerator, make_agent
+        from fox_agent.experiment.agents import check_accelerator, make_agent
 
         check_accelerator(config.run.accelerator)
         make_agent(config, Job(0, config.seeds[0]), prices)
     return prices
 
 
-def _finish(target: Run, prices: Prices | None, arguments: argparse.Namespace) -> int:
+def _finish(target: RunFolder, prices: Dataset | None, arguments: argparse.Namespace) -> int:
     if prices is not None:
         if not prices.are_saved(target):
             prices.save(target)
@@ -128,7 +137,7 @@ def _finish(target: Run, prices: Prices | None, arguments: argparse.Namespace) -
     if not arguments.quiet:
         for line in [*(prices.describe() if prices else []), f"Run folder: {target.path}"]:
             say(line)
-    train_all(target, arguments.quiet)
+    train_all(target, arguments.quiet, plain_warnings)
 
     from fox_agent.cli.evaluate import judge_on_env, judge_on_prices
 

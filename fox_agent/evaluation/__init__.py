@@ -1,4 +1,4 @@
-"""Out-of-sample evaluation on prices: splits, rollouts, metrics, verdicts and the report.
+"""Out-of-sample evaluation on prices: splits, backtests, metrics, verdicts and the report.
 
 These modules serve the command line. What is supported is its output: ``metrics.json``,
 ``trades.csv`` and ``report.html``.

@@ -9,11 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation.bootstrap import figure_intervals
-from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.metrics import bars_per_year, combine, log_returns, measure
-from fox_agent.evaluation.rollout import (
-    Stint,
+from fox_agent.evaluation.backtest import (
+    Segment,
     account_of,
     decide,
     fills_of,
@@ -21,6 +18,9 @@ from fox_agent.evaluation.rollout import (
     span,
     total_account,
 )
+from fox_agent.evaluation.bootstrap import figure_intervals
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.metrics import bars_per_year, combine, log_returns, measure
 from fox_agent.evaluation.splits import Period, shared_timeline
 from fox_agent.evaluation.verdict import judge
 
@@ -51,18 +51,18 @@ class Assessment:
 
 def assess(
     market: Market,
-    stints: Mapping[int, Sequence[Stint]],
+    segments: Mapping[int, Sequence[Segment]],
     *,
     confidence: float,
     unfair: str | None = None,
 ) -> Assessment:
-    """Judge each seed's stints, which cover the same consecutive periods, as one account."""
-    folds = next(iter(stints.values()))
+    """Judge each seed's segments, which cover the same consecutive periods, as one account."""
+    folds = next(iter(segments.values()))
     period = span(folds)
     per_year = bars_per_year(shared_timeline(market.series.values()))
     actions = {
-        seed: {name: decide(market, name, turns) for name in market.series}
-        for seed, turns in stints.items()
+        seed: {name: decide(market, name, own) for name in market.series}
+        for seed, own in segments.items()
     }
     records = {seed: settle_all(market, period, taken) for seed, taken in actions.items()}
     agent = {seed: total_account(record) for seed, record in records.items()}
@@ -106,7 +106,7 @@ def assess(
         "flat": measure([flat], per_year),
         **{label: stressed(multiple) for label, multiple in _STRESSES.items()},
         "seeds": [{"seed": seed, **measure([each], per_year)} for seed, each in agent.items()],
-        "folds": [_fold(stint.period, agent, held, per_year) for stint in folds],
+        "folds": [_fold(segment.period, agent, held, per_year) for segment in folds],
         "series": {name: by_series(name) for name in market.series},
     }
     traded = [

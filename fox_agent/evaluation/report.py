@@ -13,9 +13,9 @@ from markupsafe import Markup
 from fox_agent import __version__
 from fox_agent.evaluation import charts, wording
 from fox_agent.evaluation.assessment import Assessment
+from fox_agent.evaluation.backtest import account_of
 from fox_agent.evaluation.charts import HALF, NARROW, WIDE
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.rollout import account_of
 
 _SERIES_DRAWN = 6
 

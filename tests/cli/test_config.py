@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from fox_agent.agent.settings import C51Settings
-from fox_agent.cli.config import SECTIONS, SETTINGS, merge, read_config, resolve
 from fox_agent.cli.parser import parse
-from fox_agent.cli.settings import PRICE_AGENT_DEFAULTS
+from fox_agent.experiment.config import SECTIONS, SETTINGS, merge, read_config, resolve
+from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS
 
 
 def flags(line):

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from fox_agent.cli.run_folder import Run
+from fox_agent.experiment.folder import RunFolder
 from tests.cli.checkpoints import same, weights
 
 
@@ -38,13 +38,13 @@ def test_a_folder_that_is_not_a_run_is_never_overwritten(fox):
 def test_resuming_keeps_the_settings_and_may_add_to_the_budget(fox, cartpole):
     assert "started with gamma" in fox("train --resume run --gamma 0.5").error
     assert "not fewer" in fox("train --resume run --epochs 1").error
-    with Run.open(Path("run")).locked():
+    with RunFolder.open(Path("run")).locked():
         assert "another fox-agent" in fox("train --resume run").error
     before = weights("run")
     assert fox(cartpole, "--resume").status == 0
     assert same(before, weights("run"))
     assert fox("train --resume run --epochs 3 --seeds 2").status == 0
-    run = Run.open(Path("run"))
+    run = RunFolder.open(Path("run"))
     curves = [[point["steps"] for point in run.training(job)["curve"]] for job in run.jobs]
     assert curves == [[160, 320, 480]] * 2
 

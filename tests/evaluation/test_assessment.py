@@ -4,10 +4,10 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation import rollout
+from fox_agent.evaluation import backtest
 from fox_agent.evaluation.assessment import assess
+from fox_agent.evaluation.backtest import Segment, decide
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.rollout import Stint, decide
 from fox_agent.evaluation.splits import Period
 from fox_envs import Features
 from tests.evaluation.prices import make_bars
@@ -23,8 +23,8 @@ def few_replicates(monkeypatch):
     monkeypatch.setattr("fox_agent.evaluation.bootstrap._REPLICATES", 200)
 
 
-def stint(policy, first=100, last=399):
-    return Stint(Period(BARS.index[first], BARS.index[last]), Features(), policy)
+def segment(policy, first=100, last=399):
+    return Segment(Period(BARS.index[first], BARS.index[last]), Features(), policy)
 
 
 def always(action):
@@ -37,12 +37,12 @@ def follow(observations):
     return (np.where(np.abs(signal) > 0.5, np.sign(signal), held) + 1).astype(int)
 
 
-def judged(stints, market=MARKET):
-    return assess(market, {0: stints}, confidence=0.95)
+def judged(segments, market=MARKET):
+    return assess(market, {0: segments}, confidence=0.95)
 
 
 def test_buy_and_hold_buys_at_the_first_open_and_pays_for_it():
-    metrics = judged([stint(always(2))]).metrics
+    metrics = judged([segment(always(2))]).metrics
     gross = BARS["close"].iloc[399] / BARS["open"].iloc[100]
     assert metrics["buy_and_hold"]["return"] == pytest.approx(gross / 1.001 - 1)
     assert metrics["zero_costs"]["agent"]["return"] == pytest.approx(gross - 1)
@@ -53,7 +53,7 @@ def test_buy_and_hold_buys_at_the_first_open_and_pays_for_it():
 
 
 def test_following_planted_momentum_is_an_edge_and_its_fills_add_up():
-    found = judged([stint(follow)])
+    found = judged([segment(follow)])
     trades, agent = found.trades, found.metrics["agent"]
     assert found.metrics["verdict"]["edge"]
     assert (len(trades), trades["cost"].sum()) == pytest.approx((agent["trades"], agent["costs"]))
@@ -66,16 +66,16 @@ def test_following_planted_momentum_is_an_edge_and_its_fills_add_up():
 
 
 def test_the_table_of_answers_gives_the_actions_of_stepping_the_env(monkeypatch):
-    monkeypatch.setattr(rollout, "_BATCH", 64)
-    stints = [stint(follow, 100, 249), stint(follow, 250, 399)]
-    tabled = decide(MARKET, "a", stints)
-    monkeypatch.setattr(rollout, "_from_table", rollout._step_by_step)
-    assert tabled == decide(MARKET, "a", stints) == decide(MARKET, "a", [stint(follow)])
+    monkeypatch.setattr(backtest, "_BATCH", 64)
+    segments = [segment(follow, 100, 249), segment(follow, 250, 399)]
+    tabled = decide(MARKET, "a", segments)
+    monkeypatch.setattr(backtest, "_from_table", backtest._step_by_step)
+    assert tabled == decide(MARKET, "a", segments) == decide(MARKET, "a", [segment(follow)])
     assert len(tabled) == 300
 
 
 def test_folds_share_one_account_and_pay_for_the_handover():
-    metrics = judged([stint(always(2), 100, 249), stint(always(0), 250, 399)]).metrics
+    metrics = judged([segment(always(2), 100, 249), segment(always(0), 250, 399)]).metrics
     assert metrics["agent"]["trades"] == 2
     growth = np.prod([1 + fold["agent_return"] for fold in metrics["folds"]])
     assert growth == pytest.approx(1 + metrics["agent"]["return"])
@@ -85,13 +85,13 @@ def test_later_bars_change_no_earlier_decision():
     changed = BARS.copy()
     changed.iloc[300:] = make_bars(400, seed=1).iloc[300:]
     other = dataclasses.replace(MARKET, series={"a": changed})
-    before, after = (decide(market, "a", [stint(follow)]) for market in (MARKET, other))
+    before, after = (decide(market, "a", [segment(follow)]) for market in (MARKET, other))
     assert before[:201] == after[:201]
     assert before[201:] != after[201:]
 
 
 def test_training_sees_no_bar_outside_its_period():
-    _, keywords = MARKET.training_env(stint(None, 50, 199).period, Features(), 32)
+    _, keywords = MARKET.training_env(segment(None, 50, 199).period, Features(), 32)
     pd.testing.assert_frame_equal(keywords["bars"][0], BARS.iloc[50:200])
 
 
@@ -99,9 +99,9 @@ def test_churn_is_flagged_and_holding_is_not():
     def flip(observations):
         return np.where(observations[..., -1] > 0, 0, 2)
 
-    assert "100% of bars" in judged([stint(flip)]).metrics["flags"]["churn"]
-    assert "churn" not in judged([stint(always(2))]).metrics["flags"]
-    assert "never_traded" in judged([stint(always(1))]).metrics["flags"]
+    assert "100% of bars" in judged([segment(flip)]).metrics["flags"]["churn"]
+    assert "churn" not in judged([segment(always(2))]).metrics["flags"]
+    assert "never_traded" in judged([segment(always(1))]).metrics["flags"]
 
 
 def test_rarer_trades_are_churn_too_if_their_costs_are_heavy():
@@ -109,7 +109,7 @@ def test_rarer_trades_are_churn_too_if_their_costs_are_heavy():
         signal, held = observations[..., 0], observations[..., -1]
         return (np.where(np.abs(signal) > 1.2, np.sign(signal), held) + 1).astype(int)
 
-    cheap, dear = (judged([stint(on_shocks)], MARKET.at_costs(x)).metrics for x in (0.1, 5))
+    cheap, dear = (judged([segment(on_shocks)], MARKET.at_costs(x)).metrics for x in (0.1, 5))
     assert dear["agent"]["share_of_bars_traded"] < 0.25
     assert "churn" in dear["flags"]
     assert "churn" not in cheap["flags"]
@@ -118,7 +118,7 @@ def test_rarer_trades_are_churn_too_if_their_costs_are_heavy():
 @pytest.mark.parametrize("reward", ["log_return", "shaped"])
 def test_ruin_ends_the_account_for_all_later_folds(reward):
     market = dataclasses.replace(MARKET, menu={"positions": (0.0, 90.0)}, reward=reward)
-    metrics = judged([stint(always(1), 100, 249), stint(always(1), 250, 399)], market).metrics
+    metrics = judged([segment(always(1), 100, 249), segment(always(1), 250, 399)], market).metrics
     assert "ruin" in metrics["flags"]
     assert metrics["agent"]["return"] == pytest.approx(-1, abs=1e-5)
     assert metrics["folds"][1]["agent_return"] == 0
@@ -127,7 +127,7 @@ def test_ruin_ends_the_account_for_all_later_folds(reward):
 
 def test_stops_and_targets_are_counted_as_fills():
     market = dataclasses.replace(MARKET, menu=BRACKETS)
-    found = judged([stint(lambda observation: np.array([2, 0, 0, 0]))], market)
+    found = judged([segment(lambda observation: np.array([2, 0, 0, 0]))], market)
     trades, agent = found.trades, found.metrics["agent"]
     assert {"signal", "stop or target"} <= set(trades["reason"])
     assert trades["side"].tolist() == (["buy", "sell"] * 300)[: len(trades)]
@@ -137,7 +137,7 @@ def test_stops_and_targets_are_counted_as_fills():
 
 def test_several_series_share_the_capital_equally():
     market = dataclasses.replace(MARKET, series={"a": BARS, "b": make_bars(400, seed=3)[::2]})
-    metrics = judged([stint(always(2), 150)], market).metrics
+    metrics = judged([segment(always(2), 150)], market).metrics
     each = [series["agent"]["return"] for series in metrics["series"].values()]
     assert metrics["agent"]["return"] == pytest.approx(np.mean(each))
     assert metrics["agent"]["costs"] == pytest.approx(1000 * 1e-3 / 1.001)

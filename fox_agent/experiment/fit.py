@@ -21,11 +21,11 @@ from pytorch_lightning.loggers import TensorBoardLogger
 
 from fox_agent.agent.lightning import checkpoint as stored
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.cli.agents import make_agent, naming
-from fox_agent.cli.progress import Status
-from fox_agent.cli.run_folder import Job, Run
-from fox_agent.cli.stopping import Stopped
 from fox_agent.evaluation.files import write_json
+from fox_agent.experiment.agents import make_agent, naming
+from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.progress import Status
+from fox_agent.experiment.stopping import Stopped
 
 _CHOICE = "fox_agent_choice"
 _STATUS_SECONDS = 0.25
@@ -33,7 +33,7 @@ _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def fit(
-    run: Run, job: Job, report: Callable[[Status], None], must_stop: Callable[[], bool]
+    run: RunFolder, job: Job, report: Callable[[Status], None], must_stop: Callable[[], bool]
 ) -> None:
     """Train ``job`` from its last checkpoint, if it has one, to the end of its budget."""
     config, folder = run.config, run.job_folder(job)
@@ -74,7 +74,7 @@ def fit(
     write_json(folder / "training.json", summary)
 
 
-def check_can_go_on(run: Run, job: Job) -> None:
+def check_can_go_on(run: RunFolder, job: Job) -> None:
     """Refuse a job that once finished, if either of its checkpoints is now missing or bad."""
     agent, _ = _agent_and_validation(run, job)
     for name in ("best.ckpt", "last.ckpt"):
@@ -82,7 +82,7 @@ def check_can_go_on(run: Run, job: Job) -> None:
 
 
 @contextmanager
-def _full_disk_named(run: Run) -> Iterator[None]:
+def _full_disk_named(run: RunFolder) -> Iterator[None]:
     """TensorBoard writes in a thread, which prints its error and then hands it on, nameless."""
 
     def on_thread_error(failure: threading.ExceptHookArgs) -> None:
@@ -113,7 +113,7 @@ def _checked(path: Path, agent: Any) -> dict[str, Any]:
     return checkpoint
 
 
-def _agent_and_validation(run: Run, job: Job) -> tuple[Any, Callable[[], float | None]]:
+def _agent_and_validation(run: RunFolder, job: Job) -> tuple[Any, Callable[[], float | None]]:
     config = run.config
     if not config.trades:
         agent, episodes = make_agent(config, job, None), config.agent.eval_episodes
@@ -123,13 +123,13 @@ def _agent_and_validation(run: Run, job: Job) -> tuple[Any, Callable[[], float |
             lambda: float(agent.evaluate(None, episodes, seed).mean()) if episodes else None,
         )
 
-    from fox_agent.cli.prices import Prices
-    from fox_agent.evaluation.rollout import Stint, log_return_of
+    from fox_agent.evaluation.backtest import Segment, log_return_of
+    from fox_agent.experiment.dataset import Dataset
 
-    prices = Prices.load(run)
+    prices = Dataset.load(run)
     agent = make_agent(config, job, prices)
-    stint = Stint(prices.folds[job.fold].validation, prices.features[job.fold], agent.predict)
-    return agent, lambda: log_return_of(prices.market, stint)
+    segment = Segment(prices.folds[job.fold].validation, prices.features[job.fold], agent.predict)
+    return agent, lambda: log_return_of(prices.market, segment)
 
 
 class _WithNotes(stored.WholeFiles):
@@ -146,7 +146,7 @@ class _Keeper(Checkpoint):
 
     def __init__(
         self,
-        run: Run,
+        run: RunFolder,
         job: Job,
         validate: Callable[[], float | None],
         report: Callable[[Status], None],

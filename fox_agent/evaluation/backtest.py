@@ -18,59 +18,59 @@ _BATCH = 4_096
 
 
 @dataclass(frozen=True)
-class Stint:
-    """One trained agent's turn at an account. ``policy`` maps observations to actions."""
+class Segment:
+    """A period, and the one policy that trades it. ``policy`` maps observations to actions."""
 
     period: Period
     features: Features
     policy: Callable[[np.ndarray], Any]
 
 
-def span(stints: Sequence[Stint]) -> Period:
-    return Period(stints[0].period.first, stints[-1].period.last)
+def span(segments: Sequence[Segment]) -> Period:
+    return Period(segments[0].period.first, segments[-1].period.last)
 
 
-def decide(market: Market, name: str, stints: Sequence[Stint]) -> list[Any]:
-    """The action for each bar of consecutive stints, each inheriting the last one's position."""
+def decide(market: Market, name: str, segments: Sequence[Segment]) -> list[Any]:
+    """The action for each bar of consecutive segments, each inheriting the last one's position."""
     choose = _step_by_step if market.observes_trade else _from_table
     actions: list[Any] = []
-    for count in range(1, len(stints) + 1):
-        actions += choose(market, name, stints[:count], actions)
+    for count in range(1, len(segments) + 1):
+        actions += choose(market, name, segments[:count], actions)
     return actions
 
 
 def _step_by_step(
-    market: Market, name: str, stints: Sequence[Stint], earlier: list[Any]
+    market: Market, name: str, segments: Sequence[Segment], earlier: list[Any]
 ) -> list[Any]:
-    stint = stints[-1]
-    env = market.env(name, span(stints), stint.features)
+    segment = segments[-1]
+    env = market.env(name, span(segments), segment.features)
     observation, _ = env.reset()
     actions: list[Any] = []
     ended = False
     while not ended:
         replaying = len(actions) < len(earlier)
-        actions.append(earlier[len(actions)] if replaying else stint.policy(observation))
+        actions.append(earlier[len(actions)] if replaying else segment.policy(observation))
         observation, _, ruined, finished, _ = env.step(actions[-1])
         ended = ruined or finished
     return actions[len(earlier) :]
 
 
 def _from_table(
-    market: Market, name: str, stints: Sequence[Stint], earlier: list[Any]
+    market: Market, name: str, segments: Sequence[Segment], earlier: list[Any]
 ) -> list[Any]:
     """`_step_by_step` for observations that are only a bar's features and the position held.
 
     The policy is asked about every bar and position in batches, and the answers are chained.
     """
-    stint, positions = stints[-1], market.menu["positions"]
-    bars, start = market.window(name, stint.period, stint.features)
-    rows = stint.features.transform(bars)[start:-1]
+    segment, positions = segments[-1], market.menu["positions"]
+    bars, start = market.window(name, segment.period, segment.features)
+    rows = segment.features.transform(bars)[start:-1]
     held = positions[earlier[-1]] if earlier else 0.0
     table = {}
     for position in {held, *positions}:
         observations = np.column_stack([rows, np.full(len(rows), position, np.float32)])
         batches = np.split(observations, range(_BATCH, len(rows), _BATCH))
-        table[position] = np.concatenate([stint.policy(batch) for batch in batches]).tolist()
+        table[position] = np.concatenate([segment.policy(batch) for batch in batches]).tolist()
     actions = []
     for row in range(len(rows)):
         actions.append(table[held][row])
@@ -102,10 +102,10 @@ def total_account(records: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     return combine([account_of(record) for record in records.values()])
 
 
-def log_return_of(market: Market, stint: Stint) -> float:
+def log_return_of(market: Market, segment: Segment) -> float:
     """One agent's net log return over its period, on all series: its score on validation."""
-    actions = {name: decide(market, name, [stint]) for name in market.series}
-    return float(log_returns(total_account(settle_all(market, stint.period, actions))).sum())
+    actions = {name: decide(market, name, [segment]) for name in market.series}
+    return float(log_returns(total_account(settle_all(market, segment.period, actions))).sum())
 
 
 def account_of(record: pd.DataFrame) -> pd.DataFrame:

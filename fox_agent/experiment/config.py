@@ -14,7 +14,7 @@ from typing import Any, get_type_hints
 import yaml
 
 from fox_agent.agent.settings import C51Settings
-from fox_agent.cli.settings import (
+from fox_agent.experiment.settings import (
     ENV_STEPS,
     PRICE_AGENT_DEFAULTS,
     PRICE_STEPS,
@@ -23,7 +23,7 @@ from fox_agent.cli.settings import (
     RunSettings,
     TradingSettings,
 )
-from fox_agent.cli.values import convert, read_yaml
+from fox_agent.experiment.values import convert, read_yaml
 
 FORMAT_VERSION = 1
 CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".json")

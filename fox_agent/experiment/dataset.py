@@ -13,12 +13,12 @@ from pathlib import Path
 import pandas as pd
 
 from fox_agent.atomic import replacing
-from fox_agent.cli.config import Config
-from fox_agent.cli.run_folder import Run
 from fox_agent.evaluation.files import read_json, write_json
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
+from fox_agent.experiment.config import Config
+from fox_agent.experiment.folder import RunFolder
 from fox_envs import BarsError, BarsWarning, Features, demo_bars, load_bars
 
 DEMO_NAME = "NASDAQ Composite"
@@ -26,7 +26,7 @@ _OHLCV = 5
 
 
 @dataclass(frozen=True)
-class Prices:
+class Dataset:
     """
     Attributes:
         market: The series, with the run's costs and orders.
@@ -45,7 +45,7 @@ class Prices:
     leaks: bool
 
     @classmethod
-    def read(cls, config: Config) -> Prices:
+    def read(cls, config: Config) -> Dataset:
         """Read and split the files that ``config`` names."""
         series, notes, cautions = read_series(config)
         market, split, trading = market_of(config, series), config.evaluation, config.trading
@@ -80,7 +80,7 @@ class Prices:
             )
         return lines
 
-    def save(self, run: Run) -> None:
+    def save(self, run: RunFolder) -> None:
         for number, bars in enumerate(self.market.series.values()):
             with replacing(run.path / f"bars-{number}.parquet") as file:
                 bars.to_parquet(file)
@@ -97,11 +97,11 @@ class Prices:
         write_json(run.path / "data.json", document)
 
     @staticmethod
-    def are_saved(run: Run) -> bool:
+    def are_saved(run: RunFolder) -> bool:
         return (run.path / "data.json").exists()
 
     @classmethod
-    def load(cls, run: Run) -> Prices:
+    def load(cls, run: RunFolder) -> Dataset:
         """The run's own copy, which no later change to the user's files can alter."""
         saved = read_json(run.path / "data.json")
         series = {
@@ -117,7 +117,7 @@ class Prices:
             saved["leaks"],
         )
 
-    def with_files(self, config: Config) -> Prices:
+    def with_files(self, config: Config) -> Dataset:
         """The last fold's features on the files that ``config`` names, with the same periods."""
         series, notes, cautions = read_series(config)
         own = next(iter(self.market.series.values())).index

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fox_agent.agent.c51 import C51
-from fox_agent.cli.config import Config
-from fox_agent.cli.run_folder import Job, Run
+from fox_agent.experiment.config import Config
+from fox_agent.experiment.folder import Job, RunFolder
 
 if TYPE_CHECKING:
-    from fox_agent.cli.prices import Prices
+    from fox_agent.experiment.dataset import Dataset
 
 
 def check_accelerator(name: str) -> None:
@@ -29,7 +29,7 @@ def check_accelerator(name: str) -> None:
         )
 
 
-def make_agent(config: Config, job: Job, prices: Prices | None) -> C51:
+def make_agent(config: Config, job: Job, prices: Dataset | None) -> C51:
     env, keywords = config.run.env or "", config.run.env_kwargs
     if prices is not None:
         env, keywords = prices.market.training_env(
@@ -39,7 +39,7 @@ def make_agent(config: Config, job: Job, prices: Prices | None) -> C51:
     return C51(env, env_kwargs=keywords, **settings)
 
 
-def load_agent(run: Run, job: Job, config: Config, **overrides: Any) -> C51:
+def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:
     """The checkpoint that validation chose, acting as ``config`` says."""
     run.training(job)  # Refuses a job that is unfinished.
     torch.set_num_threads(config.run.threads)

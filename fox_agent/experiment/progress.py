@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from fox_agent.cli.run_folder import Job, Run
+from fox_agent.experiment.folder import Job, RunFolder
 
 _LINES_PER_JOB = 5
 
@@ -30,7 +30,7 @@ class Status:
 
 @contextmanager
 def progress_display(
-    run: Run, jobs: Sequence[Job], quiet: bool
+    run: RunFolder, jobs: Sequence[Job], quiet: bool
 ) -> Iterator[Callable[[Status], None]]:
     """Yield the function to call with each job's latest status."""
     console = Console(stderr=True, markup=False, highlight=False)
@@ -62,7 +62,7 @@ def progress_display(
 class _Bars:
     """A bar for each job that is running, under one for them all."""
 
-    def __init__(self, progress: Progress, run: Run, jobs: Sequence[Job], total: int) -> None:
+    def __init__(self, progress: Progress, run: RunFolder, jobs: Sequence[Job], total: int) -> None:
         self._progress, self._run, self._total = progress, run, total
         self._steps = dict.fromkeys(jobs, 0)
         self._several = len(jobs) > 1

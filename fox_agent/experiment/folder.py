@@ -23,8 +23,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fox_agent.cli.config import Config, read_config, resolve
 from fox_agent.evaluation.files import read_json, write_text
+from fox_agent.experiment.config import Config, read_config, resolve
 
 RUNS = Path("runs")
 _CONFIG, _LOCK = "config.yaml", ".lock"
@@ -43,12 +43,12 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Run:
+class RunFolder:
     path: Path
     config: Config
 
     @classmethod
-    def open(cls, path: Path) -> Run:
+    def open(cls, path: Path) -> RunFolder:
         if not is_run(path):
             near = [*sorted(path.glob("*"), reverse=True), *path.parents]
             advice = next((f". Did you mean {each}?" for each in near if is_run(each)), "")

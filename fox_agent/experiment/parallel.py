@@ -13,17 +13,16 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 from fox_agent.agent.lightning.signals import StopRequest
-from fox_agent.cli.errors import Failure, describe
-from fox_agent.cli.messages import plain_warnings
-from fox_agent.cli.progress import Status, progress_display
-from fox_agent.cli.run_folder import Job, Run
-from fox_agent.cli.stopping import Stopped
+from fox_agent.experiment.failures import Failure, describe
+from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.progress import Status, progress_display
+from fox_agent.experiment.stopping import Stopped
 
 # A worker's ends of the channels to its parent, which can be handed over only at its start.
 _worker: dict[str, Any] = {}
 
 
-def train_all(run: Run, quiet: bool) -> None:
+def train_all(run: RunFolder, quiet: bool, prepare: Callable[[], None]) -> None:
     """Finish every job that is unfinished, or raise `Stopped` with their state saved."""
     jobs = [job for job in run.jobs if not run.is_finished(job)]
     if not jobs:
@@ -35,9 +34,9 @@ def train_all(run: Run, quiet: bool) -> None:
     try:
         with request.listening(), progress_display(run, jobs, quiet) as show:
             if workers > 1:
-                _in_processes(run, jobs, workers, show, request)
+                _in_processes(run, jobs, workers, show, request, prepare)
             else:
-                from fox_agent.cli.fitting import fit
+                from fox_agent.experiment.fit import fit
 
                 for job in jobs:
                     fit(run, job, show, request.is_set)
@@ -53,18 +52,19 @@ def _cores() -> int:
 
 
 def _in_processes(
-    run: Run,
+    run: RunFolder,
     jobs: Sequence[Job],
     workers: int,
     show: Callable[[Status], None],
     request: StopRequest,
+    prepare: Callable[[], None],
 ) -> None:
     # Spawned, since a forked process can use neither CUDA nor the parent's thread pools.
     context = multiprocessing.get_context("spawn")
     statuses = context.Queue()
     # No lock guards this flag, so a worker that is killed cannot take one with it.
     stop = context.RawValue("b", False)
-    with ProcessPoolExecutor(workers, context, _start_worker, (statuses, stop)) as pool:
+    with ProcessPoolExecutor(workers, context, _start_worker, (statuses, stop, prepare)) as pool:
         futures = [pool.submit(_work, run, job) for job in jobs]
         processes, pending = multiprocessing.active_children(), set(futures)
         try:
@@ -107,8 +107,8 @@ def _drain(statuses: Any, show: Callable[[Status], None]) -> None:
         pass
 
 
-def _start_worker(statuses: Any, stop: Any) -> None:
-    plain_warnings()
+def _start_worker(statuses: Any, stop: Any, prepare: Callable[[], None]) -> None:
+    prepare()
     statuses.cancel_join_thread()
     _worker.update(statuses=statuses, stop=stop)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers for the terminal.
@@ -123,10 +123,10 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(run: Run, job: Job) -> None:
+def _work(run: RunFolder, job: Job) -> None:
     if _worker["stop"].value:
         raise Stopped
-    from fox_agent.cli.fitting import fit
+    from fox_agent.experiment.fit import fit
 
     # A scheduler sends SIGTERM to the workers too, and each should save before it goes.
     request = StopRequest()

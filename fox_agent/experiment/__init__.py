@@ -1,0 +1,1 @@
+"""Train, test and predict: everything that the command line does, but parsing and printing."""
