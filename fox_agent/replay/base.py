@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fox_agent.errors import InvalidInputError, InvalidTypeError, SettingError
 from fox_agent.replay import snapshot
 from fox_agent.replay.memory import require_memory
 from fox_agent.replay.options import Options, real, whole
@@ -52,11 +53,11 @@ class BaseReplay:
     ) -> None:
         self._capacity = whole("capacity", capacity, 1)
         seed = secrets.randbits(63) if seed is None else whole("seed", seed, 0)
-        self._backend = backend or backend_for(replay_device(device))
+        self._backend = backend or backend_for(replay_device(device, for_training=False))
         self._device = self._backend.device
         require_memory(self._capacity, 0, self._device)
         if self._capacity > MAX_CAPACITY:
-            raise ValueError(f"capacity must be at most {MAX_CAPACITY:,}, not {capacity:,}.")
+            raise SettingError("capacity", capacity, f"at most {MAX_CAPACITY:,}")
 
         self._options = options
         self._settings = options.for_sampler(self._capacity)
@@ -111,7 +112,7 @@ class BaseReplay:
             indices, errors = self._as_ids(indices), self._as_errors("errors", errors)
         count = indices.numel()
         if count != errors.numel():
-            raise ValueError(
+            raise InvalidInputError(
                 f"There must be one error for each index, but indices have shape "
                 f"{tuple(indices.shape)} and errors {tuple(errors.shape)}."
             )
@@ -220,7 +221,7 @@ class BaseReplay:
         with self._lock:
             try:
                 if state["capacity"] != self._capacity:
-                    raise ValueError(
+                    raise InvalidInputError(
                         f"The saved replay has a capacity of {state['capacity']:,} and this one of "
                         f"{self._capacity:,}. Make the buffer with the saved capacity."
                     )
@@ -236,7 +237,7 @@ class BaseReplay:
                         state["storage"], used, self._capacity, self._device, self._storage
                     )
             except (KeyError, IndexError, AttributeError, TypeError) as error:
-                raise ValueError(f"The saved replay is damaged: {error!r}.") from error
+                raise InvalidInputError(f"The saved replay is damaged: {error!r}.") from error
 
             snapshot.restore(self._state, state["sampler"])
             self._head, self._size = counters[Counter.HEAD], counters[Counter.DRAWABLE]
@@ -298,7 +299,7 @@ class BaseReplay:
         if type(batch_size) is not int or batch_size < 1:
             batch_size = whole("batch_size", batch_size, 1)
         if not self._size:
-            raise ValueError("Cannot sample from an empty replay buffer. Add items first.")
+            raise InvalidInputError("Cannot sample from an empty replay buffer. Add items first.")
         top = self._options.top_rows(batch_size)
         if batch_size > self._ranked_for and (top or self._settings.by_rank):
             self._ranked_for, self._until_refresh = batch_size, 0
@@ -336,7 +337,7 @@ class BaseReplay:
     def _as_ids(self, indices: Any) -> Tensor:
         ids = as_tensor("indices", indices)
         if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
-            raise TypeError(f"indices must be the integer ids of items, not {ids.dtype}.")
+            raise InvalidTypeError(f"indices must be the integer ids of items, not {ids.dtype}.")
         return ids.to(self._device, torch.int64).contiguous()
 
     def _as_errors(self, name: str, errors: Any) -> Tensor:

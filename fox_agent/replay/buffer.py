@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fox_agent.atomic import replacing
+from fox_agent.errors import InvalidInputError
 from fox_agent.replay import files, snapshot
 from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.options import Options
@@ -93,8 +94,8 @@ class PrioritizedReplay(BaseReplay):
             window_share=window_share,
             topk_fraction=topk_fraction,
             refresh_interval=refresh_interval,
-            strategy=strategy,
-            normalize=normalize,
+            strategy=strategy,  # type: ignore[arg-type]
+            normalize=normalize,  # type: ignore[arg-type]
         )
         super().__init__(capacity, options, device, seed, backend)
 
@@ -107,7 +108,7 @@ class PrioritizedReplay(BaseReplay):
             **fields: Arrays or tensors that share a leading dimension, also for a single item.
         """
         if not fields:
-            raise ValueError("add needs at least one field, as in add(obs=..., reward=...).")
+            raise InvalidInputError("add needs at least one field, as in add(obs=..., reward=...).")
         with self._lock:
             storage = self._storage or Storage(self._capacity, layout_of(fields), self._device)
             values, count = storage.conform(fields)
@@ -147,7 +148,9 @@ class PrioritizedReplay(BaseReplay):
         state = files.read(path)
         snapshot.check_header(state, cls._FORMAT)
         if not {"capacity", "options"} <= state.keys():
-            raise ValueError(f"{path} is damaged: it lacks the buffer's capacity or options.")
+            raise InvalidInputError(
+                f"{path} is damaged: it lacks the buffer's capacity or options."
+            )
         replay = cls(state["capacity"], device=device, **state["options"])
         replay.load_state_dict(state)
         return replay
@@ -161,7 +164,7 @@ class PrioritizedReplay(BaseReplay):
     def _checked_priorities(self, priorities: Any, count: int) -> Tensor:
         errors = self._as_errors("priorities", priorities).view(-1)
         if len(errors) != count:
-            raise ValueError(f"There are {count} items but {len(errors)} priorities.")
+            raise InvalidInputError(f"There are {count} items but {len(errors)} priorities.")
         if errors.is_cpu and not np.isfinite(errors.numpy()).all():
             self._warn_of_non_finite()
         return errors

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from fox_agent.errors import InvalidInputError
+
 
 def read(path: str | os.PathLike[str]) -> Any:
     """The tensors are mapped from the file, so loading does not hold the buffer in memory twice."""
@@ -16,4 +18,4 @@ def read(path: str | os.PathLike[str]) -> Any:
     except (FileNotFoundError, IsADirectoryError, PermissionError):
         raise
     except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{path} is not a saved replay buffer, or is damaged.") from error
+        raise InvalidInputError(f"{path} is not a saved replay buffer, or is damaged.") from error

@@ -12,10 +12,16 @@ from pathlib import Path
 import psutil
 import torch
 
+from fox_agent.errors import Refusal
+
 SAMPLER_BYTES = 20
 """Per item, at most: 16.5 of state and up to 3 of trees."""
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class NotEnoughMemoryError(MemoryError, Refusal):
+    """A buffer would not fit in the memory that is free."""
 
 
 def require_memory(capacity: int, row_bytes: int, device: torch.device, allocated: int = 0) -> None:
@@ -23,7 +29,7 @@ def require_memory(capacity: int, row_bytes: int, device: torch.device, allocate
     needed, free = capacity * (row_bytes + SAMPLER_BYTES), available_bytes(device) + allocated
     if needed > free:
         what = f"{row_bytes:,} bytes of fields and {SAMPLER_BYTES} of priorities each"
-        raise MemoryError(
+        raise NotEnoughMemoryError(
             f"A replay buffer of {capacity:,} items needs {_readable(needed)} "
             f"({what if row_bytes else 'before any fields'}), but {_readable(free)} is available "
             f"on {device}. Lower the capacity to less than "

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fox_agent.errors import InvalidInputError
 from fox_kernels.state import FAN, LARGEST, UNRANKED, Counter, SamplerState
 
 VERSION = 1
@@ -34,9 +35,9 @@ def restore(state: SamplerState, saved: Mapping[str, Tensor]) -> None:
 
 def check_header(saved: Any, kind: str) -> None:
     if not isinstance(saved, Mapping) or saved.get("format") != kind:
-        raise ValueError(f"This is not the saved state of a {kind}.")
+        raise InvalidInputError(f"This is not the saved state of a {kind}.")
     if saved.get("version") != VERSION:
-        raise ValueError(
+        raise InvalidInputError(
             f"The replay was saved in format {saved.get('version')}, and this fox-agent reads "
             f"format {VERSION}. Upgrade fox-agent."
         )
@@ -80,4 +81,4 @@ def _lengths(state: SamplerState, used: int) -> dict[str, int]:
 
 def _require(condition: bool, part: str) -> None:
     if not condition:
-        raise ValueError(f"The saved replay is damaged: its {part!r} is inconsistent.")
+        raise InvalidInputError(f"The saved replay is damaged: its {part!r} is inconsistent.")

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.replay.memory import SAMPLER_BYTES, require_memory
 from fox_kernels.interface import Column
 from fox_kernels.state import zeros
@@ -48,7 +49,7 @@ class Storage:
     def conform(self, fields: Mapping[str, Any]) -> tuple[dict[str, Array], int]:
         """Check fields against the layout. Returns them as `write` takes them, and their length."""
         if fields.keys() != self.layout.keys():
-            raise ValueError(
+            raise InvalidInputError(
                 f"The buffer's fields are {list(self.layout)}, but "
                 f"{[name for name in self.layout if name not in fields]} are missing and "
                 f"{[name for name in fields if name not in self.layout]} are unknown."
@@ -60,7 +61,7 @@ class Storage:
                 value = self._convert(name, value)
             if value.shape[1:] != shape or not value.ndim or 0 <= count != len(value):
                 wanted = ", ".join(map(str, ["items" if count < 0 else count, *shape]))
-                raise ValueError(
+                raise InvalidInputError(
                     f"Field {name!r} has shape {tuple(value.shape)}, but must have ({wanted}): "
                     "a leading dimension that all fields share, then the shape first added."
                 )
@@ -118,7 +119,9 @@ class Storage:
         same = old is not None and list(old.layout.items()) == list(layout.items())
         storage = old if same else cls(capacity, layout, device)
         if state["rows"].shape != (used, storage.width) or state["rows"].dtype != torch.uint8:
-            raise ValueError("The saved replay is damaged: its rows do not match its fields.")
+            raise InvalidInputError(
+                "The saved replay is damaged: its rows do not match its fields."
+            )
         storage.rows[:used] = state["rows"]
         return storage
 
@@ -129,7 +132,7 @@ class Storage:
             cast = tensor.to(dtype) if torch.can_cast(tensor.dtype, dtype) else None
             exact = dtype.is_floating_point or dtype.is_complex or not tensor.is_cpu
             if cast is None or not (exact or torch.equal(cast.to(tensor.dtype), tensor)):
-                raise TypeError(
+                raise InvalidTypeError(
                     f"Field {name!r} was first added as {dtype}, which cannot hold these "
                     f"{tensor.dtype} values. Add it with the wider dtype from the start."
                 )
@@ -169,7 +172,7 @@ def layout_of(fields: Mapping[str, Any]) -> Layout:
     tensors = {name: as_tensor(name, value) for name, value in fields.items()}
     for name, tensor in tensors.items():
         if tensor.ndim == 0:
-            raise ValueError(
+            raise InvalidInputError(
                 f"Field {name!r} is a scalar, but every field needs a leading dimension of items. "
                 f"For one item, pass {name}=[value]."
             )
@@ -189,7 +192,7 @@ def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
             array = np.array(array, native, order="C")
         tensor = torch.from_numpy(array)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(
+        raise InvalidTypeError(
             f"{name!r} must be a rectangular array or tensor of numbers, but is a "
             f"{type(value).__name__} that is not. Give each entry of a dict as a field of its own."
         ) from error

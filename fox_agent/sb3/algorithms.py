@@ -16,6 +16,8 @@ from stable_baselines3.common.distributions import SquashedDiagGaussianDistribut
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fox_agent.errors import InvalidTypeError
+
 SUPPORTED = "DQN, QR-DQN, SAC, TD3, DDPG and TQC"
 
 
@@ -136,7 +138,7 @@ def describe(model: Any) -> Algorithm:
     for kind, description in known.items():
         if isinstance(model, kind):
             return description(model)
-    raise TypeError(
+    raise InvalidTypeError(
         f"PrioritizedReplayCallback serves {SUPPORTED}, not {type(model).__name__}. An off-policy "
         "algorithm of your own can apply replay_buffer.weights and call "
         "replay_buffer.update_priorities(replay_buffer.indices, errors) itself."

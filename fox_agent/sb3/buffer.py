@@ -21,6 +21,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from fox_agent.atomic import replacing
+from fox_agent.errors import InvalidInputError
 from fox_agent.replay import snapshot
 from fox_agent.replay.options import real, whole
 from fox_agent.sb3.steps import StepReplay
@@ -91,7 +92,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._keys = list(shapes) if isinstance(observation_space, spaces.Dict) else None
         parts = self._split(observation_space), self._split(shapes)
         if any(isinstance(shape, dict) for shape in parts[1]):
-            raise ValueError("Nested Dict observations are not supported, by SB3 either.")
+            raise InvalidInputError("Nested Dict observations are not supported, by SB3 either.")
         self._shapes = [(self.n_envs, *shape) for shape in parts[1]]
         self._none_done, self._running = [False] * self.n_envs, np.zeros((self.n_envs, 1), bool)
         self._device = get_device(device)
@@ -104,7 +105,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             },
             action=((self.action_dim,), _torch_dtype(self._maybe_cast_dtype(action_space.dtype))),
             compact=self.optimize_memory_usage,
-            device=self._device,
+            device=replay_device(self._device),
             # The model has just seeded NumPy's global generator, which its own buffers draw from.
             seed=int(np.random.randint(2**31 - 1)) if seed is None else seed,  # noqa: NPY002
             **options,
@@ -281,7 +282,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def _entries(self, prefix: str, name: str, obs: Any) -> dict[str, NDArray[Any]]:
         assert self._keys is not None
         if missing := [key for key in self._keys if key not in obs]:
-            raise ValueError(f"{name} lacks the keys {missing} of the observation space.")
+            raise InvalidInputError(f"{name} lacks the keys {missing} of the observation space.")
         pairs = zip(self._keys, self._shapes, strict=True)
         return {f"{prefix}/{k}": _shaped(f"{name}[{k!r}]", obs[k], shape) for k, shape in pairs}
 
@@ -300,7 +301,7 @@ def _shaped(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
     if (*array.shape, 1) == shape:
         return array[..., None]
     if array.squeeze().shape != tuple(n for n in shape if n != 1):
-        raise ValueError(f"{name} has shape {array.shape}, but must have {shape}.")
+        raise InvalidInputError(f"{name} has shape {array.shape}, but must have {shape}.")
     return array.reshape(shape)
 
 

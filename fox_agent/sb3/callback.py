@@ -7,6 +7,7 @@ from typing import Any
 
 from stable_baselines3.common.callbacks import BaseCallback
 
+from fox_agent.errors import InvalidTypeError
 from fox_agent.sb3.algorithms import describe
 from fox_agent.sb3.buffer import PrioritizedReplayBuffer
 from fox_agent.sb3.hooks import GradientHooks
@@ -28,7 +29,7 @@ class PrioritizedReplayCallback(BaseCallback):
         algorithm = describe(self.model)
         buffer = self._buffer = self.model.replay_buffer
         if not isinstance(buffer, PrioritizedReplayBuffer):
-            raise TypeError(
+            raise InvalidTypeError(
                 f"PrioritizedReplayCallback needs a PrioritizedReplayBuffer, but the model has a "
                 f"{type(buffer).__name__}. Pass it replay_buffer_class=PrioritizedReplayBuffer."
             )

@@ -10,6 +10,11 @@ import torch
 
 from fox_kernels.interface import Backend, BackendUnavailableError
 
+_TRAIN_ON_THE_CPU = (
+    'A small network trains faster on the CPU: give the Trainer accelerator="cpu", or a '
+    'Stable-Baselines3 model device="cpu". '
+)
+
 
 def backend_for(device: torch.device | str) -> Backend:
     """The back end of a device. Raises BackendUnavailableError, saying what to do, if none."""
@@ -24,12 +29,16 @@ def find_backend(device: torch.device) -> Backend | None:
     return None if isinstance(found, str) else found
 
 
-def replay_device(device: torch.device | str) -> torch.device:
-    """Where replay can live beside a network: on `device`, or else on the host, with a warning."""
+def replay_device(device: torch.device | str, *, for_training: bool = True) -> torch.device:
+    """Where replay can live beside a network: on `device`, or else on the host, with a warning.
+
+    With `for_training`, the warning also says how to move the training to the CPU.
+    """
     try:
         return backend_for(device).device
     except BackendUnavailableError as reason:
-        warnings.warn(f"Replay stays on the host. {reason}", stacklevel=2)
+        advice = _TRAIN_ON_THE_CPU if for_training else ""
+        warnings.warn(f"Replay stays on the host. {advice}{reason}", stacklevel=2)
         return torch.device("cpu")
 
 

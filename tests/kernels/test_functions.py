@@ -43,7 +43,7 @@ def test_inputs_may_require_gradients():
 
 
 def test_a_device_without_kernels_keeps_replay_on_the_host():
-    with pytest.warns(UserWarning, match="Replay stays on the host"):
+    with pytest.warns(UserWarning, match='Replay stays on the host.*accelerator="cpu"'):
         assert fox_kernels.replay_device("meta") == torch.device("cpu")
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from fox_agent.errors import Refusal, SettingError
 from fox_agent.replay import PrioritizedReplay
 from fox_kernels.dispatch import backend_for
 from tests.replay import contract
@@ -192,8 +193,27 @@ def test_a_copy_is_independent(duplicate):
     ],
 )
 def test_a_bad_option_is_named(options, error):
-    with pytest.raises(error, match=next(iter(options))):
+    with pytest.raises(error, match=next(iter(options))) as caught:
         PrioritizedReplay(**({"capacity": 10} | options))
+    assert isinstance(caught.value, SettingError)
+
+
+def test_an_infinite_cap_is_no_cap():
+    replay = filled(None, 1, [2.0**90], max_priority=float("inf"))
+    assert replay.priorities([0]).tolist() == [2.0**90]
+
+
+def test_a_buffer_that_cannot_fit_is_refused_with_an_error_that_crosses_processes():
+    with pytest.raises(MemoryError, match="Lower the capacity") as caught:
+        PrioritizedReplay(10**15)
+    copied = pickle.loads(pickle.dumps(caught.value))
+    assert isinstance(copied, Refusal)
+    assert str(copied) == str(caught.value)
+
+
+def test_a_buffer_alone_gives_no_advice_about_a_trainer():
+    with pytest.warns(UserWarning, match="^Replay stays on the host. There are replay kernels"):
+        PrioritizedReplay(4, device="meta")
 
 
 def test_sampling_an_empty_buffer_is_refused():
@@ -225,8 +245,9 @@ def test_a_bad_call_is_explained_and_changes_nothing(call, error, message):
     replay = PrioritizedReplay(4, seed=0)
     replay.add(x=np.arange(4), v=np.ones((4, 2)))
     before = replay.state_dict()
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as caught:
         call(replay)
+    assert isinstance(caught.value, Refusal)
     after = replay.state_dict()
     torch.testing.assert_close(after["sampler"], before["sampler"], rtol=0, atol=0)
     assert torch.equal(after["storage"]["rows"], before["storage"]["rows"])

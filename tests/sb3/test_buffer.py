@@ -246,6 +246,12 @@ def test_a_device_without_a_back_end_gets_batches_from_the_host():
     assert pickle.loads(pickle.dumps(replay)).sample(4).actions.device.type == "cpu"
 
 
+def test_a_model_whose_device_has_no_back_end_is_told_of_the_cpu():
+    with pytest.warns(UserWarning, match='trains faster on the CPU.*device="cpu"') as caught:
+        PrioritizedReplayBuffer(12, VECTOR, CHOICE, "meta")
+    assert len(caught) == 1
+
+
 def test_assigning_a_device_with_a_back_end_moves_the_items_there(monkeypatch):
     class Elsewhere(CpuBackend):
         device = torch.device("cpu", 1)
