@@ -30,7 +30,7 @@ from fox_kernels.state import (
     SamplerState,
 )
 
-_WINDOW_COUNTERS = slice(Counter.WINDOW_BATCHES, Counter.FRESH + 1)
+_WINDOW_COUNTERS = slice(Counter.WINDOW_BATCHES, Counter.FRONTIER + 1)
 _LONGEST_REHEARSAL = 1_000  # batches
 
 
@@ -55,13 +55,14 @@ class BaseReplay:
         seed = secrets.randbits(63) if seed is None else whole("seed", seed, 0)
         self._backend = backend or backend_for(replay_device(device, for_training=False))
         self._device = self._backend.device
+        by_mass = options.cooldown == "auto"
         require_memory(self._capacity, 0, self._device)
         if self._capacity > MAX_CAPACITY:
             raise SettingError("capacity", capacity, f"at most {MAX_CAPACITY:,}")
 
         self._options = options
         self._settings = options.for_sampler(self._capacity)
-        self._state = SamplerState.empty(self._capacity, seed, self._device)
+        self._state = SamplerState.empty(self._capacity, seed, self._device, by_mass)
         self._sampler = self._backend.sampler(self._settings, self._state)
         self._storage: Storage | None = None
         self._lock = threading.RLock()
@@ -145,7 +146,7 @@ class BaseReplay:
         with self._lock:
             if self._ranked_for:  # otherwise the first sample does it, and knows how many to rank
                 # A window's draws can use up this many of the ranked items, and no more.
-                depth = max(self._options.cooldown, 1) * self._ranked_for
+                depth = max(self._options.longest_window, 1) * self._ranked_for
                 everything = self._settings.by_rank or depth > self._capacity
                 self._sampler.rank(self._capacity if everything else depth)
                 self._until_refresh = self._options.refresh_interval
@@ -227,9 +228,10 @@ class BaseReplay:
                     )
                 options = Options.from_keywords(state["options"])
                 schedule = [whole("schedule", state["schedule"][i], 0) for i in range(3)]
-                counters = state["sampler"]["counters"].tolist()
+                sampler = snapshot.migrated(state["sampler"], state["version"])
+                counters = sampler["counters"].tolist()
                 used = min(counters[Counter.HEAD], self._capacity)
-                snapshot.check(self._state, state["sampler"], used)
+                snapshot.check(self._state, sampler, used)
                 extra = self._parse_extra_state(state["extra"])
                 storage = None
                 if used or state["storage"] is not None:
@@ -239,7 +241,7 @@ class BaseReplay:
             except (KeyError, IndexError, AttributeError, TypeError) as error:
                 raise InvalidInputError(f"The saved replay is damaged: {error!r}.") from error
 
-            snapshot.restore(self._state, state["sampler"])
+            snapshot.restore(self._state, sampler)
             self._head, self._size = counters[Counter.HEAD], counters[Counter.DRAWABLE]
             self._ranked_for, self._until_refresh = schedule[:2]
             self._rehearsed = bool(schedule[2])
@@ -319,12 +321,13 @@ class BaseReplay:
         """Draw one window and throw it away, since weights are calibrated on the window before.
 
         The kernels' own forecast of a first window takes the priorities to be equal. With
-        log-normal ones and top-K, it put that window's weighted mean out by 47%.
+        log-normal ones and top-K, it put that window's weighted mean out by 47%. "auto" needs
+        no rehearsal, since its weights rest on each batch's own draws.
         """
         self._rehearsed = True
         batches = self._options.window_batches(self._size, size)
         counters = self._state.counters
-        if self._options.cooldown <= 1 or batches > _LONGEST_REHEARSAL:
+        if self._options.cooldown in (0, 1, "auto") or batches > _LONGEST_REHEARSAL:
             return self._sampler.sample(size, top)
         counts = counters[Counter.SAMPLES :].clone()
         for _ in range(batches):

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import Any, NamedTuple
+import warnings
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,9 @@ from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.options import Options
 from fox_agent.replay.storage import Storage, layout_of
 from fox_kernels.interface import Backend
+
+_STANDSTILL = 100
+"""Batches without a new item, after which a buffer with room left no longer counts as filling."""
 
 
 class Batch(NamedTuple):
@@ -48,16 +52,18 @@ class PrioritizedReplay(BaseReplay):
         beta_annealing_steps: How many steps that takes; 0 means at once.
         min_priority: Added to each absolute error, so that every item can be drawn.
         cooldown: No item is drawn twice within a window of this many batches. 0 allows repeats.
+            "auto" ends a window once the items drawn hold 5% of the mass, so that a high priority
+            comes back soon, though never in consecutive batches.
         topk_fraction: The share of each batch that holds the highest priorities not yet drawn.
         strategy: "proportional", or "rank" for a priority of `1 / rank`.
         device: Where items live. Without a back end for it they stay on the host, with a warning.
         seed: Seeds the draws. None takes a random seed.
         max_priority: A cap on priorities.
         window_share: Also end a window once this share of the items has been drawn. Without it, a
-            buffer smaller than `cooldown` batches is swept evenly whatever its priorities.
+            buffer smaller than a fixed window is swept evenly whatever its priorities.
         refresh_interval: Batches between rankings, for top-K and the "rank" strategy.
         normalize: Divide weights by the largest of the "batch" (of the previous window, if
-            `cooldown` is above 1) or by the largest possible in the "buffer".
+            `cooldown` is a number above 1) or by the largest possible in the "buffer".
         backend: Kernels to use in place of the device's own, for tests.
     """
 
@@ -71,7 +77,7 @@ class PrioritizedReplay(BaseReplay):
         beta_max: float = 1.0,
         beta_annealing_steps: int = 500_000,
         min_priority: float = 1e-6,
-        cooldown: int = 50,
+        cooldown: int | Literal["auto"] = 50,
         topk_fraction: float = 0.2,
         strategy: str = "proportional",
         device: torch.device | str = "cpu",
@@ -98,6 +104,9 @@ class PrioritizedReplay(BaseReplay):
             normalize=normalize,  # type: ignore[arg-type]
         )
         super().__init__(capacity, options, device, seed, backend)
+        prioritized = options.alpha > 0 or options.topk_fraction > 0
+        self._may_sweep = prioritized and options.cooldown != "auto"
+        self._since_growth = 0  # batches
 
     def add(self, /, *, priorities: Any = None, **fields: Any) -> Tensor:
         """Store copies of some items, and return their ids.
@@ -124,6 +133,8 @@ class PrioritizedReplay(BaseReplay):
                 storage.write(self._head, size, chunk)
                 self._sampler.add(size, None if errors is None else errors[part])
                 self._head += size
+            if count and self._size < self._capacity:
+                self._since_growth = 0
             self._size = min(self._size + count, self._capacity)
         if self._on_card:
             return torch.arange(first, first + count, device=self._device)
@@ -133,6 +144,9 @@ class PrioritizedReplay(BaseReplay):
         """Draw a batch. If the buffer holds fewer items than that, they repeat."""
         with self._lock:
             ids, weights, top = self._draw(batch_size)
+            self._since_growth += 1
+            if self._may_sweep and self._size <= 2 * self._settings.cooldown * int(batch_size):
+                self._warn_if_sweeping(int(batch_size))
             return Batch(dict(zip(self._names, self._read(ids))), ids, weights, top)  # noqa: B905
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -160,6 +174,23 @@ class PrioritizedReplay(BaseReplay):
         if storage is not None:
             self._names = tuple(storage.columns)
             self._read = self._backend.reader(storage.rows, list(storage.columns.values()))
+
+    def _warn_if_sweeping(self, batch_size: int) -> None:
+        """Warn once if each window draws half of the items, and filling is not about to mend it."""
+        if 2 * self._since_growth * batch_size < self._size:
+            return
+        settled = self._since_growth >= _STANDSTILL
+        if self._options.sweeps(self._size, batch_size) and (
+            settled or self._options.sweeps(self._capacity, batch_size)
+        ):
+            self._may_sweep = False
+            rows = self._options.window_batches(self._size, batch_size) * batch_size
+            warnings.warn(
+                f"With cooldown={self._options.cooldown}, the window is sweeping the buffer: it "
+                f"draws {rows:,} of the {self._size:,} items before any can repeat, so priorities "
+                'hardly matter. Use cooldown="auto".',
+                stacklevel=3,
+            )
 
     def _checked_priorities(self, priorities: Any, count: int) -> Tensor:
         errors = self._as_errors("priorities", priorities).view(-1)

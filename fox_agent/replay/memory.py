@@ -15,7 +15,8 @@ import torch
 from fox_agent.errors import Refusal
 
 SAMPLER_BYTES = 20
-"""Per item, at most: 16.5 of state and up to 3 of trees."""
+"""Per item, at most: 16.5 of state and up to 3 of trees. cooldown="auto" reserves 4 more, of which
+it touches one batch's worth."""
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 

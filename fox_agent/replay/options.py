@@ -13,6 +13,10 @@ from fox_kernels.state import LARGEST, SamplerSettings
 
 _INT64_END = 2**63
 
+# cooldown="auto" ends a window once this share of the mass is cooling, or after this many batches.
+_AUTO_MASS_SHARE = 0.05
+_AUTO_LONGEST = 50
+
 
 @dataclass(frozen=True)
 class Options:
@@ -24,7 +28,7 @@ class Options:
     beta_annealing_steps: int = ranged(500_000, at_least=0, below=_INT64_END)
     min_priority: float = ranged(1e-6, at_least=0, at_most=LARGEST)
     max_priority: float | None = ranged(None, above=0, note="or None for no cap")
-    cooldown: int = ranged(50, at_least=0, below=_INT64_END)
+    cooldown: int | Literal["auto"] = ranged(50, at_least=0, below=_INT64_END)
     window_share: float | None = ranged(None, above=0, at_most=1, note="or None for no limit")
     topk_fraction: float = ranged(0.2, at_least=0, at_most=1)
     refresh_interval: int = ranged(50, at_least=1, below=_INT64_END)
@@ -50,13 +54,23 @@ class Options:
             )
         return cls(**keywords)
 
+    @property
+    def longest_window(self) -> int:
+        """The most batches that a window can last."""
+        return _AUTO_LONGEST if self.cooldown == "auto" else self.cooldown
+
     def top_rows(self, batch_size: int) -> int:
         return int(self.topk_fraction * batch_size + 1e-9)  # 0.29 * 100 falls just short of 29
 
     def window_batches(self, items: int, batch_size: int) -> int:
-        """How many batches a window lasts in a buffer of that many items."""
+        """How many batches a fixed window lasts in a buffer of that many items."""
         by_share = math.ceil((self.window_share or 1) * items / batch_size)
-        return min(self.cooldown, items // batch_size, by_share)
+        return min(self.longest_window, items // batch_size, by_share)
+
+    def sweeps(self, items: int, batch_size: int) -> bool:
+        """Whether a fixed window draws half of that many items, where "auto" could draw fewer."""
+        batches = self.window_batches(items, batch_size)
+        return batches > 2 and 2 * batches * batch_size >= items
 
     def for_sampler(self, capacity: int) -> SamplerSettings:
         return SamplerSettings(
@@ -67,8 +81,9 @@ class Options:
             beta_annealing_steps=self.beta_annealing_steps,
             min_priority=self.min_priority,
             max_priority=min(self.max_priority or LARGEST, LARGEST),
-            cooldown=self.cooldown,
+            cooldown=self.longest_window,
             window_share=self.window_share or 0.0,
+            mass_share=_AUTO_MASS_SHARE if self.cooldown == "auto" else 0.0,
             by_rank=self.strategy == "rank",
             normalize_by_buffer=self.normalize == "buffer",
         )

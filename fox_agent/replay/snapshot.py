@@ -14,38 +14,48 @@ from torch import Tensor
 from fox_agent.errors import InvalidInputError
 from fox_kernels.state import FAN, LARGEST, UNRANKED, Counter, SamplerState
 
-VERSION = 1
+VERSION = 2
+"""Version 2 added `previous` and the counters PREVIOUS and FRONTIER, for cooldown="auto"."""
 
 
 def capture(state: SamplerState, used: int) -> dict[str, Tensor]:
     """Host copies of the state, as far as the `used` slots that were ever written."""
-    lengths = _lengths(state, used)
+    lengths = _lengths(state, used, int(state.counters[Counter.PREVIOUS]))
     return {
         name: tensor[: lengths[name]].to("cpu", copy=True)
         for name, tensor in state.tensors().items()
     }
 
 
+def migrated(saved: Mapping[str, Tensor], version: int) -> Mapping[str, Tensor]:
+    """A snapshot of any version that `check_header` accepts, in the present layout."""
+    if version == VERSION:
+        return saved
+    old, first = saved["counters"], Counter.PREVIOUS
+    counters = torch.cat([old[:first], old.new_zeros(2), old[first:]])
+    return {**saved, "counters": counters, "previous": old.new_zeros(0, dtype=torch.int32)}
+
+
 def restore(state: SamplerState, saved: Mapping[str, Tensor]) -> None:
     """Overwrite the state in place with a snapshot that has passed `check`."""
     for name, tensor in state.tensors().items():
-        tensor[: len(saved[name])] = saved[name]
+        tensor[: len(saved[name])] = saved[name][: len(tensor)]  # a fixed window has no `previous`
         tensor[len(saved[name]) :] = UNRANKED if name == "place" else 0
 
 
 def check_header(saved: Any, kind: str) -> None:
     if not isinstance(saved, Mapping) or saved.get("format") != kind:
         raise InvalidInputError(f"This is not the saved state of a {kind}.")
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in range(1, VERSION + 1):
         raise InvalidInputError(
             f"The replay was saved in format {saved.get('version')}, and this fox-agent reads "
-            f"format {VERSION}. Upgrade fox-agent."
+            f"formats up to {VERSION}. Upgrade fox-agent."
         )
 
 
 def check(state: SamplerState, saved: Mapping[str, Tensor], used: int) -> None:
     """Raise ValueError unless `saved` is a consistent snapshot that fits `state`."""
-    lengths = _lengths(state, used)
+    lengths = _lengths(state, used, int(saved["counters"][Counter.PREVIOUS]))
     for name, tensor in state.tensors().items():
         _require(saved[name].shape == (lengths[name],) and saved[name].dtype == tensor.dtype, name)
     host = {name: tensor.cpu() for name, tensor in saved.items()}
@@ -72,10 +82,15 @@ def check(state: SamplerState, saved: Mapping[str, Tensor], used: int) -> None:
     _require(bool(((ranking >= 0) & (ranking < used)).all()), "ranking")
     _require(bool((host["place"][~drawable] == UNRANKED).all()), "place")
 
+    previous = host["previous"]
+    _require(bool(((previous >= 0) & (previous < used)).all()), "previous")
+    _require(len(previous.unique()) == len(previous), "previous")
+    _require(counters[Counter.FRONTIER] <= counters[Counter.RANKED], "ranking")
 
-def _lengths(state: SamplerState, used: int) -> dict[str, int]:
+
+def _lengths(state: SamplerState, used: int, previous: int) -> dict[str, int]:
     groups = -(-used // FAN)
-    lengths = dict.fromkeys(state.tensors(), groups * FAN)
+    lengths = dict.fromkeys(state.tensors(), groups * FAN) | {"previous": previous}
     return lengths | {"cooling": groups, "counters": len(Counter), "gauges": len(state.gauges)}
 
 

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 _FORMAT = "PrioritizedReplayBuffer"
 _ARGUMENTS = ["observation_space", "action_space", "n_envs", "n_steps", "gamma"]
 _ARGUMENTS += ["optimize_memory_usage", "handle_timeout_termination"]
-_WINDOW_SHARE = 0.25  # SAC's 50 batches of 256 would otherwise just sweep its first 12,800 steps
+_WINDOW_SHARE = 0.25  # or else a fixed 50 batches of 256 would sweep SAC's first 12,800 steps
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
@@ -48,8 +48,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         n_steps: Length of the returns. By default the callback takes the model's.
         gamma: Discount of n-step returns. By default the callback takes the model's.
         seed: Seeds the draws. By default it follows from the model's seed.
-        **options: The sampling options of `fox_agent.replay.PrioritizedReplay`. Here
-            `window_share` is 0.25 by default, and beta follows the run's progress unless
+        **options: The sampling options of `fox_agent.replay.PrioritizedReplay`. Here `cooldown`
+            is "auto" and `window_share` 0.25 by default, and beta follows the run's progress unless
             `beta_annealing_steps` gives a number of gradient steps.
 
     Attributes:
@@ -86,6 +86,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0, 1)
         self._given = {"n_steps": n_steps is not None, "gamma": gamma is not None}
         self._beta_by_progress = "beta_annealing_steps" not in options
+        options.setdefault("cooldown", "auto")
         options.setdefault("window_share", _WINDOW_SHARE)
 
         shapes: Any = self.obs_shape

@@ -87,7 +87,8 @@ class Sampler(Protocol):
            `N - COOLING < size`. FALLBACKS grows by 1 if it is short and not due, or if
            `N < size`. If it is due or short, and WINDOW_BATCHES > 0, it closes: LAST_BATCHES,
            LAST_REACH, LAST_PRESSURE and LAST_RAREST take the values of WINDOW_BATCHES, REACH,
-           PRESSURE and RAREST; those four, CURSOR and COOLING become 0; WINDOW grows by 1.
+           PRESSURE and RAREST, and those four become 0. Closing also frees every slot: CURSOR and
+           COOLING become 0, and WINDOW grows by 1.
         2. The batch is plain if `N < size`, or if `cooldown == 0` and `top == 0`. A plain batch is
            round 0 of step 4 with repeats kept and nothing cooled. Each row's chance is its mass.
            Go to step 6.
@@ -122,6 +123,30 @@ class Sampler(Protocol):
         7. EFFECTIVE_SIZE is set, BATCHES grows by 1 and SAMPLES by `size`. Unless the batch is
            plain, WINDOW_BATCHES grows by 1, and if `cooldown == 0` the window closes as in step 1.
 
+        With `mass_share > 0`, a window ends by mass and consecutive batches are disjoint. These
+        steps then differ:
+
+        1. The carried slots are those of `previous` that are cooling. The batch fits if N less
+           their number is at least `size`, and FALLBACKS grows by 1 if it does not. The window is
+           over if `WINDOW_BATCHES > 1` and it is due, or short, or the total live mass is at most
+           `(1 - mass_share) * T`. If it is over or `WINDOW_BATCHES == 1`, every slot is freed,
+           PREVIOUS becomes 0, and the carried slots start cooling again if the batch fits. The
+           window closes with that if it is over or the batch does not fit. So one window's last
+           batch sits out the next one's first, and no more. PRESSURE and RAREST always become 0.
+        3. A position before FRONTIER is passed over unless its slot's priority is now above the
+           bar: the highest priority now in `ranking[FRONTIER:RANKED][:RIVALS]`, or 0 if
+           `RANKED - FRONTIER < top + COOLING`. FRONTIER then rises to CURSOR. Short windows would
+           otherwise take the same rows until the next ranking, long after they were learned.
+        5. With B = WINDOW_BATCHES + 1, W is 1 if `N < 2 * size`, and else the largest of 2, B and
+           LAST_BATCHES. If that is 0, `ceil(mass_share * B / (1 - L / T))` stands in, with L the
+           live mass left, up to the forecast above. One batch hits a live slot with the chance
+           `q = min(1, x)`, where P = PRESSURE. A row's chance c is q if W is 1, and otherwise
+           `1 - (1 - q) ** (W - 1) * (1 - q + q * b)`, where `b = q * (1 - q) ** (W - 2) / (1 + q)`
+           is about its chance of being carried. It is 1 instead if the scan would still reach
+           it: `CURSOR <= place < RANKED` and `(place - CURSOR) * (1 - c) < top * (W - B)`.
+        6. LAST_RAREST is not used, so RAREST, the batch's own smallest chance, takes its place.
+        7. Unless the batch is plain, its slots become `previous`, and PREVIOUS becomes `size`.
+
         Random numbers, in wrapping uint64 arithmetic with G = 0x9E3779B97F4A7C15:
 
             mix(z):  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
@@ -134,10 +159,10 @@ class Sampler(Protocol):
     def rank(self, count: int) -> None:
         """Rank the `count <= capacity` highest priorities; equal ones by rising slot.
 
-        RANKED becomes `min(count, DRAWABLE)`, and CURSOR and FRESH 0. `ranking` and `place` are
-        set for those slots, and every other place is UNRANKED. With `by_rank`, `count` is the
-        capacity and each ranked slot's mass becomes `clamp((place + 1) ** -alpha)`. It may take
-        O(capacity), and is never captured in a graph.
+        RANKED becomes `min(count, DRAWABLE)`, and CURSOR, FRONTIER and FRESH 0. `ranking` and
+        `place` are set for those slots, and every other place is UNRANKED. With `by_rank`, `count`
+        is the capacity and each ranked slot's mass becomes `clamp((place + 1) ** -alpha)`. It may
+        take O(capacity), and is never captured in a graph.
         """
 
     def step(self, count: int) -> None:

@@ -19,6 +19,9 @@ FAN = 16
 SMALLEST, LARGEST = 1e-30, 1e30
 """Bounds of a stored priority and of a mass: no denormal, and no sum that overflows."""
 
+RIVALS = 16
+"""Entries at the ranking's frontier that an earlier one must match to be a top row again."""
+
 UNRANKED = 2**31 - 1
 MAX_CAPACITY = 2**31 - 2 * FAN
 
@@ -31,20 +34,22 @@ class Counter(IntEnum):
     SEED = 2
     BATCHES = 3  # batches ever drawn, which is the random counter
     STEPS = 4  # beta's clock
-    WINDOW = 5  # number of the open window, from 1
+    WINDOW = 5  # stamp of the open window, from 1; it grows whenever every slot is freed
     WINDOW_BATCHES = 6  # batches in the open window
-    COOLING = 7  # slots drawn in the open window
+    COOLING = 7  # slots drawn in the open window, or carried into it
     RANKED = 8  # valid entries of `ranking`
     CURSOR = 9  # where the next top-K scan of `ranking` starts
     REACH = 10  # CURSOR after the latest batch; unlike CURSOR it survives a new ranking
     LAST_BATCHES = 11  # WINDOW_BATCHES of the previous window; 0 if there was none
     LAST_REACH = 12
     FRESH = 13  # items given a priority by add or release since the ranking was made
-    SAMPLES = 14  # rows drawn
-    UPDATES = 15
-    STALE = 16
-    NON_FINITE = 17
-    FALLBACKS = 18
+    PREVIOUS = 14  # valid entries of `previous`
+    FRONTIER = 15  # with a mass share, the furthest that CURSOR has been in this ranking
+    SAMPLES = 16  # rows drawn
+    UPDATES = 17
+    STALE = 18
+    NON_FINITE = 19
+    FALLBACKS = 20
 
 
 class Gauge(IntEnum):
@@ -70,6 +75,7 @@ class SamplerSettings:
     max_priority: float = LARGEST
     cooldown: int = 50
     window_share: float = 0.0  # 0 is off
+    mass_share: float = 0.0  # 0 is off. Otherwise `cooldown` is at least 2.
     by_rank: bool = False
     normalize_by_buffer: bool = False
 
@@ -91,6 +97,8 @@ class SamplerState:
         ranking: int32 (padded,). Slots by falling priority; the first RANKED are valid.
         place: int32 (padded,). A slot's position in `ranking`, or UNRANKED if it has none or was
             overwritten since.
+        previous: int32 (padded,) with a mass share, and otherwise empty. The slots of the latest
+            batch that was not plain; the first PREVIOUS are valid.
         counters: int64, indexed by `Counter`.
         gauges: float64, indexed by `Gauge`.
     """
@@ -100,11 +108,15 @@ class SamplerState:
     cooling: Tensor
     ranking: Tensor
     place: Tensor
+    previous: Tensor
     counters: Tensor
     gauges: Tensor
 
     @classmethod
-    def empty(cls, capacity: int, seed: int, device: torch.device | str = "cpu") -> SamplerState:
+    def empty(
+        cls, capacity: int, seed: int, device: torch.device | str = "cpu", by_mass: bool = False
+    ) -> SamplerState:
+        """`by_mass` is whether the sampler's settings have a mass share."""
         groups = -(-capacity // FAN)
         state = cls(
             priority=zeros(groups * FAN, torch.float32, device),
@@ -112,6 +124,7 @@ class SamplerState:
             cooling=zeros(groups, torch.int64, device),
             ranking=zeros(groups * FAN, torch.int32, device),
             place=zeros(groups * FAN, torch.int32, device).fill_(UNRANKED),
+            previous=zeros(groups * FAN if by_mass else 0, torch.int32, device),
             counters=zeros(len(Counter), torch.int64, device),
             gauges=zeros(len(Gauge), torch.float64, device),
         )
@@ -129,7 +142,7 @@ def zeros(count: int, dtype: torch.dtype, device: torch.device | str = "cpu") ->
     Host memory comes from NumPy, which asks for huge pages and touches none until it is used.
     Random access to a large buffer is otherwise dominated by misses in the page tables' cache.
     """
-    if torch.device(device).type != "cpu":
+    if torch.device(device).type != "cpu" or not count:
         return torch.zeros(count, dtype=dtype, device=device)
     size = count * dtype.itemsize
     memory = np.zeros(size + 64, np.uint8)

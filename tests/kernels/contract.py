@@ -125,7 +125,8 @@ class Pair:
 
     def __init__(self, backend, capacity, seed=0, **settings):
         self.backend, self.settings = backend, SamplerSettings(capacity, **settings)
-        self.state = SamplerState.empty(capacity, seed, backend.device)
+        self.by_mass = self.settings.mass_share > 0
+        self.state = SamplerState.empty(capacity, seed, backend.device, self.by_mass)
         self.sampler = backend.sampler(self.settings, self.state)
         self.naive = naive.NaiveSampler(self.settings, seed)
 
@@ -168,7 +169,9 @@ class Pair:
     def rebind(self):
         """Carry on with a sampler that has seen nothing but the state."""
         saved = self.state
-        self.state = SamplerState.empty(self.settings.capacity, 0, self.backend.device)
+        self.state = SamplerState.empty(
+            self.settings.capacity, 0, self.backend.device, self.by_mass
+        )
         self.sampler = self.backend.sampler(self.settings, self.state)
         for name, tensor in self.state.tensors().items():
             tensor.copy_(getattr(saved, name))
@@ -188,6 +191,7 @@ class Pair:
         expected = {name: model.counts[name] for name in list(counters)[Counter.SAMPLES :]}
         expected |= {"HEAD": model.head, "DRAWABLE": model.drawable, "FRESH": model.fresh}
         expected |= {"COOLING": len(model.window.slots), "RANKED": len(model.ranking)}
+        expected |= {"FRONTIER": model.frontier}
         assert {name: counters[name] for name in expected} == expected
 
         words = np.where(state["cooling"] >> 16 == counters["WINDOW"], state["cooling"], 0)
@@ -209,6 +213,9 @@ MODES = {
     "share": ({"window_share": 0.3}, 0.25),
     "all top": ({"cooldown": 2, "alpha": 0.0}, 1),
     "rank": ({"cooldown": 3, "by_rank": True}, 0.25),
+    "mass": ({"mass_share": 0.05}, 0.25),
+    "mass, by buffer": ({"mass_share": 0.7, "normalize_by_buffer": True, "cooldown": 4}, 0),
+    "mass, share, rank": ({"mass_share": 0.9, "window_share": 0.5, "by_rank": True}, 0.25),
 }
 
 
@@ -236,6 +243,19 @@ class SamplerContract:
                 pair.release((pair.naive.head - 1 - rng.permutation(count)[::2]).tolist())
             if turn == 6:
                 pair.rebind()
+
+    @pytest.mark.parametrize("mass_share", [0.05, 0.5])
+    def test_windows_by_mass_match_the_naive_model_as_batches_change_size(
+        self, backend, mass_share
+    ):
+        rng = np.random.default_rng(0)
+        pair = Pair(backend, 2_000, mass_share=mass_share)
+        pair.add(2_000, rng.lognormal(0, 1, 2_000))
+        pair.rank(1_500)
+        for size in (*[20] * 12, 1_100, 600, 520, 20, 1_990, 20, 2_001, 20, 20):
+            ids = pair.sample(size, size // 5)
+            pair.update(ids, rng.lognormal(1, 1, size))
+            pair.add(7, held=size == 600)
 
     def test_a_huge_priority_leaves_no_trace_in_the_total(self, backend):
         pair = Pair(backend, 300, **PLAIN)

@@ -5,7 +5,7 @@ from collections import Counter as Tally
 
 import numpy as np
 
-from fox_kernels.state import LARGEST, SMALLEST
+from fox_kernels.state import LARGEST, RIVALS, SMALLEST
 
 GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
@@ -54,7 +54,8 @@ class NaiveSampler:
         self.priority[:] = self.mass[:] = 0
         self.window, self.last = Window(), None
         self.ranking, self.place = [], {}
-        self.cursor = self.fresh = 0
+        self.previous = set()
+        self.cursor = self.frontier = self.fresh = 0
         self.counts = Tally()
 
     @property
@@ -72,6 +73,7 @@ class NaiveSampler:
             slot = self.head % self.settings.capacity
             self.head += 1
             self.window.slots.discard(slot)
+            self.previous.discard(slot)
             self.place.pop(slot, None)
             if held:
                 self.priority[slot] = self.mass[slot] = 0
@@ -104,7 +106,7 @@ class NaiveSampler:
         order = np.argsort(-self.priority, kind="stable")
         self.ranking = order[: min(count, self.drawable)].tolist()
         self.place = {slot: i for i, slot in enumerate(self.ranking)}
-        self.cursor = self.fresh = 0
+        self.cursor = self.frontier = self.fresh = 0
         if self.settings.by_rank:
             for slot, i in self.place.items():
                 self.mass[slot] = stored((i + 1.0) ** -self.settings.alpha)
@@ -114,7 +116,10 @@ class NaiveSampler:
 
     def sample(self, size, top):
         cooldown, items = self.settings.cooldown, self.drawable
-        if cooldown:
+        by_mass = self.settings.mass_share > 0
+        if by_mass:
+            self._make_room_by_mass(size)
+        elif cooldown:
             share, cooling = self.settings.window_share, len(self.window.slots)
             due = self.window.batches >= cooldown or (share > 0 and cooling >= share * items)
             short = items - cooling < size
@@ -131,15 +136,14 @@ class NaiveSampler:
             slots = self._take_top(top)
             taken = len(slots)
             self._fill(slots, size)
-            chance, reach = self._chance_of_mass(size, top)
-            certain = [
-                i < taken or self.place.get(s, math.inf) < reach for i, s in enumerate(slots)
-            ]
-            chances = np.where(certain, 1.0, [chance(mass) for mass in self.mass[slots]])
+            chance = (self._chance_by_mass if by_mass else self._chance_in_window)(size, top)
+            chances = [chance(self.mass[s], self.place.get(s, math.inf)) for s in slots[taken:]]
+            chances, self.previous = np.array([1.0] * taken + chances), set(slots)
             self.window.rarest = min(self.window.rarest, chances.min())
-            reference = (self.last if cooldown > 1 and self.last else self.window).rarest
+            settled = cooldown > 1 and self.last and not by_mass
+            reference = (self.last if settled else self.window).rarest
             if self.settings.normalize_by_buffer:
-                reference = min(1.0, chance(lowest))
+                reference = min(1.0, chance(lowest, math.inf))
             self.window.batches += 1
             if not cooldown:
                 self._close()
@@ -168,13 +172,35 @@ class NaiveSampler:
     def _close(self):
         self.window, self.last, self.cursor = Window(), self.window, 0
 
+    def _make_room_by_mass(self, size):
+        settings, items, window = self.settings, self.drawable, self.window
+        fits = items - len(self.previous) >= size
+        self.counts["FALLBACKS"] += not fits
+        over = window.batches > 1 and (
+            window.batches >= settings.cooldown
+            or 0 < settings.window_share * items <= len(window.slots)
+            or items - len(window.slots) < size
+            or self.live().sum() <= (1 - settings.mass_share) * self.mass.sum()
+        )
+        if over or window.batches == 1:
+            if over or not fits:
+                self._close()
+            self.window.slots = self.previous if fits else set()
+            self.previous, self.cursor = set(), 0
+        self.window.pressure, self.window.rarest = 0.0, math.inf
+
     def _take_top(self, top):
-        slots = []
+        slots, unseen = [], self.ranking[self.frontier :]
+        enough = top and len(unseen) >= top + len(self.window.slots)
+        bar = self.priority[unseen[:RIVALS]].max() if enough else 0
         while len(slots) < top and self.cursor < len(self.ranking):
             slot = self.ranking[self.cursor]
+            fallen = self.cursor < self.frontier and self.priority[slot] <= bar
             self.cursor += 1
-            if slot in self.place and slot not in self.window.slots:
+            if slot in self.place and slot not in self.window.slots and not fallen:
                 slots.append(slot)
+        if self.settings.mass_share:
+            self.frontier = max(self.frontier, self.cursor)
         if top:
             self.window.reach = self.cursor
         self.window.slots.update(slots)
@@ -199,7 +225,7 @@ class NaiveSampler:
             slots += drawn
             turn += 1
 
-    def _chance_of_mass(self, size, top):
+    def _chance_in_window(self, size, top):
         settings, items = self.settings, self.drawable
         if settings.cooldown <= 1:
             batches, pressure, reach = settings.cooldown, self.window.pressure, 0
@@ -213,11 +239,37 @@ class NaiveSampler:
             reach = top * batches
         rate = (pressure or 1) / self.mass.sum()
 
-        def chance(mass):
+        def chance(mass, place):
+            if place < reach:
+                return 1.0
             if batches == 0:
                 return max(rate * mass, SMALLEST)
             if rate * mass >= batches:
                 return 1.0
             return max(-math.expm1(batches * math.log1p(-rate * mass / batches)), SMALLEST)
 
-        return chance, reach
+        return chance
+
+    def _chance_by_mass(self, size, top):
+        settings, items, done = self.settings, self.drawable, self.window.batches + 1
+        if self.last:
+            batches = self.last.batches
+        else:
+            limits = [settings.cooldown, items // size, (settings.window_share or 1) * items / size]
+            drawn = max(1 - self.live().sum() / self.mass.sum(), SMALLEST)
+            batches = math.ceil(min(settings.mass_share * done / drawn, *limits))
+        batches = max(batches, done, 2) if items >= 2 * size else 1
+        rate = (self.window.pressure or 1) / self.mass.sum()
+
+        def chance(mass, place):
+            hit = found = min(1.0, rate * mass)
+            if batches > 1 and hit < 1:
+                carried = hit * (1 - hit) ** (batches - 2) / (1 + hit)
+                hits = [hit * (1 - carried)] + [hit] * (batches - 1)
+                found = -math.expm1(sum(math.log1p(-each) for each in hits))
+            ahead = self.cursor <= place < len(self.ranking)
+            if ahead and (place - self.cursor) * (1 - found) < top * (batches - done):
+                return 1.0
+            return max(found, SMALLEST)
+
+        return chance

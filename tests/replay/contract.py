@@ -11,6 +11,7 @@ import torch
 from fox_agent.replay import PrioritizedReplay
 
 OFF = {"cooldown": 0, "topk_fraction": 0}
+AUTO = {"cooldown": "auto"}
 
 
 def filled(backend, count, priorities=None, capacity=None, **options):
@@ -79,6 +80,49 @@ class ReplayContract:
         replay = filled(backend, 100, [1e9] + [1] * 99, window_share=0.3, topk_fraction=0)
         assert [0 in drawn(replay, 10) for _ in range(7)] == [1, 0, 0, 1, 0, 0, 1]
 
+    @pytest.mark.parametrize("options", [{}, {"topk_fraction": 1}, {"strategy": "rank"}])
+    @pytest.mark.parametrize("count", [16, 23, 900])
+    def test_auto_keeps_consecutive_batches_disjoint(self, backend, count, options):
+        replay, before = filled(backend, count, log_normal(count, 3), **AUTO, **options), []
+        for turn in range(12):
+            ids = drawn(replay, 8)
+            assert len({*before, *ids}) == len(before) + 8
+            replay.update_priorities(ids, [1e3 if turn % 5 < 2 else 1e-3] * 8)
+            before = ids
+        assert replay.metrics()["fallbacks"] == 0
+
+    @pytest.mark.parametrize("topk_fraction", [0, 0.2])
+    def test_auto_draws_a_dominating_item_in_every_other_batch(self, backend, topk_fraction):
+        replay = filled(backend, 500, [1e12] + [1] * 499, topk_fraction=topk_fraction, **AUTO)
+        assert [drawn(replay, 10).count(0) for _ in range(8)] == [1, 0] * 4
+
+    @pytest.mark.parametrize(
+        ("count", "window_share", "batches"),
+        [(1_900, None, 10), (1_900, 0.25, 10), (1_900, 0.02, 4), (30_000, None, 50)],
+    )
+    def test_auto_ends_a_window_at_the_first_of_its_limits(
+        self, backend, count, window_share, batches
+    ):
+        replay = filled(backend, count, window_share=window_share, **AUTO)
+        assert len({item for _ in range(batches) for item in drawn(replay, 10)}) == 10 * batches
+        assert replay.metrics()["cooling_share"] == 10 * batches / count
+        for _ in range(2):  # the last batch sits out one more, and is then free
+            drawn(replay, 10)
+            assert replay.metrics()["cooling_share"] == 20 / count
+
+    def test_auto_falls_back_if_two_batches_do_not_fit(self, backend):
+        replay = filled(backend, 40, log_normal(40), **AUTO)
+        assert [len(set(drawn(replay, 32))) for _ in range(3)] == [32] * 3
+        assert replay.metrics()["fallbacks"] == 2
+
+    @pytest.mark.parametrize(("error", "again"), [(500.0, True), (1.0, False)])
+    def test_auto_takes_a_top_row_again_only_while_it_is_still_high(self, backend, error, again):
+        replay = filled(backend, 100, np.arange(100, 200), alpha=0, **AUTO)
+        assert drawn(replay, 5)[0] == 99
+        replay.update_priorities([99], [error])
+        drawn(replay, 5)
+        assert (drawn(replay, 5)[0] == 99) == again
+
     def test_top_rows_are_the_highest_not_yet_drawn(self, backend):
         priorities = log_normal(300)
         replay, waiting = filled(backend, 300, priorities), np.argsort(-priorities).tolist()
@@ -119,7 +163,7 @@ class ReplayContract:
         assert np.bincount(drawn(replay, 100)).tolist() == [5] * 20
         assert replay.sample(7).weights.tolist() == [1] * 7
 
-    @pytest.mark.parametrize("options", [{}, OFF, {"cooldown": 0}, {"normalize": "buffer"}])
+    @pytest.mark.parametrize("options", [{}, OFF, AUTO, {"cooldown": 0}, {"normalize": "buffer"}])
     @pytest.mark.parametrize("size", [1, 5, 32])
     def test_five_items_in_a_hundred_slots_give_sound_weights(self, backend, options, size):
         replay = filled(backend, 5, [0, 1e-8, 1, 5, 1e8], capacity=100, **options)
@@ -168,7 +212,7 @@ class ReplayContract:
             torch.testing.assert_close(ours.weights, theirs.weights)
         assert scaled.metrics()["priority_max"] == plain.metrics()["priority_max"] * 2.0**-50
 
-    @pytest.mark.parametrize("options", [{"cooldown": 3}, {"strategy": "rank"}, OFF])
+    @pytest.mark.parametrize("options", [{"cooldown": 3}, {"strategy": "rank"}, OFF, AUTO])
     def test_a_wrapped_buffer_carries_on_after_a_load_as_if_never_saved(self, backend, options):
         def play(replay, first):
             replay.add(x=np.arange(first, first + 9))

@@ -2,6 +2,7 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,7 +13,7 @@ from fox_agent.errors import Refusal, SettingError
 from fox_agent.replay import PrioritizedReplay
 from fox_kernels.dispatch import backend_for
 from tests.replay import contract
-from tests.replay.contract import OFF, drawn, filled, log_normal
+from tests.replay.contract import AUTO, OFF, drawn, filled, log_normal
 
 
 class TestOnTheCpu(contract.ReplayContract):
@@ -35,6 +36,12 @@ class TestOnTheCpu(contract.ReplayContract):
         (10_000, 128, {"normalize": "buffer"}),
         (10_000, 128, {"strategy": "rank"}),
         (10_000, 128, {"refresh_interval": 7}),
+        (10_000, 128, AUTO),
+        (10_000, 128, AUTO | {"topk_fraction": 0}),
+        (10_000, 128, AUTO | {"strategy": "rank"}),
+        (100_000, 256, AUTO),
+        (2_000, 128, AUTO | {"window_share": 0.25}),
+        (10_000, 32, AUTO | {"normalize": "buffer"}),
     ],
 )
 def test_the_weighted_mean_is_within_three_percent_at_beta_one(items, size, options):
@@ -54,6 +61,35 @@ def test_the_very_first_window_is_unbiased_too():
     mean = weighted / sum(float(batch.weights.sum()) for batch in batches)
     assert mean == pytest.approx(errors.mean(), rel=0.03)
     assert (replay.metrics()["samples"], replay.metrics()["fallbacks"]) == (6_400, 0)
+
+
+def sweep_warnings(replay, batches, added=0, every=1):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for turn in range(batches):
+            if turn % every == 0:
+                replay.add(x=np.arange(added))
+            replay.sample(32)
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize(("capacity", "added"), [(2_046, 0), (2_046, 4), (1_000_000, 0)])
+def test_a_window_that_sweeps_the_buffer_is_reported_once(capacity, added):
+    (message,) = sweep_warnings(filled(None, 2_046, capacity=capacity), 300, added)
+    assert "1,600 of the 2,046" in message
+    assert 'cooldown="auto"' in message
+
+
+@pytest.mark.parametrize(("added", "every"), [(1, 1), (256, 64)])
+def test_a_large_buffer_that_has_begun_to_fill_is_not_reported(added, every):
+    assert not sweep_warnings(filled(None, 32, capacity=100_000), 600, added, every)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [AUTO, OFF, {"cooldown": 10}, {"window_share": 0.25}, {"alpha": 0, "topk_fraction": 0}],
+)
+def test_a_window_that_costs_priorities_little_is_not_reported(options):
+    assert not sweep_warnings(filled(None, 1_000, **options), 150)
 
 
 def test_single_draws_follow_the_priorities():
@@ -161,8 +197,10 @@ def test_threads_can_add_sample_and_update_at_once():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_is_independent(duplicate):
-    replay = filled(None, 100, log_normal(100), alpha=0.9)
+@pytest.mark.parametrize("cooldown", [50, "auto"])
+def test_a_copy_is_independent(duplicate, cooldown):
+    replay = filled(None, 100, log_normal(100), alpha=0.9, cooldown=cooldown)
+    replay.sample(16)
     twin = duplicate(replay)
     expected = drawn(replay, 16)
     replay.clear()
@@ -184,6 +222,7 @@ def test_a_copy_is_independent(duplicate):
         ({"min_priority": -1}, ValueError),
         ({"max_priority": 0}, ValueError),
         ({"cooldown": True}, TypeError),
+        ({"cooldown": "automatic"}, TypeError),
         ({"window_share": 0}, ValueError),
         ({"topk_fraction": 1.1}, ValueError),
         ({"refresh_interval": 0}, ValueError),

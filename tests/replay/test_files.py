@@ -7,7 +7,7 @@ import torch
 from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.transitions import TransitionReplay
 from fox_kernels.state import Counter
-from tests.replay.contract import OFF, drawn, filled, log_normal
+from tests.replay.contract import AUTO, OFF, drawn, filled, log_normal
 from tests.replay.full_disk import disk_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -33,6 +33,39 @@ def test_a_version_1_file_still_opens():
     assert torch.equal(batch.data["done"], batch.indices % 2 == 0)
 
 
+def test_a_version_1_file_keeps_its_counts():
+    saved = torch.load(FIXTURES / "replay-v1.pt", weights_only=True)["sampler"]["counters"]
+    metrics = PrioritizedReplay.load(FIXTURES / "replay-v1.pt").metrics()
+    names = ["samples", "updates", "stale_updates", "non_finite_updates", "fallbacks"]
+    assert [metrics[name] for name in names] == saved[-5:].tolist()
+    assert metrics["samples"] > 0
+
+
+def test_a_version_2_file_still_opens():
+    """It has cooldown="auto" and ids 0 to 7, and the four that dominate have just been drawn."""
+    replay = PrioritizedReplay.load(FIXTURES / "replay-v2.pt")
+    assert [sorted(drawn(replay, 4)) for _ in range(2)] == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+@pytest.mark.parametrize(("saved", "own"), [(50, "auto"), ("auto", 50)])
+def test_a_state_moves_between_a_fixed_window_and_an_automatic_one(saved, own):
+    source, replay = filled(None, 20, cooldown=saved), PrioritizedReplay(20, cooldown=own)
+    source.sample(7)
+    replay.load_state_dict(source.state_dict())
+    replay.load_state_dict(replay.state_dict())
+    assert sorted(drawn(replay, 10) + drawn(replay, 10)) == list(range(20))
+
+
+@pytest.mark.parametrize("slot", [-1, 3, 20])
+def test_a_damaged_previous_batch_is_refused(slot):
+    replay = filled(None, 20, **AUTO)
+    replay.sample(2)
+    state = replay.state_dict()
+    state["sampler"]["previous"][:] = torch.tensor([3, slot])
+    with pytest.raises(ValueError, match="previous"):
+        replay.load_state_dict(state)
+
+
 def test_a_version_1_state_of_the_agents_replay_still_loads():
     """It saw observations 0 to 5 with rewards of 1, so the 2-step window from 4 is still open."""
     replay = TransitionReplay(16, n_steps=2, gamma=0.5, alpha=0, **OFF)
@@ -46,8 +79,8 @@ def test_a_version_1_state_of_the_agents_replay_still_loads():
 
 
 def test_a_file_from_a_newer_release_says_to_upgrade(tmp_path):
-    torch.save(filled(None, 5).state_dict() | {"version": 2}, tmp_path / "replay.pt")
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    torch.save(filled(None, 5).state_dict() | {"version": 3}, tmp_path / "replay.pt")
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         PrioritizedReplay.load(tmp_path / "replay.pt")
 
 
@@ -108,7 +141,7 @@ def test_other_files_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda s: s.update(version=2), "Upgrade"),
+        (lambda s: s.update(version=3), "Upgrade"),
         (lambda s: s.update(capacity=41), "capacity of 41"),
         (lambda s: s.pop("sampler"), "damaged"),
         (lambda s: s.update(storage=None), "damaged"),

@@ -14,7 +14,7 @@ ERRORS = st.floats(-(2.0**20), 2.0**20, width=32)
 OPTIONS = st.fixed_dictionaries(
     {
         "alpha": st.sampled_from([0, 0.6, 1]),
-        "cooldown": st.sampled_from([0, 1, 3, 50]),
+        "cooldown": st.sampled_from([0, 1, 3, 50, "auto"]),
         "topk_fraction": st.sampled_from([0, 0.3, 1]),
         "window_share": st.sampled_from([None, 0.5]),
         "strategy": st.sampled_from(["proportional", "rank"]),
@@ -96,14 +96,14 @@ class Machine(RuleBasedStateMachine):
         """The first window is a rehearsal, which nobody sees and nothing counts."""
         model, counts = self.model, self.model.counts.copy()
         drawn = model.sample(size, top)
-        if self.options.cooldown > 1 and model.window.batches and not model.last:
+        if self.options.cooldown in (3, 50) and model.window.batches and not model.last:
             while not model.last:
                 drawn = model.sample(size, top)
             model.counts = counts
         return drawn
 
     def rank(self):
-        depth = max(1, self.options.cooldown) * self.largest
+        depth = max(1, self.options.longest_window) * self.largest
         self.model.rank(self.capacity if self.options.strategy == "rank" else depth)
         self.since_refresh = 0
 

@@ -194,6 +194,24 @@ def test_a_version_1_pickle_still_opens(model):
     assert batch.next_observations[:, 0].tolist() == [2, 99, 99, 5, 6, 6]
     assert batch.rewards[:, 0].tolist() == [0.5, 2, 2, 5, 6.5, 5]
     assert batch.discounts[:, 0].tolist() == [0.25, 0.25, 0.5, 0.25, 0.25, 0.5]
+    assert replay._replay._options.cooldown == 50
+
+
+def test_a_version_2_pickle_still_opens(model):
+    """Step t of 8 paid t, with the default options. The odd steps have just been drawn."""
+    model.load_replay_buffer(Path(__file__).parent / "fixtures" / "buffer-v2.pkl")
+    assert sorted(model.replay_buffer.sample(4).rewards[:, 0].tolist()) == [0, 2, 4, 6]
+
+
+def test_by_default_a_dominating_step_is_in_every_other_batch():
+    replay = PrioritizedReplayBuffer(200, VECTOR, CHOICE, "cpu", seed=0)
+    feed([replay], 200)
+    found = []
+    for _ in range(6):
+        replay.update_priorities([7], [1e9])
+        replay.sample(8)
+        found.append(7 in replay.indices)
+    assert found == [True, False] * 3
 
 
 def test_a_full_disk_is_reported_and_leaves_the_old_file(model, tmp_path):
@@ -228,9 +246,9 @@ def test_a_truncated_or_newer_pickle_is_refused_and_the_model_keeps_its_buffer(
     with pytest.raises(pickle.UnpicklingError, match="truncated"):
         model.load_replay_buffer(path)
     with monkeypatch.context() as newer:
-        newer.setattr("fox_agent.replay.snapshot.VERSION", 2)
+        newer.setattr("fox_agent.replay.snapshot.VERSION", 3)
         model.save_replay_buffer(path)
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         model.load_replay_buffer(path)
     assert model.replay_buffer is replay
 

@@ -86,3 +86,4 @@ def install(address: int, keys: NDArray[np.int64]) -> None:
         place[ranking[i]] = i
     counters[Counter.RANKED.value] = len(keys)
     counters[Counter.CURSOR.value] = counters[Counter.FRESH.value] = 0
+    counters[Counter.FRONTIER.value] = 0

@@ -29,13 +29,13 @@ from fox_kernels.state import Counter
 CHUNK = 128
 """Rows handled together: enough to hide memory latency, few enough to stay in the L1 cache."""
 
-_ADDRESSES = ["priority", "mass", "cooling", "ranking", "place", "counters", "gauges"]
+_ADDRESSES = ["priority", "mass", "cooling", "ranking", "place", "previous", "counters", "gauges"]
 _ADDRESSES += ["total", "live", "stamp", "peak", "least", "starts", "nodes", "others", "points"]
 _INTEGERS = ["capacity", "depth", "cooldown", "by_rank", "normalize_by_buffer"]
 _REALS = ["alpha", "beta", "beta_max", "beta_annealing_steps", "min_priority", "max_priority"]
 TREE = np.dtype(
     [(name, np.int64) for name in _ADDRESSES + _INTEGERS]
-    + [(name, np.float64) for name in [*_REALS, "window_share"]],
+    + [(name, np.float64) for name in [*_REALS, "window_share", "mass_share"]],
     align=True,
 )
 """All that a kernel needs, behind one address.

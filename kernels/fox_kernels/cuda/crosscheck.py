@@ -23,8 +23,9 @@ class Lockstep:
 
     def __init__(self, backend: Backend, settings: SamplerSettings, seed: int = 0) -> None:
         self._device = backend.device
-        self.state = SamplerState.empty(settings.capacity, seed)
-        self._their_state = SamplerState.empty(settings.capacity, seed, backend.device)
+        by_mass = settings.mass_share > 0
+        self.state = SamplerState.empty(settings.capacity, seed, "cpu", by_mass)
+        self._their_state = SamplerState.empty(settings.capacity, seed, backend.device, by_mass)
         self._sampler = _cpu().sampler(settings, self.state)
         self._their_sampler = backend.sampler(settings, self._their_state)
 
@@ -46,6 +47,7 @@ class Lockstep:
             counters, words = state["counters"], state["cooling"]
             state["cooling"] = (words & 0xFFFF) * (words >> 16 == counters[Counter.WINDOW])
             state["ranking"] = state["ranking"][: int(counters[Counter.RANKED])]
+            state["previous"] = state["previous"][: int(counters[Counter.PREVIOUS])]
         for name in ours:
             _compare(f"{name} after {method}", theirs[name], ours[name])
         # Masses may differ in their last digits, which would move a draw now and then. The CPU
@@ -130,6 +132,7 @@ CHECKS: dict[str, Callable[[Backend], None]] = {
     "row gather": check_gather,
     "replay, proportional": partial(check_sampler, top_share=0.0, cooldown=0),
     "replay, diversity and top-K": partial(check_sampler, top_share=0.4, cooldown=3),
+    "replay, automatic window": partial(check_sampler, top_share=0.2, mass_share=0.05),
     "replay, by rank": partial(
         check_sampler, top_share=0.2, cooldown=1, by_rank=True, normalize_by_buffer=True
     ),

@@ -146,7 +146,7 @@ assign_ranks(Sampler s, i64 count, const int* order) {
     }
     if (place == 0) {
         s.counters[RANKED] = ranked;
-        s.counters[CURSOR] = s.counters[FRESH] = 0;
+        s.counters[CURSOR] = s.counters[FRESH] = s.counters[FRONTIER] = 0;
     }
 }
 

@@ -6,7 +6,10 @@
 //   sample_open, sample_cool_top, sample_draw, sample_keep, sample_weigh
 //                  a large batch: the same steps with launches between them. The first is one
 //                  block, the second a thread per top row, and the rest a thread per row.
-// Memory: `ids` holds slots until a row is weighed. `note` holds the number of top rows.
+//                  With a mass share, sample_carry (one block) and sample_cool_carried (any number
+//                  of threads) come before them.
+// Memory: `ids` holds slots until a row is weighed. `note` holds the number of carried slots, and
+// then that of top rows.
 
 #include "types.cuh"
 #include "block.cuh"
@@ -55,9 +58,10 @@ __device__ __forceinline__ int draw(const Sampler& s, int round, int j, int miss
     return descend(s, (j + uniform) / missing * live_mass(s));
 }
 
-// Steps 1 to 3, in one block, up to the marking of the top rows. Returns their number.
+// Steps 1 to 3, in one block, up to the marking of the top rows. Returns their number. With a mass
+// share, step 1 has been done.
 __device__ __forceinline__ int open_batch(const Batch& b) {
-    if (threadIdx.x == 0) close_window_if_over(b.s, b.size);
+    if (threadIdx.x == 0 && b.s.mass_share == 0.0) close_window_if_over(b.s, b.size);
     __syncthreads();
     if (b.plain() || b.top == 0) return 0;
     const int taken = take_top(b.s, b.top, b.ids);
@@ -117,6 +121,7 @@ __device__ __forceinline__ double settle_row(const Batch& b, int row, int slot, 
     b.scratch.lift[row] = pow(chance, current_beta(s));
     b.ids[row] = head - next_slot + slot - (slot < next_slot ? 0 : s.capacity);
     b.from_top[row] = from_top;
+    if (s.mass_share > 0.0 && !b.plain()) s.previous[row] = slot;
     return chance;
 }
 
@@ -161,6 +166,7 @@ __device__ __forceinline__ void finish_batch(const Batch& b, double rarest, int 
     s.gauges[RAREST] = rarest;
     s.counters[COOLING] += s.cooldown > 0 ? b.size : taken;
     s.counters[WINDOW_BATCHES] += 1;
+    if (s.mass_share > 0.0) s.counters[PREVIOUS] = b.size;
     if (s.cooldown == 0) close_window(s);
 }
 
@@ -184,12 +190,30 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 sample_alone(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids, float* weights,
              bool* from_top) {
     const Batch b{s, scratch, int(size), int(top), ids, weights, from_top};
+    if (s.mass_share > 0.0) {
+        const int carried = carry_over(s, size);
+        __syncthreads();
+        for (int i = threadIdx.x; i < carried; i += THREADS) climb<COOLED>(s, s.previous[i], BLOCK);
+    }
     const int taken = open_batch(b);
     __syncthreads();
     for (int row = threadIdx.x; row < taken; row += THREADS) climb<COOLED>(s, ids[row], BLOCK);
     __syncthreads();
     draw_rounds(b, 0, taken);
     weigh(b, taken);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+sample_carry(Sampler s, i64 size) {
+    const int carried = carry_over(s, size);
+    if (threadIdx.x == 0) *s.note = carried;
+}
+
+// The batch before may have been larger than this launch.
+extern "C" __global__ void __launch_bounds__(THREADS)
+sample_cool_carried(Sampler s) {
+    for (i64 i = grid_thread(); i < *s.note; i += gridDim.x * THREADS)
+        climb<COOLED>(s, s.previous[i], GRID);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

@@ -28,6 +28,8 @@ _assign_ranks = Kernel(_WRITE, "assign_ranks")
 _rebuild = Kernel(_WRITE, "rebuild")
 _sample_plain = Kernel(_DRAW, "sample_plain")
 _sample_alone = Kernel(_DRAW, "sample_alone")
+_sample_carry = Kernel(_DRAW, "sample_carry")
+_sample_cool_carried = Kernel(_DRAW, "sample_cool_carried")
 _sample_open = Kernel(_DRAW, "sample_open")
 _sample_cool_top = Kernel(_DRAW, "sample_cool_top")
 _sample_draw = Kernel(_DRAW, "sample_draw")
@@ -71,6 +73,7 @@ class CudaSampler:
             max_priority=float(settings.max_priority),
             cooldown=int(settings.cooldown),
             window_share=float(settings.window_share),
+            mass_share=float(settings.mass_share),
             by_rank=int(settings.by_rank),
             normalize_by_buffer=int(settings.normalize_by_buffer),
         )
@@ -101,6 +104,9 @@ class CudaSampler:
         elif size <= _LARGEST_BATCH_ALONE:
             _sample_alone(1, sampler, scratch, size, top, ids, weights, from_top)
         else:
+            if self._settings.mass_share:
+                _sample_carry(1, sampler, size)
+                _sample_cool_carried(blocks, sampler)
             _sample_open(1, sampler, scratch, size, top, ids)
             _sample_cool_top(blocks_for(top, _THREADS), sampler, ids)
             _sample_draw(blocks, sampler, scratch, size, top)

@@ -3,6 +3,7 @@
 constexpr int FAN = 16;
 constexpr int FAN_BITS = 4;
 constexpr u32 CHILDREN = 0xffffu;
+constexpr int RIVALS = 16;
 constexpr int UNRANKED = 2147483647;
 constexpr double SMALLEST = 1e-30;
 constexpr double LARGEST = 1e30;
@@ -10,7 +11,8 @@ constexpr double LARGEST = 1e30;
 // `Counter` and `Gauge` of state.py. A test holds them equal.
 enum Counter {
     HEAD, DRAWABLE, SEED, BATCHES, STEPS, WINDOW, WINDOW_BATCHES, COOLING, RANKED, CURSOR, REACH,
-    LAST_BATCHES, LAST_REACH, FRESH, SAMPLES, UPDATES, STALE, NON_FINITE, FALLBACKS
+    LAST_BATCHES, LAST_REACH, FRESH, PREVIOUS, FRONTIER, SAMPLES, UPDATES, STALE, NON_FINITE,
+    FALLBACKS
 };
 enum Gauge { PRESSURE, LAST_PRESSURE, RAREST, LAST_RAREST, EFFECTIVE_SIZE };
 
@@ -21,6 +23,7 @@ struct Sampler {
     u64* cooling;
     int* ranking;
     int* place;
+    int* previous;
     i64* counters;
     double* gauges;
     // The tree, one entry per node: see tree.cuh.
@@ -45,6 +48,7 @@ struct Sampler {
     double max_priority;
     i64 cooldown;
     double window_share;
+    double mass_share;
     i64 by_rank;
     i64 normalize_by_buffer;
 };

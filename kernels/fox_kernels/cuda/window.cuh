@@ -2,6 +2,16 @@
 
 constexpr int SCANNED_PER_THREAD = 4;
 
+__device__ __forceinline__ bool is_cooling(const Sampler& s, int slot, i64 window) {
+    return cooling_bits(s.cooling[slot / FAN], window) >> slot % FAN & 1;
+}
+
+// One thread calls this.
+__device__ __forceinline__ void free_all(const Sampler& s) {
+    s.counters[CURSOR] = s.counters[COOLING] = 0;
+    ++s.counters[WINDOW];
+}
+
 // One thread calls this.
 __device__ __forceinline__ void close_window(const Sampler& s) {
     i64* const c = s.counters;
@@ -10,9 +20,9 @@ __device__ __forceinline__ void close_window(const Sampler& s) {
     c[LAST_REACH] = c[REACH];
     g[LAST_PRESSURE] = g[PRESSURE];
     g[LAST_RAREST] = g[RAREST];
-    c[WINDOW_BATCHES] = c[REACH] = c[CURSOR] = c[COOLING] = 0;
+    c[WINDOW_BATCHES] = c[REACH] = 0;
     g[PRESSURE] = g[RAREST] = 0.0;
-    ++c[WINDOW];
+    free_all(s);
 }
 
 // One thread calls this.
@@ -27,12 +37,70 @@ __device__ __forceinline__ void close_window_if_over(const Sampler& s, i64 size)
     if ((due || is_short) && batches > 0) close_window(s);
 }
 
+// Step 1 with a mass share, in one block. The slots that go on cooling move to the front of
+// `previous` and are marked. Returns how many; the caller must climb from each.
+__device__ __forceinline__ int carry_over(const Sampler& s, i64 size) {
+    i64* const c = s.counters;
+    const i64 drawable = c[DRAWABLE], cooling = c[COOLING], batches = c[WINDOW_BATCHES];
+    const i64 window = c[WINDOW];
+    const bool over =
+        batches > 1 &&
+        (batches >= s.cooldown || (s.window_share > 0.0 && cooling >= s.window_share * drawable) ||
+         drawable - cooling < size || live_mass(s) <= (1.0 - s.mass_share) * s.total[s.root]);
+    const bool frees = over || batches == 1;
+    const int count = frees ? c[PREVIOUS] : 0;
+    int carried = 0;
+    for (int first = 0; first < count; first += THREADS) {
+        const int i = first + threadIdx.x, slot = i < count ? s.previous[i] : 0;
+        const bool kept = i < count && is_cooling(s, slot, window);
+        int total;
+        const int row = carried + block_scan(kept, total);  // A barrier, so every slot is read.
+        if (kept) s.previous[row] = slot;
+        carried += total;
+    }
+    const bool fits = drawable - carried >= size;
+    if (!fits) carried = 0;
+    __syncthreads();  // Everyone has read the counters before they change.
+    if (threadIdx.x == 0) {
+        c[FALLBACKS] += !fits;
+        if (frees) {
+            if (over || !fits)
+                close_window(s);
+            else
+                free_all(s);
+            c[PREVIOUS] = 0;
+            c[COOLING] = carried;
+        }
+        s.gauges[PRESSURE] = s.gauges[RAREST] = 0.0;
+    }
+    for (int i = threadIdx.x; i < carried; i += THREADS) mark(s, s.previous[i]);
+    return carried;
+}
+
+// The priority that an entry before the frontier must exceed, to be a top row again.
+__device__ __forceinline__ float bar_for(const Sampler& s, int top) {
+    const i64 frontier = s.counters[FRONTIER], ranked = s.counters[RANKED];
+    float bar = 0.0f;
+    if (s.counters[CURSOR] < frontier && ranked - frontier >= top + s.counters[COOLING])
+        for (i64 i = frontier; i < lesser(frontier + RIVALS, ranked); ++i)
+            bar = greater(bar, s.priority[s.ranking[i]]);
+    return bar;
+}
+
+// One thread calls this.
+__device__ __forceinline__ void stop_scan_at(const Sampler& s, i64 cursor, i64 frontier) {
+    s.counters[CURSOR] = s.counters[REACH] = cursor;
+    if (s.mass_share > 0.0) s.counters[FRONTIER] = greater(frontier, cursor);
+}
+
 // One block calls this. Puts the slots of up to `top` rows in `slots`, and returns how many.
 __device__ __forceinline__ int take_top(const Sampler& s, int top, i64* slots) {
     const i64 window = s.counters[WINDOW], ranked = s.counters[RANKED];
     i64 cursor = s.counters[CURSOR];
+    const i64 frontier = s.counters[FRONTIER];
+    const float bar = bar_for(s, top);
     int found = 0;
-    __syncthreads();  // Everyone has read CURSOR before it moves.
+    __syncthreads();  // Everyone has read CURSOR and FRONTIER before they move.
     for (; found < top && cursor < ranked; cursor += THREADS * SCANNED_PER_THREAD) {
         const i64 first = cursor + threadIdx.x * SCANNED_PER_THREAD;
         int seen[SCANNED_PER_THREAD], count = 0, total;
@@ -40,8 +108,9 @@ __device__ __forceinline__ int take_top(const Sampler& s, int top, i64* slots) {
         for (int i = 0; i < SCANNED_PER_THREAD; ++i) {
             // Past the end this reads the last entry again, whose place then does not match.
             const int slot = s.ranking[lesser(first + i, ranked - 1)];
-            const bool cools = cooling_bits(s.cooling[slot / FAN], window) >> slot % FAN & 1;
-            const bool usable = s.place[slot] == first + i && !cools;
+            const bool cools = is_cooling(s, slot, window);
+            const bool fallen = first + i < frontier && s.priority[slot] <= bar;
+            const bool usable = s.place[slot] == first + i && !cools && !fallen;
             seen[i] = usable ? slot : -1;
             count += usable;
         }
@@ -50,10 +119,10 @@ __device__ __forceinline__ int take_top(const Sampler& s, int top, i64* slots) {
         for (int i = 0; i < SCANNED_PER_THREAD; ++i) {
             if (seen[i] < 0 || row >= top) continue;
             slots[row++] = seen[i];
-            if (row == top) s.counters[CURSOR] = s.counters[REACH] = first + i + 1;
+            if (row == top) stop_scan_at(s, first + i + 1, frontier);
         }
         found += total;
     }
-    if (found < top && threadIdx.x == 0) s.counters[CURSOR] = s.counters[REACH] = ranked;
+    if (found < top && threadIdx.x == 0) stop_scan_at(s, ranked, frontier);
     return lesser(found, top);
 }

@@ -105,6 +105,12 @@ class AcrossBlocks:
         for _ in range(2):
             assert len(both.call("sample", 1_400, 0)[0].unique()) == 1_400
 
+    def test_a_carried_batch_may_be_larger_than_the_next_ones_launch(self, backend):
+        both = Lockstep(backend, SamplerSettings(3_000, mass_share=0.05))
+        both.call("add", 3_000)
+        batches = [both.call("sample", size, 0)[0] for size in (2_400, 600)]
+        assert len(torch.cat(batches).unique()) == 3_000
+
     def test_the_last_of_a_thousand_rows_with_one_id_wins(self, backend):
         both = Lockstep(backend, SamplerSettings(100, min_priority=0.0))
         both.call("add", 100)
