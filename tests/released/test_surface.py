@@ -38,5 +38,5 @@ def test_every_released_name_argument_and_flag_is_still_there(release):
     for name, then in released.items():
         if " " in name:  # flags and env ids
             assert not set(then.split()) - set(today[name].split()), name
-        else:
+        elif then:  # empty for what is not a function of ours
             assert still_accepts(then, today[name]), name
