@@ -34,6 +34,18 @@ class MissingFileError(Refusal, FileNotFoundError):
     """A file or folder that was named does not exist."""
 
 
+class OccupiedError(Refusal, FileExistsError):
+    """Writing there would replace something that was not given up."""
+
+
+class FolderError(Refusal, IsADirectoryError):
+    """A folder was named where a file is needed."""
+
+
+class DiskFullError(Refusal, OSError):
+    """There is no room to save."""
+
+
 class WorkerError(Refusal, RuntimeError):
     """Another process failed."""
 
@@ -48,6 +60,14 @@ class SettingError(InvalidInputError):
 
 class SettingTypeError(SettingError, TypeError):
     """The value is not even of the right kind."""
+
+
+class UnknownSettingError(InvalidInputError, TypeError):
+    """No setting is called `setting`."""
+
+    def __init__(self, setting: str, advice: str = "") -> None:
+        super().__init__(f"unknown setting {setting!r}. {advice}".rstrip())
+        self.setting = setting
 
 
 class CheckpointError(InvalidInputError):

@@ -6,10 +6,11 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from fox_agent.cli.messages import plain_warnings
+from fox_agent.cli.messages import OutputClosed, plain_warnings, printing
 from fox_agent.cli.parser import UsageError, parse
-from fox_agent.experiment.failures import arose_here, describe
-from fox_agent.experiment.stopping import Stopped
+from fox_agent.experiment.failures import describe
+from fox_agent.experiment.messages import message_of
+from fox_agent.experiment.stopping import Interrupted
 
 __all__ = ["main"]
 
@@ -24,20 +25,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"fox_agent.cli.{name}")
         with warnings.catch_warnings():
             plain_warnings(debug=arguments.debug)
-            status = command.run() if name == "doctor" else command.run(arguments)
-        sys.stdout.flush()
-        return status
-    except Stopped as stop:
-        print(f"fox-agent: {stop}", file=sys.stderr)
+            if name != "doctor":
+                return command.run(arguments)
+            with printing():
+                return command.run()
+    except Interrupted as stop:
+        print(f"fox-agent: {message_of(stop).command}", file=sys.stderr)
         return 128 + stop.signal
     except KeyboardInterrupt:
         print("fox-agent: interrupted", file=sys.stderr)
         return 130
+    except OutputClosed:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except Exception as error:
-        if isinstance(error, BrokenPipeError) and arose_here(error):  # `head` has seen enough.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 141
         if "--debug" in words:
             raise
-        print(f"fox-agent: error: {describe(error)}", file=sys.stderr)
+        print(f"fox-agent: error: {describe(error).command}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1

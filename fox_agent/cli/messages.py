@@ -1,33 +1,44 @@
-"""Notes and warnings, which go to stderr so that stdout holds only the result."""
+"""The two streams: warnings go to stderr, so that stdout holds only the result."""
 
 import re
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from fox_agent.experiment.messages import message_of
 
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+_GYMNASIUMS_COLOURS = re.compile(r"\x1b\[\d+m(WARN: )?")
 
 
-def warn(text: str) -> None:
-    say(f"warning: {text}")
+class OutputClosed(Exception):
+    """The reader of the output, such as `head`, has seen enough."""
+
+
+@contextmanager
+def printing() -> Iterator[None]:
+    """Within this block a broken pipe is the output's. Elsewhere it may be an env's."""
+    try:
+        yield
+        sys.stdout.flush()
+    except BrokenPipeError:
+        raise OutputClosed from None
 
 
 def plain_warnings(debug: bool = False) -> None:
     """Show each of Python's warnings once, and without the source line that raised it."""
     shown: set[str] = set()
 
-    def show(message: Warning | str, *details: Any, **more: Any) -> None:
-        text = re.sub(r"\x1b\[\d+m(WARN: )?", "", str(message))  # Gymnasium colours its own.
+    def show(warning: Any, *details: Any, **more: Any) -> None:
+        text = _GYMNASIUMS_COLOURS.sub("", message_of(warning).command)
         if text not in shown:
             shown.add(text)
-            warn(text)
+            with printing():
+                print(f"warning: {text}", file=sys.stderr, flush=True)
 
-    warnings.showwarning = show
-    # Lightning's advice on its own arguments, which a user of the command cannot act on.
-    warnings.filterwarnings("ignore", module=r"(pytorch_)?lightning")
-    if not debug:  # The traceback of an async env, whose error is then raised.
-        warnings.filterwarnings("ignore", message=r".*ERROR: ", module="gymnasium")
-    # Each env warns again of a leaking column, which was reported when the features were fitted.
-    warnings.filterwarnings("ignore", message=r"column .* seems to know the future")
+    warnings.showwarning = show  # type: ignore[assignment]
+    # Cautions about a run are part of the command's output, whatever PYTHONWARNINGS says.
+    warnings.filterwarnings("always", category=UserWarning, module=r"fox_agent\.cli")
+    if not debug:  # Gymnasium's traceback of an async env, whose error is then raised.
+        warnings.filterwarnings("ignore", message=r"\x1b\[\d+mERROR: ")

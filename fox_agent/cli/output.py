@@ -10,7 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from fox_agent.cli.messages import printing
 from fox_agent.evaluation import wording
+from fox_agent.evaluation.files import to_json
+from fox_agent.experiment import Results
 
 
 def console() -> Console:
@@ -27,7 +30,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
     return result
 
 
-def show_prices_result(metrics: dict[str, Any], folder: Path) -> None:
+def show_results(results: Results, as_json: bool) -> None:
+    metrics = results.metrics
+    with printing():
+        if as_json:
+            print(to_json({"folder": str(results.path), **metrics}))
+        else:
+            (_show_env if "env" in metrics else _show_prices)(metrics, results.path)
+
+
+def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
     out, test, verdict = console(), metrics["test"], metrics["verdict"]
     out.print(f"\nHeld-out period, after costs: {wording.dates(test)} ({test['bars']:,} bars)")
     out.print(table(*wording.summary_table(metrics)), soft_wrap=False)
@@ -39,7 +51,7 @@ def show_prices_result(metrics: dict[str, Any], folder: Path) -> None:
     out.print(f"Report: {folder / 'report.html'}")
 
 
-def show_env_result(metrics: dict[str, Any], folder: Path) -> None:
+def _show_env(metrics: dict[str, Any], folder: Path) -> None:
     names = ("mean_return", "std_return", "min_return", "max_return")
     rows = [
         [str(row["seed"]), f"{row['checkpoint_steps']:,}", *(f"{row[n]:.5g}" for n in names)]

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fox_agent import __version__
-from fox_agent.experiment.config import SECTIONS, SETTINGS, Setting, checked, suggestion
+from fox_agent.errors import InvalidInputError
+from fox_agent.experiment.config import (
+    EVALUATE_SETTINGS,
+    PREDICT_SETTINGS,
+    SECTIONS,
+    SETTINGS,
+    Setting,
+    checked,
+    suggestion,
+)
 from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS
-from fox_agent.experiment.values import TRUTHS, required_type
-
-_LOADING = [name for name, each in SETTINGS.items() if each.section == "loading"]
-_READING = [name for name in _LOADING if name != "extra"]
-_EVALUATE = [
-    *("env_kwargs", "episodes", "eval_max_steps", "cvar", "confidence", "test_start"),
-    *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
-    *_READING,
-]
+from fox_agent.experiment.values import TRUTHS, required_type, words_of
 
 _EXAMPLES = """examples:
   fox-agent train --demo
@@ -26,7 +27,7 @@ _EXAMPLES = """examples:
   fox-agent predict runs/prices-20250101-120000 latest.csv --position 1"""
 
 
-class UsageError(ValueError):
+class UsageError(InvalidInputError):
     """The command line itself is wrong."""
 
 
@@ -63,6 +64,11 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     given = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
     arguments.settings = checked(given)
     return arguments
+
+
+def source_of(words: Sequence[str]) -> str | list[str] | None:
+    """The source that positional arguments name. Only a lone word can be an env id."""
+    return list(words) if words[1:] else words[0] if words else None
 
 
 def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.ArgumentParser]:
@@ -110,7 +116,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     sub.add_argument(
         "--seed", dest="episode_seed", type=int, metavar="N", help="Seeds an env's episodes."
     )
-    _add_settings(sub, _EVALUATE, defaults=False)
+    _add_settings(sub, EVALUATE_SETTINGS, defaults=False)
 
     sub = command("predict", "print the position to take on the next bar", "RUN FILE")
     sub.add_argument("folder", metavar="RUN", help="A run that was trained on prices.")
@@ -135,7 +141,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         metavar="N",
         help="Which seed's agent decides. (default: the best on validation)",
     )
-    _add_settings(sub, ["cvar", *_READING], defaults=False)
+    _add_settings(sub, PREDICT_SETTINGS, defaults=False)
 
     command("doctor", "check the installation, and the GPU if there is one", "")
     return commands
@@ -152,11 +158,12 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str], default
                 "--" + setting.name.replace("_", "-"),
                 default=argparse.SUPPRESS,
                 help=text.replace("%", "%%"),
-                **_flag_shape(required_type(setting.hint)),
+                **_flag_shape(setting.hint),
             )
 
 
-def _flag_shape(kind: Any) -> dict[str, Any]:
+def _flag_shape(hint: Any) -> dict[str, Any]:
+    kind = required_type(hint)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
     if get_origin(kind) is Literal:
@@ -165,7 +172,7 @@ def _flag_shape(kind: Any) -> dict[str, Any]:
         return {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
     if get_origin(kind) is tuple:
         return {"nargs": "+", **_flag_shape(get_args(kind)[0])}
-    return {"metavar": {int: "N", float: "X"}.get(kind, "TEXT")}
+    return {"metavar": "|".join([{int: "N", float: "X"}.get(kind, "TEXT"), *words_of(hint)])}
 
 
 def _default_note(setting: Setting) -> str:

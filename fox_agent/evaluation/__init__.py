@@ -1,7 +1,6 @@
 """Out-of-sample evaluation on prices: splits, backtests, metrics, verdicts and the report.
 
-These modules serve the command line. What is supported is its output: ``metrics.json``,
-``trades.csv`` and ``report.html``.
+These modules serve `fox_agent.experiment`, through which their results are public.
 """
 
 __all__: list[str] = []

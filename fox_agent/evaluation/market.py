@@ -10,6 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pandas as pd
 
+from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Fold, Period
 from fox_envs import BracketTradingEnv, Features, TradingEnv, latest_observation
 
@@ -70,7 +71,7 @@ class Market:
             for label, period in fold.periods().items():
                 needed = MIN_PERIOD_BARS + (bars_needed if label == "train" else 0)
                 if (count := len(period.rows(bars.index))) < needed:
-                    raise ValueError(
+                    raise InvalidInputError(
                         f"{name} has {count} bars in the {label} period ({period.first} to "
                         f"{period.last}), and needs {needed}: give a longer history"
                         + (", or leave it out" if len(self.series) > 1 else "")

@@ -29,10 +29,14 @@ def bars_per_year(index: pd.DatetimeIndex) -> float:
     return (len(index) - 1) / ((index[-1] - index[0]) / pd.Timedelta(days=365.25))
 
 
+def log_equity(account: pd.DataFrame) -> np.ndarray:
+    equity = account["equity"].to_numpy()
+    return np.log(np.maximum(equity, equity[0] * _RUIN_SHARE))
+
+
 def log_returns(account: pd.DataFrame) -> np.ndarray:
     """The log of each bar's change in equity."""
-    equity = account["equity"].to_numpy()
-    return np.diff(np.log(np.maximum(equity, equity[0] * _RUIN_SHARE)))
+    return np.diff(log_equity(account))
 
 
 def drawdown(account: pd.DataFrame) -> pd.Series:

@@ -11,6 +11,8 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from fox_agent.errors import InvalidInputError
+
 MIN_PERIOD_BARS = 20
 
 
@@ -70,13 +72,13 @@ def row_at(timeline: pd.DatetimeIndex, date: str, setting: str) -> int:
     except ValueError:
         moment = pd.NaT
     if moment is pd.NaT:
-        raise ValueError(f"{setting} must be a date such as 2021-06-30, not {date!r}")
+        raise InvalidInputError(f"{setting} must be a date such as 2021-06-30, not {date!r}")
     if moment.tz is None:
         moment = moment.tz_localize(timeline.tz)
     elif timeline.tz is None:
-        raise ValueError(f"{setting} has a UTC offset but the bars have none: leave it out")
+        raise InvalidInputError(f"{setting} has a UTC offset but the bars have none: leave it out")
     if not timeline[0] <= moment <= timeline[-1]:
-        raise ValueError(
+        raise InvalidInputError(
             f"{setting} {date} is outside the bars, which run from {timeline[0]} to {timeline[-1]}"
         )
     return int((timeline < moment).sum())
@@ -107,12 +109,14 @@ def make_folds(
     else:
         validation = first_test - row_at(timeline, validation_start, "validation_start")
         if validation <= 0:
-            raise ValueError("validation_start must come before the start of the test period")
+            raise InvalidInputError(
+                "validation_start must come before the start of the test period"
+            )
     train = first_test - validation
     lengths = {"training": train, "validation": validation, "test": (size - first_test) // folds}
     for name, length in lengths.items():
         if length < MIN_PERIOD_BARS:
-            raise ValueError(
+            raise InvalidInputError(
                 f"a {name} period would have {max(length, 0)} of the {size:,} usable bars, and "
                 f"needs at least {MIN_PERIOD_BARS}: give more bars, or change "
                 + ("folds, " if folds > 1 else "")

@@ -1,1 +1,33 @@
-"""Train, test and predict: everything that the command line does, but parsing and printing."""
+"""Train an agent on prices or an env, test it, and predict with it, from Python."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fox_agent.experiment.progress import Status
+    from fox_agent.experiment.results import Results
+    from fox_agent.experiment.run import Run
+    from fox_agent.experiment.stopping import Interrupted
+    from fox_agent.experiment.training import train, walk_forward
+
+__all__ = ["Interrupted", "Results", "Run", "Status", "train", "walk_forward"]
+
+# Imported on first use, so that the command line's help loads only the settings.
+_HOMES = {
+    "Interrupted": "stopping",
+    "Results": "results",
+    "Run": "run",
+    "Status": "progress",
+    "train": "training",
+    "walk_forward": "training",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *__all__])

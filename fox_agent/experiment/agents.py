@@ -11,38 +11,65 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fox_agent.agent.c51 import C51
+from fox_agent.errors import (
+    CheckpointError,
+    InvalidInputError,
+    MissingCheckpointError,
+    MissingFileError,
+)
+from fox_agent.evaluation.backtest import Segment, log_return_of
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.isolation import isolated
+from fox_agent.experiment.messages import Message, option
 
 if TYPE_CHECKING:
     from fox_agent.experiment.dataset import Dataset
 
 
-def check_accelerator(name: str) -> None:
-    if name in ("auto", "cpu"):
-        return
+def check_agent(config: Config, job: Job, dataset: Dataset | None) -> None:
+    """Refuse a device that is not there, and an env or settings that the agent would refuse."""
+    name = config.run.accelerator
+    if name not in ("auto", "cpu") and not _has_device(name):
+        raise InvalidInputError(
+            Message(
+                f"accelerator is {name}, but torch finds no such device: use ",
+                option("accelerator", "cpu"),
+                ", or see fox-agent doctor",
+            )
+        )
+    with isolated(config.run.threads):
+        make_agent(config, job, dataset)
+
+
+def _has_device(name: str) -> bool:
     found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    if not found.get(name, any(found.values())):
-        raise ValueError(
-            f"accelerator is {name}, but torch finds no such device: use --accelerator cpu, or "
-            "see fox-agent doctor"
-        )
+    return found.get(name, any(found.values()))
 
 
-def make_agent(config: Config, job: Job, prices: Dataset | None) -> C51:
-    env, keywords = config.run.env or "", config.run.env_kwargs
-    if prices is not None:
-        env, keywords = prices.market.training_env(
-            prices.folds[job.fold].train, prices.features[job.fold], config.trading.episode_length
-        )
+def accelerator_for(agent: C51, config: Config) -> str:
+    """A network that the CPU can fuse is too small for a GPU to update sooner."""
+    asked = config.run.accelerator
+    return "cpu" if asked == "auto" and agent.fusable(config.run.precision) else asked
+
+
+def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
+    """On prices, it validates by its log return over the validation period, after costs."""
     settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
-    return C51(env, env_kwargs=keywords, **settings)
+    if dataset is None:
+        return C51(config.run.env or "", env_kwargs=config.run.env_kwargs, **settings)
+    market, fold, features = dataset.market, dataset.folds[job.fold], dataset.features[job.fold]
+
+    def validation(agent: Any) -> float:
+        return log_return_of(market, Segment(fold.validation, features, agent.predict))
+
+    env, keywords = market.training_env(fold.train, features, config.trading.episode_length)
+    return C51(env, env_kwargs=keywords, validation=validation, **settings)
 
 
 def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:
     """The checkpoint that validation chose, acting as ``config`` says."""
     run.training(job)  # Refuses a job that is unfinished.
-    torch.set_num_threads(config.run.threads)
     path = run.job_folder(job) / "best.ckpt"
     with naming(path):
         return C51.load_from_checkpoint(path, cvar=config.agent.cvar, **overrides)
@@ -51,11 +78,13 @@ def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C5
 @contextmanager
 def naming(checkpoint: Path) -> Iterator[None]:
     """Say which of a run's checkpoints was refused, and how to go on without it."""
+    afresh = f"To train this agent afresh, delete {checkpoint.parent} and resume the run."
     try:
         yield
-    except (ValueError, FileNotFoundError) as error:
-        cause = str(error) if str(checkpoint) in str(error) else f"{checkpoint}: {error}"
-        cause = cause.removesuffix(" Use an earlier checkpoint.")  # A run keeps none.
-        raise ValueError(
-            f"{cause} To train this agent afresh, delete {checkpoint.parent} and resume the run."
-        ) from error
+    except MissingCheckpointError as error:
+        raise MissingFileError(f"{error} {afresh}") from None
+    except CheckpointError as error:
+        # For a file that could not be read, the agent advises an earlier one. A run keeps none.
+        own = error.advice if error.__cause__ is None else ""
+        advice = f"{own} {afresh}" if own else afresh
+        raise CheckpointError(error.problem, advice, checkpoint) from error

@@ -1,19 +1,21 @@
-"""Every setting of a run: defaults, then a config file, then flags."""
+"""Every setting of a run: defaults, then a config file, then keywords or flags."""
 
 import dataclasses
 import difflib
 import math
-import re
 import secrets
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
 
+import docstring_parser
 import yaml
 
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
+from fox_agent.errors import InvalidInputError, MissingFileError, UnknownSettingError
+from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.settings import (
     ENV_STEPS,
     PRICE_AGENT_DEFAULTS,
@@ -57,14 +59,23 @@ class Setting:
 
 
 def _settings_of(section: str, owner: type) -> Iterable[Setting]:
-    entries = re.findall(r"^ +(\w+): (.*(?:\n +(?!\w+: )\S.*)*)", owner.__doc__ or "", re.MULTILINE)
-    helps = {name: " ".join(text.split()) for name, text in entries}
+    described = docstring_parser.parse(owner.__doc__ or "", docstring_parser.Style.GOOGLE).params
+    helps = {each.arg_name: " ".join((each.description or "").split()) for each in described}
     defaults = owner()
     for name, hint in get_type_hints(owner).items():
         yield Setting(name, section, hint, getattr(defaults, name), helps.get(name, ""))
 
 
 SETTINGS = {each.name: each for item in SECTIONS.items() for each in _settings_of(*item)}
+
+# What may differ from the run's own settings when it is tested again, or asked to predict.
+_READING = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]
+EVALUATE_SETTINGS = (
+    *("env_kwargs", "episodes", "eval_max_steps", "cvar", "confidence", "test_start"),
+    *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
+    *_READING,
+)
+PREDICT_SETTINGS = ("cvar", *_READING)
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,11 @@ class Config:
     def epochs(self) -> int:
         return math.ceil((self.run.steps or 0) / self.agent.steps_per_epoch)
 
+    @property
+    def total_steps(self) -> int:
+        """Each agent's env steps: the budget, rounded up to whole epochs."""
+        return self.epochs * self.agent.steps_per_epoch
+
     def values(self) -> dict[str, Any]:
         """The settings that apply to this run, such that `resolve` gives it back."""
         unused = {"out", "epochs", *_inapplicable(self.trades, self.trading.bracket)}
@@ -106,13 +122,17 @@ class Config:
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
-def checked(values: Mapping[str, Any]) -> dict[str, Any]:
+def checked(values: Mapping[str, Any], known: Collection[str] = SETTINGS) -> dict[str, Any]:
     """``values`` under their proper names and with their declared types."""
     result = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")
         if name not in SETTINGS:
-            raise ValueError(f"unknown setting {key!r}. {suggestion(name, SETTINGS)}".strip())
+            raise UnknownSettingError(key, suggestion(name, known))
+        if name not in known:
+            raise InvalidInputError(
+                f"{name} is fixed once a run is trained. These can change: {', '.join(known)}"
+            )
         result[name] = convert(name, SETTINGS[name].hint, value)
     return result
 
@@ -123,17 +143,20 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """The settings in a TOML or YAML file, whether at its top level or under their sections."""
+    """The settings in a TOML or YAML file, whether at its top level or under their sections.
+
+    A run's own config gets the released value of each agent setting that it is too old to hold.
+    """
     if not path.is_file():
-        raise FileNotFoundError(f"there is no config file {path}")
+        raise MissingFileError(f"there is no config file {path}")
     if path.suffix.lower() not in CONFIG_SUFFIXES:
-        raise ValueError(f"{path}: a config file's name must end in .toml, .yaml or .yml")
+        raise InvalidInputError(f"{path}: a config file's name must end in .toml, .yaml or .yml")
     try:
         text = path.read_text(encoding="utf-8-sig")
         document = tomllib.loads(text) if path.suffix.lower() == ".toml" else read_yaml(text)
         values = checked(_flatten({} if document is None else document))
     except (ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
+        raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from None
     if "prices" in values:
         beside = [path.parent / name for name in values["prices"]]
         values["prices"] = tuple(
@@ -145,10 +168,13 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def _flatten(document: Any) -> dict[str, Any]:
     if not isinstance(document, dict):
-        raise ValueError("expected settings and their values, such as `steps: 10000` in YAML")
+        raise InvalidInputError(
+            "expected settings and their values, such as `steps: 10000` in YAML"
+        )
+    is_saved_run = "fox_agent_format" in document
     version = document.pop("fox_agent_format", FORMAT_VERSION)
     if version != FORMAT_VERSION:
-        raise ValueError(
+        raise InvalidInputError(
             f"it has format {version}, and this fox-agent reads format {FORMAT_VERSION}: "
             "upgrade fox-agent"
         )
@@ -157,14 +183,17 @@ def _flatten(document: Any) -> dict[str, Any]:
         name = str(key).replace("-", "_")
         if isinstance(value, dict) and name not in SECTIONS and name not in SETTINGS:
             advice = suggestion(name, [*SECTIONS, *SETTINGS])
-            raise ValueError(f"unknown section or setting {key!r}. {advice}")
+            raise InvalidInputError(f"unknown section or setting {key!r}. {advice}")
         entries = (value or {}) if name in SECTIONS else {name: value}
         if not isinstance(entries, dict):
-            raise ValueError(f"{key} is a section, and must hold settings")
+            raise InvalidInputError(f"{key} is a section, and must hold settings")
         if twice := values.keys() & entries.keys():
-            raise ValueError(f"{min(twice)} is set twice")
+            raise InvalidInputError(f"{min(twice)} is set twice")
         values |= entries
-    return values
+    if not is_saved_run:
+        return values
+    unused = () if values.get("env") else _ENV_ONLY
+    return {name: old for name, old in RELEASED_VALUES.items() if name not in unused} | values
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -182,17 +211,24 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     """Fill in the defaults that suit the source, and check every value."""
     sources = [name for name in ("env", "prices", "demo") if given.get(name)]
     if len(sources) != 1:
-        raise ValueError(
-            "name one thing to train on: an env id such as CartPole-v1, price files, or --demo"
+        raise InvalidInputError(
+            Message(
+                "name one thing to train on: an env id such as CartPole-v1, ",
+                Message("DataFrames or ", command=""),
+                "price files, or ",
+                option("demo", True),
+            )
         )
     trades = sources != ["env"]
     if walk_forward and not trades:
-        raise ValueError(f"a walk forward needs prices, and {given['env']} was read as an env id")
+        raise InvalidInputError(
+            f"a walk forward needs prices, and {given['env']} was read as an env id"
+        )
     for name, reason in _inapplicable(trades, given.get("bracket", False)).items():
         if given.get(name, SETTINGS[name].default) != SETTINGS[name].default:
-            raise ValueError(f"{name} {reason}")
+            raise InvalidInputError(Message(f"{name} ", reason))
     if given.get("steps") and given.get("epochs"):
-        raise ValueError("give the budget as steps or as epochs, not both")
+        raise InvalidInputError("give the budget as steps or as epochs, not both")
 
     values = {"seed": 0, **(PRICE_AGENT_DEFAULTS if trades else {}), **given}
     if values["seed"] is None:
@@ -230,4 +266,5 @@ def _inapplicable(trades: bool, bracket: bool) -> dict[str, str]:
     unused = dict.fromkeys(_ENV_ONLY, "applies to an env id, not to prices")
     if bracket:
         return unused | {"positions": "does not apply to bracket orders: set sizes"}
-    return unused | dict.fromkeys(_BRACKET_ONLY, "applies to bracket orders: add --bracket")
+    advice = Message("applies to bracket orders: add ", option("bracket", True))
+    return unused | dict.fromkeys(_BRACKET_ONLY, advice)

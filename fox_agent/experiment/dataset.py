@@ -1,27 +1,28 @@
-"""A run's prices: read from the user's files, split, and kept in the run folder."""
+"""A run's prices: read, split, and kept in the run folder."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from fox_agent.atomic import replacing
+from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.files import read_json, write_json
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
 from fox_agent.experiment.config import Config
-from fox_agent.experiment.folder import RunFolder
-from fox_envs import BarsError, BarsWarning, Features, demo_bars, load_bars
+from fox_agent.experiment.folder import RunFolder, bars_file
+from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.experiment.reading import read_series
+from fox_agent.experiment.sources import Source
+from fox_envs import BarsWarning, Features, LeakWarning, Note
 
-DEMO_NAME = "NASDAQ Composite"
 _OHLCV = 5
 
 
@@ -41,13 +42,13 @@ class Dataset:
     folds: list[Fold]
     features: list[Features]
     notes: list[str]
-    cautions: list[str]
+    cautions: list[Note]
     leaks: bool
 
     @classmethod
-    def read(cls, config: Config) -> Dataset:
-        """Read and split the files that ``config`` names."""
-        series, notes, cautions = read_series(config)
+    def read(cls, config: Config, source: Source) -> Dataset:
+        """Read and split the bars that ``config`` names."""
+        series, notes, cautions = read_series(config, source)
         market, split, trading = market_of(config, series), config.evaluation, config.trading
         folds = make_folds(
             shared_timeline(series.values()),
@@ -61,14 +62,34 @@ class Dataset:
         columns = list(next(iter(series.values())).columns[_OHLCV:])
         for fold in folds:
             market.check(fold, Features(lookback=trading.lookback).bars_needed)
-        with _collected() as leaks:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", LeakWarning)
             features = [
                 Features.fit(market.bars_in(fold.train), columns, trading.lookback)
                 for fold in folds
             ]
-        with _collected():  # The env has the last word on costs and orders.
+            warnings.simplefilter("ignore", BarsWarning)
+            # The env has the last word on costs and orders.
             market.env(next(iter(series)), folds[0].validation, features[0])
-        return cls(market, folds, features, notes, cautions + leaks[: len(columns)], bool(leaks))
+        leaks = dict.fromkeys(str(w.message) for w in caught if w.category is LeakWarning)
+        cautions += [Note((text,)) for text in leaks][: len(columns)]
+        return cls(market, folds, features, notes, cautions, bool(leaks))
+
+    @property
+    def data_warnings(self) -> list[str]:
+        """The cautions as they are stored and reported, whoever started the run."""
+        return [note.render(flags=True) for note in self.cautions]
+
+    def warn(self) -> None:
+        for note in self.cautions:
+            caution(BarsWarning(*note.parts, source=note.source))
+
+    def holds(self, config: Config, source: Source) -> bool:
+        """Whether the bars that ``config`` names are these."""
+        pairs = zip(
+            read_series(config, source).series.values(), self.market.series.values(), strict=True
+        )
+        return all(theirs.equals(ours) for theirs, ours in pairs)
 
     def describe(self) -> list[str]:
         sizes = [f"{name}: {len(bars):,} bars" for name, bars in self.market.series.items()]
@@ -82,7 +103,7 @@ class Dataset:
 
     def save(self, run: RunFolder) -> None:
         for number, bars in enumerate(self.market.series.values()):
-            with replacing(run.path / f"bars-{number}.parquet") as file:
+            with replacing(run.path / bars_file(number)) as file:
                 bars.to_parquet(file)
         for fold, features in enumerate(self.features):
             run.fold_folder(fold).mkdir(exist_ok=True)
@@ -91,13 +112,13 @@ class Dataset:
             "series": list(self.market.series),
             "folds": [fold.to_dict() for fold in self.folds],
             "notes": self.notes,
-            "cautions": self.cautions,
+            "cautions": self.data_warnings,
             "leaks": self.leaks,
         }
         write_json(run.path / "data.json", document)
 
     @staticmethod
-    def are_saved(run: RunFolder) -> bool:
+    def is_saved(run: RunFolder) -> bool:
         return (run.path / "data.json").exists()
 
     @classmethod
@@ -105,7 +126,7 @@ class Dataset:
         """The run's own copy, which no later change to the user's files can alter."""
         saved = read_json(run.path / "data.json")
         series = {
-            name: _read_kept(run.path / f"bars-{number}.parquet")
+            name: _read_kept(run.path / bars_file(number))
             for number, name in enumerate(saved["series"])
         }
         return cls(
@@ -113,20 +134,22 @@ class Dataset:
             [Fold.from_dict(fold) for fold in saved["folds"]],
             [Features.load(run.fold_folder(fold) / "features.json") for fold in run.folds],
             saved["notes"],
-            saved["cautions"],
+            [Note((text,)) for text in saved["cautions"]],
             saved["leaks"],
         )
 
-    def with_files(self, config: Config) -> Dataset:
-        """The last fold's features on the files that ``config`` names, with the same periods."""
-        series, notes, cautions = read_series(config)
+    def with_source(self, config: Config, source: Source) -> Dataset:
+        """The last fold's features on the bars that ``config`` names, with the same periods."""
+        series, notes, cautions = read_series(config, source)
         own = next(iter(self.market.series.values())).index
         had_volume = {bool(bars["volume"].any()) for bars in self.market.series.values()}
         for name, bars in series.items():
             _check_spacing(name, bars.index, own)
             if (has_volume := bool(bars["volume"].any())) not in had_volume:
                 theirs, ours = ("volume", "without") if has_volume else ("no volume", "with")
-                cautions.append(f"{name} has {theirs}, and the agent was trained {ours} it")
+                cautions.append(
+                    Note((f"{name} has {theirs}, and the agent was trained {ours} it",))
+                )
             if (bars.index.tz is None) != (own.tz is None):
                 series[name] = bars.tz_localize("UTC" if own.tz else None)
                 notes.append(f"{name}: times without a zone are taken as UTC")
@@ -140,19 +163,25 @@ class Dataset:
         needed = self.features[-1].bars_needed
         for name, bars in self.market.series.items():
             if len(bars) < needed + 2:
-                raise ValueError(f"{name} has {len(bars)} bars, and a test needs {needed + 2}")
+                raise InvalidInputError(
+                    f"{name} has {len(bars)} bars, and a test needs {needed + 2}"
+                )
             row = max(row, timeline.searchsorted(bars.index[needed]))
         for name, bars in self.market.series.items():
             if row >= len(timeline) or bars.index[-2] < timeline[row]:
                 known = self.folds[-1].validation.last
                 if bars.index[-2] > known:
-                    raise ValueError(
+                    raise InvalidInputError(
                         f"{name} has too few bars to test on from {timeline[row]}: it ends at "
                         f"{bars.index[-1]}"
                     )
-                raise ValueError(
-                    f"{name} has no bars to test on: the agent was trained and chosen on those "
-                    f"up to {known}. --test-start takes in earlier ones, though not as a fair test"
+                raise InvalidInputError(
+                    Message(
+                        f"{name} has no bars to test on: the agent was trained and chosen on "
+                        f"those up to {known}. ",
+                        option("test_start"),
+                        " takes in earlier ones, though not as a fair test",
+                    )
                 )
         return Period(timeline[row], timeline[-1])
 
@@ -169,57 +198,17 @@ def market_of(config: Config, series: dict[str, pd.DataFrame]) -> Market:
     )
 
 
-def read_series(config: Config) -> tuple[dict[str, pd.DataFrame], list[str], list[str]]:
-    """Bars by name, the loader's notes, and its warnings."""
-    if config.run.demo:
-        return {DEMO_NAME: demo_bars()}, [], []
-    paths = [Path(path) for path in config.run.prices]
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError("the same price file is given twice")
-    distinct = len({path.name for path in paths}) == len(paths)
-    options = dataclasses.asdict(config.loading)
-    options["columns"] = options["columns"] or None
-    series, notes, cautions = {}, [], []
-    for path in paths:
-        # Bytes of a name that are not UTF-8 could be written to no report.
-        name = (path.name if distinct else str(path)).encode(errors="replace").decode()
-        if not path.is_file():
-            raise FileNotFoundError(f"there is no price file {path}")
-        with _collected() as warned:
-            try:
-                bars = load_bars(path, **options)
-            except BarsError as error:
-                message = _with_flags(str(error).removeprefix(f"{path}: "))
-                raise BarsError(f"{name}: {message}") from error
-        warned = [note.removeprefix(f"{path}: ") for note in warned]
-        said = [note for note in bars.attrs.pop("notes", []) if note not in warned]
-        notes += [f"{name}: {_with_flags(note)}" for note in said]
-        cautions += [f"{name}: {_with_flags(note)}" for note in warned]
-        series[name] = bars
-    if len({str(bars.index.tz) for bars in series.values()}) > 1:
-        notes.append("times without a zone are taken as UTC")
-        for name, bars in series.items():
-            series[name] = bars.tz_convert("UTC") if bars.index.tz else bars.tz_localize("UTC")
-    return series, notes, cautions
+def time_dtype(run: RunFolder) -> Any:
+    """The unit and the zone of the run's times, which all its series share."""
+    return _read_kept(run.path / bars_file(0), columns=[]).index.dtype
 
 
-def _read_kept(path: Path) -> pd.DataFrame:
+def _read_kept(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
     with path.open("rb") as file:
         try:
-            return pd.read_parquet(file)
+            return pd.read_parquet(file, columns=columns)
         except (ValueError, OSError) as error:
-            raise ValueError(f"{path} is damaged: restore it, or train again") from error
-
-
-def _with_flags(message: str) -> str:
-    """Respell the loader's keywords as the flags that set them."""
-
-    def flag(match: re.Match[str]) -> str:
-        return f"--{match[1].replace('_', '-')}{match[2] or ''}"
-
-    names = "columns|dayfirst|decimal|symbol|encoding|adjust|extra|max_bytes"
-    message = re.sub(r"\bcolumns=(\{.*?\})", lambda m: f'--columns "{m[1]}"', message)
-    return re.sub(rf"(?<![\w-])({names})(?:(=)(?=[^\s,.)`])|=)", flag, message)
+            raise InvalidInputError(f"{path} is damaged: restore it, or train again") from error
 
 
 def _check_spacing(name: str, index: pd.DatetimeIndex, trained: pd.DatetimeIndex) -> None:
@@ -227,7 +216,7 @@ def _check_spacing(name: str, index: pd.DatetimeIndex, trained: pd.DatetimeIndex
         return
     theirs, ours = ((each[1:] - each[:-1]).median() for each in (index, trained))
     if not 2 / 3 < theirs / ours < 3 / 2:
-        raise ValueError(
+        raise InvalidInputError(
             f"{name} has a bar every {_in_words(theirs)}, but the run was trained on one every "
             f"{_in_words(ours)}"
         )
@@ -239,15 +228,3 @@ def _in_words(spacing: pd.Timedelta) -> str:
     unit = next((unit for unit, length in units.items() if seconds >= length), "second")
     count = seconds / units.get(unit, 1)
     return unit if count == 1 else f"{count:g} {unit}s"
-
-
-@contextmanager
-def _collected() -> Iterator[list[str]]:
-    """The different warnings raised within the block, as text, once it has ended."""
-    texts: list[str] = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", BarsWarning)
-        yield texts
-    texts += dict.fromkeys(
-        str(each.message) for each in caught if issubclass(each.category, BarsWarning)
-    )

@@ -1,41 +1,21 @@
-"""Put any error into the one message that the user sees."""
+"""Put any error into one message."""
 
-import dis
-from types import TracebackType
+import traceback
 
-_PACKAGES = ("fox_agent", "fox_callbacks", "fox_envs", "fox_kernels")
-
-
-class Failure(Exception):
-    """An error that is already described. Unlike some, it can be sent from a worker."""
+from fox_agent.errors import Refusal
+from fox_agent.experiment.messages import Message, is_from_envs, message_of
 
 
-def describe(error: BaseException) -> str:
-    """Our refusals speak for themselves. Other errors, such as an env's, say where they arose."""
-    text, origin = str(error).strip(), _origin(error)
+def describe(error: BaseException) -> Message:
+    """A refusal speaks for itself. Other errors, such as an env's, say where they arose."""
+    if isinstance(error, Refusal) or is_from_envs(error):
+        return message_of(error)
     if isinstance(error, OSError) and error.strerror and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    if origin is None or (text and arose_here(error) and _is_raise_statement(origin)):
-        return text or type(error).__name__
-    code = origin.tb_frame.f_code
-    return (
-        f"{type(error).__name__}{text and ': '}{text} (in {code.co_name}, "
-        f"{code.co_filename}:{origin.tb_lineno}). Add --debug for the traceback"
+        return Message(f"{error.filename}: {error.strerror}")
+    text = str(error).strip()
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return Message(
+        f"{type(error).__name__}{text and ': '}{text} ",
+        f"(in {origin.name}, {origin.filename}:{origin.lineno})",
+        Message(command=". Add --debug for the traceback"),
     )
-
-
-def arose_here(error: BaseException) -> bool:
-    """Whether this project's own code raised ``error``, or called the built-in that did."""
-    origin = _origin(error)
-    return bool(origin and origin.tb_frame.f_globals.get("__name__", "").startswith(_PACKAGES))
-
-
-def _origin(error: BaseException) -> TracebackType | None:
-    origin = error.__traceback__
-    while origin and origin.tb_next:
-        origin = origin.tb_next
-    return origin
-
-
-def _is_raise_statement(origin: TracebackType) -> bool:
-    return dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] == "RAISE_VARARGS"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import errno
-import logging
 import math
 import os
 import signal
@@ -14,17 +13,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
+from fox_agent.agent.c51 import C51
 from fox_agent.agent.lightning import checkpoint as stored
-from fox_agent.agent.seeding import derived_seed
+from fox_agent.errors import DiskFullError
 from fox_agent.evaluation.files import write_json
-from fox_agent.experiment.agents import make_agent, naming
+from fox_agent.experiment.agents import accelerator_for, make_agent, naming
+from fox_agent.experiment.dataset import Dataset
 from fox_agent.experiment.folder import Job, RunFolder
-from fox_agent.experiment.progress import Status
+from fox_agent.experiment.isolation import isolated
+from fox_agent.experiment.messages import Message
+from fox_agent.experiment.progress import Callback, Status
 from fox_agent.experiment.stopping import Stopped
 
 _CHOICE = "fox_agent_choice"
@@ -32,19 +34,17 @@ _STATUS_SECONDS = 0.25
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
-def fit(
-    run: RunFolder, job: Job, report: Callable[[Status], None], must_stop: Callable[[], bool]
-) -> None:
+def fit(run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool]) -> None:
     """Train ``job`` from its last checkpoint, if it has one, to the end of its budget."""
-    config, folder = run.config, run.job_folder(job)
     if must_stop():
         raise Stopped
-    for name in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    torch.set_num_threads(config.run.threads)
-    agent, validate = _agent_and_validation(run, job)
+    with isolated(run.config.run.threads):
+        _fit(run, job, _Keeper(run, job, report, must_stop))
+
+
+def _fit(run: RunFolder, job: Job, keeper: _Keeper) -> None:
+    config, folder, agent = run.config, run.job_folder(job), _agent(run, job)
     folder.mkdir(parents=True, exist_ok=True)
-    keeper = _Keeper(run, job, validate, report, must_stop)
     best, last = folder / "best.ckpt", folder / "last.ckpt"
     # best.ckpt carries its own score, since after a crash it may be newer than last.ckpt.
     keeper.best = _checked(best, agent).get(_CHOICE) if best.exists() else None
@@ -52,7 +52,7 @@ def fit(
         _checked(last, agent)
     trainer = Trainer(
         max_epochs=config.epochs,
-        accelerator=config.run.accelerator,
+        accelerator=accelerator_for(agent, config),
         devices=1,
         precision=config.run.precision,
         gradient_clip_val=config.run.gradient_clip_val,
@@ -70,15 +70,22 @@ def fit(
         if isinstance(ending.__context__, KeyboardInterrupt):
             raise KeyboardInterrupt from None
         raise
-    summary = {"epochs": config.epochs, "best": keeper.best, **keeper.state_dict()}
+    summary = {
+        "epochs": config.epochs,
+        "best": keeper.best,
+        "device": str(trainer.strategy.root_device),
+        "update_path": agent.update_path,
+        **keeper.state_dict(),
+    }
     write_json(folder / "training.json", summary)
 
 
 def check_can_go_on(run: RunFolder, job: Job) -> None:
     """Refuse a job that once finished, if either of its checkpoints is now missing or bad."""
-    agent, _ = _agent_and_validation(run, job)
-    for name in ("best.ckpt", "last.ckpt"):
-        _checked(run.job_folder(job) / name, agent)
+    with isolated(run.config.run.threads):
+        agent = _agent(run, job)
+        for name in ("best.ckpt", "last.ckpt"):
+            _checked(run.job_folder(job) / name, agent)
 
 
 @contextmanager
@@ -95,9 +102,12 @@ def _full_disk_named(run: RunFolder) -> Iterator[None]:
     except OSError as error:
         if error.errno not in _DISK_FULL:
             raise
-        raise OSError(
-            f"{error.filename or run.path}: {os.strerror(error.errno)}. Earlier checkpoints are "
-            f"whole. Make room, and then: {run.resume_command}"
+        raise DiskFullError(
+            Message(
+                f"{error.filename or run.path}: {os.strerror(error.errno)}. Earlier checkpoints "
+                "are whole. Make room, and then: ",
+                run.how_to_resume,
+            )
         ) from error
     finally:
         threading.excepthook = usual
@@ -113,23 +123,8 @@ def _checked(path: Path, agent: Any) -> dict[str, Any]:
     return checkpoint
 
 
-def _agent_and_validation(run: RunFolder, job: Job) -> tuple[Any, Callable[[], float | None]]:
-    config = run.config
-    if not config.trades:
-        agent, episodes = make_agent(config, job, None), config.agent.eval_episodes
-        seed = derived_seed(job.seed, "val")
-        return (
-            agent,
-            lambda: float(agent.evaluate(None, episodes, seed).mean()) if episodes else None,
-        )
-
-    from fox_agent.evaluation.backtest import Segment, log_return_of
-    from fox_agent.experiment.dataset import Dataset
-
-    prices = Dataset.load(run)
-    agent = make_agent(config, job, prices)
-    segment = Segment(prices.folds[job.fold].validation, prices.features[job.fold], agent.predict)
-    return agent, lambda: log_return_of(prices.market, segment)
+def _agent(run: RunFolder, job: Job) -> C51:
+    return make_agent(run.config, job, Dataset.load(run) if run.config.trades else None)
 
 
 class _WithNotes(stored.WholeFiles):
@@ -145,15 +140,10 @@ class _Keeper(Checkpoint):
     """Validates, saves and reports. As a `Checkpoint`, it runs after the other callbacks."""
 
     def __init__(
-        self,
-        run: RunFolder,
-        job: Job,
-        validate: Callable[[], float | None],
-        report: Callable[[Status], None],
-        must_stop: Callable[[], bool],
+        self, run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool]
     ) -> None:
         self._config, self._job, self._folder = run.config, job, run.job_folder(job)
-        self._validate, self._report, self._must_stop = validate, report, must_stop
+        self._label, self._report, self._must_stop = run.label(job), report, must_stop
         self._curve: list[dict[str, Any]] = []
         self._seconds = 0.0
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
@@ -204,7 +194,7 @@ class _Keeper(Checkpoint):
 
     def _choose(self, trainer: Any, agent: Any) -> float | None:
         """Keep this agent unless an earlier one did better on validation."""
-        score = self._validate()
+        score = agent.validate()
         if score is not None:
             trainer.logger.log_metrics({"val/return": score}, trainer.global_step)
         if self.best is None or score is None or score >= self.best["validation_return"]:
@@ -224,7 +214,17 @@ class _Keeper(Checkpoint):
         speed = (agent.env_steps - self._earlier_steps) / max(self._reported - self._started, 1e-9)
         scores = (point.get("validation_return") for point in reversed(self._curve))
         latest = next((score for score in scores if score is not None), None)
-        self._report(Status(self._job, agent.env_steps, speed, _train_return(trainer), latest))
+        status = Status(
+            label=self._label,
+            fold=self._job.fold + 1,
+            seed=self._job.seed,
+            steps=agent.env_steps,
+            total_steps=self._config.total_steps,
+            steps_per_second=speed,
+            train_return=_train_return(trainer),
+            validation_return=latest,
+        )
+        self._report(status)
 
 
 def _train_return(trainer: Any) -> float | None:

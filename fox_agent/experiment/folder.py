@@ -5,11 +5,12 @@ bars-0.parquet ...          the prices as they were read
 [fold-1/]features.json      what was fitted on the training period
 data.json                   series, periods and the loader's notes, written after those
 [fold-1/]seed-0/            best.ckpt, last.ckpt, TensorBoard's events and training.json
-metrics.json, trades.csv, report.html, evaluations/
+metrics.json, equity.csv, positions.csv, trades.csv, report.html, evaluations/
 """
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import re
 import shlex
@@ -23,15 +24,19 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fox_agent.errors import InvalidInputError, MissingFileError, OccupiedError
 from fox_agent.evaluation.files import read_json, write_text
 from fox_agent.experiment.config import Config, read_config, resolve
+from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.values import convert
 
 RUNS = Path("runs")
 _CONFIG, _LOCK = "config.yaml", ".lock"
-_RESULTS = ("metrics.json", "trades.csv", "report.html")
+_RESULTS = ("metrics.json", "equity.csv", "positions.csv", "trades.csv", "report.html")
 _WRITTEN = re.compile(
     r"(seed|fold)-\d+|bars-\d+\.parquet|(data|features)\.json|evaluations|" + "|".join(_RESULTS)
 )
+_OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", option("out"))
 
 
 @dataclass(frozen=True)
@@ -53,7 +58,7 @@ class RunFolder:
             near = [*sorted(path.glob("*"), reverse=True), *path.parents]
             advice = next((f". Did you mean {each}?" for each in near if is_run(each)), "")
             problem = f"it has no {_CONFIG} of a run" if path.exists() else "it does not exist"
-            raise FileNotFoundError(f"{path} is not a run folder: {problem}{advice}")
+            raise MissingFileError(f"{path} is not a run folder: {problem}{advice}")
         return cls(path, resolve(read_config(path / _CONFIG)))
 
     @property
@@ -65,8 +70,10 @@ class RunFolder:
         return [Job(fold, seed) for fold in self.folds for seed in self.config.seeds]
 
     @property
-    def resume_command(self) -> str:
-        return f"fox-agent train --resume {shlex.quote(str(self.path))}"
+    def how_to_resume(self) -> Message:
+        path = str(self.path)
+        command = f"fox-agent train --resume {shlex.quote(path)}"
+        return Message(f"train(resume={path!r})", command=command)
 
     def fold_folder(self, fold: int) -> Path:
         return self.path / f"fold-{fold + 1}" if len(self.folds) > 1 else self.path
@@ -84,7 +91,9 @@ class RunFolder:
     def training(self, job: Job) -> dict[str, Any]:
         """A finished job's learning curve, and the checkpoint that was chosen on it."""
         if not self.is_finished(job):
-            raise ValueError(f"{self.path} has not finished training: {self.resume_command}")
+            raise InvalidInputError(
+                Message(f"{self.path} has not finished training: ", self.how_to_resume)
+            )
         return read_json(self.job_folder(job) / "training.json")
 
     def best_seed(self, fold: int) -> int:
@@ -92,8 +101,25 @@ class RunFolder:
         scores = {seed: self.training(Job(fold, seed))["best"] for seed in self.config.seeds}
         return max(scores, key=lambda seed: scores[seed]["validation_return"] or 0.0)
 
+    def choose(self, seed: int | None, fold: int | None = None) -> Job:
+        """The job that a user names. By default, the last fold's best seed on validation."""
+        seed, fold = convert("seed", int | None, seed), convert("fold", int | None, fold)
+        folds = range(1, len(self.folds) + 1)
+        for name, value, known in (("fold", fold, folds), ("seed", seed, self.config.seeds)):
+            if value is not None and value not in known:
+                listed = ", ".join(map(str, known))
+                raise InvalidInputError(f"{self.path} has no {name} {value}: it has {listed}")
+        index = (fold or folds[-1]) - 1
+        return Job(index, self.best_seed(index) if seed is None else seed)
+
     def write_config(self) -> None:
-        write_text(self.path / _CONFIG, self.config.to_yaml())
+        """The copy of a DataFrame is named without its folder, so that the run can be moved."""
+        prices = tuple(
+            bars_file(place) if Path(path) == (self.path / bars_file(place)).absolute() else path
+            for place, path in enumerate(self.config.run.prices)
+        )
+        settings = dataclasses.replace(self.config.run, prices=prices)
+        write_text(self.path / _CONFIG, dataclasses.replace(self.config, run=settings).to_yaml())
 
     def forget_results(self) -> None:
         for name in _RESULTS:
@@ -116,11 +142,16 @@ class RunFolder:
         try:
             lock.acquire(timeout=0)
         except Timeout:
-            raise ValueError(f"another fox-agent is training in {self.path}") from None
+            raise InvalidInputError(f"another fox-agent is training in {self.path}") from None
         try:
             yield
         finally:
             lock.release()
+
+
+def bars_file(place: int | str) -> str:
+    """The name of a run's copy of the series at ``place``."""
+    return f"bars-{place}.parquet"
 
 
 def is_run(path: Path) -> bool:
@@ -132,30 +163,44 @@ def check_unused(path: Path, overwrite: bool) -> None:
     """Refuse a folder in which a new run would destroy something that was not given up."""
     if is_run(path):
         if not overwrite:
-            raise FileExistsError(
-                f"{path} already holds a run: add --resume to go on with it or --overwrite to "
-                "replace it, or choose another --out"
+            raise OccupiedError(
+                Message(
+                    f"{path} already holds a run: add ",
+                    option("resume", True),
+                    " to go on with it or ",
+                    _OVERWRITE,
+                    " to replace it, or ",
+                    _ELSEWHERE,
+                )
             )
     elif path.is_file():
-        raise FileExistsError(f"{path} is a file: --out needs a folder")
+        raise _not_a_folder(path)
     elif path.exists():
         for entry in path.iterdir():
             if entry.name == _CONFIG or _WRITTEN.fullmatch(entry.name):
-                raise FileExistsError(
-                    f"{path} is not a run, and its {entry.name} would be overwritten: "
-                    "choose another --out"
+                raise OccupiedError(
+                    Message(
+                        f"{path} is not a run, and its {entry.name} would be overwritten: ",
+                        _ELSEWHERE,
+                    )
                 )
 
 
 def check_no_results(path: Path, overwrite: bool) -> None:
     """Refuse a folder in which an evaluation would replace a file that was not given up."""
     if path.is_file():
-        raise FileExistsError(f"{path} is a file: --out needs a folder")
+        raise _not_a_folder(path)
     for name in () if overwrite else _RESULTS:
         if (path / name).exists():
-            raise FileExistsError(
-                f"{path / name} exists: add --overwrite to replace it, or choose another --out"
+            raise OccupiedError(
+                Message(
+                    f"{path / name} exists: add ", _OVERWRITE, " to replace it, or ", _ELSEWHERE
+                )
             )
+
+
+def _not_a_folder(path: Path) -> OccupiedError:
+    return OccupiedError(Message(f"{path} is a file: ", option("out"), " needs a folder"))
 
 
 def new_folder(parent: Path, stem: str = "") -> Path:
@@ -171,10 +216,10 @@ def new_folder(parent: Path, stem: str = "") -> Path:
         return path
 
 
-def stem_of(config: Config) -> str:
-    """What a run's folder is named after."""
+def stem_of(config: Config, series: str | None = None) -> str:
+    """What a run's folder is named after. ``series`` is a name given to the first series."""
     run = config.run
-    source = run.env or ("demo" if run.demo else Path(run.prices[0]).name.split(".")[0])
+    source = series or run.env or ("demo" if run.demo else Path(run.prices[0]).name.split(".")[0])
     name = re.sub(r"[^\w-]+", "_", source)[:60].strip("-_") or "prices"
     return name + ("-walk-forward" if (config.evaluation.folds or 1) > 1 else "")
 
@@ -183,5 +228,6 @@ def latest_run(stem: str) -> Path:
     named = re.compile(re.escape(stem) + r"-\d{8}-\d{6}(-\d+)?")
     runs = [path for path in RUNS.glob("*") if named.fullmatch(path.name) and is_run(path)]
     if not runs:
-        raise FileNotFoundError(f"{RUNS}/ has no run of {stem} to resume: give --resume RUN")
+        named_run = Message("resume=folder", command="--resume RUN")
+        raise MissingFileError(Message(f"{RUNS}/ has no run of {stem} to resume: give ", named_run))
     return max(runs)

@@ -1,82 +1,144 @@
-"""Progress on stderr: live bars on a terminal, and an occasional line in a log."""
+"""How far training is: a status for a callback, and the display that is the default one."""
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.errors import SettingTypeError
 
 _LINES_PER_JOB = 5
+_REFRESH_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Status:
-    job: Job
+    """One agent's progress.
+
+    Attributes:
+        label: Its name, such as "fold 2, seed 0".
+        fold: Its fold, counted from 1.
+        seed: Its seed.
+        steps: Env steps so far.
+        total_steps: Its budget.
+        steps_per_second: Since it was started or resumed.
+        train_return: The mean return of its latest episodes, once one has ended.
+        validation_return: Its latest score on validation, once there is one.
+    """
+
+    label: str
+    fold: int
+    seed: int
     steps: int
+    total_steps: int
     steps_per_second: float
     train_return: float | None
     validation_return: float | None
 
     def __str__(self) -> str:
-        returns = {"return": self.train_return, "validation": self.validation_return}
-        figures = [f"{name} {value:.4g}" for name, value in returns.items() if value is not None]
-        return "  ".join([f"{self.steps_per_second:,.0f} steps/s", *figures])
+        return f"{self.label}: {self.steps:,}/{self.total_steps:,} steps  {_figures(self)}"
+
+
+Callback: TypeAlias = Callable[[Status], object]
+
+
+def _figures(status: Status) -> str:
+    returns = {"return": status.train_return, "validation": status.validation_return}
+    figures = [f"{name} {value:.4g}" for name, value in returns.items() if value is not None]
+    return "  ".join([f"{status.steps_per_second:,.0f} steps/s", *figures])
+
+
+class Reporter:
+    """Where progress goes: to stderr or a notebook's cell (True), to a callback, or nowhere."""
+
+    def __init__(self, progress: bool | Callback | None) -> None:
+        if not callable(progress) and progress not in (True, False, None):
+            raise SettingTypeError("progress", progress, "True, False or a function of a Status")
+        self._callback: Callback = progress if callable(progress) else lambda status: None
+        self._shown = not callable(progress) and bool(progress)
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+    def note(self, *lines: str) -> None:
+        if self._shown and lines:
+            self._console.print("\n".join(lines), soft_wrap=True)
+
+    @contextmanager
+    def training(self, labels: Sequence[str], total_steps: int) -> Iterator[Callback]:
+        """Yield the function to call with the latest status of each agent in ``labels``."""
+        if not self._shown:
+            yield self._callback
+        elif self._console.is_jupyter:
+            with _in_notebook(_Bars(self._console, labels, total_steps)) as show:
+                yield show
+        elif self._console.is_terminal:
+            bars = _Bars(self._console, labels, total_steps)
+            with bars.progress:
+                yield bars.show
+        else:
+            printed = dict.fromkeys(labels, 0)
+
+            def line(status: Status) -> None:
+                if (part := status.steps * _LINES_PER_JOB // total_steps) > printed[status.label]:
+                    printed[status.label] = part
+                    self.note(str(status))
+
+            yield line
 
 
 @contextmanager
-def progress_display(
-    run: RunFolder, jobs: Sequence[Job], quiet: bool
-) -> Iterator[Callable[[Status], None]]:
-    """Yield the function to call with each job's latest status."""
-    console = Console(stderr=True, markup=False, highlight=False)
-    total = run.config.epochs * run.config.agent.steps_per_epoch
-    if quiet:
-        yield lambda status: None
-    elif console.is_terminal:
-        columns = (
+def _in_notebook(bars: _Bars) -> Iterator[Callback]:
+    """Redraws one output of the cell. Rich's own live display would need ipywidgets."""
+    from IPython.display import display
+
+    output, drawn = display(bars.table(), display_id=True), time.monotonic()
+
+    def show(status: Status) -> None:
+        nonlocal drawn
+        bars.show(status)
+        if time.monotonic() - drawn > _REFRESH_SECONDS:
+            output.update(bars.table())
+            drawn = time.monotonic()
+
+    try:
+        yield show
+    finally:
+        output.update(bars.table())
+
+
+class _Bars:
+    """A bar for each agent that is training, under one for them all."""
+
+    def __init__(self, console: Console, labels: Sequence[str], total: int) -> None:
+        self.progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=16),
             TextColumn("{task.completed:,}/{task.total:,}"),
             TextColumn("{task.fields[figures]}"),
             TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+            console=console,
+            refresh_per_second=1 / _REFRESH_SECONDS,
         )
-        with Progress(*columns, console=console, refresh_per_second=4) as progress:
-            yield _Bars(progress, run, jobs, total).show
-    else:
-        printed = dict.fromkeys(jobs, 0)
+        self._total, self._steps = total, dict.fromkeys(labels, 0)
+        self._several = len(labels) > 1
+        name = f"{len(labels)} agents" if self._several else labels[0]
+        self._overall = self.progress.add_task(name, total=total * len(labels), figures="")
+        self._tasks: dict[str, TaskID] = {} if self._several else {labels[0]: self._overall}
 
-        def line(status: Status) -> None:
-            if (part := status.steps * _LINES_PER_JOB // total) > printed[status.job]:
-                printed[status.job] = part
-                text = f"{run.label(status.job)}: {status.steps:,}/{total:,} steps  {status}"
-                console.print(text, soft_wrap=True)
-
-        yield line
-
-
-class _Bars:
-    """A bar for each job that is running, under one for them all."""
-
-    def __init__(self, progress: Progress, run: RunFolder, jobs: Sequence[Job], total: int) -> None:
-        self._progress, self._run, self._total = progress, run, total
-        self._steps = dict.fromkeys(jobs, 0)
-        self._several = len(jobs) > 1
-        name = f"{len(jobs)} agents" if self._several else run.label(jobs[0])
-        self._overall = progress.add_task(name, total=total * len(jobs), figures="")
-        self._tasks: dict[Job, TaskID] = {} if self._several else {jobs[0]: self._overall}
+    def table(self) -> object:
+        return self.progress.make_tasks_table(self.progress.tasks)
 
     def show(self, status: Status) -> None:
-        job, progress = status.job, self._progress
-        if job not in self._tasks:
-            self._tasks[job] = progress.add_task(
-                self._run.label(job), total=self._total, figures=""
-            )
-        self._steps[job] = steps = min(status.steps, self._total)
+        label, progress = status.label, self.progress
+        if label not in self._tasks:
+            self._tasks[label] = progress.add_task(label, total=self._total, figures="")
+        self._steps[label] = steps = min(status.steps, self._total)
         visible = steps < self._total or not self._several
-        progress.update(self._tasks[job], completed=steps, figures=str(status), visible=visible)
+        task = self._tasks[label]
+        progress.update(task, completed=steps, figures=_figures(status), visible=visible)
         progress.update(self._overall, completed=sum(self._steps.values()))

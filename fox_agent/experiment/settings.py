@@ -1,11 +1,13 @@
-"""The command line's own settings. The agent's are in `C51Settings`.
+"""An experiment's own settings. The agent's are in `C51Settings`.
 
-Each field is a flag and a key of the config file, and its entry under ``Args`` is its help.
+Each field is a keyword, a flag and a key of the config file. Its entry under ``Args`` is its help.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from fox_agent.errors import SettingError
+from fox_agent.ranges import check_fields, ranged
 
 ENV_STEPS = 50_000
 PRICE_STEPS = 40_000
@@ -29,12 +31,11 @@ PRICE_AGENT_DEFAULTS: dict[str, Any] = {
     "batch_size": 128,
 }
 
-
-def _require(settings: object, names: str, holds: Callable[[Any], bool], rule: str) -> None:
-    for name in names.split():
-        value = getattr(settings, name)
-        if value is not None and not holds(value):
-            raise ValueError(f"{name} must be {rule}, not {value!r}")
+_COST: dict[str, Any] = {
+    "at_least": 0,
+    "at_most": 0.1,
+    "note": "a share of traded value: 0.0005 is 5 basis points",
+}
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class RunSettings:
         seeds: Agents to train, with the seeds that follow from seed.
         jobs: Agents trained at once, each in a process. None is one per core.
         threads: Torch threads of each job. One is fastest for the default network.
-        accelerator: Where the network runs.
+        accelerator: Where the network runs. "auto" is the CPU when the update can be fused, as
+            the default network's can, since a small network is slower on a GPU.
         precision: Lightning's precision setting.
         gradient_clip_val: Largest norm of the gradient. None does not clip.
         validations: Most validations in a run. The best one chooses the checkpoint.
@@ -66,23 +68,20 @@ class RunSettings:
     prices: tuple[str, ...] = ()
     demo: bool = False
     out: str | None = None
-    steps: int | None = None
-    epochs: int | None = None
-    seeds: int = 1
-    jobs: int | None = None
-    threads: int = 1
+    steps: int | None = ranged(None, at_least=1)
+    epochs: int | None = ranged(None, at_least=1)
+    seeds: int = ranged(1, at_least=1)
+    jobs: int | None = ranged(None, at_least=1)
+    threads: int = ranged(1, at_least=1)
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     precision: Literal["32-true", "bf16-mixed"] = "32-true"
-    gradient_clip_val: float | None = None
-    validations: int = 25
-    checkpoint_seconds: float = 10.0
-    episodes: int = 20
+    gradient_clip_val: float | None = ranged(None, above=0)
+    validations: int = ranged(25, at_least=1)
+    checkpoint_seconds: float = ranged(10.0, at_least=0)
+    episodes: int = ranged(20, at_least=1)
 
     def __post_init__(self) -> None:
-        counts = "steps epochs seeds jobs threads validations episodes"
-        _require(self, counts, lambda count: count >= 1, "at least 1")
-        _require(self, "checkpoint_seconds", lambda seconds: seconds >= 0, "at least 0")
-        _require(self, "gradient_clip_val", lambda norm: norm > 0, "above 0")
+        check_fields(self)
 
 
 @dataclass(frozen=True)
@@ -105,28 +104,26 @@ class TradingSettings:
         episode_length: Bars in a training episode, which starts at a random bar.
     """
 
-    fee: float = 5e-4
-    spread: float = 0.0
-    slippage: float = 0.0
-    borrow_rate: float = 0.0
-    initial_capital: float = 10_000.0
+    fee: float = ranged(5e-4, **_COST)
+    spread: float = ranged(0.0, **_COST)
+    slippage: float = ranged(0.0, **_COST)
+    borrow_rate: float = ranged(0.0, at_least=0)
+    initial_capital: float = ranged(10_000.0, above=0)
     positions: tuple[float, ...] = (-1.0, 0.0, 1.0)
     bracket: bool = False
     sizes: tuple[float, ...] = (0.25, 0.5, 1.0)
-    stop_losses: tuple[float, ...] = (0.01, 0.02, 0.05)
+    stop_losses: tuple[float, ...] = ranged(
+        (0.01, 0.02, 0.05), at_most=1, note="a share of the entry price: 0.02 is 2%"
+    )
     take_profits: tuple[float, ...] = (0.02, 0.05, 0.1)
     reward: Literal["log_return", "shaped"] = "log_return"
-    lookback: int = 64
-    episode_length: int = 128
+    lookback: int = ranged(64, at_least=1)
+    episode_length: int = ranged(128, at_least=1)
 
     def __post_init__(self) -> None:
-        share = "a share of traded value from 0 to 0.1 (0.0005 is 5 basis points)"
-        _require(self, "fee spread slippage", lambda cost: 0 <= cost <= 0.1, share)
-        _require(self, "borrow_rate", lambda rate: rate >= 0, "at least 0")
-        _require(self, "initial_capital lookback episode_length", lambda x: x > 0, "above 0")
-        share = "shares of the entry price, at most 1 (0.02 is 2%)"
-        _require(self, "stop_losses", lambda stops: all(stop <= 1 for stop in stops), share)
-        _require(self, "positions", lambda all_: len(set(all_)) > 1, "two or more positions")
+        check_fields(self)
+        if len(set(self.positions)) < 2:
+            raise SettingError("positions", self.positions, "two or more positions")
 
 
 @dataclass(frozen=True)
@@ -146,19 +143,16 @@ class EvaluationSettings:
         confidence: Confidence of the intervals, and of the verdicts taken together.
     """
 
-    validation_fraction: float | None = None
-    test_fraction: float | None = None
+    validation_fraction: float | None = ranged(None, above=0, below=1)
+    test_fraction: float | None = ranged(None, above=0, below=1)
     validation_start: str | None = None
     test_start: str | None = None
-    folds: int | None = None
+    folds: int | None = ranged(None, at_least=1)
     window: Literal["expanding", "rolling"] = "expanding"
-    confidence: float = 0.95
+    confidence: float = ranged(0.95, at_least=0.5, below=1)
 
     def __post_init__(self) -> None:
-        shares = "validation_fraction test_fraction"
-        _require(self, shares, lambda share: 0 < share < 1, "between 0 and 1")
-        _require(self, "confidence", lambda level: 0.5 <= level < 1, "at least 0.5 and below 1")
-        _require(self, "folds", lambda count: count >= 1, "at least 1")
+        check_fields(self)
 
 
 @dataclass(frozen=True)

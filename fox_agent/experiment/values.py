@@ -1,16 +1,20 @@
-"""Turn what a flag or a config file gave into the type that its setting declares."""
+"""Turn what a flag, a keyword or a config file gave into the type that its setting declares."""
 
+import configparser
 import datetime
 import json
 import math
+import os
 import re
+from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
-TRUTHS = {"true": True, "yes": True, "on": True, "1": True}
-TRUTHS |= {"false": False, "no": False, "off": False, "0": False}
+from fox_agent.errors import SettingError
+
+TRUTHS = configparser.ConfigParser.BOOLEAN_STATES
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,29 +31,58 @@ def read_yaml(text: str) -> Any:
 
 
 def required_type(hint: Any) -> Any:
-    """``hint`` without its ``| None``."""
+    """``hint`` without its ``| None``, and without the words that may stand for a number."""
     if get_origin(hint) in (Union, UnionType):
         return next(option for option in get_args(hint) if option is not NoneType)
     return hint
 
 
+def words_of(hint: Any) -> tuple[str, ...]:
+    """The words that a hint such as ``int | Literal["auto"]`` takes in place of its first type."""
+    others = [each for each in get_args(hint) if each is not required_type(hint)]
+    return tuple(word for each in others if get_origin(each) is Literal for word in get_args(each))
+
+
 def convert(name: str, hint: Any, value: Any) -> Any:
-    """Convert ``value``, which may be text, or raise a ValueError that names the setting."""
-    kind = required_type(hint)
-    if kind is not hint and str(value).strip().lower() in ("none", "null"):
+    """Convert ``value``, which may be text, or raise a `SettingError` that names the setting."""
+    kind, words = required_type(hint), words_of(hint)
+    text = value.strip().lower() if isinstance(value, str) else None
+    if text in words:
+        return text
+    if NoneType in get_args(hint) and (value is None or text in ("none", "null")):
         return None
     try:
-        return _convert(kind, value)
+        return _convert(kind, _plain(value))
     except (ValueError, TypeError, KeyError, OverflowError, yaml.YAMLError):
-        shown = " ".join(map(str, value)) if isinstance(value, list) else value
-        raise ValueError(f"{name} must be {_describe(kind)}, not {shown!r}") from None
+        typed = isinstance(value, list) and all(isinstance(part, str) for part in value)
+        requirement = " or ".join([_describe(kind), *map(repr, words)])
+        raise SettingError(name, " ".join(value) if typed else value, requirement) from None
+
+
+def _plain(value: Any) -> Any:
+    """Paths, and NumPy's and pandas' values and containers, as Python's own."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if type(value).__name__ == "datetime64":  # Its `tolist` may give a count of nanoseconds.
+        return str(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if (
+        isinstance(value, Iterable)
+        and not isinstance(value, str | bytes)
+        and not hasattr(value, "shape")
+    ):
+        return [_plain(item) for item in value]
+    return value
 
 
 def _convert(kind: Any, value: Any) -> Any:
     origin = get_origin(kind)
     if origin is tuple:
         item = get_args(kind)[0]
-        parts = value if isinstance(value, list | tuple) else [value]
+        parts = value if isinstance(value, list) else [value]
         if item is not str:  # Names and paths may hold commas and spaces; numbers do not.
             parts = re.findall(r"[^\s,\[\]()]+", " ".join(map(str, parts)))
         return tuple(_convert(item, part) for part in parts)
@@ -89,7 +122,7 @@ def _describe(kind: Any) -> str:
         nouns = {int: "whole numbers", float: "numbers", str: "names"}
         return f"a list of {nouns[get_args(kind)[0]]}"
     if origin is dict:
-        return "pairs such as name=value"
+        return "pairs such as name=value, of numbers, text and lists"
     if origin is Literal:
         return " or ".join(map(repr, get_args(kind)))
     return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}[kind]

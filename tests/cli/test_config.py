@@ -108,7 +108,7 @@ def test_the_resolved_config_gives_the_same_run_again(tmp_path, line):
         ("train --demo --gama 0.9", "Did you mean --gamma?"),
         ("train --demo --gamma 1.5", "gamma must be"),
         ("train --demo --gamma nan", "gamma must be a number"),
-        ("train --demo --steps 0", "steps must be at least 1"),
+        ("train --demo --steps 0", "steps must be a whole number that is at least 1"),
         ("train --demo --steps 2.5", "steps must be a whole number"),
         ("train --demo --steps 9 --epochs 2", "not both"),
         ("train --demo --head big", "'categorical' or 'scalar'"),

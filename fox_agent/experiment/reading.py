@@ -1,0 +1,83 @@
+"""Read the bars that a config names, from files and DataFrames."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from fox_agent.errors import InvalidInputError, MissingFileError
+from fox_agent.evaluation.files import read_json
+from fox_agent.experiment.config import Config
+from fox_agent.experiment.folder import RunFolder, bars_file, is_run
+from fox_agent.experiment.sources import Source
+from fox_envs import BarsError, Note, demo_bars, load_bars
+
+DEMO_NAME = "NASDAQ Composite"
+
+
+class Reading(NamedTuple):
+    """Bars by name, what the loader inferred, and what it warned of."""
+
+    series: dict[str, pd.DataFrame]
+    notes: list[str]
+    cautions: list[Note]
+
+
+def read_series(config: Config, source: Source) -> Reading:
+    if config.run.demo:
+        return Reading({DEMO_NAME: demo_bars()}, [], [])
+    paths = {n: Path(path) for n, path in enumerate(config.run.prices) if n not in source.frames}
+    if len({path.resolve() for path in paths.values()}) < len(paths):
+        raise InvalidInputError("the same price file is given twice")
+    distinct = len({path.name for path in paths.values()}) == len(paths)
+    given = dataclasses.asdict(config.loading) | {"columns": config.loading.columns or None}
+    found = Reading({}, [], [])
+    for place in range(len(config.run.prices)):
+        path, name, options = paths.get(place), source.names.get(place), given
+        if path is not None:
+            if not path.is_file():
+                raise MissingFileError(f"there is no price file {path}")
+            if (kept := _name_if_kept_frame(path)) is not None:
+                name, options = name or kept, {"extra": config.loading.extra}
+            name = name or (path.name if distinct else str(path))
+        # Bytes of a name that are not UTF-8 could be written to no report.
+        name = str(name).encode(errors="replace").decode()
+        if name in found.series:
+            raise InvalidInputError(f"two series are named {name}: give them in a dict, by name")
+        _read(source.frames.get(place, path), name, options, found)
+    if len({str(bars.index.tz) for bars in found.series.values()}) > 1:
+        found.notes.append("times without a zone are taken as UTC")
+        for name, bars in found.series.items():
+            in_utc = bars.tz_convert if bars.index.tz else bars.tz_localize
+            found.series[name] = in_utc("UTC")
+    return found
+
+
+def _read(bars: Any, name: str, options: dict[str, Any], into: Reading) -> None:
+    def take(note: Note) -> None:
+        if note.is_warning:
+            into.cautions.append(dataclasses.replace(note, source=name))
+        else:
+            into.notes.append(note.render(name, flags=True))
+
+    try:
+        into.series[name] = load_bars(bars, **options, on_note=take)
+    except BarsError as error:
+        raise BarsError(*error.parts, source=name) from error.__cause__
+    del into.series[name].attrs["notes"]
+
+
+def _name_if_kept_frame(path: Path) -> str | None:
+    """The series' name, if ``path`` is a run's copy of a DataFrame, as that run's config says.
+
+    The options that read the DataFrame have been applied to the copy, and must not be again.
+    """
+    if not (path.match(bars_file("*")) and is_run(path.parent)):
+        return None
+    own = RunFolder.open(path.parent).config.run.prices
+    names = read_json(path.parent / "data.json")["series"]
+    kept = zip(map(Path, own), names, strict=False)
+    return next((name for each, name in kept if each.resolve() == path.resolve()), None)
