@@ -145,11 +145,10 @@ class BaseReplay:
         """Rank the items now, for top-K and for rank-based priorities."""
         with self._lock:
             if self._ranked_for:  # otherwise the first sample does it, and knows how many to rank
-                # A window's draws can use up this many of the ranked items, and no more.
-                depth = max(self._options.longest_window, 1) * self._ranked_for
+                depth, interval = self._options.ranking(self._size, self._ranked_for)
                 everything = self._settings.by_rank or depth > self._capacity
                 self._sampler.rank(self._capacity if everything else depth)
-                self._until_refresh = self._options.refresh_interval
+                self._until_refresh = interval
 
     def before_replay(self) -> None:
         """Do a sample's work on the host. Call it before each replay of a graph that samples."""

@@ -61,7 +61,8 @@ class PrioritizedReplay(BaseReplay):
         max_priority: A cap on priorities.
         window_share: Also end a window once this share of the items has been drawn. Without it, a
             buffer smaller than a fixed window is swept evenly whatever its priorities.
-        refresh_interval: Batches between rankings, for top-K and the "rank" strategy.
+        refresh_interval: Batches between rankings, for top-K and the "rank" strategy. With
+            `cooldown="auto"`, top-K ranks a small buffer sooner.
         normalize: Divide weights by the largest of the "batch" (of the previous window, if
             `cooldown` is a number above 1) or by the largest possible in the "buffer".
         backend: Kernels to use in place of the device's own, for tests.

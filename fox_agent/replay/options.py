@@ -16,6 +16,9 @@ _INT64_END = 2**63
 # cooldown="auto" ends a window once this share of the mass is cooling, or after this many batches.
 _AUTO_MASS_SHARE = 0.05
 _AUTO_LONGEST = 50
+# It ranks anew once it has drawn this share of the items, but no sooner than this many batches.
+_AUTO_STALE_SHARE = 0.25
+_AUTO_SOONEST = 10
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,15 @@ class Options:
         """How many batches a fixed window lasts in a buffer of that many items."""
         by_share = math.ceil((self.window_share or 1) * items / batch_size)
         return min(self.longest_window, items // batch_size, by_share)
+
+    def ranking(self, items: int, batch_size: int) -> tuple[int, int]:
+        """How many items top-K needs ranked, and for how many batches that ranking serves."""
+        if self.cooldown != "auto" or self.strategy == "rank":
+            # A window's draws can use up this many of the ranked items, and no more.
+            return max(self.longest_window, 1) * batch_size, self.refresh_interval
+        # The highest quarter of the items holds more mass than a window draws.
+        batches = max(math.ceil(_AUTO_STALE_SHARE * items / batch_size), _AUTO_SOONEST)
+        return min(batches, _AUTO_LONGEST) * batch_size, min(batches, self.refresh_interval)
 
     def sweeps(self, items: int, batch_size: int) -> bool:
         """Whether a fixed window draws half of that many items, where "auto" could draw fewer."""

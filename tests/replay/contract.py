@@ -12,6 +12,7 @@ from fox_agent.replay import PrioritizedReplay
 
 OFF = {"cooldown": 0, "topk_fraction": 0}
 AUTO = {"cooldown": "auto"}
+SWEEPING_ON_PURPOSE = pytest.mark.filterwarnings("ignore:.*sweeping the buffer")
 
 
 def filled(backend, count, priorities=None, capacity=None, **options):
@@ -38,6 +39,7 @@ def log_normal(count, sigma=1.5):
     return np.random.default_rng(0).lognormal(0, sigma, count).astype(np.float32)
 
 
+@SWEEPING_ON_PURPOSE
 class ReplayContract:
     @pytest.mark.parametrize("topk_fraction", [0, 0.2])
     def test_two_batches_of_32_from_100_are_disjoint(self, backend, topk_fraction):

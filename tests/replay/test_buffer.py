@@ -15,6 +15,8 @@ from fox_kernels.dispatch import backend_for
 from tests.replay import contract
 from tests.replay.contract import AUTO, OFF, drawn, filled, log_normal
 
+pytestmark = contract.SWEEPING_ON_PURPOSE
+
 
 class TestOnTheCpu(contract.ReplayContract):
     @pytest.fixture
@@ -145,6 +147,15 @@ def test_a_larger_batch_than_before_still_gets_its_top_rows():
     replay = filled(None, 5_000, log_normal(5_000), cooldown=1)
     replay.sample(5)
     assert int(replay.sample(500).top.sum()) == 100
+
+
+@pytest.mark.parametrize(("items", "batches"), [(50, 10), (400, 20), (5_000, 50)])
+def test_auto_ranks_anew_once_a_quarter_of_the_items_has_been_drawn(items, batches):
+    replay = filled(None, items, np.arange(items), alpha=0, **AUTO)
+    replay.sample(5)
+    replay.update_priorities([0, 1, 2, 3], [1e6] * 4)
+    tops = [drawn(replay, 5)[0] for _ in range(batches)]
+    assert [top < 4 for top in tops].index(True) == batches - 1
 
 
 def test_before_replay_refreshes_the_ranking_in_place_of_a_sample():

@@ -8,7 +8,9 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.options import Options
 from tests.kernels.naive import NaiveSampler
-from tests.replay.contract import through_a_file
+from tests.replay.contract import SWEEPING_ON_PURPOSE, through_a_file
+
+pytestmark = SWEEPING_ON_PURPOSE
 
 ERRORS = st.floats(-(2.0**20), 2.0**20, width=32)
 OPTIONS = st.fixed_dictionaries(
@@ -31,7 +33,7 @@ class Machine(RuleBasedStateMachine):
         self.capacity, self.keywords, self.options = capacity, options, Options(**options)
         self.replay = PrioritizedReplay(capacity, seed=3, **options)
         self.model = NaiveSampler(self.options.for_sampler(capacity), seed=3)
-        self.largest = self.since_refresh = 0
+        self.largest = self.since_refresh = self.interval = 0
 
     @rule(share=st.floats(0, 1), error=st.none() | ERRORS)
     def add(self, share, error):
@@ -47,7 +49,7 @@ class Machine(RuleBasedStateMachine):
         top = self.options.top_rows(size)
         for _ in range(repeats):
             if top or self.options.strategy == "rank":
-                if size > self.largest or self.since_refresh >= self.options.refresh_interval:
+                if size > self.largest or self.since_refresh >= self.interval:
                     self.largest = max(size, self.largest)
                     self.rank()
                 self.since_refresh += 1
@@ -103,7 +105,11 @@ class Machine(RuleBasedStateMachine):
         return drawn
 
     def rank(self):
-        depth = max(1, self.options.longest_window) * self.largest
+        if self.options.cooldown == "auto":
+            depth, self.interval = self.options.ranking(self.model.drawable, self.largest)
+        else:
+            depth = max(1, self.options.cooldown) * self.largest
+            self.interval = self.options.refresh_interval
         self.model.rank(self.capacity if self.options.strategy == "rank" else depth)
         self.since_refresh = 0
 

@@ -20,10 +20,15 @@ def test_the_doctors_checks_launch_every_kernel(card):
     assert {name for name, _ in card.launches} == kernels
 
 
-@pytest.mark.parametrize("size", [256, 2_000])
-def test_a_cycles_launches_depend_on_the_batch_and_not_on_the_capacity_or_the_data(card, size):
+@pytest.mark.parametrize(
+    ("size", "mass_share", "count"), [(256, 0, 2), (2_000, 0, 7), (256, 0.05, 2), (2_000, 0.05, 9)]
+)
+def test_a_cycles_launches_depend_on_the_batch_and_not_on_the_capacity_or_the_data(
+    card, size, mass_share, count
+):
     def launches(capacity, stored):
-        sampler = card.backend.sampler(SamplerSettings(capacity), SamplerState.empty(capacity, 0))
+        state = SamplerState.empty(capacity, 0, by_mass=mass_share > 0)
+        sampler = card.backend.sampler(SamplerSettings(capacity, mass_share=mass_share), state)
         sampler.add(stored, torch.rand(stored) ** 8)
         sampler.rank(stored)
         card.launches.clear()
@@ -32,7 +37,7 @@ def test_a_cycles_launches_depend_on_the_batch_and_not_on_the_capacity_or_the_da
         return list(card.launches)
 
     assert launches(100, 100) == launches(3_000, 3_000) == launches(20_000, 5_000)
-    assert len(card.launches) == (2 if size == 256 else 7)
+    assert len(card.launches) == count
 
 
 def test_the_trees_take_at_most_three_bytes_a_slot(backend):
