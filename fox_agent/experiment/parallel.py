@@ -135,6 +135,8 @@ def _start_worker(news: Any, stop: Any, lifeline: Any, env_spec: Any) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers for the terminal.
     threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
+    # Async envs share memory with their processes, which loky's way of starting them cannot do.
+    multiprocessing.set_start_method("spawn", force=True)
     news.cancel_join_thread()
     _worker.update(news=news, stop=stop)
     warnings.showwarning = send_warning  # type: ignore[assignment]

@@ -15,7 +15,9 @@ from fox_agent.experiment import train
 
 class Mine(CartPoleEnv):
     def step(self, action):
-        if os.getpid() != PARENT:
+        if os.getpid() != PARENT and not os.path.exists("nested"):
+            open("nested", "w").close()
+            gym.make_vec("CartPole-v1", 1, "async").close()  # as async_envs does, but sooner
             warnings.warn("a worker's caution")
         return super().step(action)
 
