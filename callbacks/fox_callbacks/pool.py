@@ -76,6 +76,9 @@ class Pool(nn.Module):
         self._unread = 0
         return finite_columns(rows)
 
+    def clear(self) -> None:
+        self._added = self._unread = 0
+
     def rows(self) -> Tensor:
         """This process's rows, oldest first."""
         if self._added <= self._capacity:

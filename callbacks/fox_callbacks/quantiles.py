@@ -11,6 +11,7 @@ Floats = NDArray[np.float64]
 
 # Values closer together than this share of their size differ by float32 rounding alone.
 ROUNDING = 4 * float(np.finfo(np.float32).eps)
+_FEWEST = 50  # values among which an outlier can be told
 
 
 def quantiles(ordered: Tensor, levels: ArrayLike) -> Floats:
@@ -38,12 +39,26 @@ def median_and_spread(ordered: Tensor) -> tuple[float, float]:
     return median, abs(median)
 
 
+def without_outliers(ordered: Tensor) -> Tensor:
+    """Less the one or two values at either end that lie ten times the others' range beyond them."""
+    if len(ordered) < _FEWEST:
+        return ordered
+    ends = torch.cat([ordered[:3], ordered[-3:]]).cpu().double()
+    low, high = ends[2], ends[3]
+    if high - low <= ROUNDING * max(abs(low), abs(high)):
+        return ordered  # the few that differ are all there is to predict
+    reach = 10 * (high - low)
+    return ordered[
+        int((ends < low - reach).sum()) : len(ordered) - int((ends > high + reach).sum())
+    ]
+
+
 def blended_atoms(ordered: Tensor, count: int, grid_share: float, margin: float) -> Floats:
     """Quantiles averaged with an even grid that reaches `margin` of the range past both ends.
 
     The quantiles put atoms where the values are. The grid parts ties and leaves room to grow.
     """
-    at_quantiles = quantiles(ordered, np.linspace(0, 1, count))
+    at_quantiles = quantiles(without_outliers(ordered), np.linspace(0, 1, count))
     low, high = at_quantiles[0], at_quantiles[-1]
     size = max(abs(low), abs(high))
     reach = margin * (high - low) if high - low > ROUNDING * size else size

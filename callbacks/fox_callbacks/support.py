@@ -1,5 +1,7 @@
 """The atoms of a categorical distribution: strictly increasing, but not evenly spaced."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -50,6 +52,7 @@ class Support(nn.Module):
         self.register_buffer("placed", torch.tensor(0))  # weight averaging fails on a bool
         self.returns = Pool(window, branches)
         self.rewards = Pool(window)
+        self._followers: list[Callable[[Tensor], None]] = []
         self._units = (normalizer,)  # in a tuple, so that it stays its own parent's submodule
         if normalizer is not None:
             normalizer.preserve(self)
@@ -63,6 +66,14 @@ class Support(nn.Module):
         """Feed raw one-step rewards, for `AtomWarmStart(source="rewards")`."""
         if self.training:
             self.rewards.add(torch.as_tensor(rewards).reshape(-1, 1))
+
+    def forget(self) -> None:
+        """Drop what `observe` was fed, for targets whose older values no longer count."""
+        self.returns.clear()
+
+    def on_move(self, follower: Callable[[Tensor], None]) -> None:
+        """Have `follower(old_atoms)` called whenever `place` moves atoms that it placed before."""
+        self._followers.append(follower)
 
     def forward(self, values: Tensor) -> Tensor:
         """Raw values as class probabilities, each split between its two nearest atoms.
@@ -99,8 +110,12 @@ class Support(nn.Module):
             origin = normalizer.center if rewards else normalizer.shift
             positions = positions - self._by_row(origin)[rows]
             positions = positions / self._by_row(normalizer.scale)[rows]
+        old, was_placed = self.atoms.clone(), bool(self.placed)
         self.atoms[rows] = torch.from_numpy(strictly_increasing(positions)).to(self.atoms)
         self.placed.fill_(1)
+        if was_placed and not torch.equal(old, self.atoms):
+            for follower in self._followers:
+                follower(old)
 
     def rescale(self, gain: float | Tensor, offset: float | Tensor) -> None:
         moved = self.atoms.cpu().double().numpy() * self._by_row(gain) + self._by_row(offset)

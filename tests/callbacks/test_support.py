@@ -128,3 +128,31 @@ def test_bad_input_is_named():
         Support(3).place(np.array([1, 0, 2]))
     with pytest.raises(ValueError, match='"returns" or "rewards"'):
         AtomWarmStart("return")
+
+
+@pytest.mark.parametrize("outliers", [[1e6], [-1e12, 1e6, 2e6]])
+def test_one_or_two_outliers_do_not_set_the_ends(outliers):
+    clean, dirty, values = Support(), Support(), torch.linspace(-1, 2, 500)
+    clean.observe(values)
+    dirty.observe(torch.cat([values, torch.tensor(outliers)]))
+    for support in (clean, dirty):
+        AtomWarmStart().fit(support)
+    torch.testing.assert_close(dirty.atoms, clean.atoms)
+
+
+@pytest.mark.parametrize("values", [[0.0] * 99 + [1e6], [0.0, 1.0] * 50 + [1e6] * 3])
+def test_a_lone_prize_and_a_value_that_recurs_stay_in_range(values):
+    support = Support()
+    support.observe(torch.tensor(values))
+    AtomWarmStart().fit(support)
+    assert support.atoms[0, -1] >= 1e6
+
+
+def test_followers_hear_of_each_move_but_the_first_and_forgotten_values_do_not_count():
+    support, heard = Support(3), []
+    support.on_move(lambda old: heard.append(old.tolist()))
+    for values in ([0.0, 100.0], [0.0, 10.0]):
+        support.forget()
+        support.observe(torch.tensor(values))
+        AtomWarmStart(margin=0).fit(support)
+    assert (heard, support.atoms.tolist()) == ([[[0, 50, 100]]], [[0, 5, 10]])
