@@ -84,6 +84,14 @@ class CheckpointError(InvalidInputError):
         self.problem, self.advice, self.path = problem, advice, path
 
 
+class DamagedCheckpointError(CheckpointError):
+    """The file at `path` cannot be read at all."""
+
+    def __init__(self, path: Any) -> None:
+        problem = "is cut short, damaged, or not a checkpoint of weights and plain values"
+        super().__init__(problem, "Use an earlier checkpoint.", path)
+
+
 class MissingCheckpointError(CheckpointError, FileNotFoundError):
     """There is no file at `path`."""
 

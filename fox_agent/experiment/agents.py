@@ -13,6 +13,7 @@ import torch
 from fox_agent.agent.c51 import C51
 from fox_agent.errors import (
     CheckpointError,
+    DamagedCheckpointError,
     InvalidInputError,
     MissingCheckpointError,
     MissingFileError,
@@ -83,8 +84,8 @@ def naming(checkpoint: Path) -> Iterator[None]:
         yield
     except MissingCheckpointError as error:
         raise MissingFileError(f"{error} {afresh}") from None
+    except DamagedCheckpointError as error:  # It advises an earlier one, and a run keeps none.
+        raise CheckpointError(error.problem, afresh, checkpoint) from error
     except CheckpointError as error:
-        # For a file that could not be read, the agent advises an earlier one. A run keeps none.
-        own = error.advice if error.__cause__ is None else ""
-        advice = f"{own} {afresh}" if own else afresh
+        advice = f"{error.advice} {afresh}" if error.advice else afresh
         raise CheckpointError(error.problem, advice, checkpoint) from error

@@ -10,6 +10,7 @@ import re
 
 PACKAGES = [
     *("fox_agent", "fox_agent.lightning", "fox_agent.replay", "fox_agent.sb3", "fox_agent.cli"),
+    *("fox_agent.experiment", "fox_agent.errors"),
     *("fox_callbacks", "fox_kernels", "fox_envs"),
 ]
 COMMANDS = ["train", "walk-forward", "evaluate", "predict", "doctor"]
