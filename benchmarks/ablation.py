@@ -2,29 +2,43 @@
 
 Runs get fewer steps than in learning.py, so that slower learning shows in the final score.
 
-    python benchmarks/ablation.py [--jobs 2] [--fresh]
+    python benchmarks/ablation.py [--jobs 2] [--fresh] [--tasks Needles] [--rows "all on"]
 """
 
 from typing import Any
 
 import agent_runs as runs
 import numpy as np
+from known_tasks import Distractor, Needles
 from scipy import stats
 
 TASKS = {"Acrobot": ".0f", "MountainCar": ".0f", "FoxRegime": ".1%", "FoxRegime, shaped": ".1%"}
-STEPS = dict.fromkeys(TASKS, 30_000) | {"MountainCar": 60_000}
+TASKS |= {"Needles": ".0%", "Distractor": ".0%"}
+STEPS = dict.fromkeys(TASKS, 30_000) | {
+    "MountainCar": 60_000,
+    "Needles": 50_000,
+    "Distractor": 10_000,
+}
+# Tasks that can tell one replay from another: the env, how many of it, and every row's settings.
+# Needles fills a buffer of 30,000 first, and then gets about 1,200 updates.
+KNOWN: dict[str, tuple[Any, int, dict[str, Any]]] = {
+    "Needles": (Needles, 64, {"learning_starts": 30_000, "updates_per_step": 4}),
+    "Distractor": (Distractor, 8, {}),
+}
 ROWS: dict[str, dict[str, Any]] = {
     "all on": {},
+    "uniform replay": {"use_per": False},
     "no priorities": {"per_alpha": 0},
+    "priorities by td": {"per_signal": "td"},
     "no diversity": {"per_cooldown": 0},
     "no top-K": {"per_topk_fraction": 0},
     "no warm start": {"atom_warm_start": False},
-    "no atom SGD": {"atom_learning_rate": 0},
+    "no PopArt": {"popart": False},
+    "with atom SGD": {"atom_learning_rate": 0.01},
     "no curriculum": {"curriculum": False},
     "Welford for median and IQR": {"callback": ("RobustPopArt", "welford")},
     "reward for return quantiles": {"callback": ("AtomWarmStart", "rewards")},
-    "all off": dict.fromkeys(["use_per", "atom_warm_start", "popart", "curriculum"], False)
-    | {"atom_learning_rate": 0},
+    "all off": dict.fromkeys(["use_per", "atom_warm_start", "popart", "curriculum"], False),
 }
 
 
@@ -36,11 +50,17 @@ def run(job: runs.Run) -> runs.Run:
         name, option = settings.pop("callback")
         settings["callbacks"] = [getattr(fox_callbacks, name)(option)]
     steps = STEPS[job["task"]]
+    if job["task"] in KNOWN:
+        kind, envs, shared = KNOWN[job["task"]]
+        agent = runs.trained(kind(envs), job["seed"], steps, **shared, **settings)
+        return job | {"score": kind.score(agent)}
     return job | {"score": runs.train(job["task"], job["seed"], steps=steps, **settings)["score"]}
 
 
 def cell(scores: list[float], reference: list[float], form: str) -> str:
     """The mean and its 95% t interval. Bold if Welch's test at 5% tells it from the reference."""
+    if len(scores) < len(runs.SEEDS):
+        return "not run"
     reach = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
     text = f"{np.mean(scores):{form}} ± {reach:{form}}"
     differs = stats.ttest_ind(scores, reference, equal_var=False).pvalue < 0.05
@@ -48,13 +68,17 @@ def cell(scores: list[float], reference: list[float], form: str) -> str:
 
 
 def main() -> None:
+    parser = runs.parser(__doc__)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="those to run")
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=ROWS, help="those to run")
+    arguments = parser.parse_args()
     jobs = [
         {"task": task, "row": row, "seed": seed}
+        for row in arguments.rows
+        for task in arguments.tasks
         for seed in runs.SEEDS
-        for row in ROWS
-        for task in TASKS
     ]
-    results = runs.complete("ablation", jobs, run, runs.parser(__doc__).parse_args())
+    results = runs.complete("ablation", jobs, run, arguments)
     scores = {(r, t): runs.scores(results, row=r, task=t) for r in ROWS for t in TASKS}
     rows = [
         [row] + [cell(scores[row, t], scores["all on", t], form) for t, form in TASKS.items()]

@@ -4,6 +4,7 @@ import argparse
 import json
 import logging
 import multiprocessing
+import os
 import re
 import statistics
 import time
@@ -26,6 +27,8 @@ TASKS: dict[str, tuple[str, dict[str, Any], int]] = {
     "LunarLander": ("LunarLander-v3", {}, 200_000),
     "FoxRegime": ("fox_envs:FoxRegime-v0", {}, 100_000),
     "FoxRegime, shaped": ("fox_envs:FoxRegime-v0", {"reward": "shaped"}, 100_000),
+    "CliffWalking": ("CliffWalking-v1", {}, 50_000),
+    "Taxi": ("Taxi-v4", {}, 150_000),
     "Breakout": ("MinAtar/Breakout-v1", {}, 1_000_000),
 }
 
@@ -53,6 +56,15 @@ def fit(agent: Any, steps: int, callbacks: Sequence[Any] = (), **options: Any) -
     ).fit(agent)
 
 
+def trained(env: Any, seed: int, steps: int, callbacks: Sequence[Any] = (), **settings: Any) -> Any:
+    from fox_agent import C51
+
+    one_quiet_thread()
+    agent = C51(env, seed=seed, eval_episodes=0, **settings)
+    fit(agent, steps, callbacks)
+    return agent
+
+
 def train(
     task: str,
     seed: int,
@@ -68,9 +80,6 @@ def train(
     import gymnasium as gym
     from pytorch_lightning import Callback
 
-    from fox_agent import C51
-
-    one_quiet_thread()
     env_id, kwargs, budget = TASKS[task]
     if env_id.startswith("MinAtar") and env_id not in gym.registry:
         import minatar.gym
@@ -89,15 +98,18 @@ def train(
 
     started = time.process_time()
     env = env_id if scale == 1 else scaled
-    agent = C51(env, env_kwargs=kwargs, seed=seed, eval_episodes=0, **settings)
-    fit(agent, steps or budget, [Record(), *callbacks])
+    agent = trained(
+        env, seed, steps or budget, [Record(), *callbacks], env_kwargs=kwargs, **settings
+    )
     seconds = time.process_time() - started
     if task.startswith("FoxRegime"):
         market: Any = gym.make(env_id, **kwargs).unwrapped
         score = market.expected_profit(agent.predict) / market.optimal_profit()
     else:
         score = agent.evaluate(env_id, episodes=20, seed=10_000 + 100 * seed).mean()
-    return {"score": float(score), "cpu_seconds": round(seconds, 1), "curve": curve}
+    # State 35 is just above the goal, and action 2 goes down.
+    extra = {"goal_value": float(agent.q_values(35)[2])} if task == "CliffWalking" else {}
+    return {"score": float(score), **extra, "cpu_seconds": round(seconds, 1), "curve": curve}
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -105,6 +117,12 @@ def parser(description: str | None) -> argparse.ArgumentParser:
     made.add_argument("--jobs", type=int, default=1, help="runs at a time")
     made.add_argument("--fresh", action="store_true", help="discard the stored runs")
     return made
+
+
+def cpu_name() -> str:
+    from llvmlite import binding
+
+    return f"{binding.get_host_cpu_name()}, {os.cpu_count()} cores"
 
 
 def complete(
@@ -118,9 +136,10 @@ def complete(
     results = [json.loads(line) for line in path.read_text().splitlines()]
     jobs = [job for job in jobs if not any(job.items() <= done.items() for done in results)]
     if jobs:
+        cpu = cpu_name()
         with multiprocessing.get_context("spawn").Pool(arguments.jobs) as pool:
             for result in pool.imap_unordered(run, jobs):
-                results.append(result)
+                results.append(result := result | {"cpu": cpu})
                 with path.open("a") as file:
                     file.write(json.dumps(result, separators=(",", ":")) + "\n")
                 print({key: value for key, value in result.items() if key != "curve"}, flush=True)

@@ -8,11 +8,13 @@ import numpy as np
 
 # A task's seeds, the format of its scores, and the score that we set out to reach.
 TASKS = {
-    "CartPole": (runs.SEEDS, ".0f", "500"),
+    "CartPole": (range(10), ".0f", "500"),
     "Acrobot": (runs.SEEDS, ".1f", "-76"),
     "MountainCar": (runs.SEEDS, ".1f", "-105"),
     "LunarLander": (runs.SEEDS, ".0f", "200"),
     "FoxRegime": (runs.SEEDS, ".1%", "95%"),
+    "CliffWalking": (runs.SEEDS, ".0f", "-15"),
+    "Taxi": (runs.SEEDS, ".1f", "5"),
     "Breakout": (runs.SEEDS[:1], ".1f", "10"),
 }
 
@@ -25,8 +27,8 @@ def plot(results: list[runs.Run]) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
-    figure = Figure(figsize=(11, 5.5), layout="constrained")
-    for task, axes in zip(TASKS, figure.subplots(2, 3).flat, strict=True):
+    figure = Figure(figsize=(13, 5.5), layout="constrained")
+    for task, axes in zip(TASKS, figure.subplots(2, 4).flat, strict=True):
         for result in runs.matching(results, task=task):
             axes.plot(*np.transpose(result["curve"]), color="tab:orange", alpha=0.6, linewidth=1)
         axes.set_title(task)

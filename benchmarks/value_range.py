@@ -15,7 +15,7 @@ import learning
 TASKS = {"CartPole": ".0f", "FoxRegime": ".1%"}
 AGENTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "fixed range": {"atom_warm_start": False, "popart": False, "atom_learning_rate": 0},
+    "fixed range": {"atom_warm_start": False, "popart": False},
 }
 ROWS = [("default", 1e-6), ("default", 1.0), ("default", 1e6), ("fixed range", 1.0)]
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fox_agent.agent.c51 import C51
     from fox_agent.agent.model.heads import CategoricalHead, Head, Loss, ScalarHead
-    from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration
+    from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
     from fox_agent.agent.settings import C51Settings
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Exploration",
     "Head",
     "Loss",
+    "Outcome",
     "ScalarHead",
 ]
 __version__ = "0.1.0"
@@ -30,7 +31,8 @@ _HOMES = {
         ["CategoricalHead", "Head", "Loss", "ScalarHead"], "fox_agent.agent.model.heads"
     ),
     **dict.fromkeys(
-        ["Decision", "EpsilonGreedy", "Exploration"], "fox_agent.agent.rollout.exploration"
+        ["Decision", "EpsilonGreedy", "Exploration", "Outcome"],
+        "fox_agent.agent.rollout.exploration",
     ),
 }
 

@@ -13,7 +13,19 @@ Init = TypeVar("Init", bound=Callable[..., None])
 
 # The first release's behaviour, for each setting that has been added or has had its default
 # changed since. A stored file that lacks one of these was trained with this value.
-RELEASED_VALUES: dict[str, Any] = {}
+RELEASED_VALUES: dict[str, Any] = {
+    "robust_observations": False,
+    "atom_source": "returns",
+    "atom_learning_rate": 0.01,
+    "n_steps": 2,
+    "cut_returns": False,
+    "learning_rate": 1e-3,
+    "adaptive_repeat": False,
+    "per_cooldown": 50,
+    "per_signal": "td",
+    "per_topk_fraction": 0.2,
+    "per_beta_annealing_steps": None,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +50,16 @@ class C51Settings:
         layer_norm: Normalise each hidden layer.
         dueling: Split the head into a state value and advantages.
         normalize_observations: Standardise vector observations by their running statistics.
+        robust_observations: Keep outliers out of those statistics and let old values fade, and
+            scale byte images by the values that they really hold.
         num_atoms: Atoms in each action branch's support.
+        atom_source: "targets" places the atoms on the values being learned, leaves outlying
+            rewards out, and keeps predictions as atoms move. "returns" places them on the returns
+            of the exploring policy.
         atom_learning_rate: Step size of the SGD that refines the atoms. 0 turns it off.
         gamma: Discount factor.
         n_steps: Rewards summed before bootstrapping.
+        cut_returns: Bootstrap before an exploratory action, in place of summing past it.
         double_q: Let the online network choose the action that the target network values.
         batch_size: Transitions in an update, in each process.
         learning_rate: Adam's step size at the start.
@@ -52,15 +70,19 @@ class C51Settings:
         exploration_fraction: Share of the run over which epsilon falls.
         exploration_repeat: Most steps for which one random action is held. 1 is plain
             epsilon-greedy.
+        adaptive_repeat: Let go of a held action once it changes nothing, or pays less than it did.
         cvar: Act on the mean of this worst share of returns. None acts on the mean of all.
         buffer_size: Rows that replay holds, all processes together.
         use_per: Prioritize replay. False samples uniformly, with no diversity or top-K.
+        per_signal: What a priority is. "td" is the error's size. "surprise" rises only once the
+            error is past two of the predicted deviations, so that expected noise does not count.
         per_alpha: Exponent of the priorities. 0 is uniform.
         per_beta_start: Exponent of the importance weights at the start.
         per_beta_max: Exponent of the importance weights at the end.
         per_beta_annealing_steps: Updates over which beta rises. None spans the run.
         per_topk_fraction: Share of each batch given to the highest priorities.
-        per_cooldown: Batches within which no transition is drawn twice. 0 turns it off.
+        per_cooldown: Batches within which no transition is drawn twice. 0 turns it off, and "auto"
+            ends each window by the share of priority that it has drawn.
         per_window_share: End that window early once this share of replay has been drawn, so that
             a small buffer is not simply swept. None never does.
         atom_warm_start: Attach `AtomWarmStart`, unless the Trainer already has one.
@@ -90,12 +112,12 @@ class C51Settings:
     dueling: bool = True
     normalize_observations: bool = True
     num_atoms: int = ranged(51, at_least=2)
-    atom_learning_rate: float = ranged(0.01, at_least=0)
+    atom_learning_rate: float = ranged(0.0, at_least=0)
     gamma: float = ranged(0.99, at_least=0, at_most=1)
-    n_steps: int = ranged(2, at_least=1)
+    n_steps: int = ranged(3, at_least=1)
     double_q: bool = True
     batch_size: int = ranged(128, at_least=1)
-    learning_rate: float = ranged(1e-3, above=0)
+    learning_rate: float = ranged(8e-4, above=0)
     final_learning_rate_fraction: float = ranged(0.02, at_least=0, at_most=1)
     target_update_rate: float = ranged(0.03, above=0, at_most=1)
     epsilon_start: float = ranged(1.0, at_least=0, at_most=1)
@@ -108,9 +130,9 @@ class C51Settings:
     per_alpha: float = ranged(0.6, at_least=0)
     per_beta_start: float = ranged(0.4, at_least=0, at_most=1)
     per_beta_max: float = ranged(1.0, at_least=0, at_most=1)
-    per_beta_annealing_steps: int | None = ranged(None, at_least=0)
-    per_topk_fraction: float = ranged(0.2, at_least=0, at_most=1)
-    per_cooldown: int = ranged(50, at_least=0)
+    per_beta_annealing_steps: int | None = ranged(1_000, at_least=0)
+    per_topk_fraction: float = ranged(0.05, at_least=0, at_most=1)
+    per_cooldown: int | Literal["auto"] = ranged("auto", at_least=0)
     per_window_share: float | None = ranged(0.25, above=0, at_most=1)
     atom_warm_start: bool = True
     popart: bool = True
@@ -121,6 +143,12 @@ class C51Settings:
     fused: bool = True
     cuda_graph: bool = True
     save_replay: bool = True
+    # A new setting goes last, since these can be given by position.
+    robust_observations: bool = True
+    atom_source: Literal["targets", "returns"] = "targets"
+    cut_returns: bool = True
+    adaptive_repeat: bool = True
+    per_signal: Literal["td", "surprise"] = "surprise"
 
     def __post_init__(self) -> None:
         check_fields(self)

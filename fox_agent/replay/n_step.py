@@ -41,7 +41,8 @@ class Step(NamedTuple):
 class Windows:
     """The steps of each env whose n-step return is not yet known, oldest first.
 
-    Write a step into `action`, `reward`, `valid`, `terminated` and `truncated`, then `advance`.
+    Write a step into `action`, `reward`, `valid`, `terminated`, `truncated` and `exploratory`, then
+    `advance`.
     """
 
     def __init__(self, num_envs: int, n_steps: int, gamma: float, action: Column) -> None:
@@ -56,7 +57,8 @@ class Windows:
 
         self.action = np.zeros((num_envs, *action.shape), carrier(action.dtype))
         self.reward = np.zeros(num_envs)
-        self.valid, self.terminated, self.truncated = flags = np.zeros((3, num_envs), bool)
+        flags = np.zeros((4, num_envs), bool)
+        self.valid, self.terminated, self.truncated, self.exploratory = flags
         self._arrays = (
             *(self._rows, self._rewards, self._actions, self._indices, self._outcomes),
             *(self.action.reshape(num_envs, -1).view(np.uint8), self.reward, flags),
@@ -134,7 +136,7 @@ def _advance(
     capacity: int,
     cut: bool,
 ) -> tuple[int, int, int]:
-    """The rows of `flags` say which envs are valid, terminated and truncated."""
+    """The rows of `flags` say which envs are valid, terminated, truncated and exploratory."""
     envs, n_steps = rewards.shape
     starting = continuing = complete = 0
     for env in range(envs):
@@ -152,6 +154,7 @@ def _advance(
         steps = 0
         while rows[env, steps + 1] >= 0:
             steps += 1
+        explored = steps if valid and flags[3, env] else 0  # the steps before an exploratory one
         if valid:
             rewards[env, steps] = reward[env]
             for byte in range(action.shape[1]):
@@ -162,17 +165,20 @@ def _advance(
                 head += 1
 
         ended = cut or terminal or (valid and flags[2, env])
-        for first in range(steps if ended else int(steps == n_steps)):
+        closed = steps if ended else max(explored, int(steps == n_steps))
+        for first in range(closed):
             if rows[env, first] < oldest:  # overwritten while its env stood still
                 continue
+            last = explored if first < explored else steps
+            final = terminal and last == steps
             total, discount = 0.0, 1.0
-            for k in range(first, steps):
+            for k in range(first, last):
                 total += discount * rewards[env, k]
                 discount *= gamma
             out = np.int64(outcomes[complete].ctypes.data)
-            i64(out + LINK)[0] = rows[env, first] if terminal else rows[env, steps]
+            i64(out + LINK)[0] = rows[env, first] if final else rows[env, last]
             f32(out + REWARD)[0] = total
-            f32(out + DISCOUNT)[0] = 0.0 if terminal else discount
+            f32(out + DISCOUNT)[0] = 0.0 if final else discount
             for byte in range(action.shape[1]):
                 outcomes[complete, ACTION + byte] = actions[env, first, byte]
             indices[2, complete] = rows[env, first]
@@ -182,12 +188,11 @@ def _advance(
         if ended:
             for k in range(n_steps + 1):
                 rows[env, k] = -1
-        elif steps == n_steps:
-            for k in range(n_steps):
-                rows[env, k] = rows[env, k + 1]
-            rows[env, n_steps] = -1
-            for k in range(n_steps - 1):
-                rewards[env, k] = rewards[env, k + 1]
+        elif closed:
+            for k in range(n_steps + 1):
+                rows[env, k] = rows[env, k + closed] if k + closed <= n_steps else -1
+            for k in range(n_steps - closed):
+                rewards[env, k] = rewards[env, k + closed]
                 for byte in range(action.shape[1]):
-                    actions[env, k, byte] = actions[env, k + 1, byte]
+                    actions[env, k, byte] = actions[env, k + closed, byte]
     return starting, continuing, complete

@@ -91,12 +91,14 @@ class TransitionReplay(BaseReplay):
         terminated: NDArray[Any],
         truncated: NDArray[Any],
         valid: NDArray[Any] | None = None,
+        exploratory: NDArray[Any] | None = None,
     ) -> None:
         """Copy in one step of every env. All arrays have the envs as their leading dimension.
 
         `next_obs` is the true successor, so the final observation at an episode's end. Within an
         episode, `obs` is taken to be the previous `next_obs`: call `cut` before any other reset.
         An env whose `valid` is false made no transition, as on the step that only resets it.
+        The returns of earlier steps stop before an action that is `exploratory`, and bootstrap.
         """
         with self._lock:
             if self._storage is None:
@@ -111,6 +113,9 @@ class TransitionReplay(BaseReplay):
             windows.valid[...] = True if valid is None else _checked("valid", valid, each)
             windows.terminated[...] = _checked("terminated", terminated, each)
             windows.truncated[...] = _checked("truncated", truncated, each)
+            windows.exploratory[...] = exploratory is not None and _checked(
+                "exploratory", exploratory, each
+            )
 
             step = windows.advance(self._head, self._capacity)
             head = self._head
@@ -131,9 +136,28 @@ class TransitionReplay(BaseReplay):
     def sample(self, batch_size: int) -> TransitionBatch:
         """Draw a batch. If there are fewer transitions than that, they repeat."""
         with self._lock:
-            ids, weights, top = self._draw(batch_size)
-            link, action, reward, discount, *obs = self._read(ids)
-            next_obs = self._read_obs(link)
+            return self._batch(*self._draw(batch_size))
+
+    def outcomes(self) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
+        """The slot, reward and discount of every transition that can be drawn, on the host."""
+        with self._lock:
+            slots = np.flatnonzero(self._drawable)
+            if self._storage is None:
+                return slots, np.zeros(0, np.float32), np.zeros(0, np.float32)
+            rewards, discounts = self._read_outcome(torch.from_numpy(slots).to(self._device))
+        return slots, rewards.cpu().numpy(), discounts.cpu().numpy()
+
+    def peek(self, slots: NDArray[np.int64]) -> TransitionBatch:
+        """The transitions in some of those slots, with weights of 1. Nothing counts as drawn."""
+        with self._lock:
+            newest = self._head - 1
+            ids = torch.from_numpy(newest - (newest - slots) % self._capacity).to(self._device)
+            weights = torch.ones(len(ids), device=self._device)
+            return self._batch(ids, weights, torch.zeros_like(ids, dtype=torch.bool))
+
+    def _batch(self, ids: Tensor, weights: Tensor, top: Tensor) -> TransitionBatch:
+        link, action, reward, discount, *obs = self._read(ids)
+        next_obs = self._read_obs(link)
         return TransitionBatch(
             dict(zip(self._keys, obs, strict=True)),
             action,
@@ -195,6 +219,7 @@ class TransitionReplay(BaseReplay):
             Column(at + n_step.DISCOUNT, (), torch.float32),
         ]
         self._read = self._backend.reader(storage.rows, [*outcome, *obs.values()])
+        self._read_outcome = self._backend.reader(storage.rows, outcome[2:])
         self._read_obs = self._backend.reader(storage.rows, list(obs.values()))
 
     def _per_env(self, name: str, value: Any) -> NDArray[Any]:

@@ -135,7 +135,7 @@ class Boltzmann(Exploration):
         noise = decision.random.gumbel(size=decision.q_values.shape)
         return (decision.q_values / self.temperature + noise).argmax(-1)
 
-    def observe(self, rewards, ended):
+    def observe(self, outcome):
         self.temperature *= 0.8
 
     def state_dict(self):

@@ -32,7 +32,7 @@ def adam(parameters):
     ("settings", "optimizer"),
     [
         ({"hidden_sizes": (24, 17)}, adam),
-        ({"hidden_sizes": (24, 17), "cvar": 0.3, "curriculum": False}, adam),
+        ({"hidden_sizes": (24, 17), "cvar": 0.3, "curriculum": False, "per_signal": "td"}, adam),
         ({"dueling": False, "double_q": False, "layer_norm": False}, adam),
         ({"hidden_sizes": (), "normalize_observations": False}, adam),
         ({"hidden_sizes": (8, 9, 10)}, lambda parameters: torch.optim.SGD(parameters, 0.5)),

@@ -46,7 +46,7 @@ def test_a_new_learning_rate_applies(first_epoch):
     ("change", "named"),
     [
         ({"buffer_size": 500}, "capacity was 2000"),
-        ({"n_steps": 4}, "n_steps was 2"),
+        ({"n_steps": 4}, "n_steps was 3"),
         ({"num_envs": 2}, "num_envs was 4"),
     ],
 )

@@ -49,7 +49,7 @@ def test_with_the_callbacks_off_nothing_else_does_their_work():
 
 
 def test_sgd_moves_the_atoms_between_epochs():
-    agent = trained(atom_warm_start=False, popart=False)
+    agent = trained(atom_warm_start=False, popart=False, atom_learning_rate=0.01)
     atoms = agent.return_distribution(np.zeros(4)).atoms
     assert (np.diff(atoms) > 0).all()
     assert np.abs(atoms - np.linspace(-50, 50, 21)).max() > 1e-3
@@ -105,7 +105,12 @@ def test_max_steps_and_saving_by_steps_and_by_time_count_trainer_steps(tmp_path)
 
 @pytest.mark.parametrize("budget", [{"max_epochs": 5}, {"max_steps": 20}])
 def test_the_schedules_span_the_trainers_budget(budget):
-    agent = small_agent(exploration_fraction=1.0, epsilon_end=0.0, final_learning_rate_fraction=0.0)
+    agent = small_agent(
+        exploration_fraction=1.0,
+        epsilon_end=0.0,
+        final_learning_rate_fraction=0.0,
+        per_beta_annealing_steps=None,
+    )
     trainer = quiet_trainer(**budget)
     trainer.fit(agent)
     assert trainer.callback_metrics["train/epsilon"] == pytest.approx(1 / 20)

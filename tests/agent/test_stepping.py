@@ -51,7 +51,9 @@ def test_an_env_that_reuses_its_array_keeps_its_observations_the_final_one_too()
 def test_replay_holds_only_real_n_step_transitions_in_each_mode(mode):
     makers = [lambda: Counting(2, reuse=False), lambda: Counting(3, truncate=True, reuse=False)]
     env = SyncVectorEnv(makers, autoreset_mode=mode)
-    agent = trained(env, num_envs=None, epochs=1, gamma=0.5, n_steps=2, use_per=False)
+    agent = trained(
+        env, num_envs=None, epochs=1, gamma=0.5, n_steps=2, use_per=False, cut_returns=False
+    )
     batch = agent.replay.sample(500)
     reached = batch.next_obs["part0"][:, 0] * (batch.discount > 0)
     rows = zip(batch.obs["part0"][:, 0], batch.reward, batch.discount, reached, strict=True)
@@ -118,3 +120,10 @@ def test_evaluation_does_not_favour_short_episodes():
 def test_the_arguments_of_gym_make_apply_to_an_env_with_a_vector_form():
     kwargs = {"max_episode_steps": 5, "disable_env_checker": True}
     assert trained(REGIME, env_kwargs=kwargs).trainer.callback_metrics["train/episodes"] == 32
+
+
+@pytest.mark.parametrize(("epsilon", "lengths"), [(1.0, {1}), (0.3, {1, 2, 3})])
+def test_n_step_returns_stop_before_a_random_action(epsilon, lengths):
+    settings = {"epsilon_start": epsilon, "epsilon_end": epsilon, "exploration_repeat": 1}
+    agent = trained(lambda: Counting(50), gamma=0.5, n_steps=3, eval_episodes=0, **settings)
+    assert set(-np.log2(agent.replay.outcomes()[2])) == lengths

@@ -1,11 +1,15 @@
 """Files written by released versions. They are never regenerated."""
 
+import dataclasses
+import json
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
-from fox_agent import C51
+from fox_agent import C51, C51Settings
+from fox_agent.agent.settings import RELEASED_VALUES
 from tests.trainers import quiet_trainer
 
 FILES = Path(__file__).parent / "files"
@@ -23,3 +27,39 @@ def test_a_version_1_checkpoint_resumes_with_its_replay():
     quiet_trainer(max_epochs=3).fit(agent, ckpt_path=FILES / "whole-v1.ckpt")
     assert (agent.env_steps, agent._training.updates) == (240, 50)
     assert len(agent.replay) > 200
+
+
+def test_a_stored_agent_keeps_its_behaviour_under_newer_defaults(tmp_path):
+    path = FILES / "whole-v1.ckpt"
+    stored = torch.load(path)["fox_agent"]
+    loaded = C51.load_from_checkpoint(path)
+    assert dataclasses.asdict(loaded.settings) == RELEASED_VALUES | stored["settings"]
+    # A script that never named those settings, run twice over.
+    named = {key: value for key, value in stored["settings"].items() if key not in RELEASED_VALUES}
+    for epochs in (3, 4):
+        resumed = C51(stored["envs"]["env"], **named)
+        quiet_trainer(max_epochs=epochs).fit(resumed, ckpt_path=path)
+        assert resumed.settings == loaded.settings
+        resumed.trainer.save_checkpoint(path := tmp_path / "again.ckpt")
+
+
+def test_every_default_that_was_added_or_changed_has_its_released_value():
+    then = json.loads((FILES / "defaults-v1.json").read_text())
+    now = json.loads(json.dumps(dataclasses.asdict(C51Settings())))
+    assert RELEASED_VALUES.keys() == {name for name in now if then.get(name, ...) != now[name]}
+    assert then | RELEASED_VALUES == RELEASED_VALUES | then
+
+
+@pytest.mark.parametrize("name", ["discrete", "image"])
+def test_version_1_agents_on_other_inputs_predict_what_they_did(name):
+    then = json.loads((FILES / "answers.json").read_text())[f"{name}-v1.ckpt"]
+    agent = C51.load_from_checkpoint(FILES / f"{name}-v1.ckpt")
+    np.testing.assert_allclose(agent.q_values(then["obs"]), then["q_values"], atol=1e-5)
+
+
+def test_a_version_2_checkpoint_predicts_what_it_did_and_resumes():
+    path, then = FILES / "whole-v2.ckpt", json.loads((FILES / "answers.json").read_text())
+    agent, then = C51.load_from_checkpoint(path), then[path.name]
+    np.testing.assert_allclose(agent.q_values(then["obs"]), then["q_values"], rtol=1e-4)
+    quiet_trainer(max_epochs=3).fit(agent, ckpt_path=path)
+    assert (agent.env_steps, len(agent.replay) > 200) == (240, True)

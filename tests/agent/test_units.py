@@ -13,7 +13,7 @@ OBS = np.random.default_rng(0).normal(0, 0.1, (5, 4))
 @pytest.mark.parametrize("dueling", [True, False])
 @pytest.mark.parametrize("head", ["categorical", "scalar"])
 def test_both_networks_outputs_and_the_errors_keep_their_meaning(head, dueling):
-    agent = trained(head=head, dueling=dueling)
+    agent = trained(head=head, dueling=dueling, per_signal="td")
     learner, policy = agent._learner, agent._policy
     batch = learner.replay.sample(32)
 
@@ -33,7 +33,7 @@ def test_both_networks_outputs_and_the_errors_keep_their_meaning(head, dueling):
 
 @pytest.mark.parametrize("head", ["categorical", "scalar"])
 def test_a_weight_multiplies_its_own_samples_loss_and_never_its_priority(head):
-    agent = trained(head=head, curriculum=False)
+    agent = trained(head=head, curriculum=False, per_signal="td")
     learner, reported = agent._learner, []
     batch = learner.replay.sample(2)._replace(weights=torch.tensor([0.0, 0.5]))
     learner.replay.sample = lambda size: batch

@@ -41,6 +41,7 @@ class Rig:
             seed=0,
             backend=backend,
             beta_annealing_steps=1_000,
+            cooldown=settings.per_cooldown,
             window_share=settings.per_window_share,
             refresh_interval=refresh_interval,
         )

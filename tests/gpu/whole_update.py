@@ -29,7 +29,7 @@ def change_everything(rig, turn):
     """What the callbacks, the schedules and the collector do between two updates."""
     policy, values = rig.policy, torch.linspace(-1, 1.2, 99) ** 3 * (1 + turn / 4)
     rig.step_envs()
-    policy.inputs.standardizers["obs"].merge(99, np.full(FEATURES, turn / 10), np.ones(FEATURES))
+    policy.inputs.parts["obs"].merge(99, np.full(FEATURES, turn / 10), np.ones(FEATURES), np.inf)
     policy.normalizer.observe(values)
     RobustPopArt().fit(policy.normalizer)
     if policy.support is not None:

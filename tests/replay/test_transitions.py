@@ -187,3 +187,48 @@ def test_bad_input_is_explained_and_changes_nothing():
     with pytest.raises(ValueError, match="saved with n_steps=2"):
         replay.load_state_dict(TransitionReplay(99, n_steps=2, gamma=1).state_dict())
     assert contents(replay) == [(0, 1, 1, 1)]
+
+
+@pytest.mark.parametrize("n_steps", [1, 2, 4])
+def test_returns_stop_before_an_exploratory_action_as_a_naive_sum_does(n_steps):
+    random, steps = np.random.default_rng(n_steps), 200
+    replay = TransitionReplay(999, n_steps=n_steps, gamma=0.5, **UNIFORM)
+    rewards = random.integers(9, size=steps)
+    explored, terminated, truncated = random.random((3, steps)) < [[0.3], [0.1], [0.1]]
+    truncated[-1] = True
+    for t in range(steps):
+        now, flags = np.array([t]), (terminated[[t]], truncated[[t]], None, explored[[t]])
+        replay.add({"o": now}, 10 * now, rewards[[t]], {"o": now + 1}, *flags)
+
+    def naive(first):
+        end = first + 1
+        while end - first < n_steps and not (
+            terminated[end - 1] or truncated[end - 1] or explored[end]
+        ):
+            end += 1
+        total = rewards[first:end] @ 0.5 ** np.arange(end - first)
+        return (
+            (first, total, 0, None)
+            if terminated[end - 1]
+            else (first, total, 0.5 ** (end - first), end)
+        )
+
+    assert contents(replay) == [naive(first) for first in range(steps)]
+
+
+def test_peeking_gives_what_a_draw_would_after_a_wrap_and_draws_nothing():
+    replay = TransitionReplay(16, n_steps=2, gamma=0.5, **UNIFORM)
+    for t in range(40):
+        add(replay, t, t, t + 1, terminated=t % 7 == 6)
+    slots, rewards, discounts = replay.outcomes()
+    peeked = replay.peek(slots)
+    assert replay.metrics()["samples"] == 0
+    assert (peeked.reward.tolist(), peeked.discount.tolist()) == (
+        rewards.tolist(),
+        discounts.tolist(),
+    )
+    drawn = replay.sample(len(replay))
+    pairs = [
+        sorted(zip(b.indices.tolist(), b.obs["o"].tolist(), strict=True)) for b in (peeked, drawn)
+    ]
+    assert pairs[0] == pairs[1]

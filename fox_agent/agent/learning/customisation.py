@@ -3,6 +3,7 @@
 torch has no public way to list hooks. A test registers each kind, and fails if one has moved.
 """
 
+import functools
 import importlib
 import inspect
 from typing import Any
@@ -19,24 +20,33 @@ _OURS = ("fox_agent.", "fox_callbacks.", "torch.")
 
 def is_stock(part: Any, *kinds: type) -> bool:
     """Whether `part` is exactly one of `kinds`, with no method replaced on it or on its class."""
-    kind = type(part)
+    kind: Any = type(part)
     return (
         kind in kinds
-        and not any(callable(value) and hasattr(kind, name) for name, value in vars(part).items())
-        and all(
-            method.__globals__["__name__"].startswith(_OURS)
-            for method in vars(kind).values()
-            if inspect.isfunction(method)
-        )
+        and not vars(part).keys() & _methods(kind)
+        and _are_ours(tuple(filter(callable, vars(kind).values())))
     )
+
+
+@functools.cache
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name)))
+
+
+@functools.lru_cache(64)
+def _are_ours(methods: tuple[Any, ...]) -> bool:
+    functions = filter(inspect.isfunction, methods)
+    return all(function.__globals__["__name__"].startswith(_OURS) for function in functions)
 
 
 def has_hooks(model: nn.Module) -> bool:
     """On any of its modules or parameters, or on all modules at once."""
+    modules = [*model.modules()]
+    parameters = [each for module in modules for each in module.parameters(recurse=False)]
     return (
         any(getattr(all_modules, "_global" + name) for name in _MODULE_HOOKS)
-        or any(getattr(each, name) for each in model.modules() for name in _MODULE_HOOKS)
-        or any(getattr(each, name) for each in model.parameters() for name in _TENSOR_HOOKS)
+        or any(getattr(each, name) for each in modules for name in _MODULE_HOOKS)
+        or any(getattr(each, name) for each in parameters for name in _TENSOR_HOOKS)
     )
 
 

@@ -58,6 +58,12 @@ class Learner(nn.Module):
         if _build_of(network) != _build_of(self.target):
             self.target = copy.deepcopy(network).requires_grad_(False)
         self._online: list[Tensor] = list(network.parameters())
+        saved = network.state_dict()  # the other buffers are constants
+        self._saved_buffers = [
+            name
+            for name, _ in network.named_buffers()
+            if name in saved or name.startswith("encoder.")
+        ]
         self._trained = [*self._online, *self.policy.head.parameters()]
         self._target_parameters: list[Tensor] = list(self.target.parameters())
 
@@ -73,27 +79,32 @@ class Learner(nn.Module):
         """Follow a change of units, so that old priorities stay comparable with new ones."""
         if self.policy.head.outputs_are_values:
             self.target.rescale(gain, offset)
-        if self.replay is not None and gain != 1:
+        unit_free = self.settings.per_signal == "surprise" and self.policy.support is not None
+        if self.replay is not None and gain != 1 and not unit_free:
             self.replay.scale_priorities(gain)
 
     def update(self, optimization: Optimization) -> Update:
         replay = self.replay
         assert replay is not None
         batch = replay.sample(self.settings.batch_size)
-        local = batch if batch.reward.device == self.device else _moved(batch, self.device)
+        local = self._local(batch)
 
-        losses, td_errors, points, probs = self.loss(local, optimization)
+        losses, td_errors, points, probs, deviations = self.loss(local, optimization)
         loss = (losses * (local.weights * self.weighter(td_errors, local.top))).mean()
 
         for parameter in self._trained:
             parameter.grad = None
         loss.backward()
         self.apply_gradients(optimization)
-        self.report(batch, td_errors)
+        priorities = td_errors
+        if self.settings.per_signal == "surprise" and deviations is not None:
+            priorities = surprise(td_errors, deviations)
+        self.report(batch, priorities)
         return Update(loss.detach(), points, probs)
 
     def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
         """The loss of a batch as replay gives it."""
+        batch = self._local(batch)
         units, nest = self.policy.normalizer, self.policy.layout.observations.nest
         # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
         # -shift / scale. Subtracting a constant from each reward would change the best policy.
@@ -118,6 +129,9 @@ class Learner(nn.Module):
             taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )
 
+    def _local(self, batch: TransitionBatch) -> TransitionBatch:
+        return batch if batch.reward.device == self.device else _moved(batch, self.device)
+
     def outputs(self, obs: Any, target: bool = False) -> Tensor:
         fields = self.policy.layout.observations.tensors(obs, self.device)
         if not target:
@@ -130,10 +144,10 @@ class Learner(nn.Module):
         if support and rate > 0 and update.points is not None and update.probs is not None:
             support.refine(update.points, update.probs, rate)
 
-    def report(self, batch: TransitionBatch, td_errors: Tensor) -> None:
+    def report(self, batch: TransitionBatch, priorities: Tensor) -> None:
         assert self.replay is not None
         if self.settings.use_per:
-            self.replay.update_priorities(batch.indices, td_errors.to(batch.indices.device))
+            self.replay.update_priorities(batch.indices, priorities.to(batch.indices.device))
         self.replay.step()
 
     @torch.no_grad()
@@ -146,9 +160,17 @@ class Learner(nn.Module):
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate
         )
-        for name, buffer in self.policy.network.named_buffers():
-            if name != "shares":  # the one that never changes
-                self.target.get_buffer(name).copy_(buffer)
+        for name in self._saved_buffers:
+            self.target.get_buffer(name).copy_(self.policy.network.get_buffer(name))
+
+
+def surprise(td_errors: Tensor, deviations: Tensor) -> Tensor:
+    """1 for an error within two deviations, and its square beyond.
+
+    The floor matters as much as the scale. A noisy row whose error is small by chance still has a
+    full-sized gradient, and a low priority would give it an enormous importance weight.
+    """
+    return (td_errors / (2 * deviations)).square().clamp_(min=1)
 
 
 def _build_of(network: nn.Module) -> tuple[str, list[tuple[str, torch.Size]]]:

@@ -12,6 +12,8 @@ from torch import Tensor
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.learner import Learner, Optimization
 from fox_agent.agent.learning.paths import Path, Updater
+from fox_agent.agent.learning.remap import follow_atoms
+from fox_agent.agent.learning.targets import feed_targets
 from fox_agent.agent.rollout.collector import Collector
 from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.runner import EnvRunner
@@ -49,6 +51,8 @@ class TrainingLoop:
         self._saved: list[dict[str, Any]] = []  # each process's state, until the next `open`
         self._param_groups: list[dict[str, Any]] = []
         self._updater: Updater | None = None
+        if (support := learner.policy.support) is not None:
+            support.on_move(self._follow_atoms)
 
     @property
     def replay(self) -> TransitionReplay:
@@ -136,9 +140,9 @@ class TrainingLoop:
                 self.updates += 1
         self.rounds += 1
         self.env_steps += vector_steps * num_envs * self._group.size
-        collector.update_observation_statistics(self._group)
+        self.learner.policy.inputs.observe(collector.take_seen(), settings, self._group)
         if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
-            collector.returns.feed(collector.runner.obs)
+            self._feed_callbacks(progress, ends_epoch)
         if self.updates == updates_before:
             return None
         update = self._updater.latest()
@@ -212,6 +216,26 @@ class TrainingLoop:
             # The module's own state dict holds those of rank 0.
             "pools": [pool.get_extra_state() for pool in self._pools() if self._group.rank],
         }
+
+    def _feed_callbacks(self, progress: float, ends_epoch: bool) -> None:
+        """Until there are targets worth following, the support gets the trajectories' returns."""
+        assert self._updater is not None
+        log, support = self.collector.returns, self.learner.policy.support
+        returns = log.feed_rewards(self.collector.runner.obs)
+        if log.informed and self._follows_targets():
+            optimization = self._updater.optimization
+            if not ends_epoch or feed_targets(self.learner, optimization, log.limit, progress):
+                return
+        if support is not None and returns is not None:
+            support.observe(returns)
+
+    def _follows_targets(self) -> bool:
+        has_atoms = self.learner.policy.support is not None
+        return has_atoms and self._settings.atom_source == "targets" and self.updates > 0
+
+    def _follow_atoms(self, old: Tensor) -> None:
+        if self._follows_targets() and self.learner.replay:
+            follow_atoms(self.learner, old, self._group if self.is_open else ProcessGroup())
 
     def _pools(self) -> list[Pool]:
         return [module for module in self.learner.modules() if isinstance(module, Pool)]

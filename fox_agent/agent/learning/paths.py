@@ -26,7 +26,7 @@ class Updater:
     def __init__(
         self, learner: Learner, optimization: Optimization, is_customised: Callable[[], bool]
     ) -> None:
-        self._learner, self._optimization = learner, optimization
+        self._learner, self.optimization = learner, optimization
         self._is_customised = is_customised
         self._chosen_for: Any = None
         self._latest: Update | None = None
@@ -34,7 +34,7 @@ class Updater:
 
     def choose(self) -> None:
         """Look again, since a callback can add a hook or freeze a layer at any step."""
-        learner, optimization = self._learner, self._optimization
+        learner, optimization = self._learner, self.optimization
         self.path = path = self._fastest()
         # The fast paths hold addresses.
         tensors = [(each.data_ptr(), id(each)) for each in learner.parameters()]
@@ -61,7 +61,7 @@ class Updater:
         return latest
 
     def _fastest(self) -> Path:
-        learner, optimization = self._learner, self._optimization
+        learner, optimization = self._learner, self.optimization
         if self._is_customised() or has_step_hooks(optimization.optimizer):
             return "plain"
         if (

@@ -14,7 +14,7 @@ from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
 from fox_agent.atomic import replacing
-from fox_agent.errors import CheckpointError, MissingCheckpointError
+from fox_agent.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
 
 KEY = "fox_agent"
 VERSION = 2
@@ -55,11 +55,7 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
     except (IsADirectoryError, PermissionError, CheckpointError):
         raise
     except _DAMAGE as error:
-        raise CheckpointError(
-            "is cut short, damaged, or not a checkpoint of weights and plain values",
-            "Use an earlier checkpoint.",
-            source,
-        ) from error
+        raise DamagedCheckpointError(source) from error
 
 
 def _opened(source: str | os.PathLike[str] | IO[bytes]) -> AbstractContextManager[IO[bytes]]:

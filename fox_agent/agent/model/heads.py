@@ -19,12 +19,14 @@ class Loss(NamedTuple):
         td_errors: (batch,) sizes of the errors in value, for priorities and the curriculum.
         points: (batch, branches, n) values of the target distribution, which atoms follow.
         probs: The target's probability of each point.
+        deviations: (batch,) how large an error the prediction itself expects, above 0.
     """
 
     losses: Tensor
     td_errors: Tensor
     points: Tensor | None = None
     probs: Tensor | None = None
+    deviations: Tensor | None = None
 
 
 class Head(nn.Module):
@@ -106,8 +108,13 @@ class CategoricalHead(Head):
         with torch.no_grad():
             points, probs = torch.addcmul(reward, discount, atoms), following.softmax(-1)
             target = project(atoms, points, probs)
-            td_errors = ((target - log_probs.exp()) * atoms).sum(-1).abs().mean(1)
-        return Loss((target * log_probs).sum((1, 2)) / -len(atoms), td_errors, points, probs)
+            predicted = log_probs.exp()
+            td_errors = ((target - predicted) * atoms).sum(-1).abs().mean(1)
+            gaps = atoms - (predicted * atoms).sum(-1, keepdim=True)
+            floor = 1e-3 * (atoms[:, -1] - atoms[:, 0])
+            deviations = ((predicted * gaps.square()).sum(-1).sqrt() + floor).mean(1)
+        losses = (target * log_probs).sum((1, 2)) / -len(atoms)
+        return Loss(losses, td_errors, points, probs, deviations)
 
 
 class ScalarHead(Head):

@@ -1,7 +1,7 @@
 """Turns stored observations into a network's inputs, once for both networks."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,15 +9,18 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fox_agent.agent.spaces.layout import Leaf, ObservationLayout
+from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.layout import Fields, Leaf, ObservationLayout
 
 Floats = NDArray[np.float64]
 
 CLIP = 10.0  # standard deviations
+_SHORTEST_MEMORY = 10_000  # observations
 
 
 class Standardizer(nn.Module):
-    """Flattens vectors, and standardises them by the mean and deviation of all seen so far."""
+    """Flattens vectors, and standardises them by the mean and deviation of those seen."""
 
     count: Tensor
     mean: Tensor
@@ -39,26 +42,50 @@ class Standardizer(nn.Module):
             return values
         return ((values - self.mean) * self.gain).clamp_(-CLIP, CLIP)
 
-    def moments(self, values: NDArray[Any]) -> tuple[int, Floats, Floats]:
+    def moments(self, values: NDArray[Any], robust: bool) -> tuple[int, Floats, Floats]:
         """The count, mean and variance of some observations, for `merge`."""
         rows = values.reshape(-1, self.width).astype(np.float64)
+        if robust:
+            rows = rows.clip(*self._fences(rows))
         return len(rows), rows.mean(0), rows.var(0)
 
-    def merge(self, count: int, new_mean: Floats, new_variance: Floats) -> None:
+    def _fences(self, rows: Floats) -> tuple[Floats, Floats]:
+        """The statistics see values as the network does: clipped.
+
+        So outliers that make up less than 1 / CLIP ** 2 of the rows cannot raise the deviation
+        far, while a true change of scale raises it geometrically. An entry that has not varied
+        yet has no deviation to go by, and takes the rows' own quartiles.
+        """
+        center, gain = self.mean.cpu().numpy(), self.gain.cpu().numpy()
+        reach = CLIP / gain.astype(np.float64)
+        if (new := ~_varies(center, self.deviation.cpu().numpy())).any():
+            low, median, high = np.quantile(
+                rows[:, new], [0.25, 0.5, 0.75], axis=0, method="nearest"
+            )
+            center = center.astype(np.float64)
+            center[new], reach[new] = median, CLIP * np.where(high > low, high - low, 1.0)
+        return center - reach, center + reach
+
+    def merge(self, count: int, new_mean: Floats, new_variance: Floats, memory: float) -> None:
+        """What came before counts as `memory` observations at most."""
         mean, deviation = self.mean.cpu().numpy(), self.deviation.cpu().numpy().astype(np.float64)
-        share, gap = count / (int(self.count) + count), new_mean - mean
+        share, gap = count / (min(int(self.count), memory) + count), new_mean - mean
         variance = (1 - share) * (deviation**2 + share * gap**2) + share * new_variance
         mean, deviation = mean + share * gap, np.sqrt(variance)
-        # An entry that has only varied by rounding is left unscaled.
-        varies = deviation > 1e-7 * np.abs(mean) + 1e-30
+        varies = _varies(mean, deviation)
         self.count += count
         self.mean.copy_(torch.from_numpy(mean))
         self.deviation.copy_(torch.from_numpy(deviation))
         self.gain.copy_(torch.from_numpy(1 / np.where(varies, deviation, 1.0)))
 
 
-class OneHot(nn.Module):
-    """Each discrete entry as a one-hot vector, side by side."""
+def _varies(mean: NDArray[Any], deviation: NDArray[Any]) -> NDArray[np.bool_]:
+    """An entry that has only varied by rounding is left unscaled."""
+    return deviation > 1e-7 * np.abs(mean) + 1e-30
+
+
+class Codes(nn.Module):
+    """Each discrete entry as its column among the network's inputs, for `LookupLinear`."""
 
     offsets: Tensor
 
@@ -69,13 +96,17 @@ class OneHot(nn.Module):
         self.register_buffer("offsets", torch.from_numpy(offsets), persistent=False)
 
     def forward(self, values: Tensor) -> Tensor:
-        columns = values.reshape(-1, len(self.offsets)) + self.offsets
-        zeros = torch.zeros(columns.shape[0], self.width, device=values.device)
-        return zeros.scatter_(1, columns, 1.0)
+        return (values.reshape(-1, len(self.offsets)) + self.offsets).float()
 
 
 class Picture(nn.Module):
-    """Images as (batch, channels, height, width), with values of at most 1."""
+    """Images as (batch, channels, height, width), with values of about 1 at most.
+
+    Attributes:
+        seen: For bytes, each channel's largest value so far, or 0 to use the space's bound.
+    """
+
+    seen: Tensor
 
     def __init__(self, leaf: Leaf) -> None:
         super().__init__()
@@ -84,11 +115,29 @@ class Picture(nn.Module):
         self.channels_last = len(shape) > 2 and _channels_are_last(*shape[-3:])
         self.sides = shape[-3:-1] if self.channels_last else shape[-2:]
         self.channels = math.prod(shape) // math.prod(self.sides)
+        self.holds_bytes = leaf.dtype == "uint8" and leaf.peak > 1
+        self.register_buffer("seen", torch.zeros(self.channels, 1, 1))
 
     def forward(self, values: Tensor) -> Tensor:
+        if not self.holds_bytes:
+            return self._planes(values) / self.peak
+        peaks = torch.where(self.seen > 0, self.seen, self.peak)
+        return (self._planes(values) / peaks).clamp_(max=CLIP)
+
+    def peaks(self, values: NDArray[Any]) -> Tensor:
+        """Each channel's largest value, leaving out the brightest twentieth of the images."""
+        brightest = self._planes(torch.from_numpy(values)).amax((2, 3)).sort(0).values
+        return brightest[-1 - len(brightest) // 20].clamp(min=1).view(-1, 1, 1)
+
+    def _planes(self, values: Tensor) -> Tensor:
         if self.channels_last:
             values = values.movedim(-1, -3)
-        return values.reshape(-1, self.channels, *self.sides) / self.peak
+        return values.reshape(-1, self.channels, *self.sides)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """torch's hook for older files. Those of version 1 divided by the space's bound."""
+        state_dict.setdefault(prefix + "seen", torch.zeros_like(self.seen))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
 def _channels_are_last(first: int, middle: int, last: int) -> bool:
@@ -104,17 +153,28 @@ class Inputs(nn.Module):
         super().__init__()
         self._layout = layout
         self._raw = raw
+        self._normalize = normalize
         self.parts = nn.ModuleDict()
         for name, leaf in () if raw else layout.leaves.items():
             if leaf.kind == "vector":
                 self.parts[name] = Standardizer(leaf, normalize)
             else:
-                self.parts[name] = Picture(leaf) if leaf.kind == "image" else OneHot(leaf)
+                self.parts[name] = Picture(leaf) if leaf.kind == "image" else Codes(leaf)
 
-    @property
-    def standardizers(self) -> dict[str, Standardizer]:
-        parts = self.parts.items()
-        return {name: p for name, p in parts if isinstance(p, Standardizer) and p.enabled}
+    def observe(self, seen: Sequence[Fields], settings: C51Settings, group: ProcessGroup) -> None:
+        """Take the latest observations of every process into the statistics."""
+        robust = settings.robust_observations
+        memory = max(settings.buffer_size, _SHORTEST_MEMORY) if robust else math.inf
+        for name, part in self.parts.items():
+            if isinstance(part, Standardizer) and part.enabled:
+                own = part.moments(np.concatenate([fields[name] for fields in seen]), robust)
+                for moments in group.gather(own):
+                    part.merge(*moments, memory)
+            elif isinstance(part, Picture) and part.holds_bytes and robust and self._normalize:
+                for peaks in group.gather(
+                    part.peaks(np.concatenate([each[name] for each in seen]))
+                ):
+                    part.seen.copy_(part.seen.maximum(peaks.to(part.seen)))
 
     def forward(self, fields: Mapping[str, Tensor]) -> Any:
         if not self._raw:

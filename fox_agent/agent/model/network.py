@@ -2,17 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
-from fox_agent.agent.model.inputs import Inputs, Picture
+from fox_agent.agent.model.inputs import Codes, Inputs, Picture
+from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.settings import C51Settings
 
 
 class DefaultEncoder(nn.Module):
-    """Passes each image through a small CNN, and joins the results with the other inputs."""
+    """Passes each image through a small CNN, and joins the results with the other inputs.
+
+    Attributes:
+        width: Of the features, if each discrete entry were one-hot.
+        columns: As `LookupLinear` takes them, or None if no input is discrete.
+    """
 
     def __init__(self, inputs: Inputs) -> None:
         super().__init__()
@@ -23,6 +29,22 @@ class DefaultEncoder(nn.Module):
                 if isinstance(part, Picture)
             }
         )
+        self.width, columns = 0, []
+        for index, part in enumerate(inputs.parts.values()):
+            if isinstance(part, Picture):
+                with torch.no_grad():
+                    width = self.cnns[str(index)](
+                        torch.zeros(1, part.channels, *part.sides)
+                    ).numel()
+            else:
+                width = cast(int, part.width)
+            if isinstance(part, Codes):
+                part.offsets += self.width  # only here are the widths before it known
+                columns.append(torch.full_like(part.offsets, -1))
+            else:
+                columns.append(torch.arange(self.width, self.width + width))
+            self.width += width
+        self.columns = joined if ((joined := torch.cat(columns)) < 0).any() else None
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         parts = [
@@ -61,9 +83,17 @@ class QNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder = encoder
+        columns = encoder.columns if isinstance(encoder, DefaultEncoder) else None
+        self.looks_up = columns is not None
         layers: list[nn.Module] = []
+
+        def linear(width: int) -> nn.Linear:
+            if layers or columns is None:
+                return nn.Linear(features, width)
+            return LookupLinear(features, width, columns)
+
         for width in settings.hidden_sizes:
-            layers.append(nn.Linear(features, width))
+            layers.append(linear(width))
             if settings.layer_norm:
                 layers.append(nn.LayerNorm(width))
             layers.append(nn.ReLU(inplace=True))
@@ -73,7 +103,7 @@ class QNetwork(nn.Module):
         # With dueling, row 0 of each branch is the state's value and the rest are advantages.
         self.dueling = settings.dueling
         self.shape = (len(sizes), max(sizes) + self.dueling, outputs)
-        self.last = nn.Linear(features, len(sizes) * self.shape[1] * outputs)
+        self.last = linear(len(sizes) * self.shape[1] * outputs)
         with torch.no_grad():  # all actions start nearly alike
             self.last.weight.mul_(0.1)
             self.last.bias.zero_()
@@ -85,7 +115,11 @@ class QNetwork(nn.Module):
         self.register_buffer("shares", shares, persistent=False)
 
     def forward(self, inputs: Any) -> Tensor:
-        rows = self.last(self.hidden(self.encoder(inputs))).float().view(-1, *self.shape)
+        return self.combine(self.last(self.hidden(self.encoder(inputs))))
+
+    def combine(self, last: Tensor) -> Tensor:
+        """The outputs, from what the last layer gave."""
+        rows = last.float().reshape(-1, *self.shape)
         if not self.dueling:
             return rows
         return rows[:, :, 1:] + (rows * self.shares).sum(2, keepdim=True)

@@ -46,7 +46,9 @@ class Policy(nn.Module):
         )
         encoder = DefaultEncoder(self.inputs) if encoder is None else encoder
         head = _named_head(settings) if head is None else head
-        features = self._count_features(encoder)
+        features = (
+            encoder.width if isinstance(encoder, DefaultEncoder) else self._count_features(encoder)
+        )
         self.network = QNetwork(encoder, features, sizes, head.outputs, settings)
         self.normalizer = Normalizer(gamma=settings.gamma)
         self.head = head

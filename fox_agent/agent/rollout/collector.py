@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.env_state import pack, unpack
-from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration
+from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
 from fox_agent.agent.rollout.returns import ReturnLog
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import C51Settings
@@ -29,9 +28,12 @@ class Collector:
     ) -> None:
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self.returns = ReturnLog(policy, settings.gamma)
+        self.returns = ReturnLog(policy, settings.gamma, robust=settings.atom_source == "targets")
         self._policy = policy
-        self._exploration = exploration or EpsilonGreedy(settings.exploration_repeat)
+        self._exploration = exploration or EpsilonGreedy(
+            settings.exploration_repeat, settings.adaptive_repeat
+        )
+        self._cuts_returns = settings.cut_returns and settings.n_steps > 1
         self._sizes = policy.layout.actions.sizes
         self._random = np.random.default_rng(seed)
         self._runner: EnvRunner | None = None
@@ -67,9 +69,11 @@ class Collector:
 
     def step(self, epsilon: float, replay: TransitionReplay) -> None:
         runner = self.runner
-        choices = self._exploration.act(Decision(self._policy, runner.obs, epsilon, self._random))
+        decision = Decision(self._policy, runner.obs, epsilon, self._random)
+        choices = self._exploration.act(decision)
         if type(self._exploration) is not EpsilonGreedy:
             choices = self._checked(choices)
+        exploratory = self._exploration.explored(decision, choices) if self._cuts_returns else None
         step = runner.step(choices)
         replay.add(
             step.obs,
@@ -79,23 +83,22 @@ class Collector:
             step.terminated,
             step.truncated,
             step.valid,
+            exploratory,
         )
         self.returns.add(step)
         self._seen.append(step.obs)
         self._totals += step.reward
-        ended = step.terminated | step.truncated
-        self._exploration.observe(step.reward, ended)
+        self._exploration.observe(outcome := Outcome(self._policy, step))
         if step.any_ended:
+            ended = outcome.ended
             self.episodes += int(ended.sum())
             self.recent_returns.extend(self._totals[ended].tolist())
             self._totals[ended] = 0
 
-    def update_observation_statistics(self, group: ProcessGroup) -> None:
+    def take_seen(self) -> list[Fields]:
+        """The observations since the last call."""
         seen, self._seen = self._seen, []
-        for name, standardizer in self._policy.inputs.standardizers.items():
-            own = standardizer.moments(np.concatenate([fields[name] for fields in seen]))
-            for moments in group.gather(own):
-                standardizer.merge(*moments)
+        return seen
 
     def state_dict(self) -> dict[str, Any]:
         return {

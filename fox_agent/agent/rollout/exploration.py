@@ -8,12 +8,14 @@ from numpy.typing import NDArray
 
 from fox_agent.agent.compiled import kernel
 from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.layout import Fields
 
 Integers = NDArray[np.int64]
 
 # A random action lasts n steps with a chance proportional to n ** -_TAIL.
 _TAIL = 1.5
+_FADE = 0.998  # at each run, of the counts that give their mean length
 
 
 class Decision:
@@ -47,6 +49,31 @@ class Decision:
         return policy.to_raw(policy.without_padding(policy.head.values(policy.outputs(self._obs))))
 
 
+class Outcome:
+    """What one step brought in each training env.
+
+    Attributes:
+        rewards: (envs,).
+        ended: (envs,) whether the episode ended, for whatever reason.
+    """
+
+    def __init__(self, policy: Policy, step: Step) -> None:
+        self.rewards, self.ended = step.reward, step.terminated | step.truncated
+        self._policy, self._step = policy, step
+
+    @property
+    def next_obs(self) -> Any:
+        """The observations that followed, so the final one at an episode's end."""
+        return self._policy.layout.observations.nest(self._step.next_obs)
+
+    @property
+    def unchanged(self) -> NDArray[np.bool_]:
+        """(envs,) whether the observation is just what it was."""
+        before, after, envs = self._step.obs, self._step.next_obs, len(self.rewards)
+        same = [(before[name] == after[name]).reshape(envs, -1).all(1) for name in before]
+        return functools.reduce(np.logical_and, same)
+
+
 class Exploration:
     """Chooses the actions of training. A subclass defines `act`, and the rest if it has state."""
 
@@ -57,8 +84,12 @@ class Exploration:
         """(envs, branches) actions, counted from 0."""
         raise NotImplementedError(f"{type(self).__name__} must define act.")
 
-    def observe(self, rewards: NDArray[np.float64], ended: NDArray[np.bool_]) -> None:
-        """What each env paid for those actions, and whether its episode ended."""
+    def explored(self, decision: Decision, actions: Integers) -> NDArray[np.bool_]:
+        """(envs,) which of those actions were exploratory. n-step returns stop before them."""
+        return (actions != decision.greedy).any(1)
+
+    def observe(self, outcome: Outcome) -> None:
+        """What came of those actions."""
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint keeps: numbers, text, arrays, tensors, lists, tuples and dicts."""
@@ -73,37 +104,55 @@ class EpsilonGreedy(Exploration):
 
     Args:
         longest: Most steps for which one random action is held.
+        adaptive: Let go once the action changes nothing, or pays less than on the step before.
     """
 
-    def __init__(self, longest: int = 1) -> None:
+    def __init__(self, longest: int = 1, adaptive: bool = False) -> None:
         lengths = np.arange(1, longest + 1)
         chances = lengths**-_TAIL / np.sum(lengths**-_TAIL)
         self._thresholds = chances.cumsum()[:-1]
-        self._mean_length = float(chances @ lengths)
+        self._planned_length = float(chances @ lengths)
+        self._adaptive = adaptive
         self.reset(0, ())
 
     def reset(self, envs: int, sizes: tuple[int, ...]) -> None:
         self._sizes = np.array(sizes, np.int64)
         # For each env and branch: the action that is being repeated, and for how many more steps.
         self._runs = np.zeros((envs, len(sizes), 2), np.int64)
+        self._paid = np.full(envs, -np.inf)  # on the step before, if an action was held into this
+        self._counts = np.array([1.0, self._planned_length])  # of runs and their steps, fading
 
     def act(self, decision: Decision) -> Integers:
         epsilon = decision.epsilon
         choices = decision.greedy.copy() if epsilon < 1 else np.zeros_like(self._runs[..., 0])
+        length = self._counts[1] / self._counts[0] if self._adaptive else self._planned_length
         # Runs start just often enough to fill that share of all steps.
-        start = epsilon / (epsilon + (1 - epsilon) * self._mean_length)
+        start = epsilon / (epsilon + (1 - epsilon) * length)
         uniforms = decision.random.random((*choices.shape, 3))
-        _perturb(choices, self._runs, self._sizes, start, self._thresholds, uniforms)
+        self._random = _perturb(
+            choices, self._runs, self._sizes, start, self._thresholds, uniforms, self._counts
+        )
         return choices
 
-    def observe(self, rewards: NDArray[np.float64], ended: NDArray[np.bool_]) -> None:
-        self._runs[ended] = 0
+    def explored(self, decision: Decision, actions: Integers) -> NDArray[np.bool_]:
+        """Every random action, even one that matches the greedy one: that may soon change."""
+        return self._random
+
+    def observe(self, outcome: Outcome) -> None:
+        over = outcome.ended
+        if self._adaptive and (held := self._runs[..., 1].any(1)).any():
+            over = over | outcome.unchanged | (outcome.rewards < self._paid)
+            self._paid = np.where(held & ~over, outcome.rewards, -np.inf)
+        else:
+            self._paid.fill(-np.inf)
+        self._runs[over] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"runs": self._runs.tolist()}
+        return {"runs": self._runs, "paid": self._paid, "counts": self._counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._runs = np.array(state["runs"], np.int64)
+        self._paid, self._counts = state.get("paid", self._paid), state.get("counts", self._counts)
 
 
 @kernel
@@ -114,14 +163,21 @@ def _perturb(
     start: float,
     thresholds: NDArray[np.float64],
     uniforms: NDArray[np.float64],
-) -> None:
+    counts: NDArray[np.float64],
+) -> NDArray[np.bool_]:
+    """Tells in which envs an action is random."""
+    random = np.zeros(len(choices), np.bool_)
     for env in range(len(choices)):
         for branch in range(len(sizes)):
             run, draws = runs[env, branch], uniforms[env, branch]
             if run[1] == 0 and draws[0] < start:
+                counts[0], counts[1] = _FADE * counts[0] + 1, _FADE * counts[1]
                 run[0], run[1] = int(draws[1] * sizes[branch]), 1
                 while run[1] <= len(thresholds) and thresholds[run[1] - 1] <= draws[2]:
                     run[1] += 1
             if run[1] > 0:
                 choices[env, branch] = run[0]
                 run[1] -= 1
+                counts[1] += 1
+                random[env] = True
+    return random

@@ -5,25 +5,29 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fox_agent.agent.compiled import kernel
 from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.outliers import RewardLimit
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.layout import Fields
 
 
 class ReturnLog:
-    """Feeds rewards to the policy's normaliser, and their discounted returns to its support.
+    """Feeds rewards to the policy's normaliser, and sums them into discounted returns.
 
     A return that is cut short, by a time limit or by the end of the log, is completed with the
     network's value. That value is noise until the log is `informed`: until it has held a reward
     other than 0, and either two different rewards or a termination. Meanwhile the value of the
-    mean reward, paid until an episode terminates, stands in for it, and a return of 0 is fed too,
+    mean reward, paid until an episode terminates, stands in for it, and a return of 0 is added,
     which keeps the atoms open for an end that has not been found yet.
     """
 
-    def __init__(self, policy: Policy, gamma: float) -> None:
+    def __init__(self, policy: Policy, gamma: float, *, robust: bool) -> None:
         self.informed = False
+        self.limit = RewardLimit()
+        self._robust = robust
         self._first_reward: float | None = None
         self._policy = policy
         self._gamma = gamma
@@ -43,8 +47,11 @@ class ReturnLog:
         """Forget the log, because the envs restart and its trajectories will not go on."""
         self._rows = []
 
-    def feed(self, obs: Fields) -> None:
-        """Feed the log and empty it. `obs` is where the running trajectories have got to."""
+    def feed_rewards(self, obs: Fields) -> Tensor | None:
+        """Empty the log, and give its returns if there are atoms to place from them.
+
+        `obs` is where the running trajectories have got to.
+        """
         last = self._rows[-1]
         running = last[:, 2] == 0
         last[running, 3:] = self._values(obs)[running]
@@ -52,7 +59,11 @@ class ReturnLog:
         valid = rows[..., 1] > 0
         rewards = rows[..., 0][valid]
         if not len(rewards):
-            return
+            return None
+        if self._robust:
+            self.limit.observe(rewards)
+            rows[..., 0] = rows[..., 0].clip(-self.limit.for_sums(1), self.limit.for_sums(1))
+            rewards = rows[..., 0][valid]
         terminated = ((rows[..., 2] > 0) & (rows[..., 3] == 0))[valid]
         if self._first_reward is None:
             self._first_reward = float(rewards[0])
@@ -62,23 +73,31 @@ class ReturnLog:
         device = policy.padding.device
         fed = torch.tensor(rewards, dtype=torch.float32, device=device)
         policy.normalizer.observe(fed)
-        if policy.support is not None:
-            fading = 1 - self._gamma * (1 - terminated.mean())
-            stand_in = rewards.mean() / fading if fading > 0 else 0.0
-            after = np.nan_to_num(rows[..., 3:], nan=stand_in)
-            returns = discounted_returns(rows[..., 0], rows[..., 2] > 0, after, self._gamma)
-            policy.support.observe(torch.tensor(returns[valid], dtype=torch.float32, device=device))
-            policy.support.observe_rewards(fed)
-            if not self.informed and rewards.any():
-                policy.support.observe(fed.new_zeros(1))
+        if policy.support is None:
+            return None
+        policy.support.observe_rewards(fed)
+        fading = 1 - self._gamma * (1 - terminated.mean())
+        stand_in = rewards.mean() / fading if fading > 0 else 0.0
+        after = np.nan_to_num(rows[..., 3:], nan=stand_in)
+        returns = discounted_returns(rows[..., 0], rows[..., 2] > 0, after, self._gamma)[valid]
+        if not self.informed and rewards.any():
+            returns = np.concatenate([returns, np.zeros_like(returns[:1])])
+        return torch.tensor(returns, dtype=torch.float32, device=device)
 
     def state_dict(self) -> dict[str, Any]:
         rows = torch.tensor(np.array(self._rows))
-        return {"informed": self.informed, "first_reward": self._first_reward, "rows": rows}
+        return {
+            "informed": self.informed,
+            "first_reward": self._first_reward,
+            "rows": rows,
+            "limit": self.limit.state_dict(),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.informed = state["informed"]
         self._first_reward = state.get("first_reward")
+        if "limit" in state:
+            self.limit.load_state_dict(state["limit"])
         self._rows = list(state["rows"].cpu().numpy().copy())
 
     def _values(self, obs: Fields) -> NDArray[np.float64]:

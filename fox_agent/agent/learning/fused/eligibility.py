@@ -9,7 +9,8 @@ from torch import nn
 from fox_agent.agent.learning.customisation import is_stock
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.model.heads import CategoricalHead
-from fox_agent.agent.model.inputs import Inputs, OneHot, Standardizer
+from fox_agent.agent.model.inputs import Codes, Inputs, Standardizer
+from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.network import DefaultEncoder, QNetwork
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
@@ -20,6 +21,7 @@ RESTRICTED: dict[str, tuple[Any, ...]] = {"fused": (True,), "head": ("categorica
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
+    "per_signal",
 }
 OUTSIDE_THE_UPDATE = {
     *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
@@ -29,6 +31,7 @@ OUTSIDE_THE_UPDATE = {
     *("per_beta_max", "per_beta_annealing_steps", "per_topk_fraction", "per_cooldown"),
     *("per_window_share", "atom_warm_start", "popart", "curriculum", "curriculum_warmup_epochs"),
     *("eval_episodes", "eval_max_steps", "cuda_graph", "save_replay"),
+    *("robust_observations", "atom_source", "cut_returns", "adaptive_repeat"),
 }
 
 
@@ -47,7 +50,7 @@ def can_fuse(learner: Learner) -> bool:
     return (
         _knows(learner.settings)
         and all(is_stock(part, kind) for part, kind in parts)
-        and all(is_stock(part, Standardizer, OneHot) for part in policy.inputs.parts.values())
+        and all(is_stock(part, Standardizer, Codes) for part in policy.inputs.parts.values())
         and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))
         and all(p.requires_grad and p.dtype == torch.float32 for p in policy.parameters())
     )
@@ -65,6 +68,8 @@ def _is_default(network: QNetwork, settings: C51Settings) -> bool:
     block = [nn.Linear, nn.LayerNorm, nn.ReLU] if settings.layer_norm else [nn.Linear, nn.ReLU]
     kinds = [QNetwork, DefaultEncoder, nn.ModuleDict, nn.Sequential]
     kinds += [*block * len(settings.hidden_sizes), nn.Linear]
+    if network.looks_up:
+        kinds[4] = LookupLinear
     # A layer that stands twice is listed once, and so is a shared parameter.
     modules = list(network.modules())
     weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm)]

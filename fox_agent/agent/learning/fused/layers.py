@@ -21,6 +21,27 @@ def standardize(values: Array, mean: Array, gain: Array, clip: float, out: Array
 
 
 @kernel
+def add_columns(weight: Array, codes: Integers, out: Array) -> None:
+    """Add to each row of `out` the columns of `weight` that its codes name."""
+    for unit in range(len(weight)):
+        for row in range(len(codes)):
+            for entry in range(codes.shape[1]):
+                out[row, unit] += weight[unit, codes[row, entry]]
+
+
+@kernel
+def column_gradients(grad: Array, codes: Integers, out: Array) -> None:
+    """The transpose of `add_columns`."""
+    for unit in range(len(out)):
+        target = out[unit]
+        for i in range(len(target)):
+            target[i] = ZERO
+        for row in range(len(codes)):
+            for entry in range(codes.shape[1]):
+                target[codes[row, entry]] += grad[row, unit]
+
+
+@kernel
 def normalize(rows: Array, bias: Array, norm: bool, inverse: Array) -> None:
     """Add the bias, and for a layer norm standardise each row and keep 1 / deviation."""
     share = ONE / np.float32(len(bias))

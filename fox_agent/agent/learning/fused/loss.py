@@ -99,6 +99,21 @@ def mean_errors(target: Array, probs: Array, atoms: Array, out: Array) -> None:
 
 
 @kernel
+def surprises(td_errors: Array, probs: Array, atoms: Array, out: Array) -> None:
+    """`learner.surprise`, with the deviations that `CategoricalHead.loss` gives."""
+    for row in range(len(out)):
+        total = ZERO
+        for branch in range(len(atoms)):
+            p, z, mean, variance = probs[row, branch], atoms[branch], ZERO, ZERO
+            for i in range(len(z)):
+                mean += p[i] * z[i]
+            for i in range(len(z)):
+                variance += p[i] * (z[i] - mean) ** 2
+            total += np.sqrt(variance) + np.float32(1e-3) * (z[-1] - z[0])
+        out[row] = max((td_errors[row] * len(atoms) / (2 * total)) ** 2, 1)
+
+
+@kernel
 def curriculum(errors: Array, keep: NDArray[np.bool_], fraction: float, weights: Array) -> None:
     """Multiply `weights` by those of `LossWeighter`."""
     others = 0

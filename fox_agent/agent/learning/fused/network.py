@@ -16,7 +16,10 @@ from torch import Tensor, nn
 from fox_agent.agent.learning.fused import layers
 from fox_agent.agent.learning.fused.products import product
 from fox_agent.agent.model.inputs import CLIP, Inputs, Standardizer
+from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.network import QNetwork
+
+Step = Callable[[], object]
 
 
 class Buffer:
@@ -31,28 +34,73 @@ class Buffer:
         return cls(torch.zeros(shape, dtype=torch.float32))
 
 
+class Source(Buffer):
+    """A layer's inputs: its numbers, and for a `LookupLinear` the `codes` of its hot columns."""
+
+    def __init__(self, rows: int, numbers: int, codes: int) -> None:
+        super().__init__(torch.zeros(rows, numbers, dtype=torch.float32))
+        self.codes = np.zeros((rows, codes), np.int64)
+
+
 class InputWriter:
     """Does what `Inputs` and `DefaultEncoder` do for vectors and discrete values."""
 
     def __init__(self, inputs: Inputs) -> None:
-        self.width = 0
+        self._numbers = self._codes = 0
         self._vectors, self._discrete = [], []
         for name, part in inputs.parts.items():
             if isinstance(part, Standardizer):
                 clip = CLIP if part.enabled else np.inf
-                self._vectors.append((name, part.mean.numpy(), part.gain.numpy(), clip, self.width))
+                self._vectors.append(
+                    (name, part.mean.numpy(), part.gain.numpy(), clip, self._numbers)
+                )
+                self._numbers += part.width
             else:
-                self._discrete.append((name, part.get_buffer("offsets").numpy() + self.width))
-            self.width += cast(int, part.width)
+                offsets = part.get_buffer("offsets").numpy()
+                self._discrete.append(
+                    (name, offsets, slice(self._codes, self._codes + len(offsets)))
+                )
+                self._codes += len(offsets)
 
-    def write(self, fields: Mapping[str, NDArray[Any]], out: layers.Array) -> None:
-        rows = len(out)
-        if self._discrete:
-            out.fill(0)
-        for name, offsets in self._discrete:
-            out[np.arange(rows)[:, None], fields[name].reshape(rows, -1) + offsets] = 1
+    def source(self, rows: int) -> Source:
+        return Source(rows, self._numbers, self._codes)
+
+    def write(self, fields: Mapping[str, NDArray[Any]], out: Source) -> None:
+        rows = len(out.array)
+        for name, offsets, entries in self._discrete:
+            np.add(fields[name].reshape(rows, -1), offsets, out=out.codes[:, entries])
         for name, mean, gain, clip, at in self._vectors:
-            layers.standardize(fields[name].reshape(rows, -1), mean, gain, clip, out, at)
+            layers.standardize(fields[name].reshape(rows, -1), mean, gain, clip, out.array, at)
+
+
+def _forward_steps(linear: nn.Linear, source: Buffer, weight: Tensor, out: Tensor) -> list[Step]:
+    """Set `out` to the inputs times `weight`, which is shaped like that of `linear`."""
+    if not isinstance(linear, LookupLinear):
+        return [product(source.tensor, weight.t(), out)]
+    steps: list[Step] = [partial(out.numpy().fill, 0)]
+    if len(columns := linear.number_columns):
+        part = weight.new_zeros(len(weight), len(columns))
+        steps = [
+            partial(torch.index_select, weight, 1, columns, out=part),
+            product(source.tensor, part.t(), out),
+        ]
+    codes = cast(Source, source).codes
+    return [*steps, partial(layers.add_columns, weight.numpy(), codes, out.numpy())]
+
+
+def _gradient_steps(linear: nn.Linear, source: Buffer, above: Tensor, out: Tensor) -> list[Step]:
+    """Set `out` to the gradient of that weight, from the gradient of the result."""
+    if not isinstance(linear, LookupLinear):
+        return [product(above.t(), source.tensor, out)]
+    codes = cast(Source, source).codes
+    steps: list[Step] = [partial(layers.column_gradients, above.numpy(), codes, out.numpy())]
+    if len(columns := linear.number_columns):
+        part = out.new_zeros(len(out), len(columns))
+        steps += [
+            product(above.t(), source.tensor, part),
+            partial(out.index_copy_, 1, columns, part),
+        ]
+    return steps
 
 
 class Hidden:
@@ -62,7 +110,7 @@ class Hidden:
         self, linear: nn.Linear, norm: nn.LayerNorm | None, source: Buffer, for_backward: bool
     ) -> None:
         rows = len(source.array)
-        self.source = source
+        self.linear, self.source = linear, source
         self.normed = norm is not None
         self.parameters = [linear.weight, linear.bias, *(norm.parameters() if norm else ())]
         self.weight = linear.weight.detach()
@@ -72,8 +120,8 @@ class Hidden:
         self.inverse = np.zeros(rows, np.float32)
         kept = for_backward and self.normed
         self.out = Buffer.zeros(rows, linear.out_features) if kept else self.z
-        self.steps: list[Callable[[], object]] = [
-            product(source.tensor, self.weight.t(), self.z.tensor),
+        self.steps: list[Step] = [
+            *_forward_steps(linear, source, self.weight, self.z.tensor),
             partial(layers.normalize, self.z.array, self.vectors[0], self.normed, self.inverse),
         ]
         if kept:
@@ -85,7 +133,7 @@ class Forward:
     """Computes `logits`, (rows, branches, actions, atoms), from what is now in `source`."""
 
     def __init__(
-        self, network: QNetwork, sizes: layers.Integers, source: Buffer, for_backward: bool = False
+        self, network: QNetwork, sizes: layers.Integers, source: Source, for_backward: bool = False
     ) -> None:
         self.network = network
         self.sizes = sizes
@@ -93,26 +141,25 @@ class Forward:
         linears = [layer for layer in network.hidden if isinstance(layer, nn.Linear)]
         norms = [layer for layer in network.hidden if isinstance(layer, nn.LayerNorm)]
         self.hidden = []
+        self.features: Buffer = source
         for index, linear in enumerate(linears):
-            self.hidden.append(
-                Hidden(linear, norms[index] if norms else None, source, for_backward)
-            )
-            source = self.hidden[-1].out
-        self.features = source.tensor
+            norm = norms[index] if norms else None
+            self.hidden.append(Hidden(linear, norm, self.features, for_backward))
+            self.features = self.hidden[-1].out
         self._steps = [step for layer in self.hidden for step in layer.steps]
         shape = (len(sizes), int(sizes.max()), network.shape[2])
-        self.logits = Buffer.zeros(len(self.features), *shape)
+        self.logits = Buffer.zeros(len(source.array), *shape)
         flat = self.logits.tensor.flatten(1)
 
         self.weight, self.bias = network.last.weight.detach(), network.last.bias.detach()
         if network.dueling:
             stored = self.weight, self.bias
             self.bias = torch.zeros_like(flat[0])
-            self.weight = self.bias.new_zeros(len(self.bias), self.features.shape[1])
+            self.weight = self.bias.new_zeros(len(self.bias), network.last.in_features)
             for rows, out in self.fold_pairs(stored, (self.weight, self.bias)):
                 self._steps.append(partial(layers.fold_dueling, rows, sizes, out))
         self._steps += [
-            product(self.features, self.weight.t(), flat),
+            *_forward_steps(network.last, self.features, self.weight, flat),
             partial(layers.add_to_rows, flat.numpy(), self.bias.numpy()),
         ]
 
@@ -149,8 +196,8 @@ class Backward:
             folded = torch.zeros_like(forward.weight), torch.zeros_like(forward.bias)
             folds = forward.fold_pairs(stored, folded)
         above, weight_above = forward.logits.tensor.flatten(1), forward.weight
-        self._steps: list[Callable[[], object]] = [
-            product(above.t(), forward.features, folded[0]),
+        self._steps: list[Step] = [
+            *_gradient_steps(forward.network.last, forward.features, above, folded[0]),
             partial(layers.sum_rows, above.numpy(), folded[1].numpy()),
             *(partial(layers.unfold_dueling, grad, forward.sizes, out) for out, grad in folds),
         ]
@@ -167,7 +214,7 @@ class Backward:
                 self._steps.append(partial(layers.norm_backward, grad.array, *saved, *sums))
             self._steps += [
                 partial(layers.sum_rows, grad.array, bias.numpy()),
-                product(grad.tensor.t(), layer.source.tensor, weight),
+                *_gradient_steps(layer.linear, layer.source, grad.tensor, weight),
             ]
             above, weight_above = grad.tensor, layer.weight
 

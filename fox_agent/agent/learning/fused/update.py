@@ -29,10 +29,9 @@ class FusedGreedy:
     def __call__(self, fields: Fields) -> layers.Integers:
         rows = len(next(iter(fields.values())))
         if rows not in self._passes:
-            source = Buffer.zeros(rows, self.inputs.width)
-            self._passes[rows] = Forward(self._policy.network, self.sizes, source)
+            self._passes[rows] = Forward(self._policy.network, self.sizes, self.inputs.source(rows))
         forward = self._passes[rows]
-        self.inputs.write(fields, forward.source.array)
+        self.inputs.write(fields, forward.source)
         return self.best(forward())
 
     def best(self, logits: layers.Array) -> layers.Integers:
@@ -52,7 +51,7 @@ class FusedUpdate:
         self._learner = learner
         self._optimization = optimization
         self._rows = rows = settings.batch_size
-        now, later = (Buffer.zeros(rows, greedy.inputs.width) for _ in range(2))
+        now, later = greedy.inputs.source(rows), greedy.inputs.source(rows)
         self._online = Forward(policy.network, greedy.sizes, now, for_backward=True)
         self._target = Forward(learner.target, greedy.sizes, later)
         self._chooser = self._target
@@ -64,6 +63,9 @@ class FusedUpdate:
         self._chosen = np.zeros((2, rows, *greedy.atoms.shape), np.float32)
         self._points, self._projected = np.zeros_like(self._chosen)
         self._td_errors = Buffer.zeros(rows)
+        self._priorities = (
+            Buffer.zeros(rows) if settings.per_signal == "surprise" else self._td_errors
+        )
         self._weights = np.zeros(rows, np.float32)
         units = policy.normalizer
         self._scalars = [t.numpy() for t in (units.center, units.scale, learner.weighter.fraction)]
@@ -86,7 +88,7 @@ class FusedUpdate:
             for parameter, gradient in self._backward.gradients.items():
                 parameter.grad = gradient
             learner.apply_gradients(self._optimization)
-        learner.report(batch, self._td_errors.tensor)
+        learner.report(batch, self._priorities.tensor)
 
     def latest(self) -> Update:
         """The loss is wanted far less often than its gradient, so it is only computed here."""
@@ -98,10 +100,10 @@ class FusedUpdate:
         greedy, (probs, following), target = self.greedy, self._chosen, self._projected
         center, scale, fraction = (scalar[()] for scalar in self._scalars)
 
-        greedy.inputs.write(_arrays(batch.next_obs), self._target.source.array)
+        greedy.inputs.write(_arrays(batch.next_obs), self._target.source)
         best = greedy.best(self._chooser())
         loss.of_actions(self._target(), best, following)
-        greedy.inputs.write(_arrays(batch.obs), self._online.source.array)
+        greedy.inputs.write(_arrays(batch.obs), self._online.source)
         actions = batch.action.numpy().astype(np.int64, copy=False)
         loss.of_actions(self._online(), actions, probs)
         loss.softmax(self._chosen.reshape(-1, probs.shape[-1]))
@@ -115,6 +117,8 @@ class FusedUpdate:
         target.fill(0)
         project(greedy.atoms, self._points, following, target)
         loss.mean_errors(target, probs, greedy.atoms, self._td_errors.array)
+        if self._priorities is not self._td_errors:
+            loss.surprises(self._td_errors.array, probs, greedy.atoms, self._priorities.array)
 
         self._weights[:] = batch.weights.numpy()
         if fraction != 0.5:

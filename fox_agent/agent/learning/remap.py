@@ -1,0 +1,125 @@
+"""Rewrites the last layer when atoms move, so that the distributions it predicts stay put.
+
+No linear map of logits does that exactly. So the layer's rows are first re-binned like a
+histogram, and then fitted, on states from replay, to the old predictions' projection.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.learning.targets import evenly
+from fox_agent.agent.model.network import QNetwork
+from fox_kernels import project
+
+_STATES, _CHUNK, _ITERATIONS = 768, 256, 25
+_UNSEEN = 0.1  # an atom beyond the old range starts with this share of the nearest one's mass
+_RIDGE = 1e-3
+_MEAN_WEIGHT = 30.0  # of the means' squared drift, in variances, beside the cross-entropy
+_CLOSE = 1e-3  # of the atoms' range: means that have drifted less are left alone
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def follow_atoms(learner: Learner, old: Tensor, group: ProcessGroup) -> None:
+    """`old` is where the atoms were. Every process calls this together."""
+    policy = learner.policy
+    assert policy.support is not None
+    new, network = policy.support.atoms, policy.network
+    if ((new - old).abs().amax(1) < 1e-3 * old.diff().median(1).values).all():
+        return  # the same atoms, but for the rounding of a change of units
+    features, logits = _probe(learner)
+    mixing, log_mass = _rebinning(old, new)
+    for each in (network, learner.target):
+        _rebin(each, mixing, log_mass)
+    if type(network.last) is not nn.Linear or features.shape[1] >= _STATES // 2:
+        return  # too few states to fit so many weights
+
+    probs = logits.softmax(-1).transpose(1, 2).flatten(0, 1)
+    wanted = (
+        project(new, old.expand_as(probs), probs).unflatten(0, (len(logits), -1)).transpose(1, 2)
+    )
+    change = _fitted_change(network, features, wanted, new, ~policy.padding)
+    group.average(change)
+    for last in (network.last, learner.target.last):  # the two networks are nearly alike
+        last.weight.add_(change[:-1].T)
+        last.bias.add_(change[-1])
+
+
+def _probe(learner: Learner) -> tuple[Tensor, Tensor]:
+    """The last layer's inputs and the network's outputs, on states spread over replay."""
+    policy, replay = learner.policy, learner.replay
+    assert replay is not None
+    slots, features, logits = replay.outcomes()[0], [], []
+    chosen = slots[(evenly(_STATES) * len(slots)).astype(np.int64)]
+    with policy.network.last.register_forward_pre_hook(lambda _, args: features.append(args[0])):
+        for chunk in np.split(chosen, _STATES // _CHUNK):
+            obs = replay.peek(chunk).obs
+            logits.append(policy.outputs({name: part.cpu().numpy() for name, part in obs.items()}))
+    return torch.cat(features).float(), torch.cat(logits)
+
+
+def _rebinning(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """(branches, new, old) weights that sum to 1, and the log of each new bin's share of mass."""
+
+    def edges(atoms: Tensor) -> Tensor:
+        first, last = 2 * atoms[:, :1] - atoms[:, 1:2], 2 * atoms[:, -1:] - atoms[:, -2:-1]
+        extended = torch.cat([first, atoms, last], 1)
+        return (extended[:, 1:] + extended[:, :-1]) / 2
+
+    before, after = edges(old.cpu().double()), edges(new.cpu().double())
+    after[:, 0], after[:, -1] = -torch.inf, torch.inf  # the ends take all that is beyond them
+    below = ((after[:, :, None] - before[:, None, :-1]) / before.diff()[:, None]).clamp(0, 1)
+    shares = below.diff(dim=1)
+    outside = shares.sum(-1) < 1e-9
+    for end, beyond in ((0, new < old[:, :1]), (-1, new > old[:, -1:])):
+        unseen = outside & beyond.cpu()
+        shares[..., end] += unseen * _UNSEEN / unseen.sum(1, keepdim=True).clamp(min=1)
+    shares += 1e-12
+    mass = shares.sum(-1, keepdim=True)
+    return (shares / mass).to(new), mass.log().to(new)
+
+
+def _rebin(network: QNetwork, mixing: Tensor, log_mass: Tensor) -> None:
+    """A shift of every row of a dueling layer shifts its outputs by as much."""
+    weight, bias = (each.view(*network.shape, -1) for each in network.last.parameters())
+    weight.copy_(mixing.unsqueeze(1) @ weight)
+    bias.copy_(mixing.unsqueeze(1) @ bias + log_mass.unsqueeze(1))
+
+
+def _fitted_change(
+    network: QNetwork, features: Tensor, wanted: Tensor, atoms: Tensor, real: Tensor
+) -> Tensor:
+    """(features + 1, outputs) to add to the layer. The features are whitened for the fit."""
+    start = torch.nn.functional.linear(features, network.last.weight, network.last.bias)
+    change = start.new_zeros(features.shape[1] + 1, start.shape[1])
+    shares = real.unsqueeze(-1) / (len(wanted) * real.sum())
+    # On a range of 1, so that nothing here depends on the values' size.
+    atoms = ((atoms - atoms[:, :1]) / (atoms[:, -1:] - atoms[:, :1])).unsqueeze(1)
+    weights, means = wanted * shares, (wanted * atoms).sum(-1, keepdim=True)
+    variance = (weights * (atoms - means).square()).sum() + _CLOSE**2
+
+    def drift(probs: Tensor) -> Tensor:
+        return (shares * ((probs * atoms).sum(-1, keepdim=True) - means).square()).sum()
+
+    if drift(network.combine(start).softmax(-1)) < _CLOSE**2:
+        return change
+    inputs = torch.cat([features, torch.ones_like(features[:, :1])], 1).cpu().double()
+    gram = inputs.T @ inputs / len(inputs)
+    gram += _RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
+    whitening = torch.linalg.inv(torch.linalg.cholesky(gram)).T
+    white, whitening = (inputs @ whitening).to(features), whitening.to(features)
+
+    def misfit() -> Tensor:
+        log_probs = network.combine(torch.addmm(start, white, change)).log_softmax(-1)
+        loss = _MEAN_WEIGHT * drift(log_probs.exp()) / variance - (weights * log_probs).sum()
+        (change.grad,) = torch.autograd.grad(loss, change)
+        return loss.detach()
+
+    optimizer = torch.optim.LBFGS(
+        [change.requires_grad_()], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"
+    )
+    optimizer.step(misfit)
+    return (whitening @ change).nan_to_num_(0, 0, 0)
