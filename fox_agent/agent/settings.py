@@ -164,6 +164,16 @@ class C51Settings:
         if self.cvar is not None and self.head == "scalar":
             raise InvalidInputError('cvar needs a return distribution: use head="categorical".')
 
+    def chosen_among(self, keywords: Mapping[str, Any]) -> set[str]:
+        """Which of the keywords that made these settings the user chose.
+
+        LightningCLI passes every setting, and then only those that are not the default were chosen.
+        """
+        fields = dataclasses.fields(self)
+        if len(keywords) == len(fields):
+            return {each.name for each in fields if getattr(self, each.name) != each.default}
+        return {name for name in keywords if name != "seed" or self.seed is not None}
+
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "C51Settings":
         """Build the settings, and name the nearest known one if a keyword is misspelt."""

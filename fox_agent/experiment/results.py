@@ -31,14 +31,15 @@ class Outcome:
 
 
 class Results:
-    """What one test found. Each property reads its file, and gives a new object.
-
-    Attributes:
-        path: The folder that holds the files.
-    """
+    """What one test found. Each property reads its file, and gives a new object."""
 
     def __init__(self, path: Path, time_dtype: Any = None) -> None:
-        self.path, self._time_dtype = path, time_dtype
+        self._given, self._absolute, self._time_dtype = path, path.absolute(), time_dtype
+
+    @property
+    def path(self) -> Path:
+        """The folder that holds the files: as it was given, until the working folder changes."""
+        return self._given if self._given.absolute() == self._absolute else self._absolute
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fox_agent.errors import InvalidInputError
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.experiment.config import EVALUATE_SETTINGS, PREDICT_SETTINGS, checked
 from fox_agent.experiment.folder import RunFolder
 from fox_agent.experiment.progress import Reporter
@@ -26,7 +26,18 @@ class Run(Results):
 
     def __init__(self, folder: RunFolder) -> None:
         super().__init__(folder.path)
-        self._folder = folder
+        self._config = folder.config
+
+    @property
+    def _folder(self) -> RunFolder:
+        """The folder as it is now. A notebook may hold this object while a cell trains again."""
+        folder = RunFolder.open(self.path)
+        if folder.config.values() != self._config.values():
+            raise InvalidInputError(
+                f"{self.path} has been trained again since this Run was made. Use the Run that "
+                f"train returned, or Run.open({str(self.path)!r})"
+            )
+        return folder
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Run:
@@ -75,6 +86,8 @@ class Run(Results):
                 f"predict needs a run on prices, and {self.path} was trained on "
                 f"{config.run.env}. In Python: Run.open(folder).agent().predict(obs)"
             )
+        if isinstance(bars, Mapping | list | tuple):
+            raise InvalidTypeError("predict takes one DataFrame or file: call it for each series")
 
         from fox_agent.experiment.predict import predict
 

@@ -122,10 +122,67 @@ def test_a_head_with_a_distribution_gets_cvar_export_and_popart():
     np.testing.assert_allclose(agent.return_distribution(OBS).atoms, atoms, atol=1e-3)
 
 
-@pytest.mark.parametrize("name", ["head", "network", "normalizer"])
-def test_assigning_a_part_is_refused_and_not_ignored(name):
-    with pytest.raises(TypeError, match=f"{name} cannot be assigned"):
-        setattr(small_agent(), name, QuantileHead())
+def test_assigning_a_head_is_refused_and_not_ignored():
+    with pytest.raises(TypeError, match="head cannot be assigned"):
+        small_agent().head = QuantileHead()
+
+
+def test_a_subclass_that_has_its_own_use_for_the_names_works_as_it_did():
+    class Older(C51):
+        def __init__(self, env, **settings):
+            super().__init__(env, **settings)
+            self.head, self.replay = nn.Linear(2, 1), []
+
+        def forward(self, obs):
+            return self.head(torch.as_tensor(self.q_values(obs)).float())
+
+    with pytest.warns(UserWarning, match="forward takes no `target`"):
+        agent = fitted(Older, fused=False)
+    assert (agent(OBS).shape, agent.replay) == ((5, 1), [])
+    np.testing.assert_array_equal(agent.q_values(OBS), trained(fused=False).q_values(OBS))
+
+
+def test_a_subclasss_own_parameters_are_trained_and_saved(tmp_path):
+    class Mixing(C51):
+        def __init__(self, env, **settings):
+            super().__init__(env, **settings)
+            self.mix = nn.Parameter(torch.eye(4))
+
+        def forward(self, obs, target=False):
+            return super().forward(obs @ self.mix, target)
+
+        def compute_loss(self, batch):
+            self.mix.register_hook(lambda gradient: setattr(self, "latest", gradient.clone()))
+            return super().compute_loss(batch)
+
+        def on_train_epoch_end(self):
+            self.kept = self.mix.grad
+
+    (agent := fitted(Mixing)).save(tmp_path / "agent.ckpt")
+    assert not torch.equal(agent.mix, torch.eye(4))
+    torch.testing.assert_close(agent.kept, agent.latest)  # not a sum over updates
+    assert torch.equal(Mixing.load_from_checkpoint(tmp_path / "agent.ckpt").mix, agent.mix)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_moving_the_atoms_does_not_fit_a_forward_into_the_weights(passes):
+    class Sharp(C51):
+        def forward(self, obs, target=False):
+            return sum(C51.forward(self, obs, target) for _ in range(passes)) * 2 / passes
+
+    agent = fitted(Sharp, Cue, epochs=4, learning_rate=3e-3)
+    before, atoms = agent.q_values([0, 1]), agent.return_distribution(0).atoms
+    agent.head.support.place(atoms[None] + 0.1 * np.diff(atoms).min())
+    np.testing.assert_allclose(agent.q_values([0, 1]), before, atol=0.05)
+
+
+@pytest.mark.parametrize("wrap", [nn.Sequential, nn.utils.spectral_norm])
+def test_another_last_layer_trains_and_is_told_that_moves_are_not_followed(wrap):
+    agent = small_agent()
+    agent.network.last = wrap(agent.network.last)
+    with pytest.warns(UserWarning, match="atoms have moved"):
+        quiet_trainer(max_epochs=2).fit(agent)
+    assert np.isfinite(agent.q_values(OBS)).all()
 
 
 class Boltzmann(Exploration):

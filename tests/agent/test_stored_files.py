@@ -29,15 +29,17 @@ def test_a_version_1_checkpoint_resumes_with_its_replay():
     assert len(agent.replay) > 200
 
 
-def test_a_stored_agent_keeps_its_behaviour_under_newer_defaults(tmp_path):
+@pytest.mark.parametrize("defaults", [{}, dataclasses.asdict(C51Settings())], ids=["plain", "CLI"])
+def test_a_stored_agent_keeps_its_behaviour_under_newer_defaults(defaults, tmp_path):
     path = FILES / "whole-v1.ckpt"
     stored = torch.load(path)["fox_agent"]
     loaded = C51.load_from_checkpoint(path)
     assert dataclasses.asdict(loaded.settings) == RELEASED_VALUES | stored["settings"]
+    assert C51.load_from_checkpoint(path, cut_returns=True).settings.cut_returns
     # A script that never named those settings, run twice over.
     named = {key: value for key, value in stored["settings"].items() if key not in RELEASED_VALUES}
     for epochs in (3, 4):
-        resumed = C51(stored["envs"]["env"], **named)
+        resumed = C51(stored["envs"]["env"], **defaults | named)
         quiet_trainer(max_epochs=epochs).fit(resumed, ckpt_path=path)
         assert resumed.settings == loaded.settings
         resumed.trainer.save_checkpoint(path := tmp_path / "again.ckpt")

@@ -109,3 +109,11 @@ def test_surprise_has_no_units_and_is_what_replay_is_told():
     assert before["priority_min"] == pytest.approx(1, abs=1e-3)
     agent.normalizer.set_statistics(center=0.0, scale=100.0)
     assert agent.replay.metrics() == before
+
+
+def test_a_move_is_followed_with_no_replay_to_go_by(branched, tmp_path):
+    branched.trainer.save_checkpoint(tmp_path / "agent.ckpt", weights_only=True)
+    agent = C51.load_from_checkpoint(tmp_path / "agent.ckpt")
+    before, atoms = agent.q_values([0, 1])[1], np.stack(agent.return_distribution(0).atoms)
+    agent.head.support.place(1.5 * atoms)
+    np.testing.assert_allclose(agent.q_values([0, 1])[1], before, atol=0.2)

@@ -99,3 +99,17 @@ def test_a_damaged_table_is_named(run):
     Path("copy/equity.csv").write_text("time,agent\nsoon,much\n")
     with pytest.raises(ValueError, match=r"equity\.csv is damaged"):
         _ = Run.open("copy").equity
+
+
+def test_a_run_outlives_a_change_of_folder_but_not_its_replacement(run, tmp_path, monkeypatch):
+    shutil.copytree(run.path, tmp_path / "copy")
+    monkeypatch.chdir(tmp_path)
+    copy = Run.open("copy")
+    monkeypatch.chdir(tmp_path.parent)
+    assert copy.metrics == run.metrics
+    config = copy.path / "config.yaml"
+    config.write_text(config.read_text().replace("slippage: 0.0", "slippage: 0.01"))
+    with pytest.raises(ValueError, match="trained again since this Run was made"):
+        copy.evaluate()
+    with pytest.raises(TypeError, match="one DataFrame or file"):
+        run.predict({"a": LATEST})

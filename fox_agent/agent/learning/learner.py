@@ -64,7 +64,6 @@ class Learner(nn.Module):
             for name, _ in network.named_buffers()
             if name in saved or name.startswith("encoder.")
         ]
-        self._trained = [*self._online, *self.policy.head.parameters()]
         self._target_parameters: list[Tensor] = list(self.target.parameters())
 
     def begin(self, earlier_epochs: int, *, curriculum: bool) -> None:
@@ -92,7 +91,7 @@ class Learner(nn.Module):
         losses, td_errors, points, probs, deviations = self.loss(local, optimization)
         loss = (losses * (local.weights * self.weighter(td_errors, local.top))).mean()
 
-        for parameter in self._trained:
+        for parameter in self._trained(optimization):
             parameter.grad = None
         loss.backward()
         self.apply_gradients(optimization)
@@ -129,6 +128,13 @@ class Learner(nn.Module):
             taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )
 
+    def _trained(self, optimization: Optimization) -> list[Tensor]:
+        """The network's parameters, and any others that the optimiser has."""
+        stepped = [
+            each for group in optimization.optimizer.param_groups for each in group["params"]
+        ]
+        return list(dict.fromkeys([*self._online, *stepped]))
+
     def _local(self, batch: TransitionBatch) -> TransitionBatch:
         return batch if batch.reward.device == self.device else _moved(batch, self.device)
 
@@ -153,9 +159,10 @@ class Learner(nn.Module):
     @torch.no_grad()
     def apply_gradients(self, optimization: Optimization) -> None:
         """Step the online network, and let the target network follow."""
-        optimization.group.average_gradients(self._trained)
+        trained = self._trained(optimization)
+        optimization.group.average_gradients(trained)
         if optimization.before_step is not None:
-            optimization.before_step(self._trained)
+            optimization.before_step(trained)
         optimization.optimizer.step()
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate

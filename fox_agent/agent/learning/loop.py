@@ -234,7 +234,7 @@ class TrainingLoop:
         return has_atoms and self._settings.atom_source == "targets" and self.updates > 0
 
     def _follow_atoms(self, old: Tensor) -> None:
-        if self._follows_targets() and self.learner.replay:
+        if self._follows_targets():
             follow_atoms(self.learner, old, self._group if self.is_open else ProcessGroup())
 
     def _pools(self) -> list[Pool]:

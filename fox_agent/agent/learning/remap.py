@@ -4,6 +4,8 @@ No linear map of logits does that exactly. So the layer's rows are first re-binn
 histogram, and then fitted, on states from replay, to the old predictions' projection.
 """
 
+import warnings
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -11,6 +13,7 @@ from torch import Tensor, nn
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.learning.targets import evenly
+from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.network import QNetwork
 from fox_kernels import project
 
@@ -30,35 +33,53 @@ def follow_atoms(learner: Learner, old: Tensor, group: ProcessGroup) -> None:
     new, network = policy.support.atoms, policy.network
     if ((new - old).abs().amax(1) < 1e-3 * old.diff().median(1).values).all():
         return  # the same atoms, but for the rounding of a change of units
-    features, logits = _probe(learner)
+    last = network.last
+    if type(last) not in (nn.Linear, LookupLinear) or list(last.state_dict()) != ["weight", "bias"]:
+        warnings.warn(
+            "The atoms have moved, and the predictions with them: they can be kept only under a "
+            "last layer that is a plain nn.Linear with a bias.",
+            stacklevel=2,
+        )
+        return
+    # Without states, or with too few for so many weights, re-binning has to do.
+    can_fit = learner.replay and type(last) is nn.Linear and last.in_features < _STATES // 2
+    probed = _probe(learner) if can_fit else None
     mixing, log_mass = _rebinning(old, new)
     for each in (network, learner.target):
         _rebin(each, mixing, log_mass)
-    if type(network.last) is not nn.Linear or features.shape[1] >= _STATES // 2:
-        return  # too few states to fit so many weights
 
-    probs = logits.softmax(-1).transpose(1, 2).flatten(0, 1)
-    wanted = (
-        project(new, old.expand_as(probs), probs).unflatten(0, (len(logits), -1)).transpose(1, 2)
-    )
-    change = _fitted_change(network, features, wanted, new, ~policy.padding)
+    change = last.weight.new_zeros(last.in_features + 1, last.out_features)
+    if probed is not None:
+        features, logits = probed
+        probs = logits.softmax(-1).transpose(1, 2).flatten(0, 1)
+        wanted = project(new, old.expand_as(probs), probs).unflatten(0, (len(logits), -1))
+        change = _fitted_change(network, features, wanted.transpose(1, 2), new, ~policy.padding)
     group.average(change)
-    for last in (network.last, learner.target.last):  # the two networks are nearly alike
-        last.weight.add_(change[:-1].T)
-        last.bias.add_(change[-1])
+    for each in (last, learner.target.last):  # the two networks are nearly alike
+        each.weight.add_(change[:-1].T)
+        each.bias.add_(change[-1])
 
 
-def _probe(learner: Learner) -> tuple[Tensor, Tensor]:
-    """The last layer's inputs and the network's outputs, on states spread over replay."""
+def _probe(learner: Learner) -> tuple[Tensor, Tensor] | None:
+    """The last layer's inputs and the outputs, on states spread over replay.
+
+    None if a user's `forward` makes something else of that layer, which a fit would take in twice.
+    """
     policy, replay = learner.policy, learner.replay
     assert replay is not None
     slots, features, logits = replay.outcomes()[0], [], []
     chosen = slots[(evenly(_STATES) * len(slots)).astype(np.int64)]
-    with policy.network.last.register_forward_pre_hook(lambda _, args: features.append(args[0])):
-        for chunk in np.split(chosen, _STATES // _CHUNK):
-            obs = replay.peek(chunk).obs
-            logits.append(policy.outputs({name: part.cpu().numpy() for name, part in obs.items()}))
-    return torch.cat(features).float(), torch.cat(logits)
+    for chunk in np.split(chosen, _STATES // _CHUNK):
+        obs = {name: part.cpu().numpy() for name, part in replay.peek(chunk).obs.items()}
+        with policy.network.last.register_forward_pre_hook(lambda _, x: features.append(x[0])):
+            logits.append(policy.outputs(obs))
+        if len(features) != len(logits) or len(features[-1]) != len(chunk):
+            return None
+    inputs, outputs = torch.cat(features).float(), torch.cat(logits)
+    is_plain = torch.allclose(
+        policy.network.combine(policy.network.last(inputs)), outputs, atol=1e-3
+    )
+    return (inputs, outputs) if is_plain else None
 
 
 def _rebinning(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,9 @@
 """The agent's parts, and the methods that a subclass overrides to change how it learns."""
 
-from typing import TYPE_CHECKING, Any
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -22,6 +25,22 @@ else:
     _Module = object
 
 
+T = TypeVar("T")
+
+
+class _Part(Generic[T]):
+    """A property that gives way to a subclass's own attribute: the names were once free to use."""
+
+    def __init__(self, getter: Callable[[Any], T]) -> None:
+        self._getter, self.__doc__ = getter, getter.__doc__
+
+    def __get__(self, agent: Any, owner: type | None = None) -> T:
+        if agent is None:
+            return self  # type: ignore[return-value]
+        own = dict(agent.named_children())
+        return own[name] if (name := self._getter.__name__) in own else self._getter(agent)
+
+
 class Extensible(_Module):
     _envs: AgentEnvs
     _learner: Learner
@@ -36,21 +55,21 @@ class Extensible(_Module):
     def settings(self, settings: C51Settings) -> None:
         self._learner.settings = settings
 
-    @property
+    @_Part
     def network(self) -> nn.Module:
         """The online network: its `encoder`, its `hidden` layers and its `last` one."""
         return self._policy.network
 
-    @property
+    @_Part
     def head(self) -> Head:
         return self._policy.head
 
-    @property
+    @_Part
     def normalizer(self) -> Normalizer:
         """The units of the head's values. `denormalize` turns them into reward units."""
         return self._policy.normalizer
 
-    @property
+    @_Part
     def replay(self) -> TransitionReplay:
         """This process's replay. A fit may move it, so ask again after one."""
         return self._training.own_replay(lambda: self._envs.num_envs)
@@ -81,26 +100,42 @@ class Extensible(_Module):
         `batch.reward` is in the head's units, so the target is `reward + discount * value`.
         `batch.action` is (batch, branches), counted from 0.
         """
-        return self._learner.compute_loss(batch, self)
+        return self._learner.compute_loss(batch, self._outputs)
 
     @property
     def _policy(self) -> Policy:
         return self._learner.policy
 
     def __setattr__(self, name: str, value: Any) -> None:
-        # torch would register a module under the name, and the property would then hide it.
-        if name in ("head", "network", "normalizer"):
-            raise InvalidTypeError(
-                f"An agent's {name} cannot be assigned. Pass head= or encoder= when you make it, "
-                "or change the layers of agent.network."
-            )
+        if name == "head" and isinstance(value, Head):
+            raise InvalidTypeError("A head cannot be assigned: pass head= when you make the agent.")
         super().__setattr__(name, value)
 
+    def _outputs(self, obs: Any, target: bool = False) -> Tensor:
+        if self._has_other_forward():
+            return self._learner.outputs(obs, target)
+        return self(obs, target=True) if target else self(obs)
+
+    def _has_other_forward(self) -> bool:
+        """One that takes no `target` is the subclass's own business, and may call `predict`."""
+        return not _takes_target(getattr(self.forward, "__func__", self.forward))
+
     def _overrides(self, name: str) -> bool:
+        if name == "forward" and self._has_other_forward():
+            return False
         return getattr(getattr(self, name), "__func__", None) is not _STOCK[name]
 
+    def _has_own_code(self) -> bool:
+        return any(map(self._overrides, _STOCK))
+
     def _is_customised(self) -> bool:
-        return any(map(self._overrides, _STOCK)) or has_hooks(self)
+        return self._has_own_code() or has_hooks(self)
+
+
+@functools.lru_cache(8)
+def _takes_target(forward: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(forward).parameters.values()
+    return any(each.name == "target" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 _STOCK = {"forward": Extensible.forward, "compute_loss": Extensible.compute_loss}

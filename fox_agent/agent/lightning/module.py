@@ -72,7 +72,7 @@ class C51Mixin(Inference, SaveLoad):
         if not (validation is None or callable(validation)):
             raise InvalidTypeError(f"validation must be a function, not {validation!r}.")
         chosen = C51Settings.from_keywords(settings)
-        self._given = {name for name in settings if name != "seed" or chosen.seed is not None}
+        self._given = chosen.chosen_among(settings)
         if chosen.seed is None:
             chosen = dataclasses.replace(chosen, seed=int(torch.randint(2**31, ())))
         given, layout = env if isinstance(env, Saved) else (env, None)
@@ -82,7 +82,7 @@ class C51Mixin(Inference, SaveLoad):
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derived_seed(chosen.seed, "network"))
             policy = Policy(self._envs.layout, chosen, encoder, head)
-        policy.through = self.__call__
+        policy.through = self._outputs
         self._learner = Learner(policy, chosen)
         self._training = TrainingLoop(self._learner, exploration)
         self._validation = validation
@@ -119,7 +119,9 @@ class C51Mixin(Inference, SaveLoad):
         return missing_callbacks(self.trainer, self.settings, self._policy.support is not None)
 
     def configure_optimizers(self) -> Any:
-        parameters = [p for p in self._policy.parameters() if p.requires_grad]
+        # A subclass's own parameters can only take part through its forward or its loss.
+        owner = self if self._has_own_code() else self._policy
+        parameters = [p for p in owner.parameters() if p.requires_grad]
         return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
 
     def setup(self, stage: str) -> None:
@@ -129,6 +131,12 @@ class C51Mixin(Inference, SaveLoad):
         if stage == "fit":
             check_trainer(self.trainer)
             self._learner.follow_network()
+            if self._has_other_forward():
+                warnings.warn(
+                    f"{type(self).__name__}.forward takes no `target`, so the agent neither learns "
+                    "nor acts through it. If it should, define forward(self, obs, target=False).",
+                    stacklevel=2,
+                )
             if self._compiler_ctx is not None:
                 raise InvalidInputError(
                     "torch.compile cannot trace an agent that steps envs. Fit the agent itself: "

@@ -36,6 +36,9 @@ class SaveLoad(Extensible):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a small checkpoint for `load_from_checkpoint`, with only what predictions need."""
         state = self._learner.policy.state_dict(prefix=_POLICY)
+        if self._has_own_code():  # which may use modules of the subclass's own
+            own = self.state_dict().items()
+            state |= {key: value for key, value in own if not key.startswith("_learner.")}
         stored.write(
             {
                 "pytorch-lightning_version": pytorch_lightning.__version__,
@@ -151,6 +154,7 @@ class SaveLoad(Extensible):
                 "is of an agent with its own encoder, and holds weights but no code",
                 "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...).",
             )
+        agent._given |= overrides.keys() - {"seed"}
         agent.on_load_checkpoint(checkpoint)
         agent.load_state_dict(checkpoint["state_dict"], strict=strict)
         return agent if map_location is None else agent.to(map_location)
