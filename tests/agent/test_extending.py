@@ -155,7 +155,7 @@ def test_a_subclasss_own_parameters_are_trained_and_saved(tmp_path):
             self.mix.register_hook(lambda gradient: setattr(self, "latest", gradient.clone()))
             return super().compute_loss(batch)
 
-        def on_train_epoch_end(self):
+        def on_train_batch_end(self, *step):
             self.kept = self.mix.grad
 
     (agent := fitted(Mixing)).save(tmp_path / "agent.ckpt")
