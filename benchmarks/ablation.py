@@ -42,6 +42,11 @@ ROWS: dict[str, dict[str, Any]] = {
 }
 
 
+def seeds_of(task: str, row: str) -> range:
+    """More for the main question, on the tasks that are cheap and can answer it."""
+    return range(15) if task in KNOWN and row in ("all on", "uniform replay") else runs.SEEDS
+
+
 def run(job: runs.Run) -> runs.Run:
     import fox_callbacks
 
@@ -76,7 +81,7 @@ def main() -> None:
         {"task": task, "row": row, "seed": seed}
         for row in arguments.rows
         for task in arguments.tasks
-        for seed in runs.SEEDS
+        for seed in seeds_of(task, row)
     ]
     results = runs.complete("ablation", jobs, run, arguments)
     scores = {(r, t): runs.scores(results, row=r, task=t) for r in ROWS for t in TASKS}
