@@ -55,9 +55,9 @@ def follow_atoms(learner: Learner, old: Tensor, group: ProcessGroup) -> None:
         wanted = project(new, old.expand_as(probs), probs).unflatten(0, (len(logits), -1))
         change = _fitted_change(network, features, wanted.transpose(1, 2), new, ~policy.padding)
     group.average(change)
-    for each in (last, learner.target.last):  # the two networks are nearly alike
-        each.weight.add_(change[:-1].T)
-        each.bias.add_(change[-1])
+    for layer in (last, learner.target.last):  # the two networks are nearly alike
+        layer.weight.add_(change[:-1].T)
+        layer.bias.add_(change[-1])
 
 
 def _probe(learner: Learner) -> tuple[Tensor, Tensor] | None:
