@@ -26,7 +26,9 @@ class Interruptions(Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._folder = getattr(trainer.checkpoint_callback, "dirpath", None)
         if self._folder is not None:
-            self._request.listen()
+            # These are raised again after the save, which would not stop one that is ignored.
+            numbers = (signal.SIGINT, signal.SIGTERM)
+            self._request.listen([n for n in numbers if signal.getsignal(n) != signal.SIG_IGN])
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *step: Any) -> None:
         if self._folder is None:

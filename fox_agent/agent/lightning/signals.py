@@ -20,10 +20,9 @@ class StopRequest:
         return self.signal != 0
 
     def listen(self, numbers: Sequence[int] = _BOTH) -> None:
-        """A signal that is ignored, as in a worker or under nohup, stays ignored."""
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                if signal.getsignal(number) not in (None, signal.SIG_IGN):
+                if signal.getsignal(number) is not None:  # or it could not be put back
                     self._earlier[number] = signal.signal(number, self._note)
 
     def release(self) -> None:
