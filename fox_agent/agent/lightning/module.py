@@ -15,9 +15,8 @@ from torch import Tensor, nn
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.learning.loop import TrainingLoop
-from fox_agent.agent.lightning import checkpoint as stored
+from fox_agent.agent.lightning.checkpoint import WholeFiles
 from fox_agent.agent.lightning.compatibility import check_trainer, check_training
-from fox_agent.agent.lightning.inference import Inference
 from fox_agent.agent.lightning.pacing import Pacing, Ticks
 from fox_agent.agent.lightning.save_load import Saved, SaveLoad
 from fox_agent.agent.lightning.trainer import (
@@ -27,8 +26,10 @@ from fox_agent.agent.lightning.trainer import (
     publish,
     take_over_synchronisation,
 )
+from fox_agent.agent.model.draws import OwnDraws
 from fox_agent.agent.model.heads import Head
 from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.model.queries import Queries
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
@@ -40,7 +41,7 @@ from fox_callbacks import Curriculum
 _BAR_SECONDS = 0.25
 
 
-class C51Mixin(Inference, SaveLoad):
+class C51Mixin(SaveLoad, Queries):
     @with_settings_in_signature
     def __init__(
         self,
@@ -79,8 +80,7 @@ class C51Mixin(Inference, SaveLoad):
         self._envs = AgentEnvs(
             chosen, given, env_kwargs, eval_env, eval_env_kwargs, layout, validation is None
         )
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(derived_seed(chosen.seed, "network"))
+        with OwnDraws(derived_seed(chosen.seed, "network")):
             policy = Policy(self._envs.layout, chosen, encoder, head)
         policy.through = self._outputs
         self._learner = Learner(policy, chosen)
@@ -127,7 +127,7 @@ class C51Mixin(Inference, SaveLoad):
     def setup(self, stage: str) -> None:
         strategy = self.trainer.strategy
         if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":  # of either package
-            strategy.checkpoint_io = stored.WholeFiles()
+            strategy.checkpoint_io = WholeFiles()
         if stage == "fit":
             check_trainer(self.trainer)
             self._learner.follow_network()

@@ -10,16 +10,16 @@ import pytorch_lightning
 import torch
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.lightning import checkpoint as stored
 from fox_agent.agent.lightning.extending import Extensible
 from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.settings import RELEASED_VALUES
 from fox_agent.agent.spaces.layout import Layout
+from fox_agent.agent.stored import checkpoint as stored
 from fox_agent.atomic import replacing
 from fox_agent.errors import CheckpointError, InvalidInputError, InvalidTypeError
 
-_POLICY, _TARGET, _POOL = "_learner.policy.", "_learner.target.", "._extra_state"
+_TARGET = "_learner.target."
 
 
 class Saved(NamedTuple):
@@ -35,14 +35,14 @@ class SaveLoad(Extensible):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a small checkpoint for `load_from_checkpoint`, with only what predictions need."""
-        state = self._learner.policy.state_dict(prefix=_POLICY)
+        state = self._learner.policy.state_dict(prefix=stored.POLICY)
         if self._has_own_code():  # which may use modules of the subclass's own
             own = self.state_dict().items()
             state |= {key: value for key, value in own if not key.startswith("_learner.")}
         stored.write(
             {
                 "pytorch-lightning_version": pytorch_lightning.__version__,
-                "state_dict": {key: state[key] for key in state if not key.endswith(_POOL)},
+                "state_dict": {key: state[key] for key in state if not key.endswith(stored.POOL)},
                 stored.KEY: self._description() | {"training": None},
             },
             path,
@@ -113,12 +113,12 @@ class SaveLoad(Extensible):
             )
         # It lacks the target network, which is a copy of the online one, and training's parts.
         given = checkpoint["state_dict"]
-        online = _POLICY + "network."
+        online = stored.POLICY + "network."
         target = {key.replace(online, _TARGET): given[key] for key in given if online in key}
         fresh = {
             key: value
             for key, value in self.state_dict().items()
-            if key.endswith(_POOL) or not key.startswith(_POLICY)
+            if key.endswith(stored.POOL) or not key.startswith(stored.POLICY)
         }
         checkpoint["state_dict"] = fresh | given | target
 
@@ -149,11 +149,7 @@ class SaveLoad(Extensible):
                 "on. Or load the file as a plain C51, which has the same weights."
             )
         agent = cls(saved, **arguments)
-        if part["own_encoder"] and not agent._has_own_encoder:
-            raise CheckpointError(
-                "is of an agent with its own encoder, and holds weights but no code",
-                "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...).",
-            )
+        stored.check_encoder(part, agent._has_own_encoder)
         agent._given |= overrides.keys() - {"seed"}
         agent.on_load_checkpoint(checkpoint)
         agent.load_state_dict(checkpoint["state_dict"], strict=strict)

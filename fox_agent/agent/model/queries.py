@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fox_agent.agent.lightning.extending import Extensible
-from fox_agent.agent.model.policy import scores
+from fox_agent.agent.model.policy import Policy, scores
 from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
@@ -25,9 +24,13 @@ class ReturnDistribution(NamedTuple):
     probabilities: PerBranch
 
 
-class Inference(Extensible):
+class Queries:
     """Each method takes one observation or a batch. For MultiDiscrete actions, values come as a
     list with an array for each branch."""
+
+    @property
+    def _policy(self) -> Policy:
+        raise NotImplementedError
 
     def predict(self, obs: Any, cvar: float | None = None) -> Any:
         """The greedy action, ready for `env.step`.

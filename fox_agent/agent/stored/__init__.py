@@ -1,0 +1,1 @@
+"""Checkpoints, and the agents in them, without Lightning."""

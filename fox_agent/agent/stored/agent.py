@@ -1,0 +1,45 @@
+"""A stored agent that only answers. It imports neither Lightning nor Gymnasium."""
+
+import os
+from typing import Any
+
+from fox_agent.agent.model.draws import OwnDraws
+from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.model.queries import Queries
+from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.layout import Layout
+from fox_agent.agent.stored import checkpoint as stored
+
+
+class StoredAgent(Queries):
+    """Answers as `C51.load_from_checkpoint(path, **overrides)` would, on the CPU.
+
+    An agent with an encoder, a head or a `forward` of its own is refused, as it needs that code.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], **overrides: Any) -> None:
+        checkpoint = stored.read(path)
+        part = stored.agent_part(checkpoint)
+        self.settings = C51Settings.from_keywords(part["settings"] | overrides)
+        stored.check_settings(part["settings"], self.settings)
+        stored.check_encoder(part, has_own=False)
+        with OwnDraws(0):  # the weights are about to be replaced
+            self._loaded = build_policy(part, self.settings)
+        stored.check_model(part, stored.describe_model(self._loaded, own_forward=False))
+        weights = {
+            key.removeprefix(stored.POLICY): value
+            for key, value in checkpoint["state_dict"].items()
+            if key.startswith(stored.POLICY)
+        }
+        fresh = self._loaded.state_dict()
+        pools = {key: fresh[key] for key in fresh if key.endswith(stored.POOL)}  # for training
+        self._loaded.load_state_dict(weights | pools)
+
+    @property
+    def _policy(self) -> Policy:
+        return self._loaded
+
+
+def build_policy(part: dict[str, Any], settings: C51Settings) -> Policy:
+    """The untrained policy that the agent's part of a checkpoint describes."""
+    return Policy(Layout.from_plain(part["layout"]), settings)
