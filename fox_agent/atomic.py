@@ -3,31 +3,35 @@
 import glob
 import os
 import secrets
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+if sys.platform != "win32":
+    import fcntl
 
 __all__: list[str] = []
 
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once all of it is on the disk."""
+    """A file that takes the place of `path` once all of it is on the disk.
+
+    Of several writers at once, the last to finish wins.
+    """
     target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        for stale in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
-            stale.unlink(missing_ok=True)  # left by a process that was killed
-        try:
-            with partial.open("xb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
+        _sweep(target)
+        with _claimed(target) as (partial, file):
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "win32":  # which renames no open file
+                file.close()
             partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:
         # torch.save hides a failed write behind a RuntimeError about positions in its archive.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -35,3 +39,36 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             raise
         reason = f"{cause.strerror or cause}. Any earlier file there is unchanged"
         raise OSError(cause.errno, reason, os.fspath(path)) from error
+
+
+@contextmanager
+def _claimed(target: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """A new file beside `target`, locked so that no other writer sweeps it away."""
+    while True:
+        partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
+        try:
+            with partial.open("xb") as file:
+                with suppress(OSError):  # where nothing can be locked, nothing is swept either
+                    _lock(file, wait=True)
+                if partial.exists():  # or else it was swept before it was locked
+                    yield partial, file
+                    return
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _sweep(target: Path) -> None:
+    """Delete what killed writers left. A lock dies with its process, so theirs are free."""
+    for partial in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
+        with suppress(OSError):
+            if sys.platform == "win32":  # which deletes no open file
+                partial.unlink()
+            else:
+                with partial.open("r+b") as file:
+                    _lock(file, wait=False)
+                    partial.unlink()
+
+
+def _lock(file: BinaryIO, wait: bool) -> None:
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
