@@ -11,6 +11,7 @@ from numba import config, njit
 
 import fox_kernels
 from fox_kernels.cpu import jit, powers, ranking
+from fox_kernels.disk_cache import cached
 from fox_kernels.dispatch import backend_for
 from fox_kernels.state import SamplerSettings, SamplerState
 from tests.kernels import contract
@@ -103,3 +104,29 @@ def test_a_kernel_runs_when_its_cache_cannot_be_written(tmp_path, monkeypatch):
         assert double(4) == 8
     assert not list(tmp_path.rglob("*.nbc"))
     assert jit.kernel(eval("lambda x: 3 * x"))(4) == 12  # Numba finds no folder at all for this one
+
+
+def doubled(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[: len(data) // 2],
+        lambda data: data[: len(data) // 4] + b"\xff" * 64 + data[len(data) // 4 + 64 :],
+    ],
+)
+def test_a_damaged_cache_is_compiled_again_and_mended(suffix, damage, tmp_path, monkeypatch):
+    def hits():
+        function = cached(njit(doubled))
+        assert function(4) == 8
+        return len(function.stats.cache_hits)
+
+    monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
+    assert hits() == 0
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(damage(path.read_bytes()))
+    assert [hits(), hits()] == [0, 1]

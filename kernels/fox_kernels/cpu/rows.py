@@ -34,8 +34,9 @@ class CpuReader:
     def __call__(self, ids: Tensor) -> list[Tensor]:
         size = ids.numel()
         if size != self._size:
-            self._size = size
+            self._size = -1  # an interruption must not pair a size with another's shapes
             self._shapes = [((size, *c.shape), _numpy(c.dtype), c.dtype) for c in self._columns]
+            self._size = size
         tensors, outputs = [], self._outputs
         for i, (shape, kind, dtype) in enumerate(self._shapes):
             if kind is None:
