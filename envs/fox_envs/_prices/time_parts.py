@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 
 from fox_envs._prices.calendar import looks_like_time
 from fox_envs._prices.table import Table
-from fox_envs._prices.times import as_text, find_time_columns
+from fox_envs._prices.time_cells import as_text
+from fox_envs._prices.time_columns import find_time_columns
 from fox_envs._prices.vocabulary import fold, meaning
 
 _DATE_PARTS = (
