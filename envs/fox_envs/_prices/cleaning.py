@@ -82,8 +82,9 @@ def _without_repeats(
                 Option("symbol"),
                 " for several instruments, or ",
                 Option("columns"),
-                " if the time of day is in another column. "
-                "Local times that repeat when clocks go back need an offset.",
+                " if the time of day is in another column, or ",
+                Option("timezone"),
+                " if the clocks went back.",
             )
     notes.warn(f"dropped {counted(len(repeats), 'duplicate row')} ({table.where(later)})")
     return np.delete(rows, repeats)

@@ -1,5 +1,6 @@
 """`load_bars`: the steps from a source to clean bars, in order."""
 
+import datetime as dt
 import logging
 import os
 import warnings
@@ -12,7 +13,6 @@ from fox_envs._arguments import integer
 from fox_envs._errors import (
     BarsError,
     BarsWarning,
-    InvalidInputError,
     InvalidTypeError,
     Note,
     Option,
@@ -20,7 +20,7 @@ from fox_envs._errors import (
 from fox_envs._prices import cleaning, symbols
 from fox_envs._prices.delimited import read_table
 from fox_envs._prices.notes import Notes, counted
-from fox_envs._prices.options import MAX_BYTES, Options
+from fox_envs._prices.options import MAX_BYTES, Options, as_zone
 from fox_envs._prices.roles import complete_roles, named_roles, stated_roles
 from fox_envs._prices.rows import bad_time, timed_rows
 from fox_envs._prices.source import read_bytes, read_parquet, to_utf8
@@ -42,6 +42,7 @@ def load_bars(
     decimal: str | None = None,
     symbol: str | None = None,
     encoding: str | None = None,
+    timezone: str | dt.tzinfo | None = None,
     adjust: bool = False,
     extra: Sequence[str] | bool = (),
     max_bytes: int = MAX_BYTES,
@@ -61,19 +62,13 @@ def load_bars(
         decimal: The decimal mark, "." or ",".
         symbol: The instrument to keep, where there are several.
         encoding: The text's encoding.
+        timezone: The zone of the bars' clock, such as "America/New_York". Times with no offset
+            are read in it, and others are shown in it.
         adjust: Scale the prices by the adjusted close, for splits and dividends.
         extra: Further numeric columns to keep, or True for all of them.
         max_bytes: The largest size accepted, after decompression.
         on_note: Is given each `Note`, in order, once the bars are read. No warning is then issued.
     """
-    if dayfirst not in (None, True, False):
-        raise InvalidInputError(f"dayfirst must be True, False or None, got {dayfirst!r}")
-    if decimal not in (None, ".", ","):
-        raise InvalidInputError(f'decimal must be ".", "," or None, got {decimal!r}')
-    if isinstance(columns, str) or not isinstance(columns, Mapping | Sequence | None):
-        raise InvalidTypeError(
-            f'columns must be a list, or a dict like {{"close": "Last"}}: {columns!r}'
-        )
     if not (on_note is None or callable(on_note)):
         raise InvalidTypeError(
             f"on_note must be a function, such as a list's append, got {on_note!r}"
@@ -85,6 +80,7 @@ def load_bars(
         decimal=decimal,
         symbol=None if symbol is None else str(symbol).strip(),
         encoding=encoding,
+        timezone=as_zone(timezone),
         adjust=adjust,
         extra=names,
         all_extra=extra is True,
@@ -174,7 +170,7 @@ def _interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
                 Option("symbol", repr(options.symbol)), " was not used, since no symbols are named"
             )
 
-    times = read_times(table, time_columns, options.dayfirst, notes)
+    times = read_times(table, time_columns, options, notes)
     if times.isna().all():
         raise bad_time(table, time_columns, 0)
     roles = complete_roles(table, roles, time_columns, times, options.decimal, notes)

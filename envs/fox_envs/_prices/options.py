@@ -1,8 +1,13 @@
 """The options of `load_bars`, checked."""
 
-from collections.abc import Sequence
+import datetime as dt
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import pandas as pd
+
+from fox_envs._errors import InvalidInputError, InvalidTypeError
 
 MAX_BYTES = 2**31
 
@@ -14,8 +19,31 @@ class Options:
     decimal: str | None = None
     symbol: str | None = None
     encoding: str | None = None
+    timezone: dt.tzinfo | None = None
     adjust: bool = False
     extra: Sequence[str] = ()
     all_extra: bool = False
     max_bytes: int = MAX_BYTES
     doubt: bool = True
+
+    def __post_init__(self) -> None:
+        if self.dayfirst not in (None, True, False):
+            raise InvalidInputError(f"dayfirst must be True, False or None, got {self.dayfirst!r}")
+        if self.decimal not in (None, ".", ","):
+            raise InvalidInputError(f'decimal must be ".", "," or None, got {self.decimal!r}')
+        if isinstance(self.columns, str) or not isinstance(self.columns, Mapping | Sequence | None):
+            raise InvalidTypeError(
+                f'columns must be a list, or a dict like {{"close": "Last"}}: {self.columns!r}'
+            )
+
+
+def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:
+    if timezone is None or isinstance(timezone, dt.tzinfo):
+        return timezone
+    try:
+        return pd.DatetimeTZDtype(tz=str(timezone).strip() or "?").tz
+    except (LookupError, ValueError, TypeError, OSError):
+        raise InvalidInputError(
+            'timezone must be a name such as "America/New_York", or an offset such as "+10:00", '
+            f"got {timezone!r}"
+        ) from None

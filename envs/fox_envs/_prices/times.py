@@ -1,6 +1,7 @@
 """From the cells of the time columns to each row's time."""
 
 import re
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,6 +19,7 @@ from fox_envs._prices.calendar import (
 from fox_envs._prices.date_order import choose_order
 from fox_envs._prices.epochs import are_ticks, from_numbers, from_ticks
 from fox_envs._prices.notes import Notes, quoted
+from fox_envs._prices.options import Options
 from fox_envs._prices.table import Table, plain_forms
 from fox_envs._prices.time_cells import (
     DAY_FRACTION,
@@ -29,7 +31,10 @@ from fox_envs._prices.time_cells import (
     rounded_by_spreadsheet,
 )
 from fox_envs._prices.vocabulary import words
+from fox_envs._prices.zones import in_stated_zone, on_own_clock
 
+# The times, and if they were written with offsets from UTC, those offsets.
+_Times: TypeAlias = tuple[pd.DatetimeIndex, np.ndarray | None]
 # Each is applied to a column if it matches near either end.
 _RESPELLINGS = (
     (r"^(\d{6,})\.0*$", r"\1"),
@@ -41,13 +46,28 @@ _RESPELLINGS = (
 
 
 def read_times(
-    table: Table, columns: list[int], dayfirst: bool | None, notes: Notes
+    table: Table, columns: list[int], options: Options, notes: Notes
 ) -> pd.DatetimeIndex:
-    """Each row's time, NaT where it cannot be read."""
+    """Each row's time on the data's own clock, NaT where it cannot be read."""
     first = table.columns[columns[0]]
     if pa.types.is_timestamp(first.type) and len(columns) == 1:
-        return pd.DatetimeIndex(first.to_pandas()).as_unit("us")
-    text = as_text(first)
+        times = pd.DatetimeIndex(first.to_pandas()).as_unit("us")
+    else:
+        times, offsets = _from_text(table, columns, options.dayfirst, notes)
+        name = table.names[columns[-1]]
+        if times.tz is None and {"utc", "gmt"} & set(words(name)) and not re.search(r"\d", name):
+            times = times.tz_localize("UTC")
+        if options.timezone is None and offsets is not None:
+            return on_own_clock(times.tz_convert(None).to_numpy(), offsets, notes)
+        if options.timezone is None and times.tz is not None:
+            notes.say("times are in UTC")
+    if options.timezone is None or times.isna().all():
+        return times
+    return in_stated_zone(times, options.timezone, table, notes)
+
+
+def _from_text(table: Table, columns: list[int], dayfirst: bool | None, notes: Notes) -> _Times:
+    text = as_text(table.columns[columns[0]])
     if len(columns) == 2:
         dates = pc.replace_substring_regex(text, MIDNIGHT, "")
         text = pc.binary_join_element_wise(dates, _clocks(as_text(table.columns[columns[1]])), " ")
@@ -63,16 +83,8 @@ def read_times(
                 f"{table.label(columns[0])} has times such as {quoted(ends[0])}, which a "
                 "spreadsheet has rounded: export the file again"
             )
-        times = from_ticks(text, notes) if are_ticks(ends) else from_numbers(text, notes)
-    elif (times := _from_iso(text)) is None:
-        times = _from_words(text, ends, table, dayfirst, notes)
-
-    name = table.names[columns[-1]]
-    if times.tz is None and {"utc", "gmt"} & set(words(name)) and not re.search(r"\d", name):
-        times = times.tz_localize("UTC")
-    if times.tz is not None:
-        notes.say("times are in UTC")
-    return times
+        return (from_ticks if are_ticks(ends) else from_numbers)(text, notes), None
+    return _from_iso(text) or _from_words(text, ends, table, dayfirst, notes)
 
 
 def _are_digit_dates(cells: list[str]) -> bool:
@@ -110,7 +122,7 @@ def _clocks(text: pa.ChunkedArray) -> pa.ChunkedArray:
     return pc.if_else(digits, pc.replace_substring_regex(padded, "(..)(..)(..)", r"\1:\2:\3"), text)
 
 
-def _from_iso(text: pa.ChunkedArray) -> pd.DatetimeIndex | None:
+def _from_iso(text: pa.ChunkedArray) -> _Times | None:
     """The fast path: every cell is ISO 8601, and all or none have an offset."""
     for zone in (None, "UTC"):
         for unit in ("us", "ns"):
@@ -120,8 +132,21 @@ def _from_iso(text: pa.ChunkedArray) -> pd.DatetimeIndex | None:
             except pa.ArrowInvalid:
                 continue
             values = np.where(_plausible(values), values, np.datetime64("NaT", "us"))
-            return pd.DatetimeIndex(values).tz_localize(zone)
+            return pd.DatetimeIndex(values).tz_localize(zone), _iso_offsets(text) if zone else None
     return None
+
+
+def _iso_offsets(text: pa.ChunkedArray) -> np.ndarray | None:
+    if pc.all(pc.ends_with(text, "Z"), min_count=0).as_py():
+        return None
+    ends = pc.utf8_slice_codeunits(text.fill_null("Z"), -len("+00:00"))
+    ends = ends.combine_chunks().dictionary_encode()
+    found = [re.search(r"([+-])(\d\d):?(\d\d)?$", end) for end in ends.dictionary.to_pylist()]
+    minutes = np.array(
+        [int(f"{at[1]}1") * (60 * int(at[2]) + int(at[3] or 0)) if at else 0 for at in found],
+        "timedelta64[m]",
+    )
+    return minutes[ends.indices.to_numpy()]
 
 
 def _plausible(times: np.ndarray) -> np.ndarray:
@@ -130,7 +155,7 @@ def _plausible(times: np.ndarray) -> np.ndarray:
 
 def _from_words(
     text: pa.ChunkedArray, ends: list[str], table: Table, dayfirst: bool | None, notes: Notes
-) -> pd.DatetimeIndex:
+) -> _Times:
     """Split each cell in two, and parse only the distinct dates and the distinct times of day."""
     text = text.fill_null("")
     if not all(cell.isascii() for cell in ends):
@@ -152,13 +177,13 @@ def _from_words(
 
     if zones := sorted({clock.zone for clock in read if clock and clock.zone}):
         notes.say(f"times are left as written, in {' and '.join(zones[:3])}")
-        return pd.DatetimeIndex(times)
+        return pd.DatetimeIndex(times), None
     offsets = np.array([clock and clock.offset for clock in read], "timedelta64[m]")[clock_of_row]
     if np.isnat(offsets).all():
-        return pd.DatetimeIndex(times)
+        return pd.DatetimeIndex(times), None
     if (bare := np.isnat(offsets) & ~np.isnat(times)).any():
         raise BarsError(
             f"{table.place(int(bare.argmax()))} has no UTC offset, but "
             f"{table.place(int(np.isnat(offsets).argmin()))} has one: give all times one, or none"
         )
-    return pd.DatetimeIndex(times - offsets).tz_localize("UTC")
+    return pd.DatetimeIndex(times - offsets).tz_localize("UTC"), offsets

@@ -103,9 +103,10 @@ def test_serial_day_numbers_are_read():
 @pytest.mark.parametrize(
     "time", ["{t}", "{t:%d/%m/%Y %H:%M %z}", "{t:%Y-%m-%d %H:%M %Z}", "{t:%d.%m.%Y %H:%M GMT%z}"]
 )
-def test_offsets_that_change_with_the_season_become_utc(time):
+def test_offsets_that_change_with_the_season_keep_their_clock(time):
     bars = random_walk(80, freq="h", start="2023-10-28").tz_localize("UTC")
-    assert_same(load(spelt(time, bars.tz_convert("Europe/Berlin")), dayfirst=True), bars)
+    bars = bars.tz_convert("Europe/Berlin")
+    assert_same(load(spelt(time, bars), dayfirst=True), bars)
 
 
 def test_times_with_and_without_an_offset_are_refused():

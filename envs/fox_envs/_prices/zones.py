@@ -1,0 +1,148 @@
+"""Time zones: keeping the clock that a file was written in, and reading a time on that clock."""
+
+import datetime as dt
+import zoneinfo
+from collections.abc import Iterable, Iterator
+from functools import cache
+
+import numpy as np
+import pandas as pd
+
+from fox_envs._errors import BarsError, Option
+from fox_envs._prices.notes import Notes, counted
+from fox_envs._prices.table import Table
+from fox_envs._prices.time_cells import UNIT
+
+# Many zones share their rules. These are tried first, so that a note names a familiar one.
+_MARKETS = (
+    *("America/New_York", "America/Chicago", "America/Los_Angeles", "America/Denver"),
+    *("Europe/London", "Europe/Berlin", "Europe/Athens", "Europe/Moscow", "Europe/Istanbul"),
+    *("Australia/Sydney", "Pacific/Auckland", "America/Sao_Paulo", "America/Mexico_City"),
+    *("America/Santiago", "Asia/Jerusalem", "Africa/Cairo"),
+)
+_PROBES = 50
+_HOUR = np.timedelta64(1, "h")
+
+
+def first_at(index: pd.DatetimeIndex, time: pd.Timestamp) -> int:
+    """The position of the first bar at or after `time`, or `len(index)` if there is none.
+
+    A time with no zone is read on the bars' own clock. One that the clock skipped gives the next
+    bar, and one that it showed twice gives the first.
+    """
+    if time.tz is None or index.tz is None:
+        index, time = index.tz_localize(None), time.tz_localize(None)
+    reached = index >= time
+    return int(reached.argmax()) if reached.any() else len(index)
+
+
+def shared_zone(indexes: Iterable[pd.DatetimeIndex]) -> dt.tzinfo | None:
+    """A zone in which all the indexes that have one keep their clocks, or None."""
+    aware = [index.as_unit("us") for index in indexes if index.tz is not None]
+    if not aware:
+        return None
+    instants = np.concatenate([index.tz_convert(None) for index in aware])
+    offsets = np.concatenate([index.tz_localize(None) for index in aware]) - instants
+    own = (index.tz for index in aware if _fits(index.tz, instants, offsets))
+    return next(own, None) or _zone_of(instants, offsets)
+
+
+def on_own_clock(instants: np.ndarray, offsets: np.ndarray, notes: Notes) -> pd.DatetimeIndex:
+    """Times that show as they were written, from UTC and the offset that each had."""
+    known = ~np.isnat(instants)
+    if not known.any():
+        return pd.DatetimeIndex(instants)
+    times, ahead = instants[known], offsets[known]
+    if (zone := _zone_of(times, ahead)) is not None:
+        fixed = isinstance(zone, dt.timezone)
+        notes.say(f"times are in {zone}" if fixed else f"the UTC offsets change as in {zone}")
+        return _in_zone(instants, zone)
+
+    problem = "the UTC offsets change as in no time zone, so "
+    advice = "; to convert them, set ", Option("timezone")
+    order = np.argsort(times, kind="stable")
+    keeps_order = np.sign(np.diff((times + ahead)[order])) == np.sign(np.diff(times[order]))
+    # A broker's own summer time moves the clock by an hour. A larger step is a change of zone.
+    if np.ptp(ahead) <= _HOUR and keeps_order.all():
+        notes.warn(problem, "times are left as written, with no zone", *advice)
+        return pd.DatetimeIndex((instants + offsets).astype(UNIT))
+    zone = dt.timezone(ahead[order[-1]].item())
+    notes.warn(problem, f"all times are shown in the last one, {zone}", *advice)
+    return _in_zone(instants, zone)
+
+
+def in_stated_zone(
+    times: pd.DatetimeIndex, zone: dt.tzinfo, table: Table, notes: Notes
+) -> pd.DatetimeIndex:
+    """Apply `timezone=`. The rows' order tells apart the two passes through a repeated hour."""
+    notes.say(f"times are in {zone}")
+    if times.tz is not None:
+        return times.tz_convert(zone)
+    known = ~times.isna()
+    # A date stands for its first moment, even where the clocks skip midnight.
+    are_dates = (times == times.normalize())[known].all()
+    early, late = (
+        times.tz_localize(
+            zone, np.full(len(times), summer), "shift_forward" if are_dates else "NaT"
+        )
+        for summer in (True, False)
+    )
+    if (skipped := early.isna() & known).any():
+        row = int(skipped.argmax())
+        raise BarsError(
+            f"{times[row]} on {table.place(row)} did not exist in {zone}, where the clocks went "
+            "forward: correct it, or change ",
+            Option("timezone"),
+        )
+    repeated = np.flatnonzero(early.asi8 != late.asi8)
+    if times[known][0] > times[known][-1]:
+        repeated = repeated[::-1]
+    second, unsure = np.zeros(len(times), bool), np.zeros(len(times), bool)
+    for _, night in pd.Series(times[repeated], repeated).groupby(times[repeated].normalize()):
+        if (back := night.diff() < pd.Timedelta(0)).any():
+            second[night.index] = back.cummax()
+        elif (night.value_counts() == 2).all():
+            second[night.index] = night.duplicated()
+        else:
+            unsure[night.index] = not are_dates
+    if unsure.any():
+        notes.warn(
+            f"took {counted(int(unsure.sum()), 'time')} that the clocks of {zone} showed twice "
+            f"to be the first of the two ({table.where(unsure)})"
+        )
+    return early.where(~second, late)
+
+
+def _in_zone(instants: np.ndarray, zone: dt.tzinfo) -> pd.DatetimeIndex:
+    return pd.DatetimeIndex(instants).tz_localize("UTC").tz_convert(zone)
+
+
+def _zone_of(instants: np.ndarray, offsets: np.ndarray) -> dt.tzinfo | None:
+    """A zone that gives each instant its offset. Parquet can store only a fixed or a named one."""
+    changes = np.flatnonzero(offsets[1:] != offsets[:-1])[:_PROBES]
+    if not len(changes):
+        return dt.timezone(offsets[0].item()) if offsets[0] else pd.DatetimeTZDtype(tz="UTC").tz
+    spread = np.linspace(0, len(instants) - 1, _PROBES).astype(int)
+    probes = [
+        (instants[at].item().replace(tzinfo=dt.UTC), offsets[at].item())
+        for at in (*changes, *(changes + 1), *spread)
+    ]
+    for zone in _named_zones():
+        likely = all(time.astimezone(zone).utcoffset() == offset for time, offset in probes)
+        if likely and _fits(zone, instants, offsets):
+            return zone
+    return None
+
+
+def _fits(zone: dt.tzinfo, instants: np.ndarray, offsets: np.ndarray) -> bool:
+    return bool((_in_zone(instants, zone).tz_localize(None) == instants + offsets).all())
+
+
+def _named_zones() -> Iterator[dt.tzinfo]:
+    yield from map(zoneinfo.ZoneInfo, _MARKETS)
+    yield from _all_zones()
+
+
+@cache
+def _all_zones() -> list[dt.tzinfo]:
+    return [zoneinfo.ZoneInfo(key) for key in sorted(zoneinfo.available_timezones()) if "/" in key]
