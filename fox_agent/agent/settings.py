@@ -6,10 +6,13 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
-from fox_agent.errors import InvalidInputError, InvalidTypeError
+from fox_agent.errors import InvalidInputError, InvalidTypeError, SettingError
 from fox_agent.ranges import check_fields, ranged
 
 Init = TypeVar("Init", bound=Callable[..., None])
+
+MOST_EPISODES = 1_000_000
+_MOST_LAYERS, _MOST_PROCESSES = 100, 1_024
 
 # The first release's behaviour, for each setting that has been added or has had its default
 # changed since. A stored file that lacks one of these was trained with this value.
@@ -98,47 +101,47 @@ class C51Settings:
     """
 
     seed: int | None = ranged(None, at_least=0)
-    steps_per_epoch: int = ranged(2_000, at_least=1)
-    num_envs: int | None = ranged(None, at_least=1)
+    steps_per_epoch: int = ranged(2_000, at_least=1, at_most=10**12)
+    num_envs: int | None = ranged(None, at_least=1, at_most=65_536)
     rollout_length: int | None = ranged(None, at_least=1)
     async_envs: bool = False
-    updates_per_step: float | None = ranged(None, above=0)
+    updates_per_step: float | None = ranged(None, above=0, at_most=1_000_000)
     learning_starts: int = ranged(1_000, at_least=0)
     total_steps: int | None = ranged(None, at_least=1)
     head: Literal["categorical", "scalar"] = "categorical"
     scalar_loss: Literal["huber", "squared"] = "huber"
-    hidden_sizes: tuple[int, ...] = ranged((128, 128), at_least=1)
+    hidden_sizes: tuple[int, ...] = ranged((128, 128), at_least=1, at_most=65_536)
     layer_norm: bool = True
     dueling: bool = True
     normalize_observations: bool = True
-    num_atoms: int = ranged(51, at_least=2)
+    num_atoms: int = ranged(51, at_least=2, at_most=4_096)
     atom_learning_rate: float = ranged(0.0, at_least=0)
     gamma: float = ranged(0.99, at_least=0, at_most=1)
-    n_steps: int = ranged(3, at_least=1)
+    n_steps: int = ranged(3, at_least=1, at_most=10_000)
     double_q: bool = True
-    batch_size: int = ranged(128, at_least=1)
+    batch_size: int = ranged(128, at_least=1, at_most=1_048_576)
     learning_rate: float = ranged(8e-4, above=0)
     final_learning_rate_fraction: float = ranged(0.02, at_least=0, at_most=1)
     target_update_rate: float = ranged(0.03, above=0, at_most=1)
     epsilon_start: float = ranged(1.0, at_least=0, at_most=1)
     epsilon_end: float = ranged(0.02, at_least=0, at_most=1)
     exploration_fraction: float = ranged(0.2, at_least=0, at_most=1)
-    exploration_repeat: int = ranged(100, at_least=1)
+    exploration_repeat: int = ranged(100, at_least=1, at_most=1_000_000)
     cvar: float | None = ranged(None, above=0, at_most=1)
-    buffer_size: int = ranged(100_000, at_least=1)
+    buffer_size: int = ranged(100_000, at_least=1, at_most=1_000_000_000)
     use_per: bool = True
     per_alpha: float = ranged(0.6, at_least=0)
     per_beta_start: float = ranged(0.4, at_least=0, at_most=1)
     per_beta_max: float = ranged(1.0, at_least=0, at_most=1)
     per_beta_annealing_steps: int | None = ranged(1_000, at_least=0)
     per_topk_fraction: float = ranged(0.05, at_least=0, at_most=1)
-    per_cooldown: int | Literal["auto"] = ranged("auto", at_least=0)
+    per_cooldown: int | Literal["auto"] = ranged("auto", at_least=0, at_most=1_000_000)
     per_window_share: float | None = ranged(0.25, above=0, at_most=1)
     atom_warm_start: bool = True
     popart: bool = True
     curriculum: bool = True
     curriculum_warmup_epochs: int = ranged(2, at_least=0)
-    eval_episodes: int = ranged(10, at_least=0)
+    eval_episodes: int = ranged(10, at_least=0, at_most=MOST_EPISODES)
     eval_max_steps: int = ranged(10_000, at_least=1)
     fused: bool = True
     cuda_graph: bool = True
@@ -152,6 +155,13 @@ class C51Settings:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if len(self.hidden_sizes) > _MOST_LAYERS:
+            raise InvalidInputError(
+                f"hidden_sizes has at most {_MOST_LAYERS} layers, not {len(self.hidden_sizes):,}."
+            )
+        if self.async_envs and (self.num_envs or 0) > _MOST_PROCESSES:
+            rule = f"at most {_MOST_PROCESSES:,} with async_envs, which gives each env a process"
+            raise SettingError("num_envs", self.num_envs, rule)
         if self.per_beta_start > self.per_beta_max:
             raise InvalidInputError(
                 f"per_beta_start ({self.per_beta_start}) must not exceed per_beta_max "

@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -97,3 +100,21 @@ def test_a_checkpoint_that_does_not_fit_is_refused_with_the_reason(tmp_path):
     torch.save(checkpoint, path)
     with pytest.raises(ValueError, match="Upgrade fox-agent"):
         C51.load_from_checkpoint(path)
+
+
+def test_fits_in_threads_give_their_serial_results():
+    """Another thread draws from torch's generator all the while, as a data loader's would."""
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(1e-4):
+            torch.rand(1)
+
+    with ThreadPoolExecutor(3) as pool:
+        pool.submit(draw)
+        try:
+            agents = list(pool.map(lambda seed: trained(seed=seed), range(4)))
+        finally:
+            done.set()
+    for seed, agent in enumerate(agents):
+        assert_same_weights(agent, trained(seed=seed))

@@ -4,11 +4,16 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from pytorch_lightning.callbacks import GradientAccumulationScheduler, WeightAveraging
+from pytorch_lightning.callbacks import (
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    WeightAveraging,
+)
+from pytorch_lightning.tuner import Tuner
 from torch import nn
 
 from fox_agent import C51
-from tests.agent.tiny import Counting, Cue, small_agent, trained
+from tests.agent.tiny import SMALL, Counting, Cue, small_agent, trained
 from tests.trainers import quiet_trainer
 
 
@@ -135,3 +140,63 @@ def test_observations_that_would_be_misread_are_refused():
     agent = small_agent(lambda: Cue(spaces.Box(0, 255, (6, 6), np.uint8)))
     with pytest.raises(ValueError, match="whole numbers from 0 to 255"):
         agent.predict(np.full((6, 6), 0.5))
+
+
+@pytest.mark.parametrize("method", ["lr_find", "scale_batch_size"])
+def test_the_tuner_is_refused_before_it_changes_anything(method, tmp_path):
+    agent = small_agent()
+    before = dict(agent.hparams)
+    with pytest.raises(ValueError, match="cannot be tuned by Lightning's Tuner"):
+        getattr(Tuner(quiet_trainer(max_epochs=1, default_root_dir=tmp_path)), method)(agent)
+    assert (dict(agent.hparams), agent.env_steps) == (before, 0)
+
+
+def test_an_edit_of_hparams_is_refused_before_a_fit_and_during_one():
+    agent = small_agent()
+    agent.hparams.learning_rate = 0.5
+    with pytest.raises(ValueError, match=r"hparams\.learning_rate was changed to 0\.5"):
+        quiet_trainer(max_epochs=1).fit(agent)
+    edit = LambdaCallback(on_train_epoch_end=lambda _, agent: agent.hparams.update(gamma=0.5))
+    with pytest.raises(ValueError, match=r"hparams\.gamma was changed"):
+        trained(callbacks=[edit])
+
+
+def test_a_subclass_may_record_its_own_arguments_in_hparams():
+    class Doubled(C51):
+        def __init__(self, env, batch_size, **settings):
+            super().__init__(env, batch_size=2 * batch_size, **settings)
+            self.save_hyperparameters()
+
+    agent = Doubled("CartPole-v1", **SMALL | {"seed": None, "hidden_sizes": [8]})
+    quiet_trainer(max_epochs=1).fit(agent)
+    assert (agent.hparams.batch_size, agent.settings.batch_size, agent.env_steps) == (16, 32, 80)
+
+
+def test_an_attribute_or_a_hook_that_training_would_ignore_is_named():
+    agent = small_agent()
+    agent.learning_rate = 0.5
+    with pytest.warns(UserWarning, match=r"attribute learning_rate=0\.5 is not a setting"):
+        quiet_trainer(max_steps=3).fit(agent)
+    with pytest.warns(UserWarning, match="on_before_optimizer_step does not see C51's updates"):
+        trained(epochs=1, callbacks=[LambdaCallback(on_before_optimizer_step=lambda *_: None)])
+
+
+def test_an_optimisation_that_the_agent_cannot_make_is_refused():
+    manual, searching = small_agent(), small_agent()
+    manual.automatic_optimization = False
+    searching.configure_optimizers = lambda: torch.optim.LBFGS(searching.network.parameters())
+    for agent, cause in ((manual, "automatic_optimization"), (searching, "LBFGS")):
+        with pytest.raises(ValueError, match=cause):
+            quiet_trainer(max_epochs=1).fit(agent)
+
+
+@pytest.mark.parametrize("method", ["validate", "test"])
+def test_a_data_loader_for_evaluation_is_refused(method):
+    with pytest.raises(ValueError, match="no data loader"):
+        getattr(quiet_trainer(), method)(small_agent(), torch.utils.data.DataLoader(range(3)))
+
+
+def test_a_second_trainer_cannot_take_an_agent_in_the_middle_of_its_fit():
+    nested = LambdaCallback(on_train_epoch_end=lambda _, agent: quiet_trainer().validate(agent))
+    with pytest.raises(ValueError, match="middle of a fit"):
+        trained(callbacks=[nested])

@@ -50,6 +50,11 @@ def test_the_onnx_file_acts_as_the_agent(case, tmp_path):
     names = [f"obs_{key}" for key in batch] if isinstance(batch, dict) else ["obs"]
     (actions,) = session.run(["action"], dict(zip(names, tree_leaves(batch), strict=True)))
     np.testing.assert_array_equal(actions, agent.predict(batch))
+    spoilt = tree_map(np.copy, batch)
+    (spoilt["prices"] if isinstance(batch, dict) else spoilt)[:2, 0] = np.nan, np.inf
+    actions[:2] = -(2**63)
+    (answers,) = session.run(["action"], dict(zip(names, tree_leaves(spoilt), strict=True)))
+    np.testing.assert_array_equal(answers, actions)
 
 
 def test_a_small_checkpoint_predicts_the_same_and_can_start_a_run_but_not_resume_one(tmp_path):

@@ -10,16 +10,19 @@ from unittest import mock
 
 import pytest
 import torch
+from pytorch_lightning.accelerators import CUDAAccelerator
+from pytorch_lightning.callbacks import LambdaCallback
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from fox_kernels import dispatch
 from fox_kernels.cuda import driver
 from fox_kernels.cuda.backend import CudaBackend
+from tests.agent.tiny import assert_same_weights
 from tests.emulator.graph import BrokenCaptureError
 from tests.emulator.machine import emulated_accelerator, emulated_machine
 from tests.gpu.rig import FEATURES, Rig
-from tests.gpu.whole_fit import WholeFit
+from tests.gpu.whole_fit import WholeFit, fit
 from tests.gpu.whole_update import SMALL, ReadsAValue, WholeUpdate
 
 
@@ -41,6 +44,22 @@ class TestWholeUpdate(WholeUpdate):
 
 class TestWholeFit(WholeFit):
     pass
+
+
+def test_the_graph_is_captured_again_after_another_trainer_has_freed_the_workspaces(
+    accelerator, monkeypatch
+):
+    clear = mock.Mock()
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", clear, raising=False)
+
+    def end_another_trainer(trainer, *_):
+        if trainer.global_step == 8:
+            CUDAAccelerator().teardown()
+
+    callback = LambdaCallback(on_train_batch_start=end_another_trainer)
+    agent, _, calls = fit(accelerator, 11, trainer={"callbacks": [callback]})
+    assert (calls, clear.call_count) == (2 * 4, 1)  # Three to warm up, and the capture.
+    assert_same_weights(agent, fit(accelerator, 11)[0])
 
 
 def test_the_stand_in_freezes_numbers_and_addresses_as_a_graph_does(backend):

@@ -2,6 +2,7 @@ import errno
 import multiprocessing
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from fox_agent import C51
+from fox_agent.agent.lightning import signals
 from tests.agent.tiny import REGIME, Counting, assert_same_weights, small_agent, trained
 from tests.trainers import quiet_trainer
 
@@ -88,3 +90,38 @@ def test_a_full_disk_is_named_and_spares_the_earlier_checkpoint(tmp_path, monkey
         agent.trainer.save_checkpoint(path)
     assert list(tmp_path.iterdir()) == [path]
     assert_same_weights(C51.load_from_checkpoint(path), agent)
+
+
+class Hanging(Counting):
+    def step(self, action):
+        signal.raise_signal(signal.SIGTERM)
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(20)
+        pytest.fail("The second signal did not end the run.")
+
+
+@pytest.mark.parametrize("where", ["saving", "not saving", "sanity check", "test"])
+def test_a_second_sigterm_ends_a_run_whose_env_hangs(tmp_path, where, capfd, monkeypatch):
+    monkeypatch.setattr(signals, "_GRACE_SECONDS", 0.05)
+    before = signal.getsignal(signal.SIGTERM)
+    agent = small_agent(Hanging, eval_episodes=0 if "saving" in where else 1)
+    trainer = saving_trainer(tmp_path) if where == "saving" else quiet_trainer(max_epochs=1)
+    with pytest.raises(SystemExit) as ending:
+        (trainer.test if where == "test" else trainer.fit)(agent)
+    assert ending.value.code == 128 + signal.SIGTERM
+    assert capfd.readouterr().err.count("SIGTERM: stopping after this step") == 1
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_sigterm_that_arrives_twice_over_still_saves(tmp_path):
+    twice = Signal(signal.SIGTERM, 5), Signal(signal.SIGTERM, 5)
+    with pytest.raises(SystemExit):
+        saving_trainer(tmp_path, *twice).fit(small_agent())
+    assert C51.load_from_checkpoint(tmp_path / "last-interrupted.ckpt").env_steps == 120
+
+
+def test_with_nowhere_to_save_one_sigterm_stops_after_the_step():
+    agent = small_agent()
+    with pytest.raises(SystemExit):
+        quiet_trainer(max_epochs=4, callbacks=[Signal(signal.SIGTERM, 5)]).fit(agent)
+    assert agent.env_steps == 120

@@ -73,8 +73,9 @@ def test_the_metrics_reach_any_logger(tmp_path, every):
         rows = list(csv.DictReader(file))
     wanted = "train/return val/return train/loss train/epsilon replay/beta replay/size popart/scale"
     assert {*wanted.split(), "atoms/min", "atoms/max"} <= set(rows[0])
-    steps = [float(row["train/env_steps"]) for row in rows if row["train/env_steps"]]
+    steps = [float(row["train/env_steps"]) for row in rows if not row["val/return"]]
     assert steps == ([40, 80, 120, 160] if every == 2 else [80, 160])
+    assert [float(row["train/env_steps"]) for row in rows if row["val/return"]] == [80, 160]
 
 
 def test_the_progress_bar_shows_steps_speed_and_return():

@@ -2,7 +2,7 @@
 
 import gc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -32,10 +32,14 @@ class GraphedUpdate:
         self._warmups = 0
         self._abandoned = False
         self._captured: tuple[torch.cuda.CUDAGraph, Update] | None = None
+        self._clearings = _WorkspaceClearings.watched()
+        self._cleared = self._clearings.count
 
     def __call__(self) -> Update:
         if not self._abandoned:
             self._follow_optimizer()
+        if self._cleared != self._clearings.count:
+            self._cleared, self._warmups, self._captured = self._clearings.count, 0, None
         if self._warmups < _WARMUP:
             return self._warm_up()
         if self._captured is None and not self._abandoned:
@@ -100,6 +104,31 @@ class GraphedUpdate:
             "Pass cuda_graph=False to skip the attempt.",
             stacklevel=2,
         )
+
+
+class _WorkspaceClearings:
+    """Counts the times that cuBLAS's workspaces are freed, whose addresses a graph holds.
+
+    Every Trainer on a GPU frees them as it starts and ends, even one inside a callback. Nothing
+    announces that, so this stands in front of the private function that Lightning calls.
+    """
+
+    _NAME = "_cuda_clearCublasWorkspaces"
+
+    def __init__(self, clear: Callable[[], None]) -> None:
+        self._clear = clear
+        self.count = 0
+
+    def __call__(self) -> None:
+        self.count += 1
+        self._clear()
+
+    @classmethod
+    def watched(cls) -> "_WorkspaceClearings":
+        clear = getattr(torch._C, cls._NAME, lambda: None)  # a build without CUDA has none
+        if not isinstance(clear, cls):
+            setattr(torch._C, cls._NAME, cls(clear))
+        return getattr(torch._C, cls._NAME)
 
 
 def prepare_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, graph: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from fsspec.utils import get_protocol
 from lightning_fabric.plugins import TorchCheckpointIO
 
-from fox_agent.agent.stored.checkpoint import KEY, agent_part, read, write
+from fox_agent.agent.stored.checkpoint import KEY, agent_part, check_whole, read, write
 
 __all__ = ["KEY", "WholeFiles", "agent_part", "read", "write"]
 
@@ -24,5 +24,6 @@ class WholeFiles(TorchCheckpointIO):
 
     def load_checkpoint(self, path: Any, *args: Any, **options: Any) -> dict[str, Any]:
         if options.get("weights_only") is False:  # the user's own callbacks may have saved objects
+            check_whole(path)
             return super().load_checkpoint(path, *args, **options)
         return read(path)

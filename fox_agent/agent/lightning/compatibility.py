@@ -1,5 +1,8 @@
 """The Trainer's features that the agent cannot serve, refused at the start."""
 
+import dataclasses
+import numbers
+import warnings
 from typing import Any
 
 from fox_agent.agent.lightning.pacing import Ticks
@@ -11,6 +14,9 @@ _UNSERVED_CALLBACKS = {
     "StochasticWeightAveraging": _AVERAGING,
     "WeightAveraging": _AVERAGING,
 }
+_TUNERS = {"LearningRateFinder": "learning_rate", "BatchSizeFinder": "batch_size"}
+_BYPASSED_HOOKS = ("on_before_optimizer_step", "on_after_backward", "configure_gradient_clipping")
+_STOCK = ("pytorch_lightning.", "lightning.", "fox_callbacks.")
 
 
 def check_trainer(trainer: Any) -> None:
@@ -34,16 +40,78 @@ def check_trainer(trainer: Any) -> None:
         )
 
 
-def check_training(trainer: Any) -> None:
-    """The checks that must wait until the Trainer has its loader and all its callbacks."""
-    if not isinstance(trainer.train_dataloader, Ticks):
-        raise InvalidInputError(
-            "C51 makes its own data from the env: call fit with no data loader."
-        )
+def check_callbacks(trainer: Any, stage: str) -> None:
     for callback in trainer.callbacks:
-        for kind in type(callback).__mro__:
-            if kind.__name__ in _UNSERVED_CALLBACKS:
+        for name in (kind.__name__ for kind in type(callback).__mro__):
+            if name in _TUNERS:
                 raise InvalidInputError(
-                    f"C51 cannot train under {type(callback).__name__}: "
-                    f"{_UNSERVED_CALLBACKS[kind.__name__]}"
+                    f"C51 cannot be tuned by Lightning's Tuner or its {name}: a loss against "
+                    f"moving targets does not tell which {_TUNERS[name]} learns best. Compare the "
+                    f"val/return of whole fits with C51(..., {_TUNERS[name]}=), in new Trainers."
                 )
+            if name in _UNSERVED_CALLBACKS and stage == "fit":
+                raise InvalidInputError(
+                    f"C51 cannot train under {type(callback).__name__}: {_UNSERVED_CALLBACKS[name]}"
+                )
+
+
+def check_loader(loader: Any, call: str) -> None:
+    if not isinstance(loader, Ticks):
+        raise InvalidInputError(
+            f"C51 makes its own data from the env: call {call} with no data loader."
+        )
+
+
+def check_optimization(agent: Any) -> None:
+    """The agent steps one optimiser itself, many times in each Trainer step."""
+    if not agent.automatic_optimization or len(agent.trainer.optimizers) != 1:
+        raise InvalidInputError(
+            "C51 needs automatic_optimization and one optimiser, which it steps itself. Use "
+            "parameter groups for several rates, and compute_loss for a loss of your own."
+        )
+    optimizer = agent.trainer.optimizers[0]
+    if type(optimizer).__name__ in ("LBFGS", "SparseAdam"):
+        raise InvalidInputError(
+            f"C51 cannot train with {type(optimizer).__name__}: each update has one dense gradient."
+        )
+    for owner in (agent, *agent.trainer.callbacks):
+        for hook in _BYPASSED_HOOKS:
+            method = getattr(owner, hook, None)
+            if method and not str(getattr(method, "__module__", "")).startswith(_STOCK):
+                warnings.warn(
+                    f"{type(owner).__name__}.{hook} does not see C51's updates, of which a Trainer "
+                    "step holds many. Use the optimiser's register_step_pre_hook.",
+                    stacklevel=2,
+                )
+
+
+def check_hparams(agent: Any) -> None:
+    """`hparams` is a record of the settings, which training does not read."""
+    for name, value in _differing(agent, agent.hparams).items():
+        # A subclass's `save_hyperparameters` records its own arguments under the same names.
+        if value != agent.hparams_initial.get(name, ...):
+            raise InvalidInputError(
+                f"hparams.{name} was changed to {value!r}, but the agent goes by the "
+                f"{getattr(agent.settings, name)!r} that it was made with. Pass {name}= to C51, "
+                "or to load_from_checkpoint."
+            )
+
+
+def check_attributes(agent: Any) -> None:
+    for name, value in _differing(agent, vars(agent)).items():
+        warnings.warn(
+            f"The attribute {name}={value!r} is not a setting: the agent goes by the "
+            f"{getattr(agent.settings, name)!r} that it was made with. Pass {name}= to C51.",
+            stacklevel=2,
+        )
+
+
+def _differing(agent: Any, values: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(agent.settings))
+    return {
+        name: values[name]
+        for name in names
+        if name in values
+        and isinstance(value := values[name], numbers.Real | str | list | tuple | None)
+        and (tuple(value) if isinstance(value, list) else value) != getattr(agent.settings, name)
+    }

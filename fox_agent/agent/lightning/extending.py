@@ -53,7 +53,8 @@ class Extensible(_Module):
 
     @settings.setter
     def settings(self, settings: C51Settings) -> None:
-        self._learner.settings = settings
+        before, self._learner.settings = vars(self.settings), settings
+        self.hparams.update({k: value for k, value in vars(settings).items() if value != before[k]})
 
     @_Part
     def network(self) -> nn.Module:

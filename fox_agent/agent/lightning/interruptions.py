@@ -15,8 +15,8 @@ _FILE = "last-interrupted.ckpt"
 class Interruptions(Callback):
     """Holds Ctrl-C and SIGTERM back until the Trainer step is whole and has been saved.
 
-    They then take their usual course. A second Ctrl-C does so at once. Without a
-    `ModelCheckpoint` there is nowhere to save, and signals are left alone.
+    They then take their usual course. A second signal ends the run without a save, which Lightning
+    would not do for SIGTERM. Without a `ModelCheckpoint` there is nowhere to save.
     """
 
     def __init__(self) -> None:
@@ -25,16 +25,14 @@ class Interruptions(Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._folder = getattr(trainer.checkpoint_callback, "dirpath", None)
-        if self._folder is not None:
-            # These are raised again after the save, which would not stop one that is ignored.
-            numbers = (signal.SIGINT, signal.SIGTERM)
-            self._request.listen([n for n in numbers if signal.getsignal(n) != signal.SIG_IGN])
+        self._listen(signal.SIGTERM, *([] if self._folder is None else [signal.SIGINT]))
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *step: Any) -> None:
         if self._folder is None:
-            return
+            if self._request.is_set():
+                self._pass_on()
         # A signal reaches each process at its own moment, and all must save at the same step.
-        if number := max(ProcessGroup.of(trainer).gather(self._request.signal)):
+        elif number := max(ProcessGroup.of(trainer).gather(self._request.signal)):
             path = os.path.join(self._folder, _FILE)
             trainer.save_checkpoint(path, weights_only=False)
             trainer.print(f"\nInterrupted. To go on: trainer.fit(agent, ckpt_path={path!r})")
@@ -42,13 +40,36 @@ class Interruptions(Callback):
             signal.raise_signal(number)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if number := self._release():
-            signal.raise_signal(number)
+        self._pass_on()
+
+    # An env can hang outside training too.
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            self._listen(signal.SIGTERM)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.sanity_checking or trainer.state.fn != "fit":
+            self._pass_on()
+
+    on_test_start, on_test_end = on_validation_start, on_validation_end
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         """Lightning skips `teardown` after an exception, and tells only callbacks of it."""
-        self._release()
-        pl_module._close_envs()
+        try:
+            pl_module._close_envs()
+        finally:
+            self._release()
+
+    def _listen(self, *numbers: int) -> None:
+        if self._folder is None and StopRequest.any_listens():
+            return  # whoever runs this Trainer saves and stops it
+        # These are raised again afterwards, which would not stop one that is ignored.
+        self._request.listen([n for n in numbers if signal.getsignal(n) != signal.SIG_IGN])
+
+    def _pass_on(self) -> None:
+        if number := self._release():
+            signal.raise_signal(number)
 
     def _release(self) -> int:
         """Put the earlier handlers back, and give the signal that is waiting, if any."""

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.learning.loop import TrainingLoop
+from fox_agent.agent.learning.room import check_room
+from fox_agent.agent.lightning import compatibility
 from fox_agent.agent.lightning.checkpoint import WholeFiles
-from fox_agent.agent.lightning.compatibility import check_trainer, check_training
 from fox_agent.agent.lightning.pacing import Pacing, Ticks
 from fox_agent.agent.lightning.save_load import Saved, SaveLoad
 from fox_agent.agent.lightning.trainer import (
@@ -86,6 +87,7 @@ class C51Mixin(SaveLoad, Queries):
         self._learner = Learner(policy, chosen)
         self._training = TrainingLoop(self._learner, exploration)
         self._validation = validation
+        self._fitting = 0
         self._has_own_encoder = encoder is not None
         named = {"env": given} if isinstance(given, str) else {}
         # In this frame, Lightning would look for a variable for each name in the signature.
@@ -125,11 +127,21 @@ class C51Mixin(SaveLoad, Queries):
         return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
 
     def setup(self, stage: str) -> None:
+        if self._training.is_open and self._fitting == id(self):
+            raise InvalidInputError(
+                "This agent is in the middle of a fit, which another Trainer would end. In a "
+                "callback, call agent.validate() or agent.evaluate(), or load a saved copy."
+            )
+        compatibility.check_callbacks(self.trainer, stage)
+        compatibility.check_hparams(self)
         strategy = self.trainer.strategy
         if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":  # of either package
             strategy.checkpoint_io = WholeFiles()
         if stage == "fit":
-            check_trainer(self.trainer)
+            compatibility.check_trainer(self.trainer)
+            compatibility.check_attributes(self)
+            processes, device = self.trainer.world_size, strategy.root_device
+            check_room(self._learner, self._envs.num_envs, processes, device)
             self._learner.follow_network()
             if self._has_other_forward():
                 warnings.warn(
@@ -151,7 +163,9 @@ class C51Mixin(SaveLoad, Queries):
         return Ticks(rounds)
 
     def on_train_start(self) -> None:
-        check_training(self.trainer)
+        compatibility.check_loader(self.trainer.train_dataloader, "fit")
+        compatibility.check_optimization(self)
+        self._fitting = id(self)  # and so not a copy that is made meanwhile
         take_over_synchronisation(self.trainer)
         # Each process that was given no seed has drawn its own.
         self._change_settings(seed=ProcessGroup.of(self.trainer).gather(self.settings.seed)[0])
@@ -170,6 +184,7 @@ class C51Mixin(SaveLoad, Queries):
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
         trainer: Any = self.trainer
         training = self._training
+        compatibility.check_hparams(self)
         progress = min(training.rounds / self._planned_rounds, 1.0)
         if not trainer.lr_scheduler_configs:
             training.decay_learning_rate(progress)
@@ -251,9 +266,11 @@ class C51Mixin(SaveLoad, Queries):
         return self.val_dataloader()
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
+        compatibility.check_loader(self.trainer.val_dataloaders, "the Trainer")
         self._log_scores("val")
 
     def test_step(self, batch: int, batch_idx: int) -> None:
+        compatibility.check_loader(self.trainer.test_dataloaders, "test")
         self._log_scores("test")
 
     def _scores(self, stage: str, rank: int, trial: bool = False) -> NDArray[np.float64] | None:
@@ -277,3 +294,5 @@ class C51Mixin(SaveLoad, Queries):
         options: dict[str, Any] = {"batch_size": 1, "sync_dist": self.trainer.world_size > 1}
         self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, **options)
         self.log(f"{stage}/return_std", float(returns.std()), **options)
+        if self.trainer.state.fn == "fit":  # a logger gives these scores a row of their own
+            self.log("train/env_steps", float(self.env_steps), **options)

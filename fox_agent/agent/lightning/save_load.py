@@ -10,6 +10,7 @@ import pytorch_lightning
 import torch
 
 from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.lightning.checkpoint import WholeFiles
 from fox_agent.agent.lightning.extending import Extensible
 from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
@@ -78,7 +79,6 @@ class SaveLoad(Extensible):
 
     def _change_settings(self, **changes: Any) -> None:
         self.settings = dataclasses.replace(self.settings, **changes)
-        self.hparams.update(changes)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         replay = "optimizer_states" in checkpoint and self.settings.save_replay
@@ -86,7 +86,16 @@ class SaveLoad(Extensible):
         checkpoint[stored.KEY] = self._description() | {"training": training}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        is_running = self._trainer is not None and self.trainer.state.status == "running"
+        path = self.trainer.ckpt_path if is_running else None
+        if path and not isinstance(self.trainer.strategy.checkpoint_io, WholeFiles):
+            stored.check_whole(path)
+        with stored.naming(path):
+            self._take_checkpoint(checkpoint)
+
+    def _take_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         part = stored.agent_part(checkpoint)
+        stored.check_weights(checkpoint["state_dict"])
         layout = Layout.from_plain(part["layout"])
         if layout != self._envs.layout:
             raise CheckpointError(
@@ -137,7 +146,14 @@ class SaveLoad(Extensible):
         `overrides` are arguments of the constructor. An agent with its own `encoder` or `head`
         needs one of the same build. The file is always read weights-only.
         """
-        checkpoint = stored.read(checkpoint_path)
+        with stored.naming(checkpoint_path):
+            agent = cls._from_checkpoint(stored.read(checkpoint_path), strict, overrides)
+        return agent if map_location is None else agent.to(map_location)
+
+    @classmethod
+    def _from_checkpoint(
+        cls, checkpoint: dict[str, Any], strict: bool, overrides: dict[str, Any]
+    ) -> Self:
         part = stored.agent_part(checkpoint)
         arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
         if arguments["head"] == "categorical":
@@ -152,8 +168,9 @@ class SaveLoad(Extensible):
         stored.check_encoder(part, agent._has_own_encoder)
         agent._given |= overrides.keys() - {"seed"}
         agent.on_load_checkpoint(checkpoint)
-        agent.load_state_dict(checkpoint["state_dict"], strict=strict)
-        return agent if map_location is None else agent.to(map_location)
+        with stored.fitting():
+            agent.load_state_dict(checkpoint["state_dict"], strict=strict)
+        return agent
 
 
 def _takes_any_keyword(kind: Any) -> bool:

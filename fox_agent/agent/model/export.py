@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fox_agent.agent.model.policy import Policy, scores
+from fox_agent.agent.model.policy import NotFiniteError, Policy, scores
+
+# An exported graph cannot raise, so it answers a NaN with what no env takes and no list indexes.
+NO_ACTION = -(2**63)
 
 
 class GreedyPolicy(nn.Module):
@@ -27,13 +30,19 @@ class GreedyPolicy(nn.Module):
         self.requires_grad_(False).eval().cpu()
 
     def forward(self, obs: Any) -> Tensor:
-        outputs = self.network(self.inputs(self.layout.observations.unnest(obs)))
-        ranked = scores(self.head, outputs, self.cvar)
-        choices = ranked.masked_fill(self.padding, -torch.inf).argmax(-1)
-        return (choices + self.starts).reshape(-1, *self.layout.actions.shape)
+        fields = self.layout.observations.unnest(obs)
+        ranked = scores(self.head, self.network(self.inputs(fields)), self.cvar)
+        ranked = ranked.masked_fill(self.padding, -torch.inf)
+        is_sound = (ranked < torch.inf).flatten(1).all(1)
+        for values in filter(torch.is_floating_point, fields.values()):
+            is_sound = is_sound & (values.abs() < torch.inf).unsqueeze(-1).flatten(1).all(1)
+        actions = (ranked.argmax(-1) + self.starts).where(is_sound.unsqueeze(1), NO_ACTION)
+        return actions.reshape(-1, *self.layout.actions.shape)
 
 
 def export(policy: Policy) -> torch.export.ExportedProgram:
+    if any(weights.isnan().any() for weights in policy.parameters()):
+        raise NotFiniteError
     observations, batch = policy.layout.observations, torch.export.Dim("batch")
     example = observations.nest(observations.zeros())
     shapes = observations.nest({name: {0: batch} for name in observations.leaves})

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fox_agent.agent.model.inputs import Codes, Inputs, Picture
 from fox_agent.agent.model.lookup import LookupLinear
+from fox_agent.agent.model.sizes import checked_size
 from fox_agent.agent.settings import C51Settings
 
 
@@ -82,6 +83,10 @@ class QNetwork(nn.Module):
         settings: C51Settings,
     ) -> None:
         super().__init__()
+        # With dueling, row 0 of each branch is the state's value and the rest are advantages.
+        self.dueling = settings.dueling
+        self.shape = (len(sizes), max(sizes) + self.dueling, outputs)
+        self.size = checked_size(settings, features, self.shape)
         self.encoder = encoder
         columns = encoder.columns if isinstance(encoder, DefaultEncoder) else None
         self.looks_up = columns is not None
@@ -100,9 +105,6 @@ class QNetwork(nn.Module):
             features = width
         self.hidden = nn.Sequential(*layers)
 
-        # With dueling, row 0 of each branch is the state's value and the rest are advantages.
-        self.dueling = settings.dueling
-        self.shape = (len(sizes), max(sizes) + self.dueling, outputs)
         self.last = linear(len(sizes) * self.shape[1] * outputs)
         with torch.no_grad():  # all actions start nearly alike
             self.last.weight.mul_(0.1)

@@ -85,7 +85,8 @@ class Policy(nn.Module):
             return self.through(self.layout.observations.nest(tensors))
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
-        return self.best(self.outputs(fields), cvar).cpu().numpy()
+        ranked = self.without_padding(scores(self.head, self.outputs(fields), cvar or self.cvar))
+        return sound(ranked.cpu().double().numpy()).argmax(-1)
 
     def act(self, fields: Fields) -> NDArray[np.int64]:
         """`greedy`, for a loop that calls it again and again with the same number of rows."""
@@ -118,6 +119,22 @@ class Policy(nn.Module):
 def scores(head: Head, outputs: Tensor, cvar: float | None) -> Tensor:
     """What actions are ranked by: their values, or the mean of their worst `cvar` share."""
     return head.values(outputs) if cvar is None else head.cvar(outputs, cvar)
+
+
+def sound(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Refuses values that cannot be ranked. An action may be masked with -inf."""
+    if not (values < np.inf).all():
+        raise NotFiniteError
+    return values
+
+
+class NotFiniteError(InvalidInputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The agent's values are NaN or infinite, so it has no answer. If training diverged, "
+            "lower learning_rate, or keep popart and normalize_observations on. Or else check the "
+            "weights, the size of the observation, and any encoder or head of your own."
+        )
 
 
 def _named_head(settings: C51Settings) -> Head:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fox_agent.agent.model.policy import Policy, scores
+from fox_agent.agent.model.policy import Policy, scores, sound
 from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
@@ -70,7 +70,7 @@ class Queries:
         if policy.support is None:
             atoms = self._per_branch(policy.to_raw(points.expand(shape)), single)
         else:
-            rows = policy.to_raw(policy.support.atoms)
+            rows = sound(policy.to_raw(policy.support.atoms))
             atoms = list(rows) if policy.layout.actions.shape else rows[0]
         return ReturnDistribution(atoms, self._per_branch(probabilities, single))
 
@@ -83,5 +83,5 @@ class Queries:
     def _per_branch(self, values: NDArray[np.float64], single: bool) -> PerBranch:
         actions = self._policy.layout.actions
         rows = 0 if single else slice(None)
-        branches = [values[rows, branch, :size] for branch, size in enumerate(actions.sizes)]
+        branches = [sound(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)]
         return branches if actions.shape else branches[0]

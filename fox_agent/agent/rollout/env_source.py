@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.rollout.workers import Workers
+from fox_agent.agent.rollout.wrappers import CheckedShapes, OneEpisode, warn_of_running_statistics
 from fox_agent.agent.spaces.from_gymnasium import read_layout
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
@@ -44,6 +45,7 @@ class EnvSource:
         probe: Any = env if self.is_instance else self._make()
         try:
             self.layout: Layout = _layout_of(probe)
+            warn_of_running_statistics(probe)
             self.size: int | None = None
             if isinstance(probe, VectorEnv) and not isinstance(env, str):
                 self.size = probe.num_envs
@@ -59,8 +61,11 @@ class EnvSource:
             )
         return self.size or wanted or (1 if self.is_instance else default)
 
-    def open(self, count: int, *, asynchronous: bool = False) -> EnvRunner:
-        """`count` envs, or the user's own vector env."""
+    def open(self, count: int, *, asynchronous: bool = False, single: bool = False) -> EnvRunner:
+        """`count` envs, or the user's own vector env.
+
+        With `single`, the caller needs only one episode of each env after each reset.
+        """
         env = self.env
         if isinstance(env, VectorEnv):
             return EnvRunner(env, self.layout, owned=False)
@@ -75,12 +80,16 @@ class EnvSource:
         if isinstance(env, gym.Env):
             envs = [env, *(_copy(env) for _ in range(count - 1))]
             makers = [functools.partial(_same, each) for each in envs]
+        if single:
+            makers = [functools.partial(_wrapped, make, OneEpisode) for make in makers]
         # DISABLED wastes no step, and lets the final observation be copied before the reset.
         if asynchronous:
-            return EnvRunner(Workers(makers), self.layout)
+            check = functools.partial(CheckedShapes, layout=self.layout.observations)
+            makers = [functools.partial(_wrapped, make, check) for make in makers]
+            return EnvRunner(Workers(makers), self.layout, resets_some=single)
         vector = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
         vector.closed = self.is_instance  # or Gymnasium 1.2 closes the user's env as garbage
-        return EnvRunner(vector, self.layout, owned=not self.is_instance)
+        return EnvRunner(vector, self.layout, owned=not self.is_instance, resets_some=single)
 
     def separate(self, kwargs: Mapping[str, Any] | None) -> "EnvSource":
         """A source of other envs like these. Raises ValueError if they cannot be copied."""
@@ -127,6 +136,10 @@ def _layout_of(env: gym.Env | VectorEnv) -> Layout:
 
 def _same(env: gym.Env) -> gym.Env:
     return env
+
+
+def _wrapped(make: Callable[[], gym.Env], wrap: Callable[[gym.Env], gym.Env]) -> gym.Env:
+    return wrap(make())
 
 
 def _copy(env: Any) -> Any:

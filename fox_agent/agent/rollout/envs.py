@@ -12,9 +12,10 @@ from fox_agent.agent.rollout.env_source import EnvLike, EnvSource
 from fox_agent.agent.rollout.env_state import is_plain
 from fox_agent.agent.rollout.evaluation import greedy_returns
 from fox_agent.agent.rollout.runner import EnvRunner
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.settings import MOST_EPISODES, C51Settings
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
+from fox_agent.ranges import Range
 
 _DEFAULT_ENVS = 8
 _MOST_EVAL_ENVS = 16
@@ -86,6 +87,7 @@ class AgentEnvs:
     ) -> NDArray[np.float64]:
         if episodes < 1:
             raise InvalidInputError(f"episodes must be at least 1, not {episodes}.")
+        episodes = Range(at_most=MOST_EPISODES).checked("episodes", int, episodes)
         if env is not None:
             source = self._matching(EnvSource(env), "env")
         elif self.can_evaluate and self._evaluation is not None:
@@ -105,7 +107,7 @@ class AgentEnvs:
 
     def _open_for(self, source: EnvSource, episodes: int) -> EnvRunner:
         count = source.count(None, min(episodes, _MOST_EVAL_ENVS))
-        return source.open(count, asynchronous=self._settings.async_envs and count > 1)
+        return source.open(count, asynchronous=self._settings.async_envs and count > 1, single=True)
 
     def _training_source(self) -> EnvSource:
         if self._training is None:

@@ -25,7 +25,7 @@ def greedy_returns(
     returns: list[float] = []
     while len(returns) < episodes:
         count = min(runner.count, episodes - len(returns))
-        runner.reset(seed + len(returns))
+        runner.reset(seed + len(returns), count)
         totals, running = np.zeros(runner.count), np.arange(runner.count) < count
         for _ in range(max_steps):
             step = runner.step(policy.act(runner.obs))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fox_agent.agent.compiled import kernel
-from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.model.policy import Policy, sound
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.layout import Fields
 
@@ -46,7 +46,8 @@ class Decision:
     def q_values(self) -> NDArray[np.float64]:
         """(envs, branches, actions) in reward units, with -inf for actions that a branch lacks."""
         policy = self._policy
-        return policy.to_raw(policy.without_padding(policy.head.values(policy.outputs(self._obs))))
+        values = policy.without_padding(policy.head.values(policy.outputs(self._obs)))
+        return sound(policy.to_raw(values))
 
 
 class Outcome:

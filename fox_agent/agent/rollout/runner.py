@@ -1,6 +1,7 @@
 """Steps a vector env in any autoreset mode, and gives back its real transitions."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 
 from fox_agent.agent.compiled import kernel
 from fox_agent.agent.rollout.env_state import pack, unpack
+from fox_agent.agent.rollout.wrappers import bad_observation
 from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.errors import InvalidInputError
 
@@ -31,28 +33,37 @@ class Step(NamedTuple):
 
 
 class EnvRunner:
-    """Holds `obs`, the observations on which the envs await an action."""
+    """Holds `obs`, the observations on which the envs await an action.
 
-    def __init__(self, env: VectorEnv, layout: Layout, *, owned: bool = True) -> None:
+    Args:
+        resets_some: Whether envs that are left out of a `reset` stand still.
+    """
+
+    def __init__(
+        self, env: VectorEnv, layout: Layout, *, owned: bool = True, resets_some: bool = False
+    ) -> None:
         self.env = env
         self.count = env.num_envs
         self.obs: Fields = {}
         self._layout = layout
         self._owned = owned
+        self._resets_some = resets_some
         self._resetting = np.zeros(self.count, dtype=bool)
         # The attribute comes first: vector envs of one env class can share a metadata dict.
         mode = getattr(env.unwrapped, "autoreset_mode", None)
         self._mode = AutoresetMode(mode or env.metadata.get("autoreset_mode", "NextStep"))
 
-    def reset(self, seed: int) -> None:
-        obs, _ = self.env.reset(seed=seed)
-        self.obs = self._layout.observations.flatten(obs)
+    def reset(self, seed: int, needed: int | None = None) -> None:
+        """Start new episodes, in the first `needed` envs at least."""
+        options: dict[str, Any] = {}
+        if self._resets_some and self.obs and needed is not None:
+            options["options"] = {"reset_mask": np.arange(self.count) < needed}
+        self.obs = self._flatten(self._call(self.env.reset, seed=seed, **options)[0])
         self._resetting = np.zeros(self.count, dtype=bool)
 
     def step(self, choices: NDArray[np.int64]) -> Step:
-        observations = self._layout.observations
-        raw, reward, terminated, truncated, info = self.env.step(
-            self._layout.actions.to_env(choices)
+        raw, reward, terminated, truncated, info = self._call(
+            self.env.step, self._layout.actions.to_env(choices)
         )
         rewards = np.array(reward, np.float64).reshape(self.count)
         flags = np.empty((4, self.count), np.bool_)
@@ -62,16 +73,16 @@ class EnvRunner:
             raise _bad_reward(rewards)
         terminated, truncated, valid, ended = flags
         before = self.obs
-        self.obs = after = observations.flatten(raw)
+        self.obs = after = self._flatten(raw)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
         elif any_ended and self._mode is AutoresetMode.SAME_STEP:
             after = {name: array.copy() for name, array in after.items()}
             for index in np.flatnonzero(ended):
-                for name, final in observations.flatten_any(info["final_obs"][index])[0].items():
+                for name, final in self._final(info, index).items():
                     after[name][index] = final[0]
         elif any_ended:
-            self.obs = observations.flatten(self.env.reset(options={"reset_mask": ended})[0])
+            self.obs = self._flatten(self._call(self.env.reset, options={"reset_mask": ended})[0])
         return Step(before, rewards, after, terminated, truncated, valid, any_ended)
 
     def close(self) -> None:
@@ -115,6 +126,44 @@ class EnvRunner:
         self.obs = {name: tensor.cpu().numpy() for name, tensor in state["obs"].items()}
         self._resetting = np.array(state["resetting"])
         return True
+
+    def _call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """If a wrong observation is why the envs fail, say so in place of NumPy."""
+        try:
+            return method(*args, **options)
+        except (ValueError, TypeError, LookupError) as failure:
+            # `SyncVectorEnv` shows nowhere else the observations that it could not stack.
+            vector: Any = self.env.unwrapped
+            for index, obs in enumerate(getattr(vector, "_env_obs", ())):
+                try:
+                    if obs is not None:
+                        self._layout.observations.check_one(obs)
+                except InvalidInputError as error:
+                    raise bad_observation(vector.envs[index], error) from failure
+            raise
+
+    def _flatten(self, batch: Any) -> Fields:
+        try:
+            fields = self._layout.observations.flatten(batch)
+        except InvalidInputError as error:
+            raise bad_observation(self.env, error) from None
+        if (rows := len(next(iter(fields.values())))) != self.count:
+            raise bad_observation(self.env, f"it has {rows} rows, for {self.count} envs.")
+        return fields
+
+    def _final(self, info: Any, index: Any) -> Fields:
+        """The last observation of an env that has reset in the same step."""
+        try:
+            final = info[index]["final_obs"] if isinstance(info, list) else info["final_obs"][index]
+        except KeyError:
+            raise InvalidInputError(
+                "The vector env resets in the same step, but its info has no 'final_obs'. Keep "
+                "that key, or use another autoreset mode."
+            ) from None
+        try:
+            return self._layout.observations.flatten_any(final)[0]
+        except InvalidInputError as error:
+            raise bad_observation(self.env, error) from None
 
     def _saveable(self) -> list[Any]:
         """The objects that hold all the envs' state, or none if some of it is out of reach."""

@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,8 +34,9 @@ class Workers(AsyncVectorEnv):
         for pipe in filter(None, getattr(self, "parent_pipes", ())):
             with contextlib.suppress(OSError):
                 pipe.send(("close", None))
+        deadline = time.monotonic() + _CLOSE_SECONDS
         for process in getattr(self, "processes", ()):
-            process.join(_CLOSE_SECONDS)
+            process.join(max(deadline - time.monotonic(), 0))
             process.kill()
             process.join()
         for pipe in filter(None, getattr(self, "parent_pipes", ())):

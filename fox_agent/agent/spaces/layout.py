@@ -1,6 +1,7 @@
 """Observations and actions as plain data, so that a saved agent needs no env to read them."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -58,6 +59,15 @@ class ObservationLayout:
                 "vector env gives it, and not a list of observations."
             )
         return fields, counts == {()}
+
+    def check_one(self, observation: Any, *, any_arrangement: bool = False) -> None:
+        """Refuse an observation of one env that is not shaped as its space says."""
+        for name, where, value in _walk(self.tree, observation, "observation"):
+            shape, wanted = tuple(np.shape(value)), self.leaves[name].shape
+            if shape != wanted and not (any_arrangement and math.prod(shape) == math.prod(wanted)):
+                raise InvalidInputError(
+                    f"{where} has shape {shape}, but the observation space says {wanted}."
+                )
 
     def nest(self, fields: Mapping[str, Any]) -> Any:
         """Put fields back into the structure of the space."""

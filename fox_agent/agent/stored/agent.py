@@ -18,11 +18,15 @@ class StoredAgent(Queries):
     """
 
     def __init__(self, path: str | os.PathLike[str], **overrides: Any) -> None:
-        checkpoint = stored.read(path)
+        with stored.naming(path):
+            self._load(stored.read(path), overrides)
+
+    def _load(self, checkpoint: dict[str, Any], overrides: dict[str, Any]) -> None:
         part = stored.agent_part(checkpoint)
         self.settings = C51Settings.from_keywords(part["settings"] | overrides)
         stored.check_settings(part["settings"], self.settings)
         stored.check_encoder(part, has_own=False)
+        stored.check_weights(checkpoint["state_dict"])
         with OwnDraws(0):  # the weights are about to be replaced
             self._loaded = build_policy(part, self.settings)
         stored.check_model(part, stored.describe_model(self._loaded, own_forward=False))
@@ -33,7 +37,12 @@ class StoredAgent(Queries):
         }
         fresh = self._loaded.state_dict()
         pools = {key: fresh[key] for key in fresh if key.endswith(stored.POOL)}  # for training
-        self._loaded.load_state_dict(weights | pools)
+        with stored.fitting():
+            self._loaded.load_state_dict(weights | pools)
+
+    @property
+    def layout(self) -> Layout:
+        return self._loaded.layout
 
     @property
     def _policy(self) -> Policy:

@@ -2,7 +2,8 @@
 
 import os
 import pickle
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import IO, Any
 
 import torch
@@ -11,6 +12,8 @@ from fsspec.core import url_to_fs
 from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
+from fox_agent.agent.spaces.layout import Layout
+from fox_agent.archive import is_damaged
 from fox_agent.atomic import replacing
 from fox_agent.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
 
@@ -29,7 +32,11 @@ _FIXED = (
     "num_atoms",
     "gamma",
 )
-_DAMAGE = (RuntimeError, EOFError, OSError, LookupError, ValueError, pickle.UnpicklingError)
+_ALWAYS_FINITE = (
+    *("inputs.", "network.encoder.cnns.", "network.hidden.", "network.last."),
+    *("normalizer.center", "normalizer.scale", "head.support."),
+)
+_PARTS = {"settings", "layout", "envs", "own_encoder", "training"}
 
 
 def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
@@ -37,6 +44,8 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
     try:
         with _opened(source) as file:
             start = file.tell()
+            if is_damaged(file):
+                raise DamagedCheckpointError(source)
             try:
                 return torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError as error:
@@ -51,10 +60,43 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
                 ) from error
     except FileNotFoundError:
         raise MissingCheckpointError(source) from None
-    except (IsADirectoryError, PermissionError, CheckpointError):
+    except (IsADirectoryError, PermissionError, ImportError, MemoryError, CheckpointError):
         raise
-    except _DAMAGE as error:
+    except Exception as error:  # unpickling other bytes can raise anything
         raise DamagedCheckpointError(source) from error
+
+
+def check_whole(path: str | os.PathLike[str]) -> None:
+    """For a checkpoint that other code reads, and so may be no single file."""
+    damaged = False
+    with suppress(OSError, ValueError, ImportError), _opened(path) as file:
+        damaged = is_damaged(file)
+    if damaged:
+        raise DamagedCheckpointError(path)
+
+
+@contextmanager
+def naming(path: Any) -> Iterator[None]:
+    """Say which file a refusal is about."""
+    try:
+        yield
+    except CheckpointError as error:
+        if error.path is not None or not isinstance(path, str | os.PathLike):
+            raise
+        raise type(error)(error.problem, error.advice, path) from error.__cause__
+
+
+@contextmanager
+def fitting() -> Iterator[None]:
+    """Round a `load_state_dict`, which finds weights that are missing or of another shape."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise _MisfitError("holds weights that do not fit the agent", str(error)) from error
+
+
+class _MisfitError(CheckpointError, RuntimeError):
+    """Also the error that torch raises."""
 
 
 def _opened(source: str | os.PathLike[str] | IO[bytes]) -> AbstractContextManager[IO[bytes]]:
@@ -73,14 +115,45 @@ def agent_part(checkpoint: Any) -> dict[str, Any]:
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise CheckpointError("was not written by a fox_agent.C51")
     part: dict[str, Any] = checkpoint[KEY]
+    if not isinstance(part, dict) or not isinstance(part.get("version"), int):
+        raise _incomplete("version")
     if part["version"] > VERSION:
         raise CheckpointError(
             f"has format version {part['version']}, and this fox-agent reads up to version "
             f"{VERSION}",
             "Upgrade fox-agent.",
         )
-    part = _from_version_1(part) if part["version"] == 1 else part
-    return part | {"settings": RELEASED_VALUES | part["settings"]}
+    if missing := _PARTS - part.keys() | {"state_dict"} - checkpoint.keys():
+        raise _incomplete(min(missing))
+    try:
+        part = _from_version_1(part) if part["version"] == 1 else part
+        settings = RELEASED_VALUES | part["settings"]
+        Layout.from_plain(part["layout"])
+    except (KeyError, TypeError, AttributeError) as error:
+        raise _incomplete("a whole description of its agent") from error
+    if missing := {*_FIXED, "seed"} - settings.keys() | {"model"} - part.keys():
+        raise _incomplete(min(missing))
+    return part | {"settings": settings}
+
+
+def _incomplete(what: str) -> CheckpointError:
+    return CheckpointError(f"is damaged: it lacks {what}", "Use an earlier checkpoint.")
+
+
+def check_weights(state: dict[str, Any]) -> None:
+    """Of the agent's own layers and statistics. A user's module may have a use for NaN."""
+    for key, value in state.items():
+        is_own = key.startswith(POLICY) and key.removeprefix(POLICY).startswith(_ALWAYS_FINITE)
+        if (
+            is_own
+            and not key.endswith(POOL)
+            and isinstance(value, torch.Tensor)
+            and not value.isfinite().all()
+        ):
+            raise CheckpointError(
+                f"holds NaN or infinite values in {key.removeprefix(POLICY)}",
+                "It is damaged, or its training diverged. Use an earlier checkpoint.",
+            )
 
 
 def _from_version_1(part: dict[str, Any]) -> dict[str, Any]:

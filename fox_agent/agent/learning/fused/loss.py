@@ -43,8 +43,12 @@ def softmax(rows: Array) -> None:
 
 
 @kernel
-def best_actions(probs: Array, atoms: Array, sizes: Integers, cvar: float, out: Integers) -> None:
-    """(B, D, A, N) probabilities to (B, D) actions, by the mean of the worst `cvar` share."""
+def best_actions(probs: Array, atoms: Array, sizes: Integers, cvar: float, out: Integers) -> bool:
+    """(B, D, A, N) probabilities to (B, D) actions, by the mean of the worst `cvar` share.
+
+    Tells whether all values were finite.
+    """
+    finite = True
     for row in range(len(probs)):
         for branch in range(len(sizes)):
             z, best = atoms[branch], ZERO
@@ -60,6 +64,8 @@ def best_actions(probs: Array, atoms: Array, sizes: Integers, cvar: float, out: 
                         left = max(left - p[i], ZERO)
                 if action == 0 or value > best:
                     best, out[row, branch] = value, action
+                finite &= abs(value) + p[0] < np.inf
+    return finite
 
 
 @kernel

@@ -9,7 +9,7 @@ from torch import Tensor
 from fox_agent.agent.learning.fused import layers, loss
 from fox_agent.agent.learning.fused.network import Backward, Buffer, Forward, InputWriter
 from fox_agent.agent.learning.learner import Learner, Optimization, Update
-from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.model.policy import NotFiniteError, Policy
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.replay.transitions import TransitionBatch
 from fox_kernels.cpu.projection import project
@@ -38,7 +38,8 @@ class FusedGreedy:
         """Overwrites `logits` with probabilities."""
         actions = np.empty(logits.shape[:2], np.int64)
         loss.softmax(logits.reshape(-1, logits.shape[-1]))
-        loss.best_actions(logits, self.atoms, self.sizes, self._policy.cvar or 1.0, actions)
+        if not loss.best_actions(logits, self.atoms, self.sizes, self._policy.cvar or 1.0, actions):
+            raise NotFiniteError
         return actions
 
 

@@ -1,0 +1,81 @@
+"""The wrappers that the agent puts round envs, and what it must know of the user's."""
+
+import warnings
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+
+from fox_agent.agent.spaces.layout import ObservationLayout
+from fox_agent.errors import InvalidInputError
+
+# Running statistics are known by the names of their parts: a mean, and a count of what it has seen.
+_MEANS, _COUNTS = {"mean", "mu", "avg", "average"}, {"count", "n", "seen", "running"}
+
+
+class OneEpisode(gym.Wrapper):
+    """Stands still from its episode's end until a reset with a seed.
+
+    A vector env would have it begin another, which a recorder inside would take for a real one.
+    """
+
+    _last: Any = None
+    _is_over = False
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        self._is_over = seed is None
+        return (self._last, {}) if self._is_over else self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        if self._is_over:
+            return self._last, 0.0, False, False, {}
+        self._last, *rest = self.env.step(action)
+        return self._last, *rest
+
+
+class CheckedShapes(gym.ObservationWrapper):
+    """For an env in another process, whose shared memory would broadcast a wrong shape."""
+
+    def __init__(self, env: gym.Env, layout: ObservationLayout) -> None:
+        super().__init__(env)
+        self._layout = layout
+
+    def observation(self, observation: Any) -> Any:
+        try:
+            self._layout.check_one(observation, any_arrangement=True)
+        except InvalidInputError as error:
+            raise bad_observation(self.env, error) from None
+        return observation
+
+
+def bad_observation(env: gym.Env | VectorEnv, problem: object) -> InvalidInputError:
+    inner: Any = env.unwrapped
+    if isinstance(inner, SyncVectorEnv):
+        inner = inner.envs[0].unwrapped
+    name = getattr(inner.spec, "id", type(inner).__name__)
+    return InvalidInputError(f"The env {name} gave an observation that cannot be used: {problem}")
+
+
+def warn_of_running_statistics(env: gym.Env | VectorEnv) -> None:
+    layer: Any = env
+    while isinstance(layer, gym.Wrapper | VectorWrapper):
+        if getattr(layer, "update_running_mean", True) and _has_running_statistics(layer):
+            warnings.warn(
+                f"The wrapper {type(layer).__name__} keeps running statistics, which validation, "
+                "evaluate, predict and checkpoints do not share with training, so their results "
+                "will mislead. Remove it: the agent standardises observations and scales rewards "
+                "itself. Or freeze it first, with update_running_mean = False.",
+                stacklevel=2,
+            )
+        layer = layer.env
+    if isinstance(layer, SyncVectorEnv):
+        warn_of_running_statistics(layer.envs[0])
+
+
+def _has_running_statistics(wrapper: Any) -> bool:
+    parts = [part for part in vars(wrapper).values() if not isinstance(part, gym.Env | VectorEnv)]
+    for holder in (wrapper, *parts):
+        words = {word for name in getattr(holder, "__dict__", ()) for word in name.split("_")}
+        if words & _MEANS and words & _COUNTS:
+            return True
+    return False
