@@ -7,8 +7,11 @@ import gymnasium as gym
 
 from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
 from fox_envs._features import Features
+from fox_envs._leaks import suspected_leak
 from fox_envs._prices.load import demo_bars, load_bars
+from fox_envs._prices.zones import first_at, shared_zone
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
+from fox_envs._settling import Ledger
 from fox_envs._trading import (
     BracketTradingEnv,
     BracketTradingVectorEnv,
@@ -25,6 +28,7 @@ __all__ = [
     "BracketTradingVectorEnv",
     "Features",
     "LeakWarning",
+    "Ledger",
     "Note",
     "Option",
     "Refusal",
@@ -33,9 +37,12 @@ __all__ = [
     "TradingEnv",
     "TradingVectorEnv",
     "demo_bars",
+    "first_at",
     "latest_observation",
     "load_bars",
     "run_actions",
+    "shared_zone",
+    "suspected_leak",
 ]
 
 for _name in ("Trading", "BracketTrading", "Regime"):

@@ -135,10 +135,11 @@ class Broker(Simulation):
         market, settings = self.market, 0
         for part in (self.orders, self.terms, [self.capital, market.length, *market.firsts]):
             settings = zlib.crc32(np.array(part, float).data, settings)
+        prices = np.ascontiguousarray(market.bars[:, : _ledger.TRADED])
         return (
             f"{self.rows} x trading, {len(market.bars)} bars, "
             f"{self.observations.shape[1]} observed values, "
-            f"prices {zlib.crc32(market.bars.data):08x}, settings {settings:08x}"
+            f"prices {zlib.crc32(prices.data):08x}, settings {settings:08x}"
         )
 
     def restore(self, state: dict[str, Any]) -> None:

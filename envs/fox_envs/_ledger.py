@@ -45,8 +45,9 @@ REPORTED = (
     "closed_return",
 )
 
-# A bar's fields. YEARS is the time since the previous bar.
-OPEN, HIGH, LOW, CLOSE, YEARS = range(5)
+# A bar's fields. YEARS is the time since the previous bar. TRADED is 0 if nothing can be filled on
+# the bar, and RANGED is 0 if its high and low are not known.
+OPEN, HIGH, LOW, CLOSE, YEARS, TRADED, RANGED = range(7)
 
 # Keeping this share of equity over one bar, or less, is ruin. Its log is ruin's reward, which is
 # therefore the lowest that a bar can give.
@@ -105,6 +106,8 @@ def _run_bar(
     opening, units_before = bar[OPEN], account[UNITS]
     if _worth(account, opening) <= 0:
         return False
+    if not bar[TRADED]:
+        target, stop, take = account[POSITION], 0.0, 0.0
 
     # A trade that goes on, but whose level the price has gapped through, ends at the open.
     if target * account[POSITION] > 0 and (
@@ -132,6 +135,9 @@ def _run_bar(
         account[EXIT_PRICE] = _level(account, take)
     else:
         return True
+    # Without a real range, the close is the only price past the level that is known to have traded.
+    if not bar[RANGED]:
+        account[EXIT_PRICE] = bar[CLOSE]
     return _fill(account, 0.0, account[EXIT_PRICE], cost_rate)
 
 
@@ -153,11 +159,41 @@ def trade_bar(
             account[TRADE_RETURN] = math.log(equity / account[ENTRY_EQUITY])
         return False
 
+    # What is held is liquidated at the price that leaves nothing.
+    if account[UNITS] != 0:
+        account[EXIT_PRICE] = max(-account[CASH] / account[UNITS], 0.0)
     account[TRADES_CLOSED] += account[POSITION] != 0
     account[LOG_RETURN] = math.log(RUIN_SHARE)
     account[CLOSED_RETURN] = owed + account[LOG_RETURN]
     account[EQUITY] = account[CASH] = account[UNITS] = account[POSITION] = 0.0
     return True
+
+
+@compiled
+def settle(
+    account: np.ndarray,
+    orders: np.ndarray,
+    bars: np.ndarray,
+    cost_rate: float,
+    borrow_rate: float,
+    exits_at_close: bool,
+    fields: np.ndarray,
+    record: np.ndarray,
+) -> None:
+    """Trade a bar for each order until ruin, and write the account's `fields` to `record`."""
+    order, bar = np.zeros(3), np.zeros(bars.shape[1])
+    for t in range(len(orders)):
+        if account[EQUITY] <= 0:
+            return
+        for column in range(orders.shape[1]):
+            order[column] = orders[t, column]
+        for column in range(len(bar)):
+            bar[column] = bars[t, column]
+        if exits_at_close:
+            bar[RANGED] = 0.0
+        trade_bar(account, order, bar, cost_rate, borrow_rate)
+        for row in range(len(fields)):
+            record[row, t] = account[fields[row]]
 
 
 @compiled

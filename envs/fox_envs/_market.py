@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import sys
 from numbers import Integral
 from typing import Any
 
@@ -9,13 +10,14 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._arguments import integer
+from fox_envs._bars import ledger_bars
 from fox_envs._errors import BarsError, InvalidInputError
 from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._prices.load import as_series
 from fox_envs._prices.times import UNIT
+from fox_envs._prices.zones import first_at
 
-SECONDS_PER_YEAR = 365.25 * 24 * 3600
 TIMES_PER_BLOCK, BLOCKS_KEPT = 128, 512
 
 
@@ -31,12 +33,12 @@ class Market:
         self.indexes = [frame.index for frame in series]
         self._blocks: dict[tuple[int, int], list[pd.Timestamp]] = {}
         self.offsets = [0, *itertools.accumulate(map(len, series))]
-        self.bars = np.concatenate([_ledger_bars(frame) for frame in series])
+        self.bars = np.concatenate([ledger_bars(frame) for frame in series])
         self.features = np.concatenate([features._rows(frame) for frame in series])
         self.times = np.concatenate([index.asi8 for index in self.indexes]).view(UNIT)
         self.length = len(self.bars)
         if episode_length is not None:
-            self.length = integer("episode_length", episode_length, 1)
+            self.length = integer("episode_length", episode_length, 1, sys.maxsize)
 
         self.firsts = [self._locate(which, start) for which in range(len(series))]
         counts = [
@@ -85,20 +87,10 @@ class Market:
                 raise InvalidInputError(
                     f"start must be a bar's position or a time, got {start!r}"
                 ) from error
-            if time.tz is None or index.tz is None:
-                time = time.tz_localize(index.tz)
-            bar = int((index < time).sum())
+            bar = first_at(index, time)
         if bar > len(index) - 2:
             raise InvalidInputError(
                 f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
                 f"and the last is at {index[-1]}"
             )
         return bar
-
-
-def _ledger_bars(frame: pd.DataFrame) -> np.ndarray:
-    prices = frame[["open", "high", "low", "close"]].to_numpy()
-    seconds = np.diff(frame.index.asi8, prepend=frame.index.asi8[0]) / 1e6
-    # The range is widened to hold the open and the close, so that no stop is missed.
-    columns = prices[:, 0], prices.max(axis=1), prices.min(axis=1), prices[:, 3]
-    return np.ascontiguousarray(np.column_stack([*columns, seconds / SECONDS_PER_YEAR]))

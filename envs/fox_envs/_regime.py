@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from fox_envs._arguments import integer, number
+from fox_envs._arguments import MAX_ENVS, MAX_REGIME_BARS, integer, number
 from fox_envs._compile import compiled
 from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._simulation import OBSERVATION_LIMIT, SHAPED_BAR_SHARE, Simulation
@@ -97,6 +97,11 @@ class Regime(Simulation):
             raise InvalidInputError(f"reward must be 'profit' or 'shaped', got {reward!r}")
         self.cost = number("cost", cost, 0, 1)
         self.length = integer("episode_length", episode_length, 1)
+        if rows * self.length > MAX_REGIME_BARS:
+            raise InvalidInputError(
+                f"num_envs times episode_length must be at most {MAX_REGIME_BARS:,}, "
+                f"got {rows:,} times {self.length:,}"
+            )
         self.reward = reward
         # The shaped reward depends on the open trade's return, so the agent has to see it.
         high = np.array([1, 1, OBSERVATION_LIMIT][: 3 if reward == "shaped" else 2], np.float32)
@@ -219,4 +224,6 @@ class RegimeVectorEnv(BatchedEnv[Regime], _Solvable):
         **settings: Any,
     ) -> None:
         _refuse_rendering(render_mode)
-        super().__init__(Regime(integer("num_envs", num_envs, 1), **settings), None, autoreset_mode)
+        super().__init__(
+            Regime(integer("num_envs", num_envs, 1, MAX_ENVS), **settings), None, autoreset_mode
+        )

@@ -1,6 +1,7 @@
 """FoxTrading-v0 and FoxBracketTrading-v0: two menus of orders on one ledger."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import pandas as pd
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from fox_envs._arguments import choices, integer, number
+from fox_envs._arguments import MAX_ENVS, MAX_ORDERS, choices, integer, number
 from fox_envs._broker import Broker
 from fox_envs._errors import BarsError, InvalidInputError
 from fox_envs._features import Features
@@ -49,10 +50,15 @@ def _bracket_broker(
         _distances("stop_losses", stop_losses),
         _distances("take_profits", take_profits),
     )
+    counts = [len(branch) for branch in branches]
+    if math.prod(counts) > MAX_ORDERS:
+        raise InvalidInputError(
+            f"directions, sizes, stop_losses and take_profits must make at most {MAX_ORDERS:,} "
+            f"combinations, got {math.prod(counts):,}"
+        )
     orders = np.array(
         [(side * size, stop, take) for side, size, stop, take in itertools.product(*branches)]
     )
-    counts = [len(branch) for branch in branches]
     space = spaces.Discrete(len(orders)) if flat_actions else spaces.MultiDiscrete(counts)
     return Broker(rows, orders, space, True, bars, **settings)
 
@@ -110,7 +116,7 @@ class TradingVectorEnv(BatchedEnv[Broker]):
         **settings: Any,
     ) -> None:
         _check_names(settings, self._make_broker)
-        broker = self._make_broker(integer("num_envs", num_envs, 1), bars, **settings)
+        broker = self._make_broker(integer("num_envs", num_envs, 1, MAX_ENVS), bars, **settings)
         super().__init__(broker, broker.render_mode, autoreset_mode)
 
 

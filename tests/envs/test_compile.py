@@ -32,3 +32,17 @@ def test_numbas_own_cache_still_fails_on_a_full_disk():
     """Once it does not, `cache=True` can replace ours, here and in fox_kernels."""
     with disk_of(10), pytest.raises(OSError, match="too large"):
         numba.njit(cache=True)(double)(4)
+
+
+@pytest.mark.parametrize("kept", [0, 100])
+@pytest.mark.parametrize("suffix", ["nbi", "nbc"])
+def test_a_damaged_cache_is_compiled_again_and_mended(suffix, kept, tmp_path):
+    def hits():
+        function = compiled(double)
+        assert function(4) == 8
+        return len(function.stats.cache_hits)
+
+    assert hits() == 0
+    (path,) = tmp_path.rglob(f"*.{suffix}")
+    path.write_bytes(path.read_bytes()[:kept])
+    assert [hits(), hits()] == [0, 1]

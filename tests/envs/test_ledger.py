@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_envs import run_actions
+from fox_envs import Ledger, run_actions
 from tests.envs.samples import bars_from, random_walk
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -179,3 +179,38 @@ def test_under_random_orders_the_fills_explain_the_equity_and_rewards_sum_to_its
     assert (steps["exit_price"] > 0).sum() > 100
     np.testing.assert_allclose(steps["equity"], equity, rtol=0, atol=1e-7)
     assert steps["reward"].sum() == exactly(math.log(steps["equity"].iloc[-1] / 10_000))
+
+
+def test_an_order_and_a_stop_wait_for_a_bar_with_volume():
+    bars = bars_from(100, 90, 100, (100, 101, 50, 100), 110).assign(volume=[5, 0, 5, 0, 5])
+    assert play(bars, [LONG, LONG, FLAT, FLAT], fee=0)["filled"].tolist() == [0, 100, 0, -100]
+    assert bracket(bars, [LONG] * 3)["position"].tolist() == [0, 1, 1]
+
+
+def test_bars_whose_volume_is_not_reported_are_traded():
+    bars = random_walk(300)
+    for volume in (0.0, np.where(np.arange(300) < 150, 0.0, 5.0)):
+        assert play(bars.assign(volume=volume), [LONG])["position"].item() == 1
+
+
+def test_a_stop_fills_at_the_close_where_the_bars_have_no_real_range():
+    bars = bars_from(*[(100, 101)] * 40, (100, 80))
+    assert bracket(bars, [FLAT] * 39 + [LONG])["exit_price"].iloc[-1] == 80
+
+
+def test_a_ruined_holding_is_liquidated_at_the_price_that_leaves_nothing():
+    assert play(bars_from(100, 100, (100, 300)), [SHORT] * 2, fee=0)["exit_price"].iloc[-1] == 200
+
+
+def test_settling_in_one_call_equals_stepping_the_env():
+    bars, rng = random_walk(500), np.random.default_rng(0)
+    bars["volume"] *= rng.random(500) < 0.8
+    actions = rng.integers(3, size=499)
+    steps = bracket(bars, actions, stop=0.01, take=0.02, fee=1e-3)
+    orders = np.column_stack([actions - 1, np.full(499, 0.01), np.full(499, 0.02)])
+    record = Ledger(bars).settle(Ledger.account(10_000), orders, cost_rate=1e-3)
+    assert len(record) == 13
+    for key, values in record.items():
+        assert values.tolist() == steps[key].tolist(), key
+    with pytest.raises(ValueError, match="499 orders from bar 2 do not fit"):
+        Ledger(bars).settle(Ledger.account(1), orders, first=2)

@@ -160,3 +160,17 @@ def test_a_bad_bracket_action_is_refused(action):
     for form in (action, np.array(action)):
         with pytest.raises(ValueError, match="is not in MultiDiscrete"):
             env.step(form)
+
+
+@pytest.mark.parametrize(
+    ("zone", "start", "first"),
+    [
+        ("America/Sao_Paulo", "2018-11-04", "2018-11-05"),  # That midnight did not exist.
+        ("America/Havana", "2018-11-04", "2018-11-05"),  # That one came twice.
+        ("Australia/Sydney", "2018-11-01", "2018-11-01"),
+    ],
+)
+def test_a_start_is_read_on_the_bars_own_clock(zone, start, first):
+    bars = random_walk(10).set_axis(pd.bdate_range("2018-10-29", periods=10).tz_localize(zone))
+    time = gym.make("fox_envs:FoxTrading-v0", bars=bars, start=start).reset()[1]["time"]
+    assert str(time).startswith(f"{first} 00:00")
