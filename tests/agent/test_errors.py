@@ -7,6 +7,7 @@ from gymnasium import spaces
 from pytorch_lightning.callbacks import (
     GradientAccumulationScheduler,
     LambdaCallback,
+    SpikeDetection,
     WeightAveraging,
 )
 from pytorch_lightning.tuner import Tuner
@@ -113,7 +114,9 @@ def test_an_env_that_cannot_be_copied_trains_without_validation_and_says_so():
         assert trained(env, num_envs=None).env_steps == 160
 
 
-@pytest.mark.parametrize("callback", [WeightAveraging(), GradientAccumulationScheduler({1: 2})])
+@pytest.mark.parametrize(
+    "callback", [WeightAveraging(), SpikeDetection(), GradientAccumulationScheduler({1: 2})]
+)
 def test_a_callback_that_cannot_work_is_refused(callback):
     with pytest.raises(ValueError, match=f"cannot train under {type(callback).__name__}"):
         trained(callbacks=[callback])
@@ -124,6 +127,11 @@ def test_a_data_loader_and_a_compiled_agent_are_refused():
         quiet_trainer(max_epochs=1).fit(small_agent(), torch.utils.data.DataLoader(range(3)))
     with pytest.raises(ValueError, match=r"torch\.compile cannot trace"):
         quiet_trainer(max_epochs=1).fit(torch.compile(small_agent()))
+
+
+def test_torchscript_is_refused_with_the_alternative():
+    with pytest.raises(ValueError, match=r"agent\.export"):
+        small_agent().to_torchscript()
 
 
 def test_a_run_that_ends_within_the_warm_up_says_so():
@@ -182,10 +190,12 @@ def test_an_attribute_or_a_hook_that_training_would_ignore_is_named():
 
 
 def test_an_optimisation_that_the_agent_cannot_make_is_refused():
-    manual, searching = small_agent(), small_agent()
+    manual, searching, idle = small_agent(), small_agent(), small_agent()
+    idle.configure_optimizers = lambda: None
     manual.automatic_optimization = False
     searching.configure_optimizers = lambda: torch.optim.LBFGS(searching.network.parameters())
-    for agent, cause in ((manual, "automatic_optimization"), (searching, "LBFGS")):
+    causes = {"automatic_optimization": manual, "LBFGS": searching, "one optimiser": idle}
+    for cause, agent in (causes | {"float32": small_agent().double()}).items():
         with pytest.raises(ValueError, match=cause):
             quiet_trainer(max_epochs=1).fit(agent)
 

@@ -5,12 +5,15 @@ import numbers
 import warnings
 from typing import Any
 
+import torch
+
 from fox_agent.agent.lightning.pacing import Ticks
 from fox_agent.errors import InvalidInputError
 
 _AVERAGING = "its atoms and units move, so weights of different epochs do not average. Remove it."
 _UNSERVED_CALLBACKS = {
     "GradientAccumulationScheduler": "a Trainer step holds many updates. Raise batch_size instead.",
+    "SpikeDetection": "its loss jumps when the warm-up ends and when its atoms move. Remove it.",
     "StochasticWeightAveraging": _AVERAGING,
     "WeightAveraging": _AVERAGING,
 }
@@ -64,12 +67,15 @@ def check_loader(loader: Any, call: str) -> None:
 
 def check_optimization(agent: Any) -> None:
     """The agent steps one optimiser itself, many times in each Trainer step."""
-    if not agent.automatic_optimization or len(agent.trainer.optimizers) != 1:
+    optimizers = [each for each in agent.trainer.optimizers if each.param_groups]
+    if not agent.automatic_optimization or len(optimizers) != 1:
         raise InvalidInputError(
             "C51 needs automatic_optimization and one optimiser, which it steps itself. Use "
             "parameter groups for several rates, and compute_loss for a loss of your own."
         )
-    optimizer = agent.trainer.optimizers[0]
+    if (dtype := agent._policy.normalizer.scale.dtype) != torch.float32:
+        raise InvalidInputError(f"C51 trains in float32, not {dtype}. Call agent.float() first.")
+    (optimizer,) = optimizers
     if type(optimizer).__name__ in ("LBFGS", "SparseAdam"):
         raise InvalidInputError(
             f"C51 cannot train with {type(optimizer).__name__}: each update has one dense gradient."

@@ -4,7 +4,7 @@ import dataclasses
 import importlib.util
 import inspect
 import os
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, NoReturn, Self
 
 import pytorch_lightning
 import torch
@@ -66,6 +66,9 @@ class SaveLoad(Extensible):
         assert program is not None
         with replacing(file_path) as file:
             file.write(program.model_proto.SerializeToString())
+
+    def to_torchscript(self, *args: Any, **options: Any) -> NoReturn:
+        raise InvalidInputError("C51 cannot be scripted. Use agent.export() or agent.to_onnx().")
 
     def _description(self) -> dict[str, Any]:
         return {
