@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.model.heads import Loss
+from fox_agent.agent.model.heads import CategoricalHead, Loss
 from fox_agent.agent.model.network import evaluating
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
@@ -73,6 +73,8 @@ class Learner(nn.Module):
             self.weighter.fraction.fill_(0.5)
         self.policy.normalizer.train()
         self.policy.head.train()
+        if type(head := self.policy.head) is CategoricalHead:
+            head.gives_deviations = self.settings.per_signal == "surprise"
 
     def rescale(self, gain: float, offset: float) -> None:
         """Follow a change of units, so that old priorities stay comparable with new ones."""
@@ -86,7 +88,7 @@ class Learner(nn.Module):
         replay = self.replay
         assert replay is not None
         batch = replay.sample(self.settings.batch_size)
-        local = self._local(batch)
+        local = self.local(batch)
 
         losses, td_errors, points, probs, deviations = self.loss(local, optimization)
         loss = (losses * (local.weights * self.weighter(td_errors, local.top))).mean()
@@ -102,8 +104,7 @@ class Learner(nn.Module):
         return Update(loss.detach(), points, probs)
 
     def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
-        """The loss of a batch as replay gives it."""
-        batch = self._local(batch)
+        """The loss of a batch as replay gives it, once it is `local`."""
         units, nest = self.policy.normalizer, self.policy.layout.observations.nest
         # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
         # -shift / scale. Subtracting a constant from each reward would change the best policy.
@@ -135,7 +136,8 @@ class Learner(nn.Module):
         ]
         return list(dict.fromkeys([*self._online, *stepped]))
 
-    def _local(self, batch: TransitionBatch) -> TransitionBatch:
+    def local(self, batch: TransitionBatch) -> TransitionBatch:
+        """The batch on the network's device."""
         return batch if batch.reward.device == self.device else _moved(batch, self.device)
 
     def outputs(self, obs: Any, target: bool = False) -> Tensor:

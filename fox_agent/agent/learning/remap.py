@@ -6,18 +6,17 @@ histogram, and then fitted, on states from replay, to the old predictions' proje
 
 import warnings
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.learner import Learner
-from fox_agent.agent.learning.targets import evenly
+from fox_agent.agent.learning.spread import spread_batches
 from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.network import QNetwork
 from fox_kernels import project
 
-_STATES, _CHUNK, _ITERATIONS = 768, 256, 25
+_STATES, _ITERATIONS = 768, 25
 _UNSEEN = 0.1  # an atom beyond the old range starts with this share of the nearest one's mass
 _RIDGE = 1e-3
 _MEAN_WEIGHT = 30.0  # of the means' squared drift, in variances, beside the cross-entropy
@@ -67,13 +66,12 @@ def _probe(learner: Learner) -> tuple[Tensor, Tensor] | None:
     """
     policy, replay = learner.policy, learner.replay
     assert replay is not None
-    slots, features, logits = replay.outcomes()[0], [], []
-    chosen = slots[(evenly(_STATES) * len(slots)).astype(np.int64)]
-    for chunk in np.split(chosen, _STATES // _CHUNK):
-        obs = {name: part.cpu().numpy() for name, part in replay.peek(chunk).obs.items()}
+    features, logits = [], []
+    for batch in spread_batches(replay, replay.outcomes()[0], _STATES):
+        obs = {name: part.cpu().numpy() for name, part in batch.obs.items()}
         with policy.network.last.register_forward_pre_hook(lambda _, x: features.append(x[0])):
             logits.append(policy.outputs(obs))
-        if len(features) != len(logits) or len(features[-1]) != len(chunk):
+        if len(features) != len(logits) or len(features[-1]) != len(batch.reward):
             return None
     inputs, outputs = torch.cat(features).float(), torch.cat(logits)
     is_plain = torch.allclose(

@@ -1,26 +1,24 @@
 """Feeds the support the values that are being learned: the targets of the rows in replay."""
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fox_agent.agent.learning.learner import Learner, Optimization
+from fox_agent.agent.learning.spread import evenly, spread_batches
 from fox_agent.agent.model.network import evaluating
 from fox_agent.agent.rollout.outliers import RewardLimit
+from fox_agent.replay.transitions import TransitionBatch
 from fox_callbacks import Normalizer, Support
 
-_ROWS, _CHUNK, _DRAWS = 1_024, 256, 4
+_ROWS, _DRAWS = 1_024, 4
 _EXTREMES = 8  # rows of each kind, and copies of each end
 # A softmax leaves a little on every atom. Counting that as a target would keep the ends for ever.
 _STRAY = 0.005
 _BACKUPS = 10  # about as many as an epoch makes
 _TOLERANCE, _LATE_TOLERANCE = 0.1, 0.4  # shares of the values' range
-_GOLDEN = (5**0.5 - 1) / 2
-
-
-def evenly(count: int) -> np.ndarray:
-    """Numbers in [0, 1) that are evenly spread, yet in step with no period, such as the envs'."""
-    return (np.arange(count) + 0.5) * _GOLDEN % 1
 
 
 def feed_targets(
@@ -39,10 +37,9 @@ def feed_targets(
     bound = limit.for_sums(learner.settings.n_steps)
     rewards = rewards.clip(-bound, bound)
 
-    def targets(rows: np.ndarray) -> tuple[Tensor, Tensor] | None:
+    def targets(batches: Iterable[TransitionBatch]) -> tuple[Tensor, Tensor] | None:
         parts = []
-        for chunk in np.array_split(rows, -(-len(rows) // _CHUNK)):
-            batch = replay.peek(slots[chunk])
+        for batch in map(learner.local, batches):
             with evaluating(policy.network):
                 loss = learner.loss(
                     batch._replace(reward=batch.reward.clamp(-bound, bound)), optimization
@@ -53,13 +50,13 @@ def feed_targets(
         points, probs = map(torch.cat, zip(*parts, strict=True))
         return points, probs
 
-    if (body := targets((evenly(_ROWS) * len(slots)).astype(np.int64))) is None:
+    if (body := targets(spread_batches(replay, slots, _ROWS))) is None:
         return False
     draws = _draws(*body)
     low, typical, high = draws.quantile(draws.new_tensor([_STRAY, 0.5, 1 - _STRAY]), dim=0)
     outcomes = rewards + discounts * policy.to_raw(typical).mean()
     highest = len(outcomes) - 1 - _lowest(-outcomes[::-1])[::-1]
-    extremes = targets(np.concatenate([_lowest(outcomes), highest]))
+    extremes = targets([replay.peek(slots[np.concatenate([_lowest(outcomes), highest])])])
     assert extremes is not None
     means = torch.mul(*extremes).sum(-1)
     # Targets beyond an end were made from atoms that stop there, so the values lie further out.

@@ -91,6 +91,7 @@ class CategoricalHead(Head):
     """Outputs are logits over a `support` of atoms (Bellemare et al. 2017)."""
 
     outputs_are_values = False
+    gives_deviations = True  # the agent turns it off if its priorities do not need them
 
     def __init__(self, num_atoms: int = 51) -> None:
         super().__init__(num_atoms)
@@ -110,11 +111,15 @@ class CategoricalHead(Head):
             target = project(atoms, points, probs)
             predicted = log_probs.exp()
             td_errors = ((target - predicted) * atoms).sum(-1).abs().mean(1)
-            gaps = atoms - (predicted * atoms).sum(-1, keepdim=True)
-            floor = 1e-3 * (atoms[:, -1] - atoms[:, 0])
-            deviations = ((predicted * gaps.square()).sum(-1).sqrt() + floor).mean(1)
+            deviations = _deviations(predicted, atoms) if self.gives_deviations else None
         losses = (target * log_probs).sum((1, 2)) / -len(atoms)
         return Loss(losses, td_errors, points, probs, deviations)
+
+
+def _deviations(probs: Tensor, atoms: Tensor) -> Tensor:
+    gaps = atoms - (probs * atoms).sum(-1, keepdim=True)
+    floor = 1e-3 * (atoms[:, -1] - atoms[:, 0])
+    return ((probs * gaps.square()).sum(-1).sqrt() + floor).mean(1)
 
 
 class ScalarHead(Head):
