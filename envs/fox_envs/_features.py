@@ -13,13 +13,14 @@ import pandas as pd
 
 from fox_envs._arguments import integer, number
 from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
+from fox_envs._extended import EXTENDED_NAMES, REACH, extended
 from fox_envs._indicators import NAMES, SHORTEST_LOOKBACK, indicators
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._prices.load import as_bars, as_series
 from fox_envs._prices.notes import OHLCV
 from fox_envs._simulation import OBSERVATION_LIMIT
 
-VERSION = 1
+VERSION = 2
 # The built-in features scale themselves, except the last, the level of volatility. That one and
 # the user's columns are standardised.
 FIRST_FITTED = len(NAMES) - 1
@@ -31,17 +32,21 @@ class Features:
 
     `Features()` is ready to use and fits nothing. `Features.fit` also standardises the level of
     volatility and the user's columns, by `means` and `scales` taken from the training period.
+    With `extended`, more horizons, gaps and the calendar come after the columns.
     """
 
     columns: Sequence[str] = ()
     lookback: int = 64
     means: Sequence[float] = ()
     scales: Sequence[float] = ()
+    extended: bool = False
 
     def __post_init__(self) -> None:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
         if not all(isinstance(name, str) for name in columns) or len(set(columns)) < len(columns):
             raise InvalidInputError(f"columns must be different column names, got {columns!r}")
+        if not isinstance(self.extended, bool):
+            raise InvalidInputError(f"extended must be True or False, got {self.extended!r}")
         checked = {
             "columns": columns,
             "lookback": integer("lookback", self.lookback, SHORTEST_LOOKBACK),
@@ -54,7 +59,9 @@ class Features:
             raise InvalidInputError("means and scales do not match the columns: use Features.fit")
 
     @classmethod
-    def fit(cls, bars: Any, columns: Sequence[str] = (), lookback: int = 64) -> Self:
+    def fit(
+        cls, bars: Any, columns: Sequence[str] = (), lookback: int = 64, extended: bool = False
+    ) -> Self:
         """Fit on the training period's bars, or on a list of series."""
         plain = cls(columns, lookback)
         parts = []
@@ -68,17 +75,17 @@ class Features:
                 raise BarsError(f"column {name!r} has no values in the training period")
         means, scales = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
         scales[scales <= 1e-12 * np.abs(means)] = 1.0
-        return cls(plain.columns, lookback, means.tolist(), scales.tolist())
+        return cls(plain.columns, lookback, means.tolist(), scales.tolist(), extended)
 
     @property
     def names(self) -> tuple[str, ...]:
         """The name of each column that `transform` returns."""
-        return (*NAMES, *self.columns)
+        return (*NAMES, *self.columns, *(EXTENDED_NAMES if self.extended else ()))
 
     @property
     def bars_needed(self) -> int:
         """A bar's features depend on this many bars, itself included, and on no others."""
-        return self.lookback + 1
+        return (REACH if self.extended else 1) * self.lookback + 1
 
     def transform(self, bars: pd.DataFrame) -> np.ndarray:
         """One float32 row per bar, within [-10, 10]. A missing value becomes 0."""
@@ -103,7 +110,8 @@ class Features:
         try:
             saved = json.loads(Path(path).read_bytes())
             if saved["version"] <= VERSION:
-                return cls(saved["columns"], saved["lookback"], saved["means"], saved["scales"])
+                fitted = saved["columns"], saved["lookback"], saved["means"], saved["scales"]
+                return cls(*fitted, extended=saved["version"] > 1 and saved["extended"])
         except (ValueError, KeyError, TypeError) as error:
             raise InvalidInputError(
                 f"{path} is damaged, or is not a features file: {error!r}"
@@ -132,5 +140,8 @@ class Features:
                     BarsWarning,
                     stacklevel=3,
                 )
+        if self.extended:
+            more = extended(bars[list(OHLCV)].to_numpy(), bars.index, self.lookback)
+            values = np.hstack([values, more])
         values[np.isnan(values)] = 0.0
         return values.clip(-OBSERVATION_LIMIT, OBSERVATION_LIMIT).astype(np.float32)
