@@ -12,6 +12,7 @@ from torch import Tensor
 from fox_kernels import portable
 from fox_kernels.dispatch import find_backend
 from fox_kernels.interface import Backend
+from fox_kernels.tensors import has_memory, written_out
 
 _NUMPY_SORTS = (torch.float64, torch.int64, torch.int32)
 
@@ -35,7 +36,7 @@ def sort_by_key(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
             f"but their shapes are {tuple(keys.shape)} and {tuple(values.shape)}."
         )
     _check_one_device(keys=keys, values=values)
-    backend = _sorter(keys)
+    backend = _sorter(keys, values)
     return backend.sort_by_key(keys, values) if backend else portable.sort_by_key(keys, values)
 
 
@@ -68,7 +69,7 @@ def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
 
 
 def _project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
-    backend = find_backend(atoms.device) if targets.numel() else None
+    backend = _backend(targets, atoms, probs)
     if backend is None:
         return portable.project(atoms, targets, probs)
     return backend.project(atoms, targets, probs)
@@ -85,7 +86,9 @@ def _project_shape(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
 def _prepared(name: str, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}: use as_tensor.")
-    return tensor.detach().contiguous()
+    if torch.compiler.is_compiling():
+        return tensor.detach().contiguous()
+    return written_out(tensor).contiguous()
 
 
 def _check_one_device(**tensors: Tensor) -> None:
@@ -94,10 +97,16 @@ def _check_one_device(**tensors: Tensor) -> None:
         raise ValueError(f"The tensors must be on one device, but have {places}.")
 
 
-def _sorter(keys: Tensor) -> Backend | None:
+def _backend(*tensors: Tensor) -> Backend | None:
+    """Plain torch serves tensors that have no memory to read, as under `vmap`."""
+    readable = tensors[0].numel() and (tensors[0].is_meta or all(map(has_memory, tensors)))
+    return find_backend(tensors[0].device) if readable else None
+
+
+def _sorter(keys: Tensor, *values: Tensor) -> Backend | None:
     if torch.compiler.is_compiling():
         return None
-    backend = find_backend(keys.device) if keys.numel() else None
+    backend = _backend(keys, *values)
     if backend is None or keys.dtype == torch.float32:
         return backend
     return backend if backend.name == "numba" and keys.dtype in _NUMPY_SORTS else None

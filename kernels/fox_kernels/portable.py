@@ -23,5 +23,5 @@ def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
     high = torch.searchsorted(support, targets).clamp(1, atoms.shape[1] - 1)
     left, right = support.gather(2, high - 1), support.gather(2, high)
     share = ((targets - left) / (right - left)).clamp(0, 1)
-    out = torch.zeros_like(support).scatter_add_(2, high - 1, probs * (1 - share))
-    return out.scatter_add_(2, high, probs * share)
+    out = torch.zeros_like(support).scatter_add(2, high - 1, probs * (1 - share))
+    return out.scatter_add(2, high, probs * share)

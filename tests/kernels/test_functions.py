@@ -4,6 +4,7 @@ import torch
 import fox_kernels
 from fox_kernels import portable
 from tests.kernels import contract
+from tests.kernels.stand_ins import STAND_INS
 
 
 class TestPortable(contract.SortContract, contract.ProjectContract):
@@ -40,6 +41,28 @@ def test_inputs_may_require_gradients():
     out = fox_kernels.project(atoms, torch.ones(1, 1, 1).double(), torch.ones(1, 1, 1))
     assert out.tolist() == [[[0.75, 0.25]]]
     assert fox_kernels.sort(-atoms).tolist() == [-4, 0]
+
+
+@pytest.mark.parametrize("kind", STAND_INS)
+def test_a_tensor_that_only_stands_for_its_values_is_read_by_them(kind):
+    tensor, values = STAND_INS[kind]()
+    atoms, probs = torch.tensor([[-9.0, 9.0]]), torch.ones(1, 1, len(values))
+    assert fox_kernels.sort(tensor).tolist() == sorted(values)
+    assert [part.tolist() for part in fox_kernels.sort_by_key(tensor, tensor)] == [
+        sorted(values)
+    ] * 2
+    expected = fox_kernels.project(atoms, torch.tensor([[values]]), probs)
+    assert fox_kernels.project(atoms, tensor[None, None], probs).equal(expected)
+
+
+def test_tensors_without_memory_get_plain_torch():
+    rows, atoms = torch.tensor([[2.0, 1.0], [0.0, 4.0]]), torch.tensor([[0.0, 4.0]])
+    assert torch.vmap(fox_kernels.sort)(rows).tolist() == [[1, 2], [0, 4]]
+    assert torch.func.functionalize(fox_kernels.sort)(rows).tolist() == [0, 1, 2, 4]
+    assert torch.func.grad(lambda x: x @ fox_kernels.sort(x))(rows[0]).tolist() == [1, 2]
+    project = torch.vmap(lambda x: fox_kernels.project(atoms, x[None, None], torch.ones(1, 1, 2)))
+    assert project(rows).view(2, 2).tolist() == [[1.25, 0.75], [1, 1]]
+    assert fox_kernels.sort(rows.to("meta")).is_meta
 
 
 def test_a_device_without_kernels_keeps_replay_on_the_host():

@@ -10,7 +10,7 @@ from torch import Tensor
 from fox_kernels.cuda import source
 from fox_kernels.cuda.launch import Kernel, Packed, Struct, blocks_for
 from fox_kernels.cuda.sorting import sort_by_key
-from fox_kernels.state import FAN, Counter, SamplerSettings, SamplerState
+from fox_kernels.state import FAN, Counter, Gauge, SamplerSettings, SamplerState
 
 _WRITE, _DRAW = "priorities.cu", "sample.cu"
 _THREADS, _MARK, _CLIMB, _BOTH = (
@@ -38,7 +38,7 @@ _sample_weigh = Kernel(_DRAW, "sample_weigh")
 
 
 class CudaSampler:
-    """`interface.Sampler` on a card. No method reads device memory or waits for it."""
+    """`interface.Sampler` on a card. No method waits for it, unless it is interrupted."""
 
     def __init__(self, settings: SamplerSettings, state: SamplerState) -> None:
         self._settings, self._state = settings, state
@@ -52,6 +52,7 @@ class CudaSampler:
         self._total = zeros(nodes, dtype=torch.float64)
         self._live = zeros(nodes, dtype=torch.float64)
         self._opened = zeros(nodes, dtype=torch.int64)
+        self._pending = zeros(nodes, dtype=torch.int32)
         self._packed = _Sampler(
             **state.tensors(),
             total=self._total,
@@ -59,7 +60,7 @@ class CudaSampler:
             opened=self._opened,
             highest=zeros(nodes, dtype=torch.float32),
             lightest=zeros(nodes, dtype=torch.float32),
-            pending=zeros(nodes, dtype=torch.int32),
+            pending=self._pending,
             depth=len(self._levels),
             root=self._root,
             arrivals=zeros(1, dtype=torch.int32),
@@ -104,14 +105,18 @@ class CudaSampler:
         elif size <= _LARGEST_BATCH_ALONE:
             _sample_alone(1, sampler, scratch, size, top, ids, weights, from_top)
         else:
-            if self._settings.mass_share:
-                _sample_carry(1, sampler, size)
-                _sample_cool_carried(blocks, sampler)
-            _sample_open(1, sampler, scratch, size, top, ids)
-            _sample_cool_top(blocks_for(top, _THREADS), sampler, ids)
-            _sample_draw(blocks, sampler, scratch, size, top)
-            _sample_keep(blocks, sampler, scratch, size, top, ids)
-            _sample_weigh(blocks, sampler, scratch, size, top, ids, weights, from_top)
+            try:
+                if self._settings.mass_share:
+                    _sample_carry(1, sampler, size)
+                    _sample_cool_carried(blocks, sampler)
+                _sample_open(1, sampler, scratch, size, top, ids)
+                _sample_cool_top(blocks_for(top, _THREADS), sampler, ids)
+                _sample_draw(blocks, sampler, scratch, size, top)
+                _sample_keep(blocks, sampler, scratch, size, top, ids)
+                _sample_weigh(blocks, sampler, scratch, size, top, ids, weights, from_top)
+            except BaseException:
+                self._abandon_window()
+                raise
         return ids, weights, from_top
 
     def rank(self, count: int) -> None:
@@ -137,8 +142,28 @@ class CudaSampler:
 
     def _mark_and_climb(self, kernel: Kernel, count: int, *arguments: Any) -> None:
         blocks = blocks_for(count, _THREADS)
-        for stages in (_BOTH,) if blocks == 1 else (_MARK, _CLIMB):
-            kernel(blocks, self._packed, stages, count, *arguments)
+        if blocks == 1:
+            kernel(blocks, self._packed, _BOTH, count, *arguments)
+            return
+        try:
+            kernel(blocks, self._packed, _MARK, count, *arguments)
+            kernel(blocks, self._packed, _CLIMB, count, *arguments)
+        except BaseException:
+            capturing = self._pending.is_cuda and torch.cuda.is_current_stream_capturing()
+            if not capturing and self._pending.any():  # interrupted between the two
+                kernel(blocks, self._packed, _CLIMB, count, *arguments)
+            raise
+
+    def _abandon_window(self) -> None:
+        """Free every slot, since an interrupted draw may have cooled some without counting them."""
+        counters, gauges = self._state.counters, self._state.gauges
+        for name in ("WINDOW_BATCHES", "COOLING", "CURSOR", "REACH", "PREVIOUS"):
+            counters[Counter[name]].zero_()
+        counters[Counter.WINDOW].add_(1)
+        gauges[Gauge.PRESSURE].zero_()
+        gauges[Gauge.RAREST].zero_()
+        self._pending.zero_()
+        self.rebuild()
 
     def _scratch_for(self, size: int) -> Packed:
         rows = 1 << (size - 1).bit_length()
