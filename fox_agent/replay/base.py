@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import secrets
-import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -12,35 +11,34 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fox_agent.errors import InvalidInputError, InvalidTypeError, SettingError
-from fox_agent.replay import snapshot
-from fox_agent.replay.memory import require_memory
+from fox_agent.errors import InvalidInputError, SettingError
+from fox_agent.replay import limits, snapshot
+from fox_agent.replay.guard import Guarded
+from fox_agent.replay.memory import require_memory, require_room
 from fox_agent.replay.options import Options, real, whole
-from fox_agent.replay.storage import Storage, as_tensor
+from fox_agent.replay.storage import Storage
+from fox_agent.replay.values import as_errors, as_ids, is_ready
 from fox_kernels import replay_device
 from fox_kernels.dispatch import backend_for
 from fox_kernels.interface import Backend
-from fox_kernels.state import (
-    LARGEST,
-    MAX_CAPACITY,
-    SMALLEST,
-    UNRANKED,
-    Counter,
-    Gauge,
-    SamplerState,
-)
+from fox_kernels.state import LARGEST, SMALLEST, UNRANKED, Counter, Gauge, SamplerState
 
 _WINDOW_COUNTERS = slice(Counter.WINDOW_BATCHES, Counter.FRONTIER + 1)
 _LONGEST_REHEARSAL = 1_000  # batches
+_NO_ROUTINE = (0, 0, False)
+_LONG_STEP = 2**32
+_DRAW_BYTES = 64  # per row of a batch, at most: its id, weight and the like
 
 
-class BaseReplay:
+class BaseReplay(Guarded):
     """Priorities, the draw and their bookkeeping. A subclass decides what a row holds.
 
-    The host mirrors only what `add` changes, so that nothing here has to wait for a device.
+    The host mirrors a few counters, so that nothing here has to wait for a device. A method whose
+    first argument is `again` is a change for `_surely`.
     """
 
     _FORMAT: str
+    _READS = 1  # rows that are read for each one drawn
 
     @torch.inference_mode(False)  # or else the state could not be written outside that mode
     def __init__(
@@ -57,29 +55,35 @@ class BaseReplay:
         self._device = self._backend.device
         by_mass = options.cooldown == "auto"
         require_memory(self._capacity, 0, self._device)
-        if self._capacity > MAX_CAPACITY:
-            raise SettingError("capacity", capacity, f"at most {MAX_CAPACITY:,}")
+        if self._capacity > limits.CAPACITY:
+            raise SettingError("capacity", capacity, f"at most {limits.CAPACITY:,}")
 
         self._options = options
         self._settings = options.for_sampler(self._capacity)
         self._state = SamplerState.empty(self._capacity, seed, self._device, by_mass)
         self._sampler = self._backend.sampler(self._settings, self._state)
         self._storage: Storage | None = None
-        self._lock = threading.RLock()
         self._on_card = self._device.type == "cuda"
+        self._away = None if self._device.type == "cpu" else self._device
         self._head = 0
         self._size = 0
+        self._batches = 0  # behind the kernels' count, once a graph has sampled
+        self._largest_batch = 0  # that is known to fit
+        self._routine = _NO_ROUTINE  # the latest size, its top rows, and whether items are ranked
+        self._drawn = object()  # the latest ids, which an update need not check
         self._ranked_for = 0  # the largest batch that the ranking must serve
         self._until_refresh = 0
         self._rehearsed = False
         self._warned = False
+        super().__init__()
 
     def __len__(self) -> int:
         """The number of items that can be drawn."""
+        self._catch_up()
         return self._size
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._size:,} of {self._capacity:,} on {self._device})"
+        return f"{type(self).__name__}({len(self):,} of {self._capacity:,} on {self._device})"
 
     @property
     def capacity(self) -> int:
@@ -93,6 +97,7 @@ class BaseReplay:
     @property
     def beta(self) -> float:
         """The exponent of the weights now. On a GPU, reading it waits for the device."""
+        self._catch_up()
         return self._settings.beta_at(int(self._state.counters[Counter.STEPS]))
 
     def update_priorities(self, indices: Any, errors: Any) -> None:
@@ -101,16 +106,10 @@ class BaseReplay:
         If an id is given twice, the last value wins. An id whose item has been overwritten is
         dropped, and a NaN or infinite error leaves the priority as it was; `metrics` counts both.
         """
-        if not (
-            type(indices) is Tensor
-            and type(errors) is Tensor
-            and indices.dtype is torch.int64
-            and errors.dtype is torch.float32
-            and indices.device == errors.device == self._device
-            and indices.is_contiguous()
-            and errors.is_contiguous()
-        ):
-            indices, errors = self._as_ids(indices), self._as_errors("errors", errors)
+        if not (indices is self._drawn or is_ready(indices, torch.int64, self._away)):
+            indices = as_ids(indices, self._device)
+        if not is_ready(errors, torch.float32, self._away):
+            errors = as_errors("errors", errors, self._device)
         count = indices.numel()
         if count != errors.numel():
             raise InvalidInputError(
@@ -119,6 +118,8 @@ class BaseReplay:
             )
         if count:
             with self._lock:
+                if self._unfinished or self._forked:
+                    self._prepare()
                 non_finite = self._sampler.update(indices, errors)
             if non_finite:
                 self._warn_of_non_finite()
@@ -127,45 +128,49 @@ class BaseReplay:
         """Multiply every stored priority by `factor`, for when errors change their units."""
         factor = real("factor", factor, SMALLEST, LARGEST)
         with self._lock:
+            self._prepare()
             priority = self._state.priority[: self._used]
             scaled = (priority.double() * factor).clamp_(SMALLEST, self._settings.max_priority)
-            priority.copy_(scaled * (priority > 0))
-            if not self._settings.by_rank:
-                self._recompute_masses()
-            self._sampler.rebuild()
+            self._surely(self._set_priorities, scaled.mul_(priority > 0))
 
     def step(self, n: int = 1) -> None:
         """Move beta `n` steps towards `beta_max`."""
-        if type(n) is not int or n < 0:
-            n = whole("n", n, 0)
         with self._lock:
+            if self._unfinished or self._forked:
+                self._prepare()
+            if type(n) is not int or not 0 <= n < _LONG_STEP:
+                n = whole("n", n, 0)
+                if n >= _LONG_STEP:  # stop at the end, so that the count cannot overflow
+                    taken = int(self._state.counters[Counter.STEPS])
+                    n = min(n, max(0, self._options.beta_annealing_steps - taken))
             self._sampler.step(n)
 
     def refresh(self) -> None:
         """Rank the items now, for top-K and for rank-based priorities."""
         with self._lock:
+            self._prepare()
             if self._ranked_for:  # otherwise the first sample does it, and knows how many to rank
-                depth, interval = self._options.ranking(self._size, self._ranked_for)
-                everything = self._settings.by_rank or depth > self._capacity
-                self._sampler.rank(self._capacity if everything else depth)
-                self._until_refresh = interval
+                self._surely(self._count_down, 0, 0)
 
     def before_replay(self) -> None:
         """Do a sample's work on the host. Call it before each replay of a graph that samples."""
         with self._lock:
+            self._prepare()
             if self._ranked_for:
-                self._count_down()
+                self._surely(self._count_down, self._until_refresh, 1)
 
     def priorities(self, indices: Any) -> Tensor:
         """The priorities of some items, and 0 for those that are no longer stored."""
-        ids = self._as_ids(indices)
+        ids = as_ids(indices, self._device)
         with self._lock:
+            self._settle()
             current = (ids >= max(0, self._head - self._capacity)) & (ids < self._head)
             return self._state.priority[ids % self._capacity] * current
 
     def metrics(self) -> dict[str, float]:
         """Statistics for a logger. This reads every priority, so call it rarely."""
         with self._lock:
+            self._settle()
             counters, size = self._state.counters.tolist(), self._size
             priority = self._state.priority[: self._used]
             low = mean = high = 0.0
@@ -196,13 +201,8 @@ class BaseReplay:
     def clear(self) -> None:
         """Drop every item, and reset the window and the counts. Ids and beta carry on."""
         with self._lock:
-            self._state.priority[: self._used] = 0
-            self._state.mass[: self._used] = 0
-            self._state.counters[Counter.DRAWABLE] = 0
-            self._state.counters[Counter.SAMPLES :] = 0
-            self._forget_window()
-            self._sampler.rebuild()
-            self._size, self._warned = 0, False
+            self._prepare()
+            self._surely(self._empty, self._state.counters[Counter.WINDOW] + 1)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of everything, on the host. It loads with `torch.load(weights_only=True)`."""
@@ -219,13 +219,14 @@ class BaseReplay:
         """
         snapshot.check_header(state, self._FORMAT)
         with self._lock:
+            self._settle()
             try:
                 if state["capacity"] != self._capacity:
                     raise InvalidInputError(
                         f"The saved replay has a capacity of {state['capacity']:,} and this one of "
                         f"{self._capacity:,}. Make the buffer with the saved capacity."
                     )
-                options = Options.from_keywords(state["options"])
+                options = Options.from_saved(state["options"])
                 schedule = [whole("schedule", state["schedule"][i], 0) for i in range(3)]
                 sampler = snapshot.migrated(state["sampler"], state["version"])
                 counters = sampler["counters"].tolist()
@@ -234,21 +235,14 @@ class BaseReplay:
                 extra = self._parse_extra_state(state["extra"])
                 storage = None
                 if used or state["storage"] is not None:
-                    storage = Storage.restore(
+                    storage = Storage.for_state(
                         state["storage"], used, self._capacity, self._device, self._storage
                     )
             except (KeyError, IndexError, AttributeError, TypeError) as error:
                 raise InvalidInputError(f"The saved replay is damaged: {error!r}.") from error
 
-            snapshot.restore(self._state, sampler)
-            self._head, self._size = counters[Counter.HEAD], counters[Counter.DRAWABLE]
-            self._ranked_for, self._until_refresh = schedule[:2]
-            self._rehearsed = bool(schedule[2])
-            self._adopt(storage, extra)
-            if any(getattr(options, name) != getattr(self._options, name) for name in _DRAW):
-                self._recompute_masses()
-                self._forget_window()
-            self._sampler.rebuild()
+            rows = None if storage is None else state["storage"]["rows"]
+            self._surely(self._take_over, sampler, schedule, options, storage, rows, extra)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"arguments": self._arguments(), "state": self.state_dict()}
@@ -256,11 +250,13 @@ class BaseReplay:
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         state = pickled["state"]
         snapshot.check_header(state, self._FORMAT)
-        type(self).__init__(self, state["capacity"], **pickled["arguments"], **state["options"])
+        options = dataclasses.asdict(Options.from_saved(state["options"]))
+        type(self).__init__(self, state["capacity"], **pickled["arguments"], **options)
         self.load_state_dict(state)
 
     def _borrowed_state(self) -> dict[str, Any]:
         """The state, sharing rows that are on the host: a full buffer may not fit there twice."""
+        self._catch_up()
         return {
             "format": self._FORMAT,
             "version": snapshot.VERSION,
@@ -277,7 +273,7 @@ class BaseReplay:
         return {"device": str(self._device)}
 
     def _attach(self, storage: Storage | None) -> None:
-        """Start using new storage. A subclass binds its readers here."""
+        """Start using new storage. A subclass binds its readers first."""
         self._storage = storage
 
     def _extra_state(self) -> dict[str, Any]:
@@ -287,76 +283,169 @@ class BaseReplay:
         """Check what `_extra_state` gave and prepare it for `_adopt`, changing nothing."""
 
     def _adopt(self, storage: Storage | None, extra: Any) -> None:
-        """Take over loaded storage and parsed extra state. This must not fail."""
-        if storage is not self._storage:
-            self._attach(storage)
+        """Take over loaded storage and parsed extra state. This must not fail, and may repeat."""
+        self._attach(storage)
 
     @property
     def _used(self) -> int:
         return min(self._head, self._capacity)
 
+    def _catch_up(self) -> None:
+        """`_settle`, for a call that does not otherwise need the lock."""
+        if self._unfinished:
+            with self._lock:
+                self._settle()
+
+    def _recount(self) -> None:
+        counters = self._state.counters.tolist()
+        self._head, self._size = counters[Counter.HEAD], counters[Counter.DRAWABLE]
+        self._batches = counters[Counter.BATCHES]
+
     def _draw(self, batch_size: int) -> tuple[Tensor, Tensor, Tensor]:
         """Ids, weights and the mask of top-K rows. The caller holds the lock."""
-        if type(batch_size) is not int or batch_size < 1:
-            batch_size = whole("batch_size", batch_size, 1)
-        if not self._size:
-            raise InvalidInputError("Cannot sample from an empty replay buffer. Add items first.")
-        top = self._options.top_rows(batch_size)
-        if batch_size > self._ranked_for and (top or self._settings.by_rank):
-            self._ranked_for, self._until_refresh = batch_size, 0
-        if not (self._on_card and torch.cuda.is_current_stream_capturing()):
-            if self._ranked_for:
-                self._count_down()
-            if not self._rehearsed and self._size >= batch_size:
-                return self._draw_after_rehearsal(batch_size, top)
-        return self._sampler.sample(batch_size, top)
-
-    def _count_down(self) -> None:
-        if self._until_refresh <= 0:
-            self.refresh()
-        self._until_refresh -= 1
-
-    def _draw_after_rehearsal(self, size: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
-        """Draw one window and throw it away, since weights are calibrated on the window before.
-
-        The kernels' own forecast of a first window takes the priorities to be equal. With
-        log-normal ones and top-K, it put that window's weighted mean out by 47%. "auto" needs
-        no rehearsal, since its weights rest on each batch's own draws.
-        """
-        self._rehearsed = True
-        batches = self._options.window_batches(self._size, size)
-        counters = self._state.counters
-        if self._options.cooldown in (0, 1, "auto") or batches > _LONGEST_REHEARSAL:
+        if self._on_card and torch.cuda.is_current_stream_capturing():
+            size, top, self._ranked_for, self._until_refresh, *_ = self._plan(batch_size, False)
+            self._routine = _NO_ROUTINE
             return self._sampler.sample(size, top)
-        counts = counters[Counter.SAMPLES :].clone()
-        for _ in range(batches):
-            self._sampler.sample(size, top)
-        drawn = self._sampler.sample(size, top)
-        counters[Counter.SAMPLES :] = counts
-        counters[Counter.SAMPLES].add_(size)
+        size, top, ranked = self._routine
+        first, countdown = self._batches, self._until_refresh
+        due = (ranked and countdown <= 0) or self._unfinished or self._forked
+        if due or type(batch_size) is not int or batch_size != size or not size:
+            return self._surely(self._draw_planned, *self._plan(batch_size))
+        # The usual draw, with `_surely` and `_draw_planned` written out, for speed.
+        try:
+            drawn = self._sampler.sample(size, top)
+            self._drawn, self._batches = drawn[0], first + 1
+            self._until_refresh = countdown - ranked
+        except BaseException:
+            plan = size, top, self._ranked_for, countdown, first, 1, None
+            self._unfinished = self._draw_planned, plan
+            self._settle()
+            raise
         return drawn
 
-    def _as_ids(self, indices: Any) -> Tensor:
-        ids = as_tensor("indices", indices)
-        if ids.numel() and (ids.is_floating_point() or ids.dtype == torch.bool):
-            raise InvalidTypeError(f"indices must be the integer ids of items, not {ids.dtype}.")
-        return ids.to(self._device, torch.int64).contiguous()
+    def _checked_batch(self, size: int) -> int:
+        self._prepare()
+        if type(size) is not int or not 0 < size <= self._largest_batch:
+            size = whole("batch_size", size, 1, limits.BATCH_SIZE)
+            if self._storage is not None:
+                needed = size * (self._READS * self._storage.width + _DRAW_BYTES)
+                require_room(f"A batch of {size:,}", needed, self._device, "Lower batch_size.")
+                self._largest_batch = max(size, self._largest_batch)
+        if not self._size:
+            raise InvalidInputError("Cannot sample from an empty replay buffer. Add items first.")
+        return size
 
-    def _as_errors(self, name: str, errors: Any) -> Tensor:
-        return as_tensor(name, errors).to(self._device, torch.float32).contiguous()
+    def _plan(self, batch_size: int, may_rehearse: bool = True) -> tuple[Any, ...]:
+        """The arguments of `_draw_planned`.
+
+        A first window is drawn and thrown away, since weights are calibrated on the window before.
+        The kernels' own forecast of it takes the priorities to be equal. With log-normal ones and
+        top-K, it put that window's weighted mean out by 47%. "auto" needs no rehearsal, since its
+        weights rest on each batch's own draws.
+        """
+        size = self._checked_batch(batch_size)
+        top = self._options.top_rows(size)
+        ranked_for, countdown = self._ranked_for, self._until_refresh
+        if size > ranked_for and (top or self._settings.by_rank):
+            ranked_for, countdown = size, 0
+        draws, counts = 1, None
+        if may_rehearse and not self._rehearsed and self._size >= size:
+            batches = self._options.window_batches(self._size, size)
+            if self._options.cooldown not in (0, 1, "auto") and batches <= _LONGEST_REHEARSAL:
+                draws, counts = batches + 1, self._state.counters[Counter.SAMPLES :].clone()
+                counts[0].add_(size)
+        return size, top, ranked_for, countdown, self._batches, draws, counts
+
+    def _draw_planned(
+        self,
+        again: bool,
+        size: int,
+        top: int,
+        ranked_for: int,
+        countdown: int,
+        first: int,
+        draws: int,
+        counts: Tensor | None,
+    ) -> Any:
+        """Draw `draws` batches from number `first` on, and leave the counts at `counts`."""
+        drawn = None
+        try:
+            if ranked_for and (countdown > 0 or self._batches == first):
+                self._routine, self._ranked_for = _NO_ROUTINE, ranked_for
+                self._count_down(again, countdown, 1)
+            while self._batches < first + draws:
+                drawn = self._sampler.sample(size, top)
+                self._drawn = drawn[0]
+                self._batches += 1
+        except (MemoryError, torch.OutOfMemoryError):
+            if not again:  # a batch that does not fit is given up, or no later call could work
+                raise
+        if counts is not None:
+            self._state.counters[Counter.SAMPLES :] = counts
+        if self._size >= size:
+            self._rehearsed = True
+        self._routine = (size, top, ranked_for > 0) if self._rehearsed else _NO_ROUTINE
+        return drawn
+
+    def _count_down(self, again: bool, countdown: int, batches: int) -> None:
+        """Rank the items if the countdown has run out, and then take `batches` off it."""
+        if countdown <= 0:
+            depth, countdown = self._options.ranking(self._size, self._ranked_for)
+            everything = self._settings.by_rank or depth > self._capacity
+            self._sampler.rank(self._capacity if everything else depth)
+        self._until_refresh = countdown - batches
+
+    def _set_priorities(self, again: bool, priorities: Tensor) -> None:
+        self._state.priority[: self._used] = priorities
+        if not self._settings.by_rank:
+            self._recompute_masses()
+        self._sampler.rebuild()
+
+    def _empty(self, again: bool, window: Tensor) -> None:
+        self._state.priority[: self._used] = 0
+        self._state.mass[: self._used] = 0
+        self._state.counters[Counter.DRAWABLE] = 0
+        self._state.counters[Counter.SAMPLES :] = 0
+        self._forget_window(window)
+        self._sampler.rebuild()
+        self._size, self._warned = 0, False
+
+    def _take_over(
+        self,
+        again: bool,
+        sampler: Mapping[str, Tensor],
+        schedule: list[int],
+        options: Options,
+        storage: Storage | None,
+        rows: Any,
+        extra: Any,
+    ) -> None:
+        if storage is not None:
+            storage.rows[: len(rows)] = rows
+        snapshot.restore(self._state, sampler)
+        self._recount()
+        self._ranked_for, self._until_refresh = schedule[:2]
+        self._rehearsed, self._largest_batch, self._routine = bool(schedule[2]), 0, _NO_ROUTINE
+        self._adopt(storage, extra)
+        if any(getattr(options, name) != getattr(self._options, name) for name in _DRAW):
+            self._recompute_masses()
+            self._forget_window(self._state.counters[Counter.WINDOW] + 1)
+        self._sampler.rebuild()
 
     def _recompute_masses(self) -> None:
         priority = self._state.priority[: self._used]
         masses = priority.double().pow_(self._settings.alpha).clamp_(SMALLEST, LARGEST)
         self._state.mass[: self._used] = masses * (priority > 0)
 
-    def _forget_window(self) -> None:
-        """Start again as if nothing had been drawn or ranked."""
+    def _forget_window(self, window: Tensor) -> None:
+        """Start again as if nothing had been drawn or ranked, in the window of that number."""
         self._state.counters[_WINDOW_COUNTERS] = 0
-        self._state.counters[Counter.WINDOW] += 1
+        self._state.counters[Counter.WINDOW] = window
         self._state.gauges.zero_()
         self._state.place[: self._used] = UNRANKED
         self._ranked_for, self._until_refresh, self._rehearsed = 0, 0, False
+        self._routine = _NO_ROUTINE
 
     def _warn_of_non_finite(self) -> None:
         if not self._warned:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from typing import Any, Literal, NamedTuple
@@ -14,8 +15,9 @@ from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay import files, snapshot
 from fox_agent.replay.base import BaseReplay
-from fox_agent.replay.options import Options
-from fox_agent.replay.storage import Storage, layout_of
+from fox_agent.replay.options import Options, whole
+from fox_agent.replay.storage import Array, Storage, layout_of
+from fox_agent.replay.values import as_errors
 from fox_kernels.interface import Backend
 
 _STANDSTILL = 100
@@ -120,23 +122,14 @@ class PrioritizedReplay(BaseReplay):
         if not fields:
             raise InvalidInputError("add needs at least one field, as in add(obs=..., reward=...).")
         with self._lock:
+            if self._unfinished or self._forked:
+                self._prepare()
             storage = self._storage or Storage(self._capacity, layout_of(fields), self._device)
             values, count = storage.conform(fields)
             errors = None if priorities is None else self._checked_priorities(priorities, count)
-            if storage is not self._storage and count:
-                self._attach(storage)
-
             first = self._head
-            for start in range(0, count, self._capacity):
-                part = slice(start, start + self._capacity)
-                size = min(self._capacity, count - start)
-                chunk = values if size == count else {k: v[part] for k, v in values.items()}
-                storage.write(self._head, size, chunk)
-                self._sampler.add(size, None if errors is None else errors[part])
-                self._head += size
-            if count and self._size < self._capacity:
-                self._since_growth = 0
-            self._size = min(self._size + count, self._capacity)
+            if count:
+                self._surely(self._store, storage, first, count, values, errors)
         if self._on_card:
             return torch.arange(first, first + count, device=self._device)
         return torch.from_numpy(np.arange(first, first + count))
@@ -159,22 +152,49 @@ class PrioritizedReplay(BaseReplay):
     def load(
         cls, path: str | os.PathLike[str], device: torch.device | str = "cpu"
     ) -> PrioritizedReplay:
-        """Read a buffer that `save` wrote, with its options. No code in the file is run."""
-        state = files.read(path)
-        snapshot.check_header(state, cls._FORMAT)
-        if not {"capacity", "options"} <= state.keys():
-            raise InvalidInputError(
-                f"{path} is damaged: it lacks the buffer's capacity or options."
-            )
-        replay = cls(state["capacity"], device=device, **state["options"])
-        replay.load_state_dict(state)
+        """Read a buffer that `save` wrote, with its options. No code in the file is run.
+
+        A file that differs from what was written is refused, with its name.
+        """
+        with files.naming(path):
+            state = files.read(path)
+            snapshot.check_header(state, cls._FORMAT)
+            options = dataclasses.asdict(Options.from_saved(state["options"]))
+            capacity = whole("capacity", state["capacity"], 1)
+        replay = cls(capacity, device=device, **options)
+        with files.naming(path):
+            replay.load_state_dict(state)
         return replay
 
+    def _store(
+        self,
+        again: bool,
+        storage: Storage,
+        first: int,
+        count: int,
+        values: dict[str, Array],
+        errors: Tensor | None,
+    ) -> None:
+        if storage is not self._storage:
+            self._attach(storage)
+        capacity = self._capacity
+        while (start := self._head - first) < count:
+            size, chunk, chunk_errors = count, values, errors
+            if count > capacity:
+                size = min(capacity, count - start)
+                chunk = {name: value[start : start + size] for name, value in values.items()}
+                chunk_errors = None if errors is None else errors[start : start + size]
+            storage.write(self._head, size, chunk)
+            self._sampler.add(size, chunk_errors)
+            self._head += size
+        if self._size < capacity:
+            self._size, self._since_growth = min(self._size + count, capacity), 0
+
     def _attach(self, storage: Storage | None) -> None:
-        super()._attach(storage)
         if storage is not None:
             self._names = tuple(storage.columns)
             self._read = self._backend.reader(storage.rows, list(storage.columns.values()))
+        super()._attach(storage)
 
     def _warn_if_sweeping(self, batch_size: int) -> None:
         """Warn once if each window draws half of the items, and filling is not about to mend it."""
@@ -194,7 +214,7 @@ class PrioritizedReplay(BaseReplay):
             )
 
     def _checked_priorities(self, priorities: Any, count: int) -> Tensor:
-        errors = self._as_errors("priorities", priorities).view(-1)
+        errors = as_errors("priorities", priorities, self._device).view(-1)
         if len(errors) != count:
             raise InvalidInputError(f"There are {count} items but {len(errors)} priorities.")
         if errors.is_cpu and not np.isfinite(errors.numpy()).all():

@@ -1,21 +1,36 @@
-"""Read a saved buffer without running any code in the file."""
+"""Read a saved buffer without running any code in the file, and say which file is at fault."""
 
 from __future__ import annotations
 
 import os
-import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from fox_agent.archive import is_damaged
 from fox_agent.errors import InvalidInputError
 
 
 def read(path: str | os.PathLike[str]) -> Any:
     """The tensors are mapped from the file, so loading does not hold the buffer in memory twice."""
+    with open(path, "rb") as file:
+        if is_damaged(file):
+            raise ValueError("It does not match its checksums.")
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+@contextmanager
+def naming(path: Any) -> Iterator[None]:
+    """Turn whatever goes wrong with the contents of a file into a refusal that names it."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except (FileNotFoundError, IsADirectoryError, PermissionError):
+        yield
+    except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError, Warning):
         raise
-    except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError) as error:
-        raise InvalidInputError(f"{path} is not a saved replay buffer, or is damaged.") from error
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{path}: {error}") from error
+    except Exception as error:  # unpickling damage can raise anything
+        raise InvalidInputError(
+            f"{path} is not a saved replay buffer, or is damaged. Use an earlier copy."
+        ) from error

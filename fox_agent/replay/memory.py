@@ -7,17 +7,20 @@ would be killed hours into a run, as it fills.
 from __future__ import annotations
 
 import contextlib
+import sys
 from pathlib import Path
 
 import psutil
 import torch
 
 from fox_agent.errors import Refusal
+from fox_agent.replay import limits
 
 SAMPLER_BYTES = 20
 """Per item, at most: 16.5 of state and up to 3 of trees. cooldown="auto" reserves 4 more, of which
 it touches one batch's worth."""
 
+_NEGLIGIBLE = 2**24  # bytes that are not worth asking the system about
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -35,6 +38,16 @@ def require_memory(capacity: int, row_bytes: int, device: torch.device, allocate
             f"({what if row_bytes else 'before any fields'}), but {_readable(free)} is available "
             f"on {device}. Lower the capacity to less than "
             f"{free // (row_bytes + SAMPLER_BYTES):,}, or store smaller items."
+            + (f" No capacity may be above {limits.CAPACITY:,}." * (capacity > limits.CAPACITY))
+        )
+
+
+def require_room(what: str, needed: int, device: torch.device, advice: str) -> None:
+    """Check room for something other than the rows."""
+    if needed > _NEGLIGIBLE and needed > (free := available_bytes(device)):
+        raise NotEnoughMemoryError(
+            f"{what} needs {_readable(needed)}, but {_readable(free)} is available on {device}. "
+            f"{advice}"
         )
 
 
@@ -46,6 +59,10 @@ def available_bytes(device: torch.device) -> int:
     for path in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):  # no such file, or it says "max"
             free = min(free, int(Path(path).read_text()) - psutil.Process().memory_info().rss)
+    if sys.platform == "linux":
+        process = psutil.Process()
+        if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:  # ulimit -v
+            free = min(free, cap - process.memory_info().vms)
     return max(free, 0)
 
 

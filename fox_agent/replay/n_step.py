@@ -8,6 +8,7 @@ so the ring never overwrites a row that another still needs.
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fox_agent.errors import InvalidInputError
+from fox_agent.replay.memory import require_room
 from fox_agent.replay.storage import carrier
 from fox_kernels.cpu.jit import kernel
 from fox_kernels.cpu.memory import f32, i64
@@ -22,6 +25,8 @@ from fox_kernels.interface import Column
 
 LINK, REWARD, DISCOUNT, ACTION = 0, 8, 12, 16
 """Byte offsets in an outcome: int64, float32, float32, and then the action."""
+
+LARGEST_RETURN = float(np.finfo(np.float32).max)
 
 
 class Step(NamedTuple):
@@ -42,12 +47,20 @@ class Windows:
     """The steps of each env whose n-step return is not yet known, oldest first.
 
     Write a step into `action`, `reward`, `valid`, `terminated`, `truncated` and `exploratory`, then
-    `advance`.
+    `advance`. That and `cut` take the next of `turns`, and given it again only repeat their answer.
     """
 
     def __init__(self, num_envs: int, n_steps: int, gamma: float, action: Column) -> None:
         self.outcome_bytes = ACTION + -(-action.nbytes // 4) * 4
-        self._gamma = gamma
+        self.column, self._gamma = action, gamma
+        require_room(
+            f"Keeping {n_steps:,} steps of each of {num_envs:,} envs",
+            num_envs * n_steps * (48 + action.nbytes + self.outcome_bytes),
+            torch.device("cpu"),
+            "Lower n_steps or num_envs.",
+        )
+        self._latest = np.zeros(4, np.int64)  # the latest turn, and its three counts
+        self.turns = itertools.count(1)
         # Per env: the rows of its open steps and then of its latest observation; -1 after those.
         self._rows = np.full((num_envs, n_steps + 1), -1, np.int64)
         self._rewards = np.zeros((num_envs, n_steps))
@@ -61,26 +74,28 @@ class Windows:
         self.valid, self.terminated, self.truncated, self.exploratory = flags
         self._arrays = (
             *(self._rows, self._rewards, self._actions, self._indices, self._outcomes),
-            *(self.action.reshape(num_envs, -1).view(np.uint8), self.reward, flags),
+            *(self.action.reshape(num_envs, -1).view(np.uint8), self.reward, flags, self._latest),
         )
         # A few sizes of step make up most of a run, and slicing costs more than the kernel.
         self._step = functools.lru_cache(256)(
             functools.partial(_step_of, self._indices, self._outcomes)
         )
 
-    def advance(self, head: int, capacity: int) -> Step:
-        return self._step(*_advance(*self._arrays, self._gamma, head, capacity, False))
+    def advance(self, turn: int, head: int, capacity: int) -> Step | None:
+        """None, and no change, if a return with one of the rewards might not fit in float32."""
+        counts = _advance(*self._arrays, self._gamma, turn, head, capacity, False)
+        return self._step(*counts) if counts[0] >= 0 else None
 
-    def cut(self, head: int, capacity: int) -> Step:
+    def cut(self, turn: int, head: int, capacity: int) -> Step:
         """Close every window, as if each env had been truncated at its last step."""
         self.valid.fill(False)
-        return self._step(*_advance(*self._arrays, self._gamma, head, capacity, True))
+        return self._step(*_advance(*self._arrays, self._gamma, turn, head, capacity, True))
 
     def clear(self) -> None:
         self._rows.fill(-1)
 
     def keep_sound(self, head: int, drawable: NDArray[np.bool_]) -> None:
-        """Drop the windows that disagree with the rows, as after an `add` that was interrupted."""
+        """Drop the windows that disagree with the rows, as a state saved during an `add` may."""
         stored = self._rows >= max(0, head - len(drawable))
         unsound = (self._rows >= head) | (stored & drawable[self._rows % len(drawable)])
         self._rows[unsound.any(axis=1)] = -1
@@ -91,7 +106,7 @@ class Windows:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name, array in self._saved().items():
             if state[name].shape != array.shape:
-                raise ValueError(f"The saved replay is damaged: its open {name} do not fit.")
+                raise InvalidInputError(f"The saved replay is damaged: its open {name} do not fit.")
             array[:] = state[name].cpu().numpy()
         self._rows[:, -1] = -1  # always so between steps, and the kernel relies on it
 
@@ -131,13 +146,20 @@ def _advance(
     action: Any,
     reward: Any,
     flags: Any,
+    latest: Any,
     gamma: float,
+    turn: int,
     head: int,
     capacity: int,
     cut: bool,
 ) -> tuple[int, int, int]:
     """The rows of `flags` say which envs are valid, terminated, truncated and exploratory."""
     envs, n_steps = rewards.shape
+    if latest[0] == turn:
+        return latest[1], latest[2], latest[3]
+    for env in range(envs):
+        if flags[0, env] and LARGEST_RETURN / n_steps < abs(reward[env]) < np.inf:
+            return -1, -1, -1
     starting = continuing = complete = 0
     for env in range(envs):
         if flags[0, env] and rows[env, 0] < 0:
@@ -195,4 +217,5 @@ def _advance(
                 rewards[env, k] = rewards[env, k + closed]
                 for byte in range(action.shape[1]):
                     actions[env, k, byte] = actions[env, k + closed, byte]
+    latest[0], latest[1], latest[2], latest[3] = turn, starting, continuing, complete
     return starting, continuing, complete

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from fox_agent.errors import InvalidTypeError, SettingError
 from fox_agent.ranges import Range, check_fields, ranged
+from fox_agent.replay import limits
 from fox_kernels.state import LARGEST, SamplerSettings
 
 _INT64_END = 2**63
@@ -31,7 +33,7 @@ class Options:
     beta_annealing_steps: int = ranged(500_000, at_least=0, below=_INT64_END)
     min_priority: float = ranged(1e-6, at_least=0, at_most=LARGEST)
     max_priority: float | None = ranged(None, above=0, note="or None for no cap")
-    cooldown: int | Literal["auto"] = ranged(50, at_least=0, below=_INT64_END)
+    cooldown: int | Literal["auto"] = ranged(50, at_least=0, at_most=limits.COOLDOWN)
     window_share: float | None = ranged(None, above=0, at_most=1, note="or None for no limit")
     topk_fraction: float = ranged(0.2, at_least=0, at_most=1)
     refresh_interval: int = ranged(50, at_least=1, below=_INT64_END)
@@ -56,6 +58,13 @@ class Options:
                 f"Unknown replay options {unknown}. The sampling options are {known}."
             )
         return cls(**keywords)
+
+    @classmethod
+    def from_saved(cls, saved: Mapping[str, Any]) -> Options:
+        """A file may hold a cooldown above the limit, and draws no differently at the limit."""
+        cooldown = saved["cooldown"]
+        capped = cooldown if cooldown == "auto" else min(cooldown, limits.COOLDOWN)
+        return cls.from_keywords({**saved, "cooldown": capped})
 
     @property
     def longest_window(self) -> int:
@@ -105,6 +114,6 @@ def real(name: str, value: Any, low: float, high: float) -> float:
     return float(Range(at_least=low, at_most=high).checked(name, float, value))
 
 
-def whole(name: str, value: Any, low: int) -> int:
+def whole(name: str, value: Any, low: int, high: int = _INT64_END - 1) -> int:
     """An integer that the kernels can hold, which may be written as a float such as 1e6."""
-    return int(Range(at_least=low, below=_INT64_END).checked(name, int, value))
+    return int(Range(at_least=low, at_most=high).checked(name, int, value))

@@ -43,13 +43,13 @@ def restore(state: SamplerState, saved: Mapping[str, Tensor]) -> None:
         tensor[len(saved[name]) :] = UNRANKED if name == "place" else 0
 
 
-def check_header(saved: Any, kind: str) -> None:
+def check_header(saved: Any, kind: str, newest: int = VERSION) -> None:
     if not isinstance(saved, Mapping) or saved.get("format") != kind:
         raise InvalidInputError(f"This is not the saved state of a {kind}.")
-    if saved.get("version") not in range(1, VERSION + 1):
+    if saved.get("version") not in range(1, newest + 1):
         raise InvalidInputError(
             f"The replay was saved in format {saved.get('version')}, and this fox-agent reads "
-            f"formats up to {VERSION}. Upgrade fox-agent."
+            f"formats up to {newest}. Upgrade fox-agent."
         )
 
 

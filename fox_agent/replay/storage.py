@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,10 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fox_agent.errors import InvalidInputError, InvalidTypeError
+from fox_agent.errors import InvalidInputError
+from fox_agent.replay import limits
 from fox_agent.replay.memory import SAMPLER_BYTES, require_memory
+from fox_agent.replay.values import as_tensor, cast_tensor
 from fox_kernels.interface import Column
 from fox_kernels.state import zeros
+from fox_kernels.tensors import has_memory
 
 Array = NDArray[Any] | Tensor
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -36,6 +40,7 @@ class Storage:
             width += sizes[name]
         self.columns = {name: Column(offsets[name], *spec) for name, spec in layout.items()}
         self.width = max(4, -(-width // 4) * 4)
+        _check_row(self.width)
 
         require_memory(capacity, self.width, device, allocated=capacity * SAMPLER_BYTES)
         self.rows = zeros(capacity * self.width, torch.uint8, device).view(capacity, self.width)
@@ -76,8 +81,9 @@ class Storage:
             self.write(start, room, {name: value[:room] for name, value in values.items()})
             self.write(0, count - room, {name: value[room:] for name, value in values.items()})
         elif self._host is not None:
+            host, rows = self._host, slice(start, start + count)
             for name, value in values.items():
-                self._host[name][start : start + count] = value
+                host[name][rows] = value
         else:
             self._upload(self.rows[start : start + count], values)
 
@@ -108,36 +114,34 @@ class Storage:
         return {"layout": layout, "rows": torch.from_numpy(self.rows[:used].cpu().numpy())}
 
     @classmethod
-    def restore(
+    def for_state(
         cls, state: Mapping[str, Any], used: int, capacity: int, device: torch.device, old: Any
     ) -> Storage:
-        """Load into `old` if it has the same layout, since a captured graph knows its address."""
+        """Where the saved rows will fit. Nothing is written yet.
+
+        That is `old` if it has the same layout, since a captured graph knows its address.
+        """
         layout = {
             name: (tuple(shape), getattr(torch, dtype))
             for name, (shape, dtype) in state["layout"].items()
         }
         same = old is not None and list(old.layout.items()) == list(layout.items())
         storage = old if same else cls(capacity, layout, device)
-        if state["rows"].shape != (used, storage.width) or state["rows"].dtype != torch.uint8:
+        rows = state["rows"]
+        if rows.shape != (used, storage.width) or rows.dtype != torch.uint8 or not has_memory(rows):
             raise InvalidInputError(
                 "The saved replay is damaged: its rows do not match its fields."
             )
-        storage.rows[:used] = state["rows"]
         return storage
 
     def _convert(self, name: str, value: Any) -> Array:
         """The value in the field's dtype: an array, unless it and the rows are both on a card."""
         tensor, dtype = as_tensor(name, value, keep_precision=True), self.layout[name][1]
+        if self._host is not None and not tensor.is_cpu:
+            tensor = tensor.cpu()
         if tensor.dtype != dtype:
-            cast = tensor.to(dtype) if torch.can_cast(tensor.dtype, dtype) else None
-            exact = dtype.is_floating_point or dtype.is_complex or not tensor.is_cpu
-            if cast is None or not (exact or torch.equal(cast.to(tensor.dtype), tensor)):
-                raise InvalidTypeError(
-                    f"Field {name!r} was first added as {dtype}, which cannot hold these "
-                    f"{tensor.dtype} values. Add it with the wider dtype from the start."
-                )
-            tensor = cast
-        if self._host is None and not tensor.is_cpu:
+            tensor = cast_tensor(name, tensor, dtype)
+        if not tensor.is_cpu:
             return tensor
         return tensor.view(_carrier_dtype(dtype)).numpy(force=True)
 
@@ -169,6 +173,13 @@ class Storage:
 
 def layout_of(fields: Mapping[str, Any]) -> Layout:
     """The layout of a first batch. Arrays keep their dtype, and Python floats become float32."""
+    for value in fields.values():  # before any is copied, since a view may be far beyond the memory
+        if (
+            isinstance(value, np.ndarray | Tensor)
+            and value.ndim
+            and not getattr(value, "is_nested", 0)
+        ):
+            _check_row(math.prod(value.shape[1:]) * value.itemsize)
     tensors = {name: as_tensor(name, value) for name, value in fields.items()}
     for name, tensor in tensors.items():
         if tensor.ndim == 0:
@@ -177,28 +188,6 @@ def layout_of(fields: Mapping[str, Any]) -> Layout:
                 f"For one item, pass {name}=[value]."
             )
     return {name: (tuple(tensor.shape[1:]), tensor.dtype) for name, tensor in tensors.items()}
-
-
-def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
-    """A dense tensor without gradients, which may share memory with `value`."""
-    if isinstance(value, Tensor):
-        return value.detach().to_dense()
-    try:
-        array = np.asarray(value)
-        native = array.dtype.newbyteorder("=")
-        if not (
-            array.flags.carray and array.dtype == native and min(array.strides, default=0) >= 0
-        ):
-            array = np.array(array, native, order="C")
-        tensor = torch.from_numpy(array)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InvalidTypeError(
-            f"{name!r} must be a rectangular array or tensor of numbers, but is a "
-            f"{type(value).__name__} that is not. Give each entry of a dict as a field of its own."
-        ) from error
-    if tensor.dtype == torch.float64 and not (keep_precision or hasattr(value, "dtype")):
-        return tensor.float()
-    return tensor
 
 
 @functools.cache
@@ -215,6 +204,14 @@ def _carrier_dtype(dtype: torch.dtype) -> torch.dtype:
     except TypeError:
         return _STAND_INS[dtype.itemsize]
     return dtype
+
+
+def _check_row(size: int) -> None:
+    if size > limits.ROW_BYTES:
+        raise InvalidInputError(
+            f"One item takes {size:,} bytes, and the limit is {limits.ROW_BYTES:,}. Check that "
+            "the items lie along the leading dimension, or store smaller ones."
+        )
 
 
 def _as_bytes(value: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import os
 import pickle
@@ -21,9 +23,11 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from fox_agent.atomic import replacing
-from fox_agent.errors import InvalidInputError
-from fox_agent.replay import snapshot
-from fox_agent.replay.options import real, whole
+from fox_agent.errors import InvalidInputError, Refusal
+from fox_agent.replay import files, limits, snapshot
+from fox_agent.replay.options import Options, real, whole
+from fox_agent.replay.values import as_array, cast_array
+from fox_agent.sb3 import seal
 from fox_agent.sb3.steps import StepReplay
 from fox_kernels import replay_device
 
@@ -31,8 +35,10 @@ if TYPE_CHECKING:
     from fox_agent.sb3.hooks import GradientHooks
 
 _FORMAT = "PrioritizedReplayBuffer"
+_VERSION = 3  # which added the checksum
 _ARGUMENTS = ["observation_space", "action_space", "n_envs", "n_steps", "gamma"]
 _ARGUMENTS += ["optimize_memory_usage", "handle_timeout_termination"]
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 _WINDOW_SHARE = 0.25  # or else a fixed 50 batches of 256 would sweep SAC's first 12,800 steps
 
 
@@ -77,12 +83,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(action_space)
-        self.n_envs = whole("n_envs", n_envs, 1)
+        self.n_envs = whole("n_envs", n_envs, 1, limits.NUM_ENVS)
         self.optimize_memory_usage = bool(optimize_memory_usage)
         self.handle_timeout_termination = handle_timeout_termination
         rows = whole("buffer_size", buffer_size, 1) // self.n_envs
         self.buffer_size = max(rows, 1 + self.optimize_memory_usage)
-        self.n_steps = 1 if n_steps is None else whole("n_steps", n_steps, 1)
+        self.n_steps = 1 if n_steps is None else whole("n_steps", n_steps, 1, limits.N_STEPS)
         self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0, 1)
         self._given = {"n_steps": n_steps is not None, "gamma": gamma is not None}
         self._beta_by_progress = "beta_annealing_steps" not in options
@@ -94,8 +100,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         parts = self._split(observation_space), self._split(shapes)
         if any(isinstance(shape, dict) for shape in parts[1]):
             raise InvalidInputError("Nested Dict observations are not supported, by SB3 either.")
-        self._shapes = [(self.n_envs, *shape) for shape in parts[1]]
-        self._none_done, self._running = [False] * self.n_envs, np.zeros((self.n_envs, 1), bool)
+        self._kinds = [
+            ((self.n_envs, *shape), np.dtype(space.dtype))
+            for space, shape in zip(*parts, strict=True)
+        ]
+        self._action_dtype = np.dtype(self._maybe_cast_dtype(action_space.dtype))
+        self._none_done, zeros = [False] * self.n_envs, np.zeros((self.n_envs, 1), np.float32)
+        self._running: tuple[NDArray[Any], ...] = (zeros > 0, zeros, zeros)  # copied with no cast
         self._device = get_device(device)
         self._replay = StepReplay(
             self.buffer_size * self.n_envs,
@@ -104,7 +115,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 key: (tuple(map(int, shape)), _torch_dtype(space.dtype))
                 for key, space, shape in zip(self._keys or [""], *parts, strict=True)
             },
-            action=((self.action_dim,), _torch_dtype(self._maybe_cast_dtype(action_space.dtype))),
+            action=((self.action_dim,), _torch_dtype(self._action_dtype)),
             compact=self.optimize_memory_usage,
             device=replay_device(self._device),
             # The model has just seeded NumPy's global generator, which its own buffers draw from.
@@ -153,34 +164,34 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         """Store one step of every env, with the highest priority now in the buffer."""
         column = (self.n_envs, 1)
-        ended = timeout = self._running
-        if np.asarray(done).tolist() != self._none_done:
-            ended, timeout = _shaped("done", done, column).astype(bool), np.zeros(column, bool)
+        ended, terminal, timeout = self._running
+        if type(done) is not np.ndarray or done.tolist() != self._none_done:
+            ended = terminal = _shaped("done", as_array("done", done).astype(bool), column, _BOOL)
+            timeout = np.zeros(column, bool)
             for env, info in enumerate(infos if self.handle_timeout_termination else ()):
                 if ended[env] and info.get("TimeLimit.truncated"):
                     timeout[env], ended[env] = True, False
         values = {
-            "action": _shaped("action", action, (self.n_envs, self.action_dim)),
-            "reward": _shaped("reward", reward, column),
-            "terminal": ended,
+            "action": _shaped("action", action, (self.n_envs, self.action_dim), self._action_dtype),
+            "reward": _shaped("reward", reward, column, _FLOAT32),
+            "terminal": terminal,
             "timeout": timeout,
         }
         if self._keys is None:
-            values["obs/"] = _shaped("obs", obs, self._shapes[0])
-            values["next/"] = _shaped("next_obs", next_obs, self._shapes[0])
+            shape, dtype = self._kinds[0]
+            values["obs/"] = _shaped("obs", obs, shape, dtype)
+            values["next/"] = _shaped("next_obs", next_obs, shape, dtype)
         else:
             values |= self._entries("obs", "obs", obs) | self._entries("next", "next_obs", next_obs)
-        self._replay.add(values)
+        self._replay.add(values, ended)
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw a batch, as the same named tuple that SB3's own buffers return."""
-        ids, weights = self._replay.draw(batch_size)
+        ids, weights = self._replay.draw(batch_size, anneal=not self._beta_by_progress)
         samples = self._read(ids, env)
         if self._replay.device != self._device:
             weights = weights.to(self._device)
         self.indices, self.weights = ids, weights
-        if not self._beta_by_progress:
-            self._replay.step()
         self._unanswered += 1
         if self._hooks is not None:
             self._hooks.begin(samples, ids, weights)
@@ -215,34 +226,62 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         Unlike `save_replay_buffer`, this replaces an earlier file only once the new one is whole.
         As there, a name without a suffix gets ".pkl".
         """
-        target = Path(path) if Path(path).suffix else Path(f"{path}.pkl")
-        with replacing(target) as file:
+        with self._replay._lock, replacing(_with_suffix(path)) as file:
             pickle.dump(self, file, protocol=5)
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str], device: torch.device | str = "auto"
+    ) -> PrioritizedReplayBuffer:
+        """Read a file of `save` or `save_replay_buffer`. It is a pickle, so you must trust it.
+
+        Unlike `load_replay_buffer`, this names the file even where pickle itself cannot read it.
+        """
+        target = _with_suffix(path)
+        with files.naming(target), target.open("rb") as file:
+            try:
+                buffer = pickle.load(file)
+            except MemoryError as error:
+                if isinstance(error, Refusal):
+                    raise
+                raise ValueError("A length in it is beyond the memory.") from error
+            if not isinstance(buffer, PrioritizedReplayBuffer) or "_replay" not in vars(buffer):
+                raise ValueError("It holds something else.")
+        buffer.device = device
+        return buffer
 
     def __getstate__(self) -> dict[str, Any]:
         """Host data that names no private class, so that it loads on any device and release."""
         replay = self._replay._borrowed_state()
-        replay["storage"]["rows"] = replay["storage"]["rows"].numpy()  # pickled without a copy
-        return {
-            "format": _FORMAT,
-            "version": snapshot.VERSION,
+        rows = replay["storage"].pop("rows").numpy()  # pickled without a copy
+        contents = {
             "arguments": {name: getattr(self, name) for name in _ARGUMENTS},
             "given": self._given,
             "beta_by_progress": self._beta_by_progress,
             "replay": replay,
             "others": {k: v for k, v in vars(self).items() if k not in self._own},
         }
+        return {"format": _FORMAT, "version": _VERSION} | seal.sealed(contents, rows, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        snapshot.check_header(state, _FORMAT)
-        replay = state["replay"]
+        path = seal.file_being_loaded()
+        with contextlib.nullcontext() if path is None else files.naming(path):
+            snapshot.check_header(state, _FORMAT, _VERSION)
+            if state["version"] < 3:
+                self._restore(state, state["replay"]["storage"]["rows"])
+            else:
+                self._restore(seal.unsealed(state, self), state["rows"])
+
+    def _restore(self, contents: dict[str, Any], rows: NDArray[np.uint8]) -> None:
+        replay = contents["replay"]
         snapshot.check_header(replay, _FORMAT)
-        keywords = state["arguments"] | replay["options"] | {"device": "cpu", "seed": 0}
+        options = dataclasses.asdict(Options.from_saved(replay["options"]))
+        keywords = contents["arguments"] | options | {"device": "cpu", "seed": 0}
         PrioritizedReplayBuffer.__init__(self, replay["capacity"], **keywords)
-        storage = replay["storage"] | {"rows": torch.from_numpy(replay["storage"]["rows"])}
+        storage = replay["storage"] | {"rows": torch.from_numpy(rows)}
         self._replay.load_state_dict(replay | {"storage": storage})
-        self._given, self._beta_by_progress = dict(state["given"]), state["beta_by_progress"]
-        vars(self).update(state["others"])
+        self._given, self._beta_by_progress = dict(contents["given"]), contents["beta_by_progress"]
+        vars(self).update(contents["others"])
 
     def __getattr__(self, name: str) -> Any:
         """SB3's arrays, such as `observations` and `rewards`, for reading."""
@@ -284,8 +323,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         assert self._keys is not None
         if missing := [key for key in self._keys if key not in obs]:
             raise InvalidInputError(f"{name} lacks the keys {missing} of the observation space.")
-        pairs = zip(self._keys, self._shapes, strict=True)
-        return {f"{prefix}/{k}": _shaped(f"{name}[{k!r}]", obs[k], shape) for k, shape in pairs}
+        pairs = zip(self._keys, self._kinds, strict=True)
+        return {f"{prefix}/{k}": _shaped(f"{name}[{k!r}]", obs[k], *kind) for k, kind in pairs}
 
     def _split(self, obs: Any) -> list[Any]:
         return [obs] if self._keys is None else [obs[key] for key in self._keys]
@@ -294,9 +333,15 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return parts[0] if self._keys is None else dict(zip(self._keys, parts, strict=True))
 
 
-def _shaped(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-    """The value in that shape, from which it may differ by dimensions of length 1."""
-    array = np.asarray(value)
+def _with_suffix(path: str | os.PathLike[str]) -> Path:
+    return Path(path) if Path(path).suffix else Path(f"{path}.pkl")
+
+
+def _shaped(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
+    """The value in that dtype and shape, from which it may differ by dimensions of length 1."""
+    array = value
+    if type(array) is not np.ndarray or array.dtype is not dtype:
+        array = cast_array(name, as_array(name, value), dtype)
     if array.shape == shape:
         return array
     if (*array.shape, 1) == shape:

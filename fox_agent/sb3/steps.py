@@ -17,6 +17,7 @@ from torch import Tensor
 from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.options import Options
 from fox_agent.replay.storage import Layout, Storage
+from fox_agent.replay.values import as_ids
 from fox_agent.sb3 import host
 from fox_kernels.interface import Backend
 from fox_kernels.state import Counter
@@ -47,6 +48,7 @@ class StepReplay(BaseReplay):
     """
 
     _FORMAT = "PrioritizedReplayBuffer"
+    _READS = 2
 
     def __init__(
         self,
@@ -81,41 +83,47 @@ class StepReplay(BaseReplay):
     @property
     def steps(self) -> int:
         """How many times `add` has been called."""
+        self._catch_up()
         return max(0, self._head // self._envs - self._compact)
 
-    def add(self, values: Arrays) -> None:
+    def add(self, values: Arrays, ended: NDArray[np.bool_]) -> None:
         """Store one step: the action, the scalars, and "obs/" and "next/" before each key.
 
-        Each array has the envs first, and then the shape of its field.
+        Each array has the envs first, and then the shape and dtype of its field. `ended` is
+        "terminal" as flags.
         """
         with self._lock:
+            self._prepare()
             if self._compact:
-                self._add_compact(values)
+                finals = self._new_finals(values)
+                self._surely(self._store_compact, self._head, values, ended, finals)
             else:
-                self._rows.write(self._head, self._envs, values)
-                self._sampler.add(self._envs)
-                self._head += self._envs
-            self._ended = values["terminal"]
-            if self._size < self._most:
-                self._size += self._envs
+                self._surely(self._store, self._head, values, ended)
 
     def cut(self) -> None:
         """End the running episodes as a time limit would, so that no n-step return passes them."""
         with self._lock:
+            self._prepare()
             if self._size:
-                self._mark_timeouts(np.flatnonzero(~self._ended))
+                newest = (self.steps - 1) * self._envs
+                self._mark_timeouts(newest + np.flatnonzero(~self._ended))
 
-    def draw(self, batch_size: int) -> tuple[Tensor, Tensor]:
+    def draw(self, batch_size: int, anneal: bool) -> tuple[Tensor, Tensor]:
+        """Ids and weights. With `anneal`, beta then moves one step."""
         with self._lock:
-            return self._draw(batch_size)[:2]
+            if not anneal:
+                return self._draw(batch_size)[:2]
+            plan = self._plan(batch_size)
+            return self._surely(self._draw_and_anneal, plan, self._beta_steps + 1)[:2]
 
     def ids_of(self, slots: NDArray[np.int64]) -> Tensor:
-        return self._as_ids(self._head - 1 - (self._head - 1 - slots) % self._capacity)
+        return as_ids(self._head - 1 - (self._head - 1 - slots) % self._capacity, self._device)
 
     def read(self, ids: Tensor, n_steps: int, gamma: float, rescale: Rescale) -> Steps:
         """The transitions that start at `ids`, with `rescale` applied to each one-step reward."""
         count = len(self._obs_names)
         with self._lock:
+            self._settle()
             if n_steps == 1 and not self._compact:
                 action, terminal, reward, *both = self._read_whole(ids)
                 reward = rescale(reward) if rescale else reward
@@ -134,22 +142,16 @@ class StepReplay(BaseReplay):
 
     def field(self, name: str) -> NDArray[Any]:
         """One field of all rows, as (steps, envs, ...): a view on the host, or else a copy."""
+        self._catch_up()
         values = self._rows.on_host(name)
         return values.reshape(-1, self._envs, *values.shape[1:])
 
     def set_progress(self, fraction: float) -> None:
-        """Put beta that share of the way to `beta_max`."""
+        """Put beta that share of the way to `beta_max`, unless it has got further."""
         steps = round(min(max(fraction, 0), 1) * self._options.beta_annealing_steps)
         with self._lock:
-            self._sampler.step(steps - self._beta_steps)
-            self._beta_steps = steps
-
-    def clear(self) -> None:
-        """Also start again from the first row, since SB3 reads `pos` rows as the filled ones."""
-        with self._lock:
-            super().clear()
-            self._state.counters[Counter.HEAD] = self._head = 0
-            self._finals, self._expected = {}, []
+            self._prepare()
+            self._surely(self._anneal, steps)
 
     def moved(self, device: torch.device) -> StepReplay:
         state = self._borrowed_state()
@@ -172,38 +174,78 @@ class StepReplay(BaseReplay):
         reward = torch.where(inside, reward, 0).sum(1, keepdim=True)
         return [chain.gather(1, end).view(-1), terminal.gather(1, end), reward, powers[end + 1]]
 
-    def _add_compact(self, values: Arrays) -> None:
-        envs, obs = self._envs, [values[name] for name in self._obs_names]
-        next_obs = [values.pop(name.replace("obs", "next", 1)) for name in self._obs_names]
-        if self._expected:
-            self._keep_finals(obs)
-        else:
+    def _draw_and_anneal(self, again: bool, plan: tuple[Any, ...], steps: int) -> Any:
+        drawn = self._draw_planned(again, *plan)
+        self._anneal(again, steps)
+        return drawn
+
+    def _anneal(self, again: bool, steps: int) -> None:
+        if steps > self._beta_steps:
+            self._sampler.step(steps - self._beta_steps)
+            self._beta_steps = steps
+
+    def _recount(self) -> None:
+        super()._recount()
+        self._beta_steps = int(self._state.counters[Counter.STEPS])
+
+    def _empty(self, again: bool, window: Tensor) -> None:
+        """Also start again from the first row, since SB3 reads `pos` rows as the filled ones."""
+        super()._empty(again, window)
+        self._state.counters[Counter.HEAD] = self._head = 0
+        self._finals, self._expected = {}, []
+
+    def _store(self, again: bool, first: int, values: Arrays, ended: Any) -> None:
+        if self._head == first:
+            self._rows.write(first, self._envs, values)
+            self._sampler.add(self._envs)
+            self._head += self._envs
+        self._ended = ended
+        if self._size < self._most:
+            self._size += self._envs
+
+    def _store_compact(
+        self, again: bool, head: int, values: Arrays, ended: Any, finals: dict[int, list[Tensor]]
+    ) -> None:
+        """Complete the newest rows, which hold only observations, and start the next ones."""
+        envs = self._envs
+        next_obs = {name: values[name.replace("obs", "next", 1)] for name in self._obs_names}
+        if not self._head:
             self._sampler.add(envs, None, True)
             self._head += envs
-        self._rows.write(self._head - envs, envs, values)
-        self._sampler.release(torch.arange(self._head - envs, self._head, device=self._device))
-        self._expected = [np.array(part) for part in next_obs]
-        self._rows.write(self._head, envs, dict(zip(self._obs_names, next_obs, strict=True)))
-        self._sampler.add(envs, None, True)
-        self._head += envs
+        head = head or envs
+        if self._head == head:
+            if finals:
+                self._finals |= finals
+                self._mark_timeouts(np.array(list(finals)))
+            self._rows.write(head - envs, envs, {name: values[name] for name in self._rows.layout})
+            if not (again and self._state.priority[(head - envs) % self._capacity] > 0):
+                self._sampler.release(torch.arange(head - envs, head, device=self._device))
+            self._rows.write(head, envs, next_obs)
+            self._sampler.add(envs, None, True)
+            self._head += envs
+        self._expected, self._ended = [*map(np.array, next_obs.values())], ended
         while self._finals and next(iter(self._finals)) < self._head - self._capacity:
             del self._finals[next(iter(self._finals))]
+        if self._size < self._most:
+            self._size += envs
 
-    def _keep_finals(self, obs: list[NDArray[Any]]) -> None:
-        """Set aside the next observations that a reset is about to overwrite."""
+    def _new_finals(self, values: Arrays) -> dict[int, list[Tensor]]:
+        """The next observations that a reset is about to overwrite, by their step's id."""
         reset = np.zeros(self._envs, bool)
-        for expected, part in zip(self._expected, obs, strict=True):
-            reset |= (expected != part).reshape(self._envs, -1).any(axis=1)
-        cut_short = np.flatnonzero(reset & ~self._ended[:, 0])
-        for env in cut_short.tolist():
-            final = [torch.tensor(part[env]) for part in self._expected]
-            self._finals[(self.steps - 1) * self._envs + env] = final
-        self._mark_timeouts(cut_short)
+        for expected, name in zip(self._expected, self._obs_names, strict=False):
+            if np.count_nonzero(differs := expected != values[name]):
+                reset |= differs.reshape(self._envs, -1).any(axis=1)
+        if not np.count_nonzero(reset):
+            return {}
+        newest = self._head - 2 * self._envs
+        return {
+            newest + env: [torch.tensor(part[env]) for part in self._expected]
+            for env in np.flatnonzero(reset & ~self._ended[:, 0]).tolist()
+        }
 
-    def _mark_timeouts(self, envs: NDArray[np.int64]) -> None:
-        if len(envs):
-            slots = ((self.steps - 1) * self._envs + envs) % self._capacity
-            self._rows.scatter("timeout", slots, np.ones((len(envs), 1), np.float32))
+    def _mark_timeouts(self, ids: NDArray[np.int64]) -> None:
+        if len(ids):
+            self._rows.scatter("timeout", ids % self._capacity, np.ones((len(ids), 1), np.float32))
 
     def _next_obs(self, ids: Tensor) -> list[Tensor]:
         if not self._compact:
@@ -246,4 +288,3 @@ class StepReplay(BaseReplay):
     def _adopt(self, storage: Storage | None, extra: Any) -> None:
         super()._adopt(storage, extra)
         self._finals, self._expected, self._ended = extra
-        self._beta_steps = int(self._state.counters[Counter.STEPS])

@@ -8,6 +8,7 @@ from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.transitions import TransitionReplay
 from fox_kernels.state import Counter
 from tests.replay.contract import AUTO, OFF, drawn, filled, log_normal
+from tests.replay.damage import damaged
 from tests.replay.full_disk import disk_of
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -119,6 +120,30 @@ def test_a_full_disk_is_reported_and_leaves_the_old_file(tmp_path, room):
     with pytest.raises(OSError, match=r"too large.*unchanged.*replay\.pt"), disk_of(room):
         larger.save(tmp_path / "replay.pt")
     assert [path.name for path in tmp_path.iterdir()] == ["replay.pt"]
+    assert len(PrioritizedReplay.load(tmp_path / "replay.pt")) == 5
+
+
+def test_random_damage_is_refused_by_name_or_changes_no_answer(tmp_path):
+    def answers(replay):
+        return replay.priorities(range(130)), replay.sample(100), replay.metrics()
+
+    replay, path = filled(None, 130, log_normal(130), capacity=100, **AUTO), tmp_path / "replay.pt"
+    replay.sample(16)
+    replay.save(path)
+    expected, refusals = answers(replay), []
+    for _ in damaged(path, 300):
+        try:
+            torch.testing.assert_close(answers(replay.load(path)), expected, rtol=0, atol=0)
+        except ValueError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 200
+    assert all(str(path) in message for message in refusals)
+
+
+def test_a_file_whose_cooldown_is_above_the_limit_still_opens(tmp_path):
+    state = filled(None, 5).state_dict()
+    state["options"]["cooldown"] = 2**62
+    torch.save(state, tmp_path / "replay.pt")
     assert len(PrioritizedReplay.load(tmp_path / "replay.pt")) == 5
 
 

@@ -1,4 +1,9 @@
-"""Any order of calls on the public class agrees with the naive model."""
+"""Any order of calls on the public class agrees with the naive model, interrupted or not."""
+
+import copy
+import functools
+import operator
+import zlib
 
 import numpy as np
 from hypothesis import settings
@@ -9,6 +14,7 @@ from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.options import Options
 from tests.kernels.naive import NaiveSampler
 from tests.replay.contract import SWEEPING_ON_PURPOSE, through_a_file
+from tests.replay.interrupting import interrupted, same
 
 pytestmark = SWEEPING_ON_PURPOSE
 
@@ -31,7 +37,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(capacity=st.sampled_from([1, 5, 33, 300]), options=OPTIONS)
     def start(self, capacity, options):
         self.capacity, self.keywords, self.options = capacity, options, Options(**options)
-        self.replay = PrioritizedReplay(capacity, seed=3, **options)
+        self.replay = self.made(PrioritizedReplay(capacity, seed=3, **options))
         self.model = NaiveSampler(self.options.for_sampler(capacity), seed=3)
         self.largest = self.since_refresh = self.interval = 0
 
@@ -82,7 +88,7 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def save_and_load(self):
         state = through_a_file(self.replay.state_dict())
-        self.replay = PrioritizedReplay(self.capacity, **self.keywords)
+        self.replay = self.made(PrioritizedReplay(self.capacity, seed=0, **self.keywords))
         self.replay.load_state_dict(state)
 
     @invariant()
@@ -93,6 +99,9 @@ class Machine(RuleBasedStateMachine):
         np.testing.assert_array_equal(self.replay.priorities(ids), expected)
         assert self.replay.metrics()["stale_updates"] == self.model.counts["STALE"]
         assert self.replay.metrics()["fallbacks"] == self.model.counts["FALLBACKS"]
+
+    def made(self, replay):
+        return replay
 
     def draw(self, size, top):
         """The first window is a rehearsal, which nobody sees and nothing counts."""
@@ -114,7 +123,36 @@ class Machine(RuleBasedStateMachine):
         self.since_refresh = 0
 
 
+class Interrupting:
+    """Interrupts each change, and makes it anew only if it has left no trace."""
+
+    def __init__(self, replay, rng):
+        self.replay, self.rng = replay, rng
+
+    def __len__(self):
+        return len(self.replay)
+
+    def __getattr__(self, name):
+        reads = name in ("priorities", "metrics", "state_dict")
+        return getattr(self.replay, name) if reads else functools.partial(self.change, name)
+
+    def change(self, name, *args, **kwargs):
+        call = operator.methodcaller(name, *args, **kwargs)
+        before, twin, answers = self.replay.state_dict(), copy.deepcopy(self.replay), []
+        lines = interrupted(lambda: answers.append(call(twin)))
+        interrupted(lambda: call(self.replay), self.rng.integers(1, lines + 1))
+        return call(self.replay) if same(self.replay.state_dict(), before) else answers[0]
+
+
+class InterruptedMachine(Machine):
+    def made(self, replay):
+        seed = zlib.crc32(repr((self.capacity, self.keywords)).encode())
+        return Interrupting(replay, np.random.default_rng(seed))
+
+
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(
     max_examples=80, stateful_step_count=30, deadline=None, derandomize=True, database=None
 )
+TestInterrupted = InterruptedMachine.TestCase
+TestInterrupted.settings = settings(TestMachine.settings, max_examples=15)

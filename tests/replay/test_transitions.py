@@ -157,17 +157,14 @@ def test_clear_drops_open_windows_too():
     assert contents(pickle.loads(pickle.dumps(replay))) == [(3, 2, 1, 5)]
 
 
-def test_a_state_saved_halfway_through_an_interrupted_add_still_loads_soundly(monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    replay = TransitionReplay(12, n_steps=2, gamma=1, **UNIFORM)
+def test_a_state_saved_halfway_through_an_add_still_loads_soundly(monkeypatch):
+    """As by a signal's handler."""
+    replay, saved = TransitionReplay(12, n_steps=2, gamma=1, **UNIFORM), []
     for step in range(20):
         add(replay, step, 1, step + 1)
-    monkeypatch.setattr(replay._storage, "write", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        add(replay, 20, 1, 21)
-    replay = pickle.loads(pickle.dumps(replay))
+    monkeypatch.setattr(replay._storage, "write", lambda *_: saved.append(pickle.dumps(replay)))
+    add(replay, 20, 1, 21)
+    replay = pickle.loads(saved[0])
     replay.cut()
     add(replay, 50, 1, 51, terminated=True)
     assert all(row == (row[0], 2, 1, row[0] + 2) for row in contents(replay)[:-1])

@@ -1,3 +1,4 @@
+import copy
 import pickle
 import tracemalloc
 import warnings
@@ -14,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, buffer
 from fox_kernels.cpu import CpuBackend
+from tests.replay.damage import damaged
 from tests.replay.full_disk import disk_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:The priorities of PrioritizedReplayBuffer")
@@ -203,6 +205,61 @@ def test_a_version_2_pickle_still_opens(model):
     assert sorted(model.replay_buffer.sample(4).rewards[:, 0].tolist()) == [0, 2, 4, 6]
 
 
+def test_a_version_3_pickle_still_opens(model):
+    """It holds the steps of the version 1 pickle."""
+    model.load_replay_buffer(Path(__file__).parent / "fixtures" / "buffer-v3.pkl")
+    assert model.replay_buffer.priorities(range(6)).tolist() == [1, 2, 3, 4, 5, 6]
+    batch = model.replay_buffer._get_samples(np.arange(6))
+    assert batch.next_observations[:, 0].tolist() == [2, 99, 99, 5, 6, 6]
+
+
+def test_random_damage_is_refused_by_name_or_changes_no_answer(tmp_path):
+    replay, path = PrioritizedReplayBuffer(40, DICT, CHOICE, "cpu", n_steps=2), tmp_path / "b.pkl"
+    feed([replay], 50)
+    replay.save(path)
+    expected, refusals = replay.sample(40), []
+    for _ in damaged(path, 300):
+        try:
+            torch.testing.assert_close(
+                replay.load(path, "cpu").sample(40), expected, rtol=0, atol=0
+            )
+        except ValueError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 280
+    assert all(str(path) in message for message in refusals)
+
+
+def test_sb3s_own_loading_names_a_file_whose_rows_were_zeroed(model, tmp_path):
+    replay, path = model.replay_buffer, tmp_path / "buffer.pkl"
+    feed([replay], 5)
+    model.save_replay_buffer(path)
+    row = replay.observations[3].tobytes()
+    path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
+    with pytest.raises(ValueError, match=r"buffer\.pkl.*damaged"):
+        model.load_replay_buffer(path)
+    assert model.replay_buffer is replay
+
+
+def test_an_empty_buffer_that_refers_to_itself_can_be_copied():
+    replay = PrioritizedReplayBuffer(4, VECTOR, CHOICE, "cpu")
+    replay.report = replay.metrics
+    for twin in (copy.deepcopy(replay), pickle.loads(pickle.dumps(replay))):
+        assert twin.report.__self__ is twin
+
+
+@pytest.mark.parametrize(
+    ("position", "value"),
+    [(0, np.full((1, 2, 4, 4), -1)), (1, np.full((1, 2, 4, 4), 0.5)), (2, [1.5]), (3, [1e40])],
+)
+def test_a_value_that_its_space_cannot_hold_is_refused(position, value):
+    replay = PrioritizedReplayBuffer(4, IMAGE, CHOICE, "cpu")
+    step = list(next(stream(IMAGE, CHOICE, 1, 1)))
+    step[position] = value
+    with pytest.raises(TypeError, match="cannot hold"):
+        replay.add(*step)
+    assert replay.size() == 0
+
+
 def test_by_default_a_dominating_step_is_in_every_other_batch():
     replay = PrioritizedReplayBuffer(200, VECTOR, CHOICE, "cpu", seed=0)
     feed([replay], 200)
@@ -230,7 +287,7 @@ def test_saving_makes_no_copy_of_the_rows(tmp_path):
     frames = spaces.Box(0, 255, (100, 100), np.uint8)
     replay = PrioritizedReplayBuffer(200, frames, CHOICE, "cpu")
     feed([replay], 200)
-    assert np.shares_memory(replay.__getstate__()["replay"]["storage"]["rows"], replay.observations)
+    assert np.shares_memory(replay.__getstate__()["rows"], replay.observations)
     tracemalloc.start()
     replay.save(tmp_path / "buffer")
     peak = tracemalloc.get_traced_memory()[1]
@@ -246,9 +303,9 @@ def test_a_truncated_or_newer_pickle_is_refused_and_the_model_keeps_its_buffer(
     with pytest.raises(pickle.UnpicklingError, match="truncated"):
         model.load_replay_buffer(path)
     with monkeypatch.context() as newer:
-        newer.setattr("fox_agent.replay.snapshot.VERSION", 3)
+        newer.setattr("fox_agent.sb3.buffer._VERSION", 4)
         model.save_replay_buffer(path)
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         model.load_replay_buffer(path)
     assert model.replay_buffer is replay
 

@@ -1,0 +1,131 @@
+"""Turn what a caller passes into plain numbers of a field's dtype, or refuse it."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fox_agent.errors import InvalidTypeError
+from fox_kernels.tensors import has_memory, written_out
+
+
+def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
+    """A dense tensor without gradients, which may share memory with `value`."""
+    try:
+        tensor = written_out(value) if isinstance(value, Tensor) else _from_array(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidTypeError(
+            f"{name!r} must be a rectangular array or tensor of numbers, but is a "
+            f"{type(value).__name__} that is not. Give each entry of a dict as a field of its own."
+        ) from error
+    if isinstance(value, Tensor) and not has_memory(tensor):
+        raise InvalidTypeError(
+            f"{name!r} is a tensor whose values are not in memory, such as a meta or fake tensor, "
+            "or one inside vmap or grad. Call the buffer outside those, with an ordinary tensor."
+        )
+    if tensor.dtype == torch.float64 and not (keep_precision or hasattr(value, "dtype")):
+        return torch.from_numpy(cast_array(name, tensor.numpy(), np.dtype(np.float32)))
+    return tensor
+
+
+def is_ready(value: Any, dtype: torch.dtype, device: torch.device | None) -> bool:
+    """Whether a kernel can read it as it is. None is the host, which is quicker to check for."""
+    try:
+        return (
+            type(value) is Tensor
+            and value.dtype is dtype
+            and (value.is_cpu if device is None else value.device == device)
+            # As in `has_memory`. A back end on the meta device reads nothing.
+            and (value.untyped_storage().data_ptr() != 0 or value.is_meta)
+            and not value.is_nested
+            and value.is_contiguous()
+            and not value.is_neg()
+        )
+    except RuntimeError:
+        return False
+
+
+def as_ids(indices: Any, device: torch.device) -> Tensor:
+    ids = as_tensor("indices", indices)
+    if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool):
+        raise InvalidTypeError(f"indices must be the integer ids of items, not {ids.dtype}.")
+    return ids.to(device, torch.int64).contiguous()
+
+
+def as_errors(name: str, errors: Any, device: torch.device) -> Tensor:
+    errors = as_tensor(name, errors, keep_precision=True)
+    if errors.is_complex():
+        raise InvalidTypeError(f"{name} must be real numbers, not {errors.dtype}.")
+    return errors.to(device, torch.float32).contiguous()
+
+
+def as_array(name: str, value: Any) -> NDArray[Any]:
+    """An array on the host, which may share memory with `value`."""
+    return _numpy(as_tensor(name, value).cpu()) if isinstance(value, Tensor) else np.asarray(value)
+
+
+def cast_array(name: str, array: NDArray[Any], dtype: np.dtype) -> NDArray[Any]:
+    """Numbers may be rounded to a float, but not to infinity. Any other dtype must be exact."""
+    if array.dtype == dtype:
+        return array
+    if array.dtype.kind not in "fiub":
+        raise InvalidTypeError(f"{name} must hold real numbers, not {array.dtype}.")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        if np.can_cast(array.dtype, dtype):
+            return cast
+        if dtype.kind in "fc":
+            if np.isfinite(cast).all():
+                return cast
+            lost = np.isfinite(array) & ~np.isfinite(cast)
+        else:
+            lost = cast != array
+    if lost.any():
+        _refuse(name, dtype, array[lost][0])
+    return cast
+
+
+def cast_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same rule, but no float becomes an integer. On a card only the dtypes are checked."""
+    if not torch.can_cast(tensor.dtype, dtype):
+        _refuse(name, dtype, f"these {tensor.dtype} values")
+    cast = tensor.to(dtype)
+    if not tensor.is_cpu:
+        return cast
+    # In NumPy, which unlike torch compares signed with unsigned integers by their values.
+    before, after = _numpy(tensor), _numpy(cast)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        lost = before != after
+    elif dtype.itemsize == 1:  # float8 may saturate, or have no infinity
+        lost = np.isfinite(before) & (np.abs(before.astype(float)) > torch.finfo(dtype).max)
+    else:
+        lost = np.isfinite(before) & ~np.isfinite(after)
+    if lost.any():
+        _refuse(name, dtype, before[lost][0])
+    return cast
+
+
+def _from_array(value: Any) -> Tensor:
+    array = np.asarray(value)
+    native = array.dtype.newbyteorder("=")
+    if not (array.flags.carray and array.dtype == native and min(array.strides, default=0) >= 0):
+        array = np.array(array, native, order="C")
+    return torch.from_numpy(array)
+
+
+def _numpy(tensor: Tensor) -> NDArray[Any]:
+    try:
+        return tensor.numpy()
+    except TypeError:  # a short float that NumPy lacks
+        return tensor.to(torch.complex64 if tensor.is_complex() else torch.float32).numpy()
+
+
+def _refuse(name: str, dtype: Any, what: Any) -> NoReturn:
+    raise InvalidTypeError(
+        f"Field {name!r} was first added as {dtype}, which cannot hold {what}. Give it, or its "
+        "space, a wider dtype from the start."
+    )
