@@ -5,14 +5,19 @@ from __future__ import annotations
 import warnings
 from typing import Any
 
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, CallbackList, EventCallback
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 
-from fox_agent.errors import InvalidTypeError
+from fox_agent.errors import InvalidInputError, InvalidTypeError
+from fox_agent.replay import limits
+from fox_agent.replay.options import whole
 from fox_agent.sb3.algorithms import describe
 from fox_agent.sb3.buffer import PrioritizedReplayBuffer
 from fox_agent.sb3.hooks import GradientHooks
+from fox_agent.sb3.trial import check_training_loop
 
 _ITEMS_PER_STEP = 500  # metrics read every priority, so a larger buffer renews them less often
+_ONLY_ONE = "Pass only one PrioritizedReplayCallback to learn()."
 
 
 class PrioritizedReplayCallback(BaseCallback):
@@ -33,12 +38,15 @@ class PrioritizedReplayCallback(BaseCallback):
                 f"PrioritizedReplayCallback needs a PrioritizedReplayBuffer, but the model has a "
                 f"{type(buffer).__name__}. Pass it replay_buffer_class=PrioritizedReplayBuffer."
             )
+        self._check_place()
+        self._check_fit()
         self._detach()  # an exception in an earlier run may have left its hooks behind
         self._hooks = GradientHooks(algorithm, buffer.update_priorities)
         self._metrics: dict[str, float] = {}
         self._metrics_due = 0
         self._counts = self.model._n_updates, 0
         self._adopt_returns()
+        check_training_loop(self.model)
         buffer._replay.cut()  # learn() may just have reset the envs
 
     def _on_rollout_start(self) -> None:
@@ -58,7 +66,12 @@ class PrioritizedReplayCallback(BaseCallback):
 
     def _on_rollout_end(self) -> None:
         if self._buffer._hooks is not None:
-            raise RuntimeError("Pass only one PrioritizedReplayCallback to learn().")
+            raise RuntimeError(_ONLY_ONE)
+        if self.model.replay_buffer is not self._buffer:
+            raise InvalidInputError(
+                "The model's replay buffer was replaced during learn(). Load or assign a buffer "
+                "between two calls of learn()."
+            )
         if self._buffer._beta_by_progress:
             self._buffer._replay.set_progress(1 - self.model._current_progress_remaining)
         self._hooks.attach()
@@ -69,6 +82,31 @@ class PrioritizedReplayCallback(BaseCallback):
         self._metrics_due = 0
         self._record()
 
+    def _check_place(self) -> None:
+        if isinstance(self.parent, EventCallback):
+            raise InvalidInputError(
+                f"{type(self.parent).__name__} does not tell PrioritizedReplayCallback of gradient "
+                "steps. Pass the two side by side: learn(callback=[one, other])."
+            )
+        if _count(self.locals.get("callback")) > 1:
+            raise RuntimeError(_ONLY_ONE)
+
+    def _check_fit(self) -> None:
+        """A buffer that was loaded or assigned may have been made for another model."""
+        buffer, model = self._buffer, self.model
+        whole("batch_size", model.batch_size, 1, limits.BATCH_SIZE)
+        pairs = {
+            "n_envs": (buffer.n_envs, model.n_envs),
+            "observations of shape": (buffer.obs_shape, get_obs_shape(model.observation_space)),
+            "actions of size": (buffer.action_dim, get_action_dim(model.action_space)),
+        }
+        for what, (own, wanted) in pairs.items():
+            if own != wanted:
+                raise InvalidInputError(
+                    f"The replay buffer was made for {what} {own}, but the model has {wanted}. "
+                    "Use an env like the one that filled the buffer, or start with an empty one."
+                )
+
     def _detach(self) -> None:
         if self._buffer._hooks is not None:
             self._buffer._hooks.detach()
@@ -78,7 +116,7 @@ class PrioritizedReplayCallback(BaseCallback):
         """SB3 tells a custom buffer neither the model's n_steps nor its gamma."""
         buffer, model = self._buffer, self.model
         if not buffer._given["n_steps"]:
-            buffer.n_steps = model.n_steps
+            buffer.n_steps = whole("n_steps", model.n_steps, 1, limits.N_STEPS)
         if not buffer._given["gamma"]:
             buffer.gamma = model.gamma
         if buffer.n_steps > 1 and buffer.gamma != model.gamma:
@@ -94,3 +132,9 @@ class PrioritizedReplayCallback(BaseCallback):
             self._metrics_due = self.n_calls + int(self._metrics["size"]) // _ITEMS_PER_STEP
         for name, value in self._metrics.items():
             self.logger.record(f"replay/{name}", value)
+
+
+def _count(callback: Any) -> int:
+    if isinstance(callback, CallbackList):
+        return sum(map(_count, callback.callbacks))
+    return isinstance(callback, PrioritizedReplayCallback)

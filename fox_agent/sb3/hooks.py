@@ -15,8 +15,13 @@ import stable_baselines3
 import torch
 from torch import Tensor, nn
 
+from fox_agent.errors import Refusal
 from fox_agent.sb3 import host
 from fox_agent.sb3.algorithms import SUPPORTED, Algorithm
+
+
+class UnfamiliarLoopError(Refusal, RuntimeError):
+    """An algorithm trains in a way that the hooks would serve wrongly."""
 
 
 @dataclass(slots=True)
@@ -55,7 +60,7 @@ class GradientHooks:
     def begin(self, samples: Any, ids: Tensor, weights: Tensor) -> None:
         self.finish()
         self.steps += 1
-        # Steps 1, 2, 4, 8... are audited. Some changes, such as double Q, do not show at first.
+        # Steps 1, 2, 4, 8... are audited. A loop may change its ways as the run goes on.
         audited = self.steps & (self.steps - 1) == 0
         self._step = _Step(samples, ids, weights, gradients={} if audited else None)
         self._algorithm.begin()
@@ -75,7 +80,7 @@ class GradientHooks:
 
     def refuse(self, reason: str) -> NoReturn:
         self.detach()
-        raise RuntimeError(
+        raise UnfamiliarLoopError(
             f"PrioritizedReplayCallback does not recognise the training loop of "
             f"{type(self._algorithm.model).__name__} in Stable-Baselines3 "
             f"{stable_baselines3.__version__}: {reason}. It knows the stock {SUPPORTED} of "

@@ -8,12 +8,13 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3
-from stable_baselines3.common.callbacks import CheckpointCallback
+from stable_baselines3.common.callbacks import CheckpointCallback, EveryNTimesteps
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch.nn import functional
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
+from fox_agent.sb3.hooks import GradientHooks
 from tests.emulator.card import emulated_card
 
 
@@ -335,6 +336,86 @@ def test_an_unfamiliar_training_loop_is_refused(change, reason):
 
     with pytest.raises(RuntimeError, match=f"does not recognise .* Changed .*{reason}"):
         make(Changed, learning_rate=0.1).learn(200, callback=PrioritizedReplayCallback())
+
+
+class OwnLoop(DQN):
+    double = False
+
+    def train(self, gradient_steps, batch_size):
+        batch = self.replay_buffer.sample(batch_size)
+        with torch.no_grad():
+            values = self.q_net_target(batch.next_observations)
+            chooser = self.q_net.forward(batch.next_observations) if self.double else values
+            values = values.gather(1, chooser.argmax(1, keepdim=True))
+        taken = self.q_net(batch.observations).gather(1, batch.actions)
+        targets = batch.rewards + (1 - batch.dones) * self.gamma * values
+        self.policy.optimizer.zero_grad()
+        functional.smooth_l1_loss(taken, targets).backward()
+        self.policy.optimizer.step()
+        self._n_updates += 1
+
+
+class DoubleDqn(OwnLoop):
+    double = True
+
+
+@pytest.mark.parametrize(
+    ("seed", "kind"), [(0, "vector"), (1, "vector"), (2, "dict"), (3, "image")]
+)
+def test_double_q_is_refused_before_the_first_step_whatever_the_seed(seed, kind):
+    model = make(DoubleDqn, kind, seed=seed)
+    with pytest.raises(RuntimeError, match=r"DoubleDqn .*not the stock one"):
+        model.learn(40, callback=PrioritizedReplayCallback())
+    assert model.num_timesteps == 0
+
+
+def test_a_loop_of_ones_own_that_trains_as_the_stock_one_is_served():
+    model = make(OwnLoop).learn(40, callback=PrioritizedReplayCallback())
+    assert model.replay_buffer.metrics()["updates"] == 8 * model._n_updates == 40
+
+
+@pytest.mark.parametrize("algorithm", [DQN, QRDQN, SAC, TD3, TQC])
+def test_the_trial_passes_a_subclass_that_wraps_train_and_leaves_no_trace(algorithm, monkeypatch):
+    class Logging(algorithm):
+        def train(self, *args, **kwargs):
+            self.began.append(self.num_timesteps)
+            super().train(*args, **kwargs)
+            ended.append(self.num_timesteps)
+
+    ended, audited, audit = [], [], GradientHooks._audit
+    stock = make(algorithm).learn(28, callback=PrioritizedReplayCallback())
+    monkeypatch.setattr(GradientHooks, "_audit", lambda *args: audited.append(audit(*args)))
+    model = make(Logging)
+    model.began = []
+    model.learn(28, callback=PrioritizedReplayCallback())
+    assert model.began == ended == [24, 28]
+    assert len(audited) == 1 + 2
+    torch.testing.assert_close(model.policy.state_dict(), stock.policy.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reset", [False, True])
+def test_beta_never_falls_over_repeated_learns(reset):
+    model, betas = make(), []
+    model.policy.optimizer.register_step_pre_hook(lambda *_: betas.append(model.replay_buffer.beta))
+    for _ in range(3):
+        model.learn(40, callback=PrioritizedReplayCallback(), reset_num_timesteps=reset)
+    assert betas == sorted(betas)
+    assert betas[0] < betas[-1] == 1
+
+
+def test_what_would_fail_later_is_refused_before_the_first_step():
+    def refused(model, message, callback=None):
+        with pytest.raises((ValueError, RuntimeError), match=message):
+            model.learn(40, callback=callback or PrioritizedReplayCallback())
+        assert model.num_timesteps == 0
+
+    refused(make(), "side by side", EveryNTimesteps(1, PrioritizedReplayCallback()))
+    refused(make(), "only one", [PrioritizedReplayCallback(), PrioritizedReplayCallback()])
+    refused(make(batch_size=10**9), "batch_size .* at most 16,777,216")
+    for other, message in [({"envs": 2}, "n_envs 2"), ({"kind": "dict"}, "observations of")]:
+        model = make()
+        model.replay_buffer = make(**other).replay_buffer
+        refused(model, message)
 
 
 def test_without_sb3_the_import_says_what_to_install(monkeypatch):
