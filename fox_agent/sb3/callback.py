@@ -50,6 +50,8 @@ class PrioritizedReplayCallback(BaseCallback):
         buffer._replay.cut()  # learn() may just have reset the envs
 
     def _on_rollout_start(self) -> None:
+        if self.model._n_updates == self._counts[0]:
+            self._hooks.forget_unused()
         self._hooks.finish()
         self._detach()
         counts = self.model._n_updates, self._hooks.steps

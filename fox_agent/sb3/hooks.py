@@ -58,12 +58,20 @@ class GradientHooks:
         self._step = None
 
     def begin(self, samples: Any, ids: Tensor, weights: Tensor) -> None:
+        self.forget_unused()
         self.finish()
         self.steps += 1
         # Steps 1, 2, 4, 8... are audited. A loop may change its ways as the run goes on.
         audited = self.steps & (self.steps - 1) == 0
         self._step = _Step(samples, ids, weights, gradients={} if audited else None)
         self._algorithm.begin()
+
+    def forget_unused(self) -> None:
+        """Drop a batch that was not trained on at all, such as one that another callback drew."""
+        step = self._step
+        if step and step.targets is None and step.next_values is None and not step.outputs:
+            self._step = None
+            self.steps -= 1
 
     def finish(self) -> None:
         """Check that the open gradient step went as expected, and report its errors."""

@@ -8,7 +8,7 @@ import torch
 from gymnasium import spaces
 from sb3_contrib import QRDQN, TQC, CrossQ
 from stable_baselines3 import DDPG, DQN, PPO, SAC, TD3
-from stable_baselines3.common.callbacks import CheckpointCallback, EveryNTimesteps
+from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EveryNTimesteps
 from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 from torch.nn import functional
@@ -401,6 +401,19 @@ def test_beta_never_falls_over_repeated_learns(reset):
         model.learn(40, callback=PrioritizedReplayCallback(), reset_num_timesteps=reset)
     assert betas == sorted(betas)
     assert betas[0] < betas[-1] == 1
+
+
+def test_another_callback_may_draw_batches_to_look_at():
+    class Looking(BaseCallback):
+        def _on_step(self):
+            return True
+
+        def _on_rollout_end(self):
+            self.model.replay_buffer.sample(3)
+
+    model = make().learn(40, callback=[PrioritizedReplayCallback(), Looking()])
+    metrics = model.replay_buffer.metrics()
+    assert (metrics["updates"], metrics["samples"]) == (8 * 5, 8 * 5 + 3 * 10)
 
 
 def test_what_would_fail_later_is_refused_before_the_first_step():
