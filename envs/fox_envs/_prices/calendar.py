@@ -121,7 +121,7 @@ def parse_date(text: str) -> Date | None:
 def parse_clock(text: str) -> Clock | None:
     if not text:
         return Clock(0, None, "")
-    if not (match := _CLOCK.fullmatch(text)):
+    if len(text) > 120 or not (match := _CLOCK.fullmatch(text)):
         return None
     hour, minute, second = (int(part or 0) for part in match.group(1, 2, 3))
     fraction, half, zone, sign, zone_hours, zone_minutes = match.groups("")[3:]

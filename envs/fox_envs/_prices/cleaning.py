@@ -1,22 +1,33 @@
 """From parsed rows to bars that can be traded on: what is dropped, refused and doubted."""
 
+from collections.abc import Callable
 from fractions import Fraction
 
 import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError, Option, Part
-from fox_envs._prices.notes import OHLCV, PRICES, Notes, counted
+from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, counted
+from fox_envs._prices.repeats import without_repeats
 from fox_envs._prices.table import Table
+from fox_envs._prices.volume import NO_VOLUME
 
 # The smallest common split is 3 for 2. A move within one bar has to be larger to be doubted.
 SPLIT_GAP, SPLIT_MOVE = 1.42, 1.9
 
 
 def clean(
-    table: Table, times: pd.DatetimeIndex, values: dict[str, np.ndarray], notes: Notes
+    table: Table,
+    times: pd.DatetimeIndex,
+    values: dict[str, np.ndarray],
+    roles: dict[str, int],
+    refuse_symbols: Callable[[], None] | None,
+    notes: Notes,
 ) -> pd.DataFrame:
-    """`table` only says where each row came from. No value is ever taken from another row."""
+    """`table` only says where each row came from. No value is ever taken from another row.
+
+    `refuse_symbols` is as in `without_repeats`. None keeps rows that share a time, as trades do.
+    """
     whole = ~np.logical_or.reduce([np.isnan(values[name]) for name in PRICES])
     if not whole.any():
         raise BarsError("no row has a time and all four prices")
@@ -32,22 +43,39 @@ def clean(
             rule = "zero or more" if name == "volume" else "above zero"
             raise BarsError(
                 f"the {name} on {table.place(row)} ({times[row]}) is {values[name][row]:g}, but "
-                f"it must be finite and {rule}: correct or remove {table.where(bad)}"
+                f"it must be finite and {rule}: ",
+                *_remedy(table, name, bad, roles, bad.sum() > whole.sum() / 2),
             )
     if (unknown := np.isnan(values["volume"]) & whole).any():
         notes.warn(f"set the missing volume to 0 on {table.where(unknown)}")
         values = values | {"volume": np.where(unknown, 0.0, values["volume"])}
 
     rows = _in_order(np.flatnonzero(whole), times.asi8, notes)
-    rows = _without_repeats(rows, table, times, values, notes)
+    if refuse_symbols is not None:
+        rows = without_repeats(rows, table, times, values, refuse_symbols, notes)
     if len(rows) < len(times) or (np.diff(rows) < 0).any():
         times, values = times[rows], {name: column[rows] for name, column in values.items()}
     bars = pd.DataFrame(values, index=pd.DatetimeIndex(times, freq=None, name="time"))
     if (bars["high"] < bars["low"]).mean() > 0.5:
         raise BarsError(
-            "the high is below the low on most rows: say which is which with ", Option("columns")
+            "the high is below the low on most rows: swap them with ",
+            columns_option({"high": roles["low"], "low": roles["high"]}),
         )
     return bars
+
+
+def _remedy(
+    table: Table, name: str, bad: np.ndarray, roles: dict[str, int], mostly: bool
+) -> tuple[Part, ...]:
+    """Removing rows is no remedy where most of them are at fault."""
+    if not mostly or len(table) == 1:
+        return (f"correct or remove {table.where(bad)}",)
+    problem = f"most of {table.label(roles[name])} is like that, so "
+    if name == "volume":
+        return problem + "leave it out with ", NO_VOLUME
+    if name == "close":
+        return problem + "correct it, or name another with ", columns_option({name: "..."})
+    return problem + "use the close in its place with ", columns_option({name: roles["close"]})
 
 
 def _in_order(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
@@ -59,35 +87,6 @@ def _in_order(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
         return rows[::-1]
     notes.warn("the rows were out of order, and have been sorted by time")
     return rows[np.argsort(times[rows], kind="stable")]
-
-
-def _without_repeats(
-    rows: np.ndarray,
-    table: Table,
-    times: pd.DatetimeIndex,
-    values: dict[str, np.ndarray],
-    notes: Notes,
-) -> np.ndarray:
-    repeats = np.flatnonzero(np.diff(times.asi8[rows]) == 0) + 1
-    if not len(repeats):
-        return rows
-    earlier, later = rows[repeats - 1], rows[repeats]
-    for name in OHLCV:
-        if (differs := values[name][earlier] != values[name][later]).any():
-            one, other = sorted((earlier[differs][0], later[differs][0]))
-            raise BarsError(
-                f"conflicting duplicates: {table.place(one)} and {table.place(other)} are both at "
-                f"{times[one]}, with {name} {values[name][one]} and {values[name][other]}. Remove "
-                "one; or set ",
-                Option("symbol"),
-                " for several instruments, or ",
-                Option("columns"),
-                " if the time of day is in another column, or ",
-                Option("timezone"),
-                " if the clocks went back.",
-            )
-    notes.warn(f"dropped {counted(len(repeats), 'duplicate row')} ({table.where(later)})")
-    return np.delete(rows, repeats)
 
 
 def adjusted(values: dict[str, np.ndarray], adjusted_close: np.ndarray) -> dict[str, np.ndarray]:

@@ -56,7 +56,8 @@ def choose_order(
                 ".",
             )
         notes.warn(
-            f"assumed day first, as is usual with dots, in {example}; else set ", Option("dayfirst")
+            f"assumed day first, as is usual with dots, in {example}; else set ",
+            Option("dayfirst", "False"),
         )
     else:
         notes.say(f"dates are {_ORDER_NAMES[orders[0]]}")

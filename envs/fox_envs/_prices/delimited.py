@@ -10,6 +10,7 @@ import pyarrow.csv as arrow_csv
 
 from fox_envs._errors import BarsError
 from fox_envs._prices.header import align, locate
+from fox_envs._prices.limits import MAX_BLANK_CELLS, MAX_RAGGED_LINES, check_lines
 from fox_envs._prices.lines import first_lines, fit, is_data, is_number, split, too_many_fields
 from fox_envs._prices.notes import Notes, counted, quoted
 from fox_envs._prices.separator import find_separator
@@ -20,6 +21,7 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
     """`data` is UTF-8. `wanted` holds names that the user says are in the header."""
     if not data or data.isspace():
         raise BarsError("the file is empty")
+    check_lines(data)
     data, separator = find_separator(data, notes)
     rows = [split(line, separator) for line in first_lines(data)]
     header, start = locate(rows, wanted)
@@ -38,6 +40,7 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
         beside = rows[max(header - 1, 0) : header] + rows[header + 1 : start]
         levels = [fit(row, len(names)) for row in beside if len(row) >= width - 1]
 
+    _check_blanks(data, len(names))
     table = _read_body(data, separator, start, width, len(names), notes)
     table.names, table.levels = names, levels
     unquoted_commas = separator == "," and '"' not in "".join(first_lines(data)[start:][:20])
@@ -45,6 +48,14 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
         unquoted_commas or names[0].startswith("<") or (header is None and separator != ";")
     )
     return table
+
+
+def _check_blanks(data: bytes, width: int) -> None:
+    if data.count(b"\n") * width - len(data) > MAX_BLANK_CELLS:
+        raise BarsError(
+            f"most lines are blank or short, past the limit of {MAX_BLANK_CELLS:,} missing cells: "
+            "remove them"
+        )
 
 
 def _read_body(
@@ -58,7 +69,7 @@ def _read_body(
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
         ragged[row.number - 1] = row.text
-        return "skip"
+        return "skip" if len(ragged) <= MAX_RAGGED_LINES else "error"
 
     keys = [str(position) for position in range(width)]
     try:
@@ -79,6 +90,11 @@ def _read_body(
             ),
         ).columns
     except pa.ArrowException as error:
+        if len(ragged) > MAX_RAGGED_LINES:
+            raise BarsError(
+                f"more lines than the limit of {MAX_RAGGED_LINES:,} do not have {width} fields, "
+                f"such as line {start + 1 + min(ragged)}: give all lines the same fields"
+            ) from error
         raise BarsError(
             f"the text cannot be split into rows: is a quote open? ({error})"
         ) from error

@@ -1,13 +1,34 @@
-"""Which encoding a file's text is in."""
+"""From text in any encoding to UTF-8."""
 
 import re
 
+from fox_envs._errors import BarsError, Option
+from fox_envs._prices.notes import Notes
 from fox_envs._prices.vocabulary import known_names
 
 HEAD_BYTES = 4096
 _WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
 _EASTERN = ("gb18030", "cp932", "cp949", "cp950")
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1254", *_EASTERN, "latin-1")
+
+
+def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
+    """The text in UTF-8, with no byte-order mark and with plain line feeds."""
+    if encoding is not None or not data.isascii() or b"\0" in data[:1000]:
+        if encoding is None:
+            encoding = guess_encoding(data)
+            if encoding != "utf-8":
+                notes.say(f"read the text as {encoding}")
+        try:
+            data = data.decode(encoding).replace("\ufeff", "").encode()
+        except (UnicodeError, LookupError) as error:
+            raise BarsError(
+                f"the text is not {encoding} ({error}): set ", Option("encoding")
+            ) from error
+    data = data.rstrip(b"\0\x1a")
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data
 
 
 def guess_encoding(data: bytes) -> str:

@@ -4,14 +4,17 @@ import csv
 import re
 
 from fox_envs._prices.calendar import looks_like_time
+from fox_envs._prices.limits import MAX_LINE_BYTES, check_columns
 
 HEAD_BYTES, HEAD_LINES = 1 << 20, 300
 _NUMBER = re.compile(r"\D{0,4}\d[\d.,'\u2019\s]*([eE][+-]?\d+)?\D{0,4}")
 
 
 def first_lines(data: bytes) -> list[str]:
-    lines = data[:HEAD_BYTES].decode(errors="replace").split("\n", HEAD_LINES)
-    return lines[:-1] if len(lines) > HEAD_LINES or len(data) > HEAD_BYTES else lines
+    """Whole lines from the start. They include a header and a row, however long those are."""
+    size = HEAD_BYTES if data.count(b"\n", 0, HEAD_BYTES) > 3 else 4 * (MAX_LINE_BYTES + 1)
+    lines = data[:size].decode(errors="replace").split("\n", HEAD_LINES)
+    return lines[:-1] if len(lines) > HEAD_LINES or len(data) > size else lines
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -19,6 +22,7 @@ def split(line: str, separator: str) -> list[str]:
         cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except csv.Error:
         cells = [line]
+    check_columns(len(cells))
     return [cell.strip() for cell in cells]
 
 

@@ -1,4 +1,4 @@
-"""`load_bars`: the steps from a source to clean bars, in order."""
+"""`load_bars`: its arguments, and how it reports."""
 
 import datetime as dt
 import logging
@@ -16,21 +16,18 @@ from fox_envs._errors import (
     InvalidTypeError,
     Note,
     Option,
+    Part,
 )
-from fox_envs._prices import cleaning, symbols
-from fox_envs._prices.delimited import read_table
-from fox_envs._prices.notes import Notes, counted
-from fox_envs._prices.options import MAX_BYTES, Options, as_zone
-from fox_envs._prices.roles import complete_roles, named_roles, stated_roles
-from fox_envs._prices.rows import bad_time, timed_rows
-from fox_envs._prices.source import read_bytes, read_parquet, to_utf8
-from fox_envs._prices.table import Table, from_frame
-from fox_envs._prices.time_parts import with_whole_times
-from fox_envs._prices.times import read_times
-from fox_envs._prices.values import read_values
+from fox_envs._prices.formats import read_source
+from fox_envs._prices.interpret import interpret
+from fox_envs._prices.limits import MAX_BYTES
+from fox_envs._prices.notes import Notes
+from fox_envs._prices.options import Options, as_zone
+from fox_envs._prices.resampling import as_length
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any] | pd.DataFrame
 
+_THROUGH_LOAD_BARS = " (give such options to fox_envs.load_bars, and pass on the bars it returns)"
 _log = logging.getLogger("fox_envs")
 
 
@@ -43,12 +40,14 @@ def load_bars(
     symbol: str | None = None,
     encoding: str | None = None,
     timezone: str | dt.tzinfo | None = None,
+    resample: str | dt.timedelta | None = None,
+    sheet: str | None = None,
     adjust: bool = False,
     extra: Sequence[str] | bool = (),
     max_bytes: int = MAX_BYTES,
     on_note: Callable[[Note], object] | None = None,
 ) -> pd.DataFrame:
-    """Read price bars from a CSV, TSV or Parquet file (compressed too), or from a DataFrame.
+    """Read price bars from a DataFrame, or from CSV, TSV, JSON, Excel, Parquet or Feather.
 
     Returns float64 open, high, low, close and volume on a rising DatetimeIndex. What was inferred
     or dropped is listed in `bars.attrs["notes"]`, and what needs a look is also a `BarsWarning`.
@@ -57,13 +56,16 @@ def load_bars(
     Args:
         source: A path, an open file or a DataFrame.
         columns: Names or positions (from 0) by role: time, date, open, high, low, close, volume,
-            adj_close and symbol. Or a list that names the columns in order.
+            adj_close and symbol. Or a list that names the columns in order. A volume or symbol of
+            None says that there is none.
         dayfirst: Whether 01/02/2024 is in February.
         decimal: The decimal mark, "." or ",".
         symbol: The instrument to keep, where there are several.
         encoding: The text's encoding.
         timezone: The zone of the bars' clock, such as "America/New_York". Times with no offset
             are read in it, and others are shown in it.
+        resample: Join trades or bars into bars of this length, such as "1min", "4h" or "1D".
+        sheet: The sheet to read, where a workbook has prices on several.
         adjust: Scale the prices by the adjusted close, for splits and dividends.
         extra: Further numeric columns to keep, or True for all of them.
         max_bytes: The largest size accepted, after decompression.
@@ -81,6 +83,8 @@ def load_bars(
         symbol=None if symbol is None else str(symbol).strip(),
         encoding=encoding,
         timezone=as_zone(timezone),
+        resample=as_length(resample),
+        sheet=None if sheet is None else str(sheet).strip(),
         adjust=adjust,
         extra=names,
         all_extra=extra is True,
@@ -99,7 +103,9 @@ def demo_bars() -> pd.DataFrame:
 def as_bars(source: Source, columns: Sequence[str]) -> pd.DataFrame:
     """Bars for an env, with `columns`. A DataFrame's odd prices are taken to be meant."""
     is_frame = isinstance(source, pd.DataFrame)
-    return _load(source, Options(extra=columns, all_extra=is_frame, doubt=not is_frame))
+    return _load(
+        source, Options(extra=columns, all_extra=is_frame, doubt=not is_frame), for_env=True
+    )
 
 
 def as_series(sources: Any, columns: Sequence[str]) -> list[pd.DataFrame]:
@@ -114,7 +120,10 @@ def as_series(sources: Any, columns: Sequence[str]) -> list[pd.DataFrame]:
 
 
 def _load(
-    source: Source, options: Options, on_note: Callable[[Note], object] | None = None
+    source: Source,
+    options: Options,
+    on_note: Callable[[Note], object] | None = None,
+    for_env: bool = False,
 ) -> pd.DataFrame:
     is_path = isinstance(source, str | os.PathLike)
     if not (is_path or isinstance(source, pd.DataFrame) or hasattr(source, "read")):
@@ -122,76 +131,21 @@ def _load(
             f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
         )
     notes = Notes(str(source) if is_path else None)
+
+    def worded(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        advises = for_env and any(isinstance(part, Option) for part in parts)
+        return (*parts, _THROUGH_LOAD_BARS) if advises else parts
+
     try:
-        bars = _interpret(_read(source, options, notes), options, notes)
+        bars = interpret(read_source(source, options, notes), options, notes)
     except BarsError as error:
-        raise BarsError(*error.parts, source=notes.source) from error.__cause__
+        raise BarsError(*worded(error.parts), source=notes.source) from error.__cause__
     for note in notes.taken:
         _log.info("%s", note)
     for note in notes.taken:
         if on_note is not None:
             on_note(note)
         elif note.is_warning:
-            warnings.warn(BarsWarning(*note.parts, source=note.source), stacklevel=3)
+            warnings.warn(BarsWarning(*worded(note.parts), source=note.source), stacklevel=3)
     bars.attrs["notes"] = [note.render("") for note in notes.taken]
-    return bars
-
-
-def _read(source: Source, options: Options, notes: Notes) -> Table:
-    if isinstance(source, pd.DataFrame):
-        return from_frame(source)
-    data = read_bytes(source, options.max_bytes)
-    if data.startswith(b"PAR1"):
-        return from_frame(read_parquet(data, options.max_bytes))
-    stated = options.columns if isinstance(options.columns, Mapping) else {}
-    wanted = [name for name in (*stated, *stated.values()) if isinstance(name, str)]
-    return read_table(to_utf8(data, options.encoding, notes), wanted, notes)
-
-
-def _interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
-    if not len(table):
-        raise BarsError("there are no rows")
-    table, in_header = symbols.pick_columns(table, options.symbol)
-    table, stated, time_columns = stated_roles(table, options.columns)
-    if not time_columns:
-        table, time_columns = with_whole_times(table, set(stated.values()))
-    table.names = [
-        "" if column in time_columns and name == "Price" else name
-        for column, name in enumerate(table.names)
-    ]
-    roles, in_names = named_roles(table, stated, options.symbol, notes)
-    labels = symbols.symbol_columns(table, roles.pop("symbol", None))
-    labels = [column for column in labels if column not in time_columns]
-    if options.symbol and not (in_header or in_names):
-        if labels:
-            table = symbols.pick_rows(table, labels, options.symbol)
-        else:
-            notes.warn(
-                Option("symbol", repr(options.symbol)), " was not used, since no symbols are named"
-            )
-
-    times = read_times(table, time_columns, options, notes)
-    if times.isna().all():
-        raise bad_time(table, time_columns, 0)
-    roles = complete_roles(table, roles, time_columns, times, options.decimal, notes)
-    if options.adjust and "adj_close" not in roles:
-        raise BarsError(
-            Option("adjust", "True"),
-            f" needs an adjusted close. {table.inventory()} Name it with ",
-            Option("columns", '{"adj_close": ...}'),
-            ".",
-        )
-    can_adjust = not options.adjust and roles.pop("adj_close", None) is not None
-    table, times = timed_rows(table, times, time_columns, roles, notes)
-    if labels:
-        symbols.check_one_symbol(table, labels[0], times, notes)
-
-    values = read_values(table, roles, time_columns, options, notes)
-    if options.adjust:
-        values = cleaning.adjusted(values, values.pop("adj_close"))
-        notes.say(f"scaled the prices to {table.label(roles['adj_close'])}")
-    bars = cleaning.clean(table, times, values, notes)
-    if options.doubt:
-        cleaning.doubt(bars, can_adjust, notes)
-    notes.say(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
     return bars

@@ -1,8 +1,9 @@
 """How the loader speaks: the notes that it takes, and the wording that they share."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from fox_envs._errors import Note, Part
+from fox_envs._errors import Note, Option, Part
 
 PRICES = ("open", "high", "low", "close")
 OHLCV = (*PRICES, "volume")
@@ -20,6 +21,11 @@ class Notes:
 
     def warn(self, *parts: Part) -> None:
         self.taken.append(Note(parts, self.source, is_warning=True))
+
+
+def columns_option(roles: Mapping[str, object]) -> Option:
+    """By position, since a name may need quotes that a shell would take away."""
+    return Option("columns", "{" + ", ".join(f'"{r}": {c}' for r, c in roles.items()) + "}")
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 
 from fox_envs._errors import InvalidInputError, InvalidTypeError
-
-MAX_BYTES = 2**31
+from fox_envs._prices.limits import MAX_BYTES
+from fox_envs._prices.resampling import BarLength
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Options:
     symbol: str | None = None
     encoding: str | None = None
     timezone: dt.tzinfo | None = None
+    resample: BarLength | None = None
+    sheet: str | None = None
     adjust: bool = False
     extra: Sequence[str] = ()
     all_extra: bool = False
@@ -35,6 +37,15 @@ class Options:
             raise InvalidTypeError(
                 f'columns must be a list, or a dict like {{"close": "Last"}}: {self.columns!r}'
             )
+
+    def rules_out(self, role: str) -> bool:
+        """Whether `columns=` says that no column has this role."""
+        return isinstance(self.columns, Mapping) and is_none(role, self.columns.get(role, ""))
+
+
+def is_none(role: object, column: object) -> bool:
+    """A command line gives None as text."""
+    return role in ("volume", "symbol") and str(column) in ("None", "null")
 
 
 def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:

@@ -13,7 +13,7 @@ SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": 
 
 def find_separator(data: bytes, notes: Notes) -> tuple[bytes, str]:
     head = first_lines(data)
-    wrapped = re.compile(r'"([^"]|"")*[,;\t]([^"]|"")*"')
+    wrapped = re.compile(r'"(?=.*[,;\t])(?:[^"]|"")*+"')
     if sum(bool(wrapped.fullmatch(line)) for line in head) > len(head) / 2:
         notes.say("removed the quotes around whole lines")
         data = re.sub(rb'(?m)^"(.*)"$', lambda line: line[1].replace(b'""', b'"'), data)

@@ -1,5 +1,6 @@
 """Picking one instrument from a table that holds several, side by side or stacked."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -8,9 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Option, Part
-from fox_envs._prices.notes import Notes, listed
+from fox_envs._prices.notes import Notes, columns_option, listed
 from fox_envs._prices.table import Table
-from fox_envs._prices.vocabulary import known_names, meaning
+from fox_envs._prices.vocabulary import known_names, meaning, words
+
+_SYMBOL_WORDS = {"symbol", "ticker", "instrument", "security", "isin", "pair", "company"}
 
 
 def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
@@ -59,18 +62,69 @@ def symbol_columns(table: Table, stated: int | None) -> list[int]:
     return sorted(ranks, key=ranks.__getitem__)
 
 
-def pick_rows(table: Table, columns: list[int], symbol: str) -> Table:
-    for column in columns:
+def pick_rows(
+    table: Table, named: list[int], others: list[int], symbol: str, notes: Notes
+) -> Table:
+    """The rows of `symbol`, from the columns `named` as symbols, or else from any of labels."""
+    for column in (*named, *(c for c in others if _holds_labels(table, c))):
         own = pc.equal(pc.utf8_lower(_labels(table, column)), symbol.lower()).to_numpy()
         if own.any():
+            if column not in named:
+                notes.say(f"kept the rows with {symbol!r} in {table.label(column)}")
             return table.rows(own)
-    raise BarsError(*_choose(pc.unique(_labels(table, columns[0])).to_pylist(), symbol))
+    if named:
+        raise BarsError(*_choose(_distinct(table, named[0]), symbol))
+    notes.warn(Option("symbol", repr(symbol)), " was not used, since no symbols are named")
+    return table
+
+
+def refuse_unnamed_symbols(
+    table: Table, columns: list[int], times: pd.DatetimeIndex, asked: str | None
+) -> None:
+    """Where bars conflict, name a column under whose labels each time comes once."""
+    for column in (c for c in columns if _holds_labels(table, c)):
+        labels = _labels(table, column).to_numpy()
+        counts = pd.Series(labels).value_counts()
+        # A label to each row is an id, or a time of day.
+        if len(counts) < 2 or (counts.max() == 1 and any(cell[:1].isdecimal() for cell in labels)):
+            continue
+        if not pd.MultiIndex.from_arrays([labels, times]).has_duplicates:
+            raise BarsError(
+                f"in {table.label(column)}, ", *_choose(_distinct(table, column), asked)
+            )
+
+
+def doubt_unnamed_symbols(
+    table: Table, columns: list[int], close: np.ndarray, has_named: bool, notes: Notes
+) -> None:
+    """Instruments whose times never meet give no conflict, but the price leaps between them."""
+    for column in columns:
+        name = table.names[column]
+        by_name = not has_named and bool(_SYMBOL_WORDS & set(words(name[:80])))
+        if not _holds_labels(table, column, numbers=by_name):
+            continue
+        labels = _labels(table, column).combine_chunks().dictionary_encode()
+        usable = (close > 0) & np.isfinite(close)
+        changes = np.diff(labels.indices.to_numpy()[usable]) != 0
+        if not changes.any() or len(labels.dictionary) > max(len(table) / 2, 2):
+            continue
+        moves = np.abs(np.diff(np.log(close[usable])))
+        each = pd.Series(np.log(close[usable])).groupby(labels.indices.to_numpy()[usable])
+        within = np.nan_to_num(each.diff().abs().median())
+        if by_name or np.median(moves[changes]) > max(10 * within, 0.02):
+            notes.warn(
+                f"{table.label(column)} may name instruments ({listed(_distinct(table, column))}), "
+                "and their rows were joined: keep one with ",
+                Option("symbol"),
+                ", or say that it does not with ",
+                columns_option({"symbol": None}),
+            )
 
 
 def check_one_symbol(table: Table, column: int, times: pd.DatetimeIndex, notes: Notes) -> None:
     """Several symbols pass only if each follows the last, as after a change of name."""
     labels = _labels(table, column)
-    symbols = [each for each in pc.unique(labels).to_pylist() if each]
+    symbols = _distinct(table, column)
     if len(symbols) < 2:
         return
     spans = pd.Series(times.asi8).groupby(labels.to_numpy()).agg(["min", "max"]).loc[symbols]
@@ -82,6 +136,24 @@ def check_one_symbol(table: Table, column: int, times: pd.DatetimeIndex, notes: 
         f"{table.label(column)}; to keep one, set ",
         Option("symbol"),
     )
+
+
+def _holds_labels(table: Table, column: int, numbers: bool = True) -> bool:
+    """Whether a column holds words or, if `numbers`, whole numbers that come again and again."""
+    if pa.types.is_timestamp(table.columns[column].type):
+        return False
+    cells = [cell for cell in _labels(table.sample(), column).to_pylist() if cell]
+    if cells and all(re.search(r"[^\W\d]{2}|^\W?[^\W\d]|\.[A-Z]$", cell[:80]) for cell in cells):
+        return True
+    return (
+        numbers
+        and all(map(str.isdecimal, cells))
+        and (0 < len(pc.unique(table.columns[column])) <= max(len(table) / 2, 2))
+    )
+
+
+def _distinct(table: Table, column: int) -> list[str]:
+    return [label for label in pc.unique(_labels(table, column)).to_pylist() if label]
 
 
 def _labels(table: Table, column: int) -> pa.ChunkedArray:

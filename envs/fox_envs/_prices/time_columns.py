@@ -21,8 +21,11 @@ from fox_envs._prices.vocabulary import VAGUE_TIME, meaning
 _NUMERIC_CLOCK = rf"\d{{1,6}}|\d\d?\.\d\d(?:\.\d\d)?|{DAY_FRACTION}"
 
 
-def find_time_columns(table: Table, taken: set[int]) -> list[int]:
-    """One column, or a date and a time of day. `taken` are known to hold something else."""
+def find_time_columns(table: Table, taken: set[int], trades: bool) -> list[int]:
+    """One column, or a date and a time of day. `taken` are known to hold something else.
+
+    With no header, `trades` may begin with an id or a price that could pass for a time.
+    """
     sample = table.sample()
     cells = {
         column: [cell for cell in as_text(sample.columns[column][:40]).to_pylist() if cell]
@@ -55,6 +58,8 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
         )
 
     best = candidates[0]
+    if trades and not ranks and best not in worded and not _are_bar_times(cells[best]):
+        best = next((c for c in candidates if _are_fine_epochs(cells[c])), best)
     if best in ranks and best not in worded:
         # Equal names, such as "t" and "T", are the bar's two ends. A bar goes by its start.
         twins = [c for c in candidates if ranks[c] == ranks[best] and c not in worded]
@@ -80,6 +85,17 @@ def find_time_columns(table: Table, taken: set[int]) -> list[int]:
 
 def _are_bare_dates(cells: list[str]) -> bool:
     return mostly(parse_date(re.sub(MIDNIGHT, "", cell)) for cell in cells)
+
+
+def _are_bar_times(cells: list[str]) -> bool:
+    whole_minutes = all(re.fullmatch(r"\d{9,19}", c) and int(c) % 60 == 0 for c in cells)
+    return whole_minutes or all(re.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d", c) for c in cells)
+
+
+def _are_fine_epochs(cells: list[str]) -> bool:
+    """Milliseconds or finer, in order. No id has that many digits."""
+    in_order = cells in (sorted(cells), sorted(cells, reverse=True))
+    return in_order and all(re.fullmatch(r"[12]\d{9}(\d{3}){1,3}", cell) for cell in cells)
 
 
 def _are_clocks(cells: list[str], other_form: str) -> bool:

@@ -18,13 +18,13 @@ _DATE_PARTS = (
 )
 
 
-def with_whole_times(table: Table, taken: set[int]) -> tuple[Table, list[int]]:
+def with_whole_times(table: Table, taken: set[int], trades: bool) -> tuple[Table, list[int]]:
     """`find_time_columns`, with any parts joined in new columns at the table's end."""
     names = [fold(name) for name in table.names]
     date = [next((c for c, name in enumerate(names) if name in part), -1) for part in _DATE_PARTS]
     if min(date) >= 0 and not _has_dates(table):
         table = _joined(table, date, "-", "Date")
-    columns = find_time_columns(table, taken)
+    columns = find_time_columns(table, taken, trades)
 
     clock = columns[-1]
     if len(columns) == 2 and _all_match(table, clock, r"\d\d?"):

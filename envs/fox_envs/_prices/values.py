@@ -5,12 +5,14 @@ import numpy as np
 from fox_envs._errors import (
     BarsError,
     Option,
+    Part,
 )
-from fox_envs._prices.notes import OHLCV, PRICES, Notes, quoted
+from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed, quoted
 from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.options import Options
 from fox_envs._prices.table import Table
-from fox_envs._prices.vocabulary import meaning
+from fox_envs._prices.vocabulary import has_role, meaning
+from fox_envs._prices.volume import NO_VOLUME, report_no_volume, without_marks
 
 
 def read_values(
@@ -31,7 +33,7 @@ def read_values(
 
     prices = [roles[role] for role in PRICES]
     rest = [c for c in range(len(table.names)) if c not in (*wanted.values(), *time_columns)]
-    witnesses = [c for c in rest if not _has_role(table.names[c], "time", "symbol")]
+    witnesses = [c for c in rest if not has_role(table.names[c], "time", "symbol")]
     tiers = [prices, [c for c in wanted.values() if c not in prices], witnesses]
     decimal = options.decimal or choose_decimal(table, tiers, notes)
 
@@ -42,46 +44,57 @@ def read_values(
     for name, column in wanted.items():
         values[name], unreadable = read[name][0], read[name][1] & closed
         if unreadable.any():
-            row = int(unreadable.argmax())
-            raise BarsError(
-                f"cannot read {quoted(table.columns[column][row].as_py())} on {table.place(row)}, "
-                f"{table.label(column)}, as a number with the decimal mark {decimal!r}: "
-                "correct it, or set ",
-                Option("decimal"),
-                " or ",
-                Option("columns"),
-            )
-    if "volume" not in values:
-        # Where names did not give the prices, they cannot be trusted to give the volume.
-        guessed = not _has_role(table.names[roles["close"]], "close")
-        spare = [c for c in witnesses if guessed and _could_be_volume(table, c, decimal)]
-        if spare:
-            notes.warn(
-                f"no volume was recognised, so it is 0; if it is among columns {spare}, "
-                "say which, as in ",
-                Option("columns", f'{{"volume": {spare[-1]}}}'),
-            )
-        else:
-            notes.say("there is no volume, so it is 0")
-        values = {name: values[name] for name in PRICES} | {"volume": np.zeros(len(table))} | values
+            raise _unreadable(table, name, column, int(unreadable.argmax()), decimal)
 
+    kept = [wanted[name] for name in options.extra]
     for column in witnesses if options.all_extra else ():
         name = table.names[column] or str(column)
         found = meaning(name)
         # An adjusted price has later dividends and splits in it.
-        if name not in values and not (found and "adj" in found.qualifier):
+        if name not in (*values, "volume") and not (found and "adj" in found.qualifier):
             numbers, unreadable = read_numbers(table.columns[column], decimal)
             if not (unreadable.any() or np.isnan(numbers).all()):
                 values[name] = numbers
-    return values
+                kept.append(column)
+
+    volume = values.get("volume", np.zeros(len(table)))
+    if are_trades(roles, options) and len(np.unique(volume[volume < 0])) + (volume > 0).any() > 1:
+        notes.say("took a negative size to be a sale")
+        volume = np.abs(volume)
+    volume = without_marks(volume, table, notes)
+    unused = [column for column in witnesses if column not in kept]
+    if not ((volume > 0).any() or options.rules_out("volume")):
+        warned = report_no_volume(table, unused, kept, values, decimal, notes)
+        if not warned and "volume" not in values:
+            notes.say("there is no volume, so it is 0")
+    if names := [
+        table.names[c] or str(c) for c in unused if table.columns[c].null_count < len(table)
+    ]:
+        notes.say(f"unused columns: {listed(names)}")
+    return (
+        {name: values[name] for name in PRICES}
+        | {"volume": volume}
+        | {name: column for name, column in values.items() if name not in OHLCV}
+    )
 
 
-def _could_be_volume(table: Table, column: int, decimal: str) -> bool:
-    numbers = read_numbers(table.sample().columns[column], decimal)[0]
-    steps = np.diff(numbers[numbers >= 0])
-    return bool((steps > 0).any() and (steps < 0).any() and not (numbers < 0).any())
+def are_trades(roles: dict[str, int], options: Options) -> bool:
+    return options.resample is not None and len({roles[role] for role in PRICES}) == 1
 
 
-def _has_role(name: str, *roles: str) -> bool:
-    found = meaning(name)
-    return found is not None and found.role in roles
+def _unreadable(table: Table, name: str, column: int, row: int, decimal: str) -> BarsError:
+    cell, other = table.columns[column][row : row + 1], "," if decimal == "." else "."
+    way: tuple[Part, ...]
+    if not read_numbers(cell, other)[1][0]:
+        way = "set ", Option("decimal", f'"{other}"'), " if all numbers have that mark"
+    elif name == "volume":
+        way = "leave the column out with ", NO_VOLUME
+    elif name in (*PRICES, "adj_close"):
+        way = "name another column with ", columns_option({name: "..."})
+    else:
+        way = "leave the column out of ", Option("extra")
+    return BarsError(
+        f"cannot read {quoted(cell[0].as_py())} on {table.place(row)}, {table.label(column)}, "
+        f"as a number with the decimal mark {decimal!r}: correct it, or ",
+        *way,
+    )

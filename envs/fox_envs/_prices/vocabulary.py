@@ -36,7 +36,8 @@ _WORDS = {
         heure ora czas tarih saat дата время tanggal ngày 日期 交易日期 时间 時間 日付 日時
         時刻 年月日 날짜 일자 시간 hour month period""",
     "symbol": """symbol ticker tckrsymb tscode instrument pair isin code secid ativo 股票代码
-        代码 証券コード 銘柄コード 종목코드 stock asset coin contract name series""",
+        代码 証券コード 銘柄コード 종목코드 stock asset coin contract name series
+        tic sym symb ric cusip sedol figi permno gvkey""",
 }
 _FILLERS = {"price", "px", "pric", "value", "rate", "kurs", "cours", "precio", "preco", "de", "gia"}
 _ADJUSTED = {"adj", "adjusted", "adjust", "ajustado", "ajuste", "bereinigt"}
@@ -104,6 +105,16 @@ def meaning(name: str) -> Meaning | None:
     # In "LOW.Open" the first word is a ticker.
     plain.remove(found[-1])
     return Meaning(*_ROLES[found[-1]], "".join(plain))
+
+
+def has_role(name: str, *roles: str) -> bool:
+    found = meaning(name)
+    return found is not None and found.role in roles
+
+
+def is_derived(name: str) -> bool:
+    """Whether a name says that its column is a change, an average or another bar's value."""
+    return "%" in name or bool(_NOT_THIS_BAR & set(words(name[:80])))
 
 
 def known_names(names: Iterable[str]) -> int:

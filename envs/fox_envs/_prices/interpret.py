@@ -1,0 +1,88 @@
+"""From a table to clean bars: the steps, in order."""
+
+from functools import partial
+
+import pandas as pd
+
+from fox_envs._errors import (
+    BarsError,
+    Option,
+)
+from fox_envs._prices import cleaning, symbols
+from fox_envs._prices.notes import Notes, counted
+from fox_envs._prices.options import Options
+from fox_envs._prices.resampling import resampled
+from fox_envs._prices.roles import named_roles, stated_roles
+from fox_envs._prices.roles_by_value import complete_roles
+from fox_envs._prices.rows import bad_time, timed_rows
+from fox_envs._prices.table import Table
+from fox_envs._prices.time_parts import with_whole_times
+from fox_envs._prices.times import read_times
+from fox_envs._prices.values import are_trades, read_values
+from fox_envs._prices.vocabulary import has_role, meaning
+
+
+def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
+    if not len(table):
+        raise BarsError("there are no rows")
+    table, in_header = symbols.pick_columns(table, options.symbol)
+    table, stated, time_columns = stated_roles(table, options.columns)
+    if not time_columns:
+        table, time_columns = with_whole_times(
+            table, set(stated.values()), options.resample is not None
+        )
+    table.names = [
+        "" if column in time_columns and name == "Price" else name
+        for column, name in enumerate(table.names)
+    ]
+    roles, in_names = named_roles(table, stated, options.symbol, notes)
+    labels = symbols.symbol_columns(table, roles.pop("symbol", None))
+    labels = [c for c in labels if c not in time_columns and not options.rules_out("symbol")]
+    if options.symbol and not (in_header or in_names):
+        others = [c for c in _spare(table, roles, time_columns) if c not in labels]
+        table = symbols.pick_rows(table, labels, others, options.symbol, notes)
+
+    times = read_times(table, time_columns, options, notes)
+    if times.isna().all():
+        raise bad_time(table, time_columns, 0)
+    roles = complete_roles(table, roles, time_columns, times, options, notes)
+    if options.rules_out("volume"):
+        roles.pop("volume", None)
+    if options.adjust and "adj_close" not in roles:
+        raise BarsError(
+            Option("adjust", "True"),
+            f" needs an adjusted close. {table.inventory()} Name it with ",
+            Option("columns", '{"adj_close": ...}'),
+            ".",
+        )
+    can_adjust = not options.adjust and roles.pop("adj_close", None) is not None
+    table, times = timed_rows(table, times, time_columns, roles, notes)
+    if labels:
+        symbols.check_one_symbol(table, labels[0], times, notes)
+
+    values = read_values(table, roles, time_columns, options, notes)
+    if options.adjust:
+        values = cleaning.adjusted(values, values.pop("adj_close"))
+        notes.say(f"scaled the prices to {table.label(roles['adj_close'])}")
+    spare = [] if options.rules_out("symbol") else _spare(table, roles, time_columns)
+    spare = [column for column in spare if column not in labels[:1]]
+    trades = are_trades(roles, options)
+    refuse = partial(symbols.refuse_unnamed_symbols, table, spare, times, options.symbol)
+    bars = cleaning.clean(table, times, values, roles, None if trades else refuse, notes)
+    symbols.doubt_unnamed_symbols(table, spare, values["close"], bool(labels), notes)
+    if options.resample is not None:
+        bars = resampled(bars, options.resample, trades, notes)
+    if options.doubt:
+        cleaning.doubt(bars, can_adjust, notes)
+    notes.say(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
+    return bars
+
+
+def _spare(table: Table, roles: dict[str, int], time_columns: list[int]) -> list[int]:
+    """The columns that could name instruments, whatever they are called."""
+    taken = {*roles.values(), *time_columns}
+    return [
+        column
+        for column, name in enumerate(table.names)
+        if column not in taken and (meaning(name) is None or has_role(name, "symbol"))
+    ]
