@@ -115,7 +115,7 @@ class _Returns:
             found = np.nan_to_num(found / math.sqrt((scores @ scores) * (target @ target)))
             lag = int(np.abs(found).argmax())
             # Ties, as on bars that do not move, are no evidence.
-            count = min(np.count_nonzero(np.diff(each)) for each in (scores, target))
+            count = min(int(np.count_nonzero(np.diff(each))) for each in (scores, target))
             surprise = math.atanh(min(abs(found[lag]), 0.95)) * math.sqrt(max(count - 3, 0))
             if abs(found[lag]) > CORRELATION and surprise > STANDARD_ERRORS:
                 which = f"return {lag + 1} bars later" if lag else "next bar's return"

@@ -1,6 +1,7 @@
 """The envs' ledger without an env: any orders, settled in one compiled call."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from fox_envs import _ledger
 from fox_envs._arguments import number
 from fox_envs._bars import ledger_bars
 from fox_envs._errors import InvalidInputError
+from fox_envs._simulation import SHAPED_BAR_SHARE
 
 
 class Ledger:
@@ -30,6 +32,17 @@ class Ledger:
         account = np.zeros(_ledger.FIELDS)
         account[_ledger.EQUITY] = account[_ledger.CASH] = number("capital", capital, 1e-250)
         return account
+
+    @staticmethod
+    def read(account: np.ndarray) -> dict[str, float]:
+        """An account as it stands, by the keys of the envs' `info`."""
+        return dict(zip(_ledger.REPORTED, account.tolist(), strict=False))
+
+    @staticmethod
+    def rewards(record: Any, reward: str = "log_return") -> np.ndarray:
+        """What an env with that `reward` pays, short of its episode's end, for a settled record."""
+        share = SHAPED_BAR_SHARE if reward == "shaped" else 1.0
+        return np.asarray(share * record["log_return"] + (1 - share) * record["closed_return"])
 
     def settle(
         self,

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from typing import NamedTuple
 
 import numpy as np
 from arch.bootstrap import StationaryBootstrap, optimal_block_length
 from scipy import stats
 
-from fox_agent.evaluation.metrics import moments, ratios
+from fox_agent.evaluation.metrics import is_ruined, moments, ratios
+
+# On fewer bars, no interval keeps its promise.
+MIN_BARS = 60
 
 _REPLICATES = 2_000
 # Longer series are first summed over runs of consecutive bars, which bounds the time taken and
@@ -16,33 +20,20 @@ _REPLICATES = 2_000
 _MAX_CHUNKS = 2_000
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(NamedTuple):
     estimate: float
     low: float
     high: float
 
 
 def mean_interval(differences: np.ndarray, confidence: float) -> Interval:
-    """An interval for the mean of ``differences`` (seeds, bars).
-
-    It spans both the percentile interval, which follows skew, and Student's interval on the
-    bootstrap's standard error. Alone, the first is too narrow for an agent that made a few
-    trades and happened to win them all.
-    """
-    sums, weights, block = _resample(np.stack([np.ones_like(differences), differences], -1))
-    means = (sums[..., 1] / sums[..., 0] * weights).sum(axis=1)
-    estimate = float(differences.mean())
-    tail = (1 - confidence) / 2
-    blocks = max(min(differences.shape[1], _MAX_CHUNKS) / block, 2.0)
-    error = means.std() * np.sqrt(blocks / (blocks - 1))
-    # The stationary bootstrap's variance is as noisy as a sample variance of half as many blocks.
-    freedom = min(blocks / 2, _freedom_of_variance(differences.mean(axis=0)))
-    margin = stats.t.isf(tail, freedom) * error
-    low, high = np.quantile(means, [tail, 1 - tail])
-    return Interval(
-        estimate, float(min(low, estimate - margin)), float(max(high, estimate + margin))
-    )
+    """An interval for the mean of ``differences`` (seeds, bars)."""
+    starts = _chunk_starts(differences.shape[1])
+    sums = np.add.reduceat(differences, starts, axis=1)
+    counts = np.broadcast_to(np.diff(starts, append=differences.shape[1]), sums.shape)
+    draws = _Draws(np.stack([counts, sums], -1), differences)
+    means = draws.sums[..., 1] / draws.sums[..., 0]
+    return draws.interval(float(differences.mean()), means, confidence)
 
 
 def figure_intervals(
@@ -50,45 +41,72 @@ def figure_intervals(
 ) -> dict[str, list[float]]:
     """Intervals for the return and ratios of log returns (seeds, bars).
 
-    The return's is as cautious as the verdict's, and the ratios' are percentile intervals.
+    The ratios' are withheld on few bars and after ruin, when the return's is its range over seeds.
     """
-    growth = mean_interval(logs, confidence)
-    sums, weights, _ = _resample(moments(logs))
-    figures = ratios(sums, per_year)
-    tails = [(1 - confidence) / 2, (1 + confidence) / 2]
+    if is_ruined(logs):
+        returns = np.expm1(logs.sum(axis=1))
+        return {"return": [float(returns.min()), float(returns.max())]}
+    chunks = moments(logs, _chunk_starts(logs.shape[1]))
+    draws = _Draws(chunks, logs)
+    own, drawn = ratios(chunks.sum(axis=1), per_year), ratios(draws.sums, per_year)
 
     def bounds(name: str) -> np.ndarray:
-        return np.quantile((figures[name] * weights).sum(axis=1), tails)
+        return np.array(draws.interval(float(own[name].mean()), drawn[name], confidence)[1:])
 
     with np.errstate(over="ignore"):
-        return {
-            "return": np.expm1(np.array([growth.low, growth.high]) * logs.shape[1]).tolist(),
-            "sharpe": bounds("sharpe").tolist(),
-            "sortino": bounds("sortino").tolist(),
-        }
+        found = {"return": np.expm1(bounds("growth") * logs.shape[1]).tolist()}
+    if logs.shape[1] >= MIN_BARS:
+        found |= {name: bounds(name).tolist() for name in ("sharpe", "sortino")}
+    return found
 
 
-def _resample(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
-    """Resample ``terms`` (seeds, bars, k), whose term 1 sets the block length.
+class _Draws:
+    """Resamples of ``chunks`` (seeds, chunks, k), whose term 1 sums ``series`` (seeds, bars).
 
     All seeds traded the same bars, so a replicate gives them the same blocks (Politis and
     Romano's stationary bootstrap): ten seeds are not ten times the history.
 
-    Returns:
-        Sums over time (replicates, seeds, k), each seed's weight in each replicate
-        (replicates, seeds), and the mean block length in chunks.
+    Attributes:
+        sums: Over time, (replicates, seeds, k).
     """
-    seeds, bars, _ = terms.shape
+
+    def __init__(self, chunks: np.ndarray, series: np.ndarray) -> None:
+        seeds, size, _ = chunks.shape
+        block = _block_length(chunks[..., 1].mean(axis=0))
+        self.sums = np.tensordot(_counts(size, round(block), _REPLICATES), chunks, axes=(1, 1))
+        drawn = np.random.default_rng(1).multinomial(seeds, np.full(seeds, 1 / seeds), _REPLICATES)
+        self._weights = drawn / seeds
+        self._blocks = max(size / block, 2.0)
+        # The stationary bootstrap's variance is as noisy as that of half as many blocks.
+        self._freedom = min(self._blocks / 2, _freedom_of_variance(series.mean(axis=0)))
+
+    def interval(self, estimate: float, drawn: np.ndarray, confidence: float) -> Interval:
+        """``drawn`` is the figure for each replicate and seed.
+
+        The interval spans both the percentile interval, which follows skew, and Student's interval
+        on the bootstrap's standard error. Alone, the first is too narrow on few bars, and for an
+        agent that made a few trades and happened to win them all.
+        """
+        means, tail = (drawn * self._weights).sum(axis=1), (1 - confidence) / 2
+        error = means.std() * np.sqrt(self._blocks / (self._blocks - 1))
+        margin = stats.t.isf(tail, self._freedom) * error
+        low, high = np.quantile(means, [tail, 1 - tail])
+        return Interval(
+            estimate, float(min(low, estimate - margin)), float(max(high, estimate + margin))
+        )
+
+
+def _chunk_starts(bars: int) -> np.ndarray:
     size = min(bars, _MAX_CHUNKS)
-    chunks = np.add.reduceat(terms, np.arange(size) * bars // size, axis=1)
-    block = _block_length(chunks[..., 1].mean(axis=0))
-    generator = np.random.default_rng(0)
-    bootstrap = StationaryBootstrap(round(block), np.arange(size), seed=generator)
-    counts = np.stack(
-        [np.bincount(bootstrap.update_indices(), minlength=size) for _ in range(_REPLICATES)]
-    )
-    weights = generator.multinomial(seeds, np.full(seeds, 1 / seeds), _REPLICATES) / seeds
-    return np.tensordot(counts.astype(float), chunks, axes=(1, 1)), weights, block
+    return np.arange(size) * bars // size
+
+
+@functools.lru_cache(maxsize=2)
+def _counts(size: int, block: int, replicates: int) -> np.ndarray:
+    """How often each replicate draws each chunk."""
+    bootstrap = StationaryBootstrap(block, np.arange(size), seed=np.random.default_rng(0))
+    draws = (bootstrap.update_indices() for _ in range(replicates))
+    return np.array([np.bincount(each, minlength=size) for each in draws], float)
 
 
 def _freedom_of_variance(series: np.ndarray) -> float:

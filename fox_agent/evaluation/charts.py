@@ -19,6 +19,9 @@ AGENT, BASELINE, INK, GRID = "#d9590b", "#3a6ea5", "#5b6470", "#e6e8eb"
 LONG, SHORT = "#1f9d6b", "#d64550"
 WIDE, HALF, NARROW = (10.0, 2.9), (4.85, 2.9), (4.0, 2.8)
 _POINTS = 1_200
+_LOG_RATIO = 8
+# Where a ruined account is drawn, since a log axis has no 0.
+_LOWEST = 1e-3
 
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
@@ -66,32 +69,42 @@ def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -
 def equity(
     axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame, folds: Sequence[pd.Timestamp]
 ) -> None:
-    growth = [each["equity"] / each["equity"].iloc[0] for each in agent]
-    average = np.exp(
-        pd.concat([np.log(each.clip(lower=1e-6)) for each in growth], axis=1).mean(axis=1)
-    )
-    _against_baseline(axes, [each - 1 for each in growth], average - 1)
-    axes.plot(_thin(held["equity"] / held["equity"].iloc[0] - 1), c=BASELINE, label="Buy-and-hold")
-    axes.axhline(0, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
-    for start in folds[1:]:
-        axes.axvline(start, color=INK, lw=1.0, ls=":")
+    """Growth as a return, on a log axis where a plain one would hide most of it."""
+    start = held["equity"].iloc[0]
+
+    def growth(values: Any) -> pd.Series:
+        return (_thin(held.index, np.asarray(values)) / start).clip(lower=_LOWEST)
+
+    seeds, baseline = [growth(each["equity"]) for each in agent], growth(held["equity"])
+    _against_baseline(axes, seeds, growth(metrics.mean_equity(agent)))
+    axes.plot(baseline, c=BASELINE, label="Buy-and-hold")
+    axes.axhline(1, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
+    for fold in folds[1:]:
+        axes.axvline(fold.tz_localize(None), color=INK, lw=1.0, ls=":")
+    _log_if_wide(axes, pd.concat([*seeds, baseline]))
+    _percent_axis(axes.yaxis, origin=1)
 
 
 def drawdown(axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame) -> None:
     each = [metrics.drawdown(account) for account in agent]
-    _against_baseline(axes, each, pd.concat(each, axis=1).mean(axis=1))
-    axes.plot(_thin(metrics.drawdown(held)), color=BASELINE, lw=1.1, label="Buy-and-hold")
+    mean = _thin(held.index, np.mean(each, axis=0))
+    _against_baseline(axes, [_thin(held.index, line) for line in each], mean)
+    baseline = _thin(held.index, metrics.drawdown(held))
+    axes.plot(baseline, color=BASELINE, lw=1.1, label="Buy-and-hold")
+    _percent_axis(axes.yaxis)
 
 
 def positions(axes: Axes, close: pd.Series, exposure: pd.Series) -> None:
     """The price, over a band that is green where the agent was long and red where short."""
-    line = _thin(close)
+    line = _thin(close.index, close.to_numpy())
     axes.plot(line, color="#1c2330", lw=1.0, label="Close")
+    _log_if_wide(axes, line)
+    axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.8g}"))
     size = min(len(exposure) - 1, _POINTS // 2)
     starts = np.arange(size) * (len(exposure) - 1) // size
     held = exposure.to_numpy()[1:]
     mean = np.add.reduceat(held, starts) / np.diff(starts, append=len(held))
-    edges = dates.date2num(exposure.index[[*starts, -1]])
+    edges = np.maximum.accumulate(dates.date2num(exposure.index[[*starts, -1]].tz_localize(None)))
     scale = max(float(np.abs(held).max()), 1e-9)
     colours = LinearSegmentedColormap.from_list("side", [SHORT, "white", LONG])
     low, high = axes.get_ylim()
@@ -99,18 +112,32 @@ def positions(axes: Axes, close: pd.Series, exposure: pd.Series) -> None:
     axes.pcolormesh(
         edges, [low, high], band, cmap=colours, vmin=-2.2, vmax=2.2, zorder=0, rasterized=True
     )
+    axes.set_ylim(low, high)
     for colour, label in ((LONG, "Long"), (SHORT, "Short")):
         axes.fill_between([], [], color=colour, alpha=0.45, lw=0, label=label)
     axes.grid(False)
     _date_axis(axes)
 
 
+def calibration(axes: Axes, bins: Sequence[Mapping[str, float]]) -> None:
+    """Mean realised against mean predicted return, for bars grouped by their prediction."""
+    predicted, realised = ([each[name] for each in bins] for name in ("predicted", "realised"))
+    axes.scatter(predicted, realised, s=30, color=AGENT, zorder=3, label="A tenth of the bars")
+    ends = [min(predicted), max(predicted)]
+    axes.plot(ends, ends, color=INK, lw=0.8, ls=(0, (4, 3)), label="As predicted")
+    axes.set(xlabel="Predicted return", ylabel="Realised return", xmargin=0.04)
+    axes.xaxis.set_major_locator(ticker.MaxNLocator(5))
+    _percent_axis(axes.xaxis)
+    _percent_axis(axes.yaxis)
+
+
 def spread(axes: Axes, folds: Sequence[Mapping[str, Any]]) -> None:
     """Each seed's return in each fold, beside buy-and-hold's."""
+    agent = "Each seed" if len(folds[0]["seeds"]) > 1 else "Agent"
     for place, fold in enumerate(folds):
         returns = [row["return"] for row in fold["seeds"]]
         offsets = np.linspace(-0.22, 0.22, len(returns) + 2)[1:-1]
-        dots, bar = ("Each seed", "Buy-and-hold") if place == 0 else ("", "")
+        dots, bar = (agent, "Buy-and-hold") if place == 0 else ("", "")
         axes.scatter(place + offsets, returns, s=30, color=AGENT, zorder=3, label=dots)
         held = fold["buy_and_hold_return"]
         axes.hlines(held, place - 0.32, place + 0.32, color=BASELINE, lw=2, label=bar)
@@ -126,10 +153,11 @@ def spread(axes: Axes, folds: Sequence[Mapping[str, Any]]) -> None:
 def learning(axes: Axes, trainings: Sequence[Mapping[str, Any]], key: str) -> None:
     """A curve for each agent. On validation, a dot marks the checkpoint that was chosen."""
     alpha = max(0.3, len(trainings) ** -0.5)
-    for training in trainings:
+    for number, training in enumerate(trainings):
         points = [point for point in training["curve"] if point.get(key) is not None]
         steps, returns = ([point[name] for point in points] for name in ("steps", key))
-        axes.plot(steps, returns, color=AGENT, lw=1.1, alpha=alpha, marker="." * (len(steps) < 3))
+        label, marker = None if number else "Each agent", "." * (len(steps) < 3)
+        axes.plot(steps, returns, color=AGENT, lw=1.1, alpha=alpha, marker=marker, label=label)
     if key == "validation_return":
         best = [training["best"] for training in trainings]
         steps, returns = ([point[name] for point in best] for name in ("steps", key))
@@ -165,23 +193,34 @@ def distribution(
 def _against_baseline(axes: Axes, seeds: Sequence[pd.Series], average: pd.Series) -> None:
     several = len(seeds) > 1
     label = f"Agent, average of {len(seeds)} seeds" if several else "Agent"
-    axes.plot(_thin(average), color=AGENT, lw=1.7, zorder=4, label=label)
+    axes.plot(average, color=AGENT, lw=1.7, zorder=4, label=label)
     for number, line in enumerate(seeds if several else []):
-        axes.plot(
-            _thin(line), color=AGENT, lw=0.7, alpha=0.4, label=None if number else "Each seed"
-        )
-    _percent_axis(axes.yaxis)
+        axes.plot(line, color=AGENT, lw=0.7, alpha=0.4, label=None if number else "Each seed")
     _date_axis(axes)
 
 
-def _thin(line: pd.Series) -> pd.Series:
-    """The ends, and each stretch's lowest and highest point, so that no crash is smoothed away."""
-    if len(line) <= _POINTS:
-        return line
-    stretches = pd.Series(line.to_numpy()).groupby(
-        np.arange(len(line)) * (_POINTS // 2) // len(line)
-    )
-    return line.iloc[np.unique([0, len(line) - 1, *stretches.idxmin(), *stretches.idxmax()])]
+def _thin(index: pd.DatetimeIndex, values: np.ndarray) -> pd.Series:
+    """The ends, and each stretch's lowest and highest point, so that no crash is smoothed away.
+
+    Its times are the bars' own clock, since Matplotlib would show UTC.
+    """
+    length = -(-2 * len(values) // _POINTS)
+    starts = np.arange(len(values) // length) * length
+    stretches, rest = np.split(values, [len(starts) * length])
+    stretches = stretches.reshape(-1, length)
+    extremes = [starts + stretches.argmin(axis=1), starts + stretches.argmax(axis=1)]
+    if len(rest):
+        extremes.append(stretches.size + np.array([rest.argmin(), rest.argmax()]))
+    kept = np.unique(np.concatenate([[0, len(values) - 1], *extremes]))
+    return pd.Series(values[kept], index[kept].tz_localize(None))
+
+
+def _log_if_wide(axes: Axes, values: pd.Series) -> None:
+    if (ratio := values.max() / values.min()) > _LOG_RATIO:
+        axes.set_yscale("log")
+        axes.set_ylabel("Log scale")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if ratio < 500 else (1,)))
+        axes.yaxis.set_minor_locator(ticker.NullLocator())
 
 
 def _date_axis(axes: Axes) -> None:
@@ -191,8 +230,8 @@ def _date_axis(axes: Axes) -> None:
     axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
 
 
-def _percent_axis(axis: Any) -> None:
+def _percent_axis(axis: Any, origin: float = 0) -> None:
     def percent(value: float, _: int) -> str:
-        return f"{round(value * 100, 8) + 0.0:,.6g}%".replace("-", "\N{MINUS SIGN}")
+        return f"{round((value - origin) * 100, 8) + 0.0:,.9g}%".replace("-", "\N{MINUS SIGN}")
 
     axis.set_major_formatter(ticker.FuncFormatter(percent))

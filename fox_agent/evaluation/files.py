@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime as dt
 import json
 from collections import defaultdict
 from collections.abc import Iterable
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 FORMAT_VERSION = 1
+_TIMES = ("time", "entry_time", "exit_time")
 
 
 def write_text(path: Path, text: str) -> None:
@@ -46,29 +48,75 @@ def read_json(path: Path) -> dict[str, Any]:
     return document
 
 
-def write_table(path: Path, table: pd.DataFrame, *, exact: bool) -> None:
-    """Numbers are written in full if ``exact``, and else to ten digits."""
-    if "series" in table:
-        names = {name: _as_text(name) for name in table["series"].unique()}
-        table = table.assign(series=table["series"].map(names))
-    write_text(path, table.to_csv(index=False, float_format=None if exact else "%.10g"))
+def write_table(path: Path, table: pd.DataFrame) -> None:
+    """Numbers are written in full, and times by their own clock, with its offset from UTC."""
+    import pyarrow as pa
+    from pyarrow import csv
+
+    columns, special = {}, False
+    for name, column in table.items():
+        if name == "series":
+            column = column.astype("category")
+            names = [_as_text(each) for each in column.cat.categories]
+            special = any(mark in each for each in names for mark in ',"\r\n')
+            columns[name] = pa.array(names).take(column.cat.codes.to_numpy())
+        else:
+            columns[name] = _time_text(column) if name in _TIMES else pa.array(column)
+    style = "needed" if special else "none"
+    options = csv.WriteOptions(include_header=False, batch_size=16_384, quoting_style=style)
+    with replacing(path) as file:
+        file.write(",".join(columns).encode() + b"\n")
+        csv.write_csv(pa.table(columns), file, options)
 
 
 def read_table(path: Path, series: Iterable[str], time_dtype: Any) -> pd.DataFrame:
     """What `write_table` was given, which had these names of series and this type of time."""
     import pandas as pd
 
-    text = dict.fromkeys(["series", "time", "side", "reason"], str)
+    text = dict.fromkeys(["series", "side", "reason", *_TIMES], str)
     try:
-        types = defaultdict(lambda: float, text, seed=int)
+        types = defaultdict(lambda: float, text, seed=int, bars=int)
         table = pd.read_csv(path, dtype=types, keep_default_na=False)
-        times = pd.to_datetime(table["time"], utc=True, format="ISO8601")
+        for name in _TIMES[1:] if "entry_time" in table else _TIMES[:1]:
+            times = pd.to_datetime(table[name], utc=True, format="ISO8601")
+            table[name] = times.dt.tz_convert(getattr(time_dtype, "tz", None)).astype(time_dtype)
     except (ValueError, KeyError):
         raise _damaged(path) from None
-    table["time"] = times.dt.tz_convert(getattr(time_dtype, "tz", None)).astype(time_dtype)
     if "series" in table:
         table["series"] = table["series"].replace({_as_text(name): name for name in series})
     return table
+
+
+def _time_text(times: pd.Series) -> Any:
+    """As pandas writes them, but joined from the few different days, times of day and offsets."""
+    import numpy as np
+    import pandas as pd
+    import pyarrow as pa
+    from pyarrow import compute
+
+    def spelt(values: np.ndarray, spell: Any) -> Any:
+        codes, different = pd.factorize(values)
+        return pa.array(spell(different), pa.string()).take(codes)
+
+    def offsets(seconds: np.ndarray) -> list[str]:
+        zones = (dt.timezone(dt.timedelta(seconds=int(each))) for each in seconds)
+        return [dt.time(tzinfo=zone).isoformat()[8:] for zone in zones]
+
+    index = pd.DatetimeIndex(times).as_unit("us")
+    clock = index.tz_localize(None).asi8
+    days, within = np.divmod(clock, 86_400_000_000)
+    parts = [spelt(days, lambda each: each.astype("M8[D]").astype(str))]
+    if index.tz is not None or within.any():
+
+        def of_day(each: np.ndarray) -> Any:
+            text = pa.array(each, pa.time64("us")).cast(pa.string())
+            whole = text if (each % 1_000_000).any() else compute.utf8_slice_codeunits(text, 0, 8)
+            return compute.binary_join_element_wise(" ", whole, "")
+
+        parts.append(spelt(within, of_day))
+    if index.tz is not None:
+        parts.append(spelt((clock - index.asi8) // 1_000_000, offsets))
+    return compute.binary_join_element_wise(*parts, "")
 
 
 def _as_text(name: str) -> str:

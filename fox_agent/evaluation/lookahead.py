@@ -31,7 +31,7 @@ class LookAheadError(InvalidInputError):
 
 
 def checked_values(
-    function: Callable[[pd.DataFrame], Any], bars: pd.DataFrame, name: str
+    function: Callable[[pd.DataFrame], Any], bars: pd.DataFrame, name: str, *, focus: int = 0
 ) -> np.ndarray:
     """The values of ``function(bars)``, once calls on truncated bars have agreed with them.
 
@@ -39,6 +39,7 @@ def checked_values(
         function: Gives a Series or DataFrame on the bars' times, or an array with a row per bar.
         bars: Each call gets a copy of them.
         name: What to call the function in a message, such as "the feature 'stretch'".
+        focus: The first row whose value will be used. Some cuts are made from there on.
 
     Returns:
         float64 (bars, columns), with NaN for a bar that the function left out.
@@ -48,7 +49,7 @@ def checked_values(
     """
     whole = _rows(function(bars.copy()), bars.index, name)
     failures = []
-    cuts = _cuts(whole, bars)
+    cuts = _cuts(whole, bars, focus)
     for last in cuts:
         part = bars.iloc[: last + 1]
         try:
@@ -93,7 +94,7 @@ def _rows(answer: Any, index: pd.DatetimeIndex, name: str) -> np.ndarray:
     return values.reshape(len(index), -1)
 
 
-def _cuts(values: np.ndarray, bars: pd.DataFrame) -> list[int]:
+def _cuts(values: np.ndarray, bars: pd.DataFrame, focus: int) -> list[int]:
     """The last rows of the truncated calls.
 
     A leak shows at the last row, and often only where it has just moved the value, as a rare
@@ -109,6 +110,7 @@ def _cuts(values: np.ndarray, bars: pd.DataFrame) -> list[int]:
         (holes, _NEAR_CUTS // 2),
         (np.arange(min(near, len(bars))), _NEAR_CUTS // 2),
         (moves[moves >= near], _FAR_CUTS),
+        (moves[moves >= focus], _NEAR_CUTS // 2 if focus else 0),
     ]
     # A column that seldom moves would otherwise be lost among those that always do.
     if values.shape[1] > 1:

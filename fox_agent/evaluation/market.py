@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -12,10 +12,11 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Fold, Period
-from fox_envs import BracketTradingEnv, Features, TradingEnv, latest_observation
+from fox_envs import BracketTradingEnv, Features, Ledger, TradingEnv, latest_observation
 
 COSTS = ("fee", "spread", "slippage", "borrow_rate")
 DIRECTIONS = (-1, 0, 1)
+_OBSERVED_PERCENT = 10
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Market:
     capital: float
     menu: dict[str, tuple[float, ...]]
     reward: str = "log_return"
+    _kept: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def bracket(self) -> bool:
@@ -57,13 +59,64 @@ class Market:
             "take_profit": self.menu["take_profits"],
         }
 
-    def at_costs(self, multiple: float) -> Market:
-        costs = {name: cost * multiple for name, cost in self.costs.items()}
-        return dataclasses.replace(self, costs=costs)
+    @property
+    def action_shape(self) -> tuple[int, ...]:
+        return (len(self.branches),) if self.bracket else ()
 
-    def long_only(self) -> Market:
-        """The same market with action 1 as buy-and-hold, and action 0 as staying flat."""
-        return dataclasses.replace(self, menu={"positions": (0.0, 1.0)}, reward="log_return")
+    @property
+    def share(self) -> float:
+        """Each account's opening equity."""
+        return self.capital / len(self.series)
+
+    @property
+    def cost_rate(self) -> float:
+        return self.costs["fee"] + self.costs["spread"] + self.costs["slippage"]
+
+    @property
+    def rates(self) -> dict[str, Any]:
+        """The costs, as keywords of `Ledger.settle`."""
+        return {"cost_rate": self.cost_rate, "borrow_rate": self.costs["borrow_rate"]}
+
+    def with_costs(self, costs: dict[str, float]) -> Market:
+        other = dataclasses.replace(self, costs=costs)
+        other._kept.update(self._kept)
+        return other
+
+    def at_costs(self, multiple: float) -> Market:
+        return self.with_costs({name: cost * multiple for name, cost in self.costs.items()})
+
+    def orders(self, actions: np.ndarray) -> np.ndarray:
+        """What the ledger is asked for by each of the envs' actions."""
+        if not self.bracket:
+            return np.array(self.menu["positions"], float)[actions]
+        side, size, stop, take = (
+            np.array(values, float)[actions[:, branch]]
+            for branch, values in enumerate(self.branches.values())
+        )
+        return np.column_stack([side * size, stop, take])
+
+    def account_columns(self, position: np.ndarray, trade_return: np.ndarray) -> np.ndarray:
+        """What follows the features in the envs' observations, for accounts in these states."""
+        percent = np.clip(100 * trade_return, -_OBSERVED_PERCENT, _OBSERVED_PERCENT)
+        return np.column_stack([position, percent][: 1 + self.observes_trade]).astype(np.float32)
+
+    def test_bars(self, name: str, period: Period) -> pd.DataFrame:
+        """The series' bars in ``period``, after the one at whose close trading starts."""
+        return self.series[name].iloc[self._test_rows(name, period)]
+
+    def ledger(self, name: str, period: Period) -> Ledger:
+        """The ledger of `test_bars`."""
+        if (name, period) not in self._kept:
+            self._kept[name, period] = Ledger(self.series[name], self._test_rows(name, period))
+        return self._kept[name, period]
+
+    def feature_rows(self, name: str, period: Period, features: Features) -> np.ndarray:
+        """The features on which the order for each bar of ``period`` is decided."""
+        if (key := (name, period, id(features))) not in self._kept:
+            bars, start = self.window(name, period, features)
+            # Keeping the features too stops another object from taking their id.
+            self._kept[key] = features.transform(bars)[start:-1], features
+        return self._kept[key][0]
 
     def check(self, fold: Fold, bars_needed: int) -> None:
         """Refuse a fold in which some series has too few bars."""
@@ -108,12 +161,16 @@ class Market:
         seen = trade_return if self.observes_trade else None
         return latest_observation(self.series[name], features, position, seen)
 
+    def _test_rows(self, name: str, period: Period) -> slice:
+        rows = period.rows(self.series[name].index)
+        return slice(max(rows.start - 1, 0), rows.stop)
+
     def _keywords(self, bars: Any, features: Features, start: int) -> dict[str, Any]:
         return {
             "bars": bars,
             "features": features,
             "start": start,
-            "initial_capital": self.capital / len(self.series),
+            "initial_capital": self.share,
             "reward": self.reward,
             **self.costs,
             **self.menu,

@@ -12,6 +12,7 @@ An *account* is a DataFrame with one row per bar close. Its first row is the ope
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,17 +22,26 @@ from fox_agent.evaluation.splits import shared_timeline
 FLOWS = ["traded", "costs", "trades"]
 
 # Ruin has no finite log return, so it counts as keeping this share of the opening balance.
-_RUIN_SHARE = 1e-6
+RUIN_SHARE = 1e-6
 
 
 def bars_per_year(index: pd.DatetimeIndex) -> float:
-    """Bars per calendar year as they really occur, so nights and weekends are accounted for."""
-    return (len(index) - 1) / ((index[-1] - index[0]) / pd.Timedelta(days=365.25))
+    """Bars per calendar year as they occur in an account's index, nights and weekends included.
+
+    A hole in the history before the first bar is no part of the period, which opens after it.
+    """
+    steps = np.diff(index.as_unit("us").asi8)
+    steps[0] = min(steps[0], steps[1:].max(initial=0) or steps[0])
+    return float(365.25 * 86_400e6 / steps.mean())
+
+
+def log_growth(opening: float, closing: float) -> float:
+    return float(np.log(max(closing / opening, RUIN_SHARE)))
 
 
 def log_equity(account: pd.DataFrame) -> np.ndarray:
     equity = account["equity"].to_numpy()
-    return np.log(np.maximum(equity, equity[0] * _RUIN_SHARE))
+    return np.log(np.maximum(equity, equity[0] * RUIN_SHARE))
 
 
 def log_returns(account: pd.DataFrame) -> np.ndarray:
@@ -39,15 +49,50 @@ def log_returns(account: pd.DataFrame) -> np.ndarray:
     return np.diff(log_equity(account))
 
 
-def drawdown(account: pd.DataFrame) -> pd.Series:
+def is_ruined(logs: np.ndarray) -> bool:
+    """Whether any row of log returns (seeds, bars) ends with nothing."""
+    return bool(logs.sum(axis=-1).min() < np.log(RUIN_SHARE) + 1e-6)
+
+
+def mean_equity(accounts: Sequence[pd.DataFrame]) -> np.ndarray:
+    """The geometric mean, which is 0 once all the accounts are ruined."""
+    equities = [account["equity"].to_numpy() for account in accounts]
+    if len(accounts) == 1:
+        return equities[0]
+    logs = np.mean([log_equity(account) for account in accounts], axis=0)
+    return equities[0][0] * np.exp(logs - logs[0]) * np.any(equities, axis=0)
+
+
+def drawdown(account: pd.DataFrame) -> np.ndarray:
     """The share of the highest equity so far that has been lost, from 0 down to -1."""
-    return account["equity"] / account["equity"].cummax() - 1
+    equity = account["equity"].to_numpy()
+    return equity / np.maximum.accumulate(equity) - 1
 
 
-def moments(logs: np.ndarray) -> np.ndarray:
-    """Per bar, the terms whose sums give every ratio: (..., bars) -> (..., bars, 5)."""
+def beta(logs: np.ndarray, market: np.ndarray) -> float:
+    """The mean slope of each seed's returns on the market's. NaN if the market never moves."""
+    moves = np.expm1(market)
+    moves -= moves.mean()
+    return float((np.expm1(logs) @ moves).mean() / (moves @ moves)) if moves.any() else np.nan
+
+
+def monthly_returns(index: pd.DatetimeIndex, **logs: np.ndarray) -> list[dict[str, Any]]:
+    """Each calendar month's return, by the bars' own clock. ``index`` has the opening row too."""
+    clock = index[1:].tz_localize(None).to_numpy()
+    months = np.arange(clock[0].astype("M8[M]"), clock[-1].astype("M8[M]") + 1)
+    starts = np.searchsorted(clock, months)
+    has_bars = np.diff(starts, append=len(clock)) > 0
+    returns = {n: np.expm1(np.add.reduceat(each, starts[has_bars])) for n, each in logs.items()}
+    return pd.DataFrame({"month": months[has_bars].astype(str), **returns}).to_dict("records")
+
+
+def moments(logs: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """The sums that give every ratio, over runs of bars: (..., bars) -> (..., starts, 5)."""
     simple = np.expm1(logs)
-    return np.stack([np.ones_like(logs), logs, simple, simple**2, np.minimum(simple, 0) ** 2], -1)
+    terms = (logs, simple, simple**2, np.minimum(simple, 0) ** 2)
+    sums = [np.add.reduceat(term, starts, axis=-1) for term in terms]
+    counts = np.broadcast_to(np.diff(starts, append=logs.shape[-1]), sums[0].shape)
+    return np.stack([counts, *sums], -1)
 
 
 def ratios(sums: np.ndarray, per_year: float) -> dict[str, np.ndarray]:
@@ -77,30 +122,36 @@ def measure(accounts: Sequence[pd.DataFrame], per_year: float) -> dict[str, floa
     Each account is measured alone. Pooling them first would credit the agent with a
     diversification that no single trained agent has. Returns are averaged geometrically.
     """
-    figures = pd.DataFrame([_measure(account, per_year) for account in accounts])
-    mean = figures.mean(skipna=False).to_dict()
+    figures = [figures_of(account, per_year) for account in accounts]
+    return average(figures, len(accounts[0]) - 1, per_year)
+
+
+def average(figures: Sequence[dict[str, float]], bars: int, per_year: float) -> dict[str, float]:
+    """`measure`, from the `figures_of` each account."""
+    mean = {name: float(np.mean([each[name] for each in figures])) for name in figures[0]}
     growth = mean.pop("growth")
     with np.errstate(over="ignore"):
         return {
-            "return": float(np.expm1(growth * (len(accounts[0]) - 1))),
+            "return": float(np.expm1(growth * bars)),
             "annual_return": float(np.expm1(growth * per_year)),
             **mean,
         }
 
 
-def _measure(account: pd.DataFrame, per_year: float) -> dict[str, float]:
-    bars = account.iloc[1:]
-    before = account["equity"].to_numpy()[:-1]
-    turned = np.divide(bars["traded"].to_numpy(), before, np.zeros(len(bars)), where=before > 0)
-    sums = moments(log_returns(account)).sum(axis=0)
+def figures_of(account: pd.DataFrame, per_year: float) -> dict[str, float]:
+    exposure, traded, costs, trades = (account[n].to_numpy()[1:] for n in ("exposure", *FLOWS))
+    fills = np.flatnonzero(traded)
+    sums = moments(log_returns(account), np.zeros(1, int))[0]
     return {
         **{name: float(value) for name, value in ratios(sums, per_year).items()},
         "max_drawdown": float(drawdown(account).min()),
-        "exposure": float(bars["exposure"].abs().mean()),
-        "net_exposure": float(bars["exposure"].mean()),
-        "turnover": float(turned.mean() * per_year),
-        "trades": float(bars["trades"].sum()),
-        "costs": float(bars["costs"].sum()),
+        "exposure": float(np.abs(exposure).mean()),
+        "net_exposure": float(exposure.mean()),
+        "turnover": float(
+            (traded[fills] / account["equity"].to_numpy()[fills]).sum() / len(traded) * per_year
+        ),
+        "trades": float(trades.sum()),
+        "costs": float(costs.sum()),
     }
 
 

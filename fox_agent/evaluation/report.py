@@ -18,22 +18,23 @@ from fox_agent.evaluation.charts import HALF, NARROW, WIDE
 from fox_agent.evaluation.market import Market
 
 _SERIES_DRAWN = 6
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
 def render_report(
     found: Assessment,
     market: Market,
     *,
-    curves: Sequence[Mapping[str, Any]],
-    distribution: tuple[np.ndarray, np.ndarray] | None,
-    notes: Sequence[str],
-    settings: str,
+    curves: Sequence[Mapping[str, Any]] = (),
+    distribution: tuple[np.ndarray, np.ndarray] | None = None,
+    notes: Sequence[str] = (),
+    settings: str = "",
 ) -> str:
     """
     Args:
         found: The results, whose metrics name the ``best_seed`` and each fold's periods.
         market: What was traded.
-        curves: Each agent's training.json.
+        curves: Each agent's training.json. A backtest has none.
         distribution: The atoms, and the probabilities of each choice in the first action branch.
         notes: What the loader inferred.
         settings: The run's config.
@@ -51,6 +52,8 @@ def render_report(
     starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
     records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
     branch = next(iter(market.branches.items()))
+    several = bool(curves) or len(starts) > 1
+    bins = (metrics["calibration"] or {}).get("bins")
     drawn = {
         "equity": over_time(charts.equity, WIDE[1], accounts, found.buy_and_hold, starts),
         "drawdown": over_time(charts.drawdown, 2.0, accounts, found.buy_and_hold),
@@ -58,15 +61,16 @@ def render_report(
             name: over_time(
                 charts.positions,
                 2.5,
-                market.series[name]["close"].reindex(record.index),
+                market.series[name]["close"].loc[record.index[0] : record.index[-1]],
                 account_of(record)["exposure"],
             )
             for name, record in records
         },
-        "spread": chart(charts.spread, HALF, metrics["folds"]),
-        "training": chart(charts.learning, HALF, curves, "train_return"),
-        "validation": chart(charts.learning, HALF, curves, "validation_return"),
+        "spread": several and chart(charts.spread, HALF, metrics["folds"]),
+        "training": curves and chart(charts.learning, HALF, curves, "train_return"),
+        "validation": curves and chart(charts.learning, HALF, curves, "validation_return"),
         "distribution": distribution and chart(charts.distribution, HALF, *branch, *distribution),
+        "calibration": bins and chart(charts.calibration, HALF, bins),
     }
     templates = Environment(
         loader=PackageLoader(__package__, "."),
@@ -75,7 +79,11 @@ def render_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": wording.figure, "dates": wording.dates}
+    templates.filters |= {
+        "figure": wording.figure,
+        "dates": wording.dates,
+        "interval": wording.interval,
+    }
     header, rows = wording.summary_table(metrics)
     return templates.get_template("report.html.j2").render(
         m=metrics,
@@ -84,7 +92,21 @@ def render_report(
         rows=rows,
         baselines=wording.BASELINES,
         evidence=wording.evidence,
+        warnings=wording.grouped(metrics["data_warnings"], market.series),
+        years=_by_year(metrics["months"]),
+        month_names=_MONTHS,
         notes=notes,
         settings=settings,
         version=__version__,
     )
+
+
+def _by_year(months: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each year's twelve returns, None where it has no bars, and its totals."""
+    table = pd.DataFrame(months)
+    years = {}
+    for year, rows in table.groupby(table["month"].str[:4]):
+        own = dict(zip(rows["month"].str[5:].astype(int), rows["agent"], strict=True))
+        totals = (1 + rows[["agent", "buy_and_hold"]]).prod() - 1
+        years[year] = {"months": [own.get(month) for month in range(1, 13)], **totals}
+    return years

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError
+from fox_envs import first_at
 
 MIN_PERIOD_BARS = 20
 
@@ -30,6 +31,10 @@ class Period:
     def to_dict(self) -> dict[str, str]:
         return {"first": self.first.isoformat(), "last": self.last.isoformat()}
 
+    @classmethod
+    def from_dict(cls, saved: dict[str, str]) -> Period:
+        return cls(pd.Timestamp(saved["first"]), pd.Timestamp(saved["last"]))
+
 
 @dataclass(frozen=True)
 class Fold:
@@ -47,12 +52,7 @@ class Fold:
 
     @classmethod
     def from_dict(cls, saved: dict[str, dict[str, str]]) -> Fold:
-        return cls(
-            **{
-                name: Period(pd.Timestamp(period["first"]), pd.Timestamp(period["last"]))
-                for name, period in saved.items()
-            }
-        )
+        return cls(**{name: Period.from_dict(period) for name, period in saved.items()})
 
 
 def shared_timeline(series: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
@@ -73,15 +73,14 @@ def row_at(timeline: pd.DatetimeIndex, date: str, setting: str) -> int:
         moment = pd.NaT
     if moment is pd.NaT:
         raise InvalidInputError(f"{setting} must be a date such as 2021-06-30, not {date!r}")
-    if moment.tz is None:
-        moment = moment.tz_localize(timeline.tz)
-    elif timeline.tz is None:
+    if moment.tz is not None and timeline.tz is None:
         raise InvalidInputError(f"{setting} has a UTC offset but the bars have none: leave it out")
-    if not timeline[0] <= moment <= timeline[-1]:
+    ends = timeline[[0, -1]] if moment.tz else timeline[[0, -1]].tz_localize(None)
+    if not ends[0] <= moment <= ends[1]:
         raise InvalidInputError(
             f"{setting} {date} is outside the bars, which run from {timeline[0]} to {timeline[-1]}"
         )
-    return int((timeline < moment).sum())
+    return first_at(timeline, moment)
 
 
 def make_folds(

@@ -1,4 +1,4 @@
-"""An assessment's equity, positions and fills, as the tables that a run folder holds."""
+"""An assessment's equity, positions, fills and round trips, as the tables of a run folder."""
 
 from __future__ import annotations
 
@@ -6,31 +6,38 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.evaluation.assessment import Assessment
-from fox_agent.evaluation.metrics import log_equity
+from fox_agent.evaluation.metrics import mean_equity
 
 
 def tables(found: Assessment) -> dict[str, pd.DataFrame]:
-    return {"equity": _equity(found), "positions": _positions(found), "trades": found.trades}
+    return {
+        "equity": _equity(found),
+        "positions": _positions(found),
+        "trades": found.trades,
+        "round_trips": found.round_trips,
+    }
 
 
 def _equity(found: Assessment) -> pd.DataFrame:
-    held = found.buy_and_hold["equity"]
-    logs = np.mean([log_equity(account) for account in found.agent.values()], axis=0)
     columns = {
-        "agent": held.iloc[0] * np.exp(logs - logs[0]),
-        "buy_and_hold": held,
-        **{f"seed_{seed}": account["equity"] for seed, account in found.agent.items()},
+        "time": found.buy_and_hold.index,
+        "agent": mean_equity(list(found.agent.values())),
+        "buy_and_hold": found.buy_and_hold["equity"].to_numpy(),
+        **{f"seed_{seed}": account["equity"].to_numpy() for seed, account in found.agent.items()},
     }
-    return pd.DataFrame(columns).rename_axis("time").reset_index()
+    return pd.DataFrame(columns, copy=False)
 
 
 def _positions(found: Assessment) -> pd.DataFrame:
-    by_series = {
-        name: pd.DataFrame(
-            {f"seed_{seed}": records[name]["position"] for seed, records in found.records.items()}
-        )
-        for name in found.metrics["series"]
-    }
-    table = pd.concat(by_series, names=["series", "time"])
-    table.insert(0, "agent", table.mean(axis=1))
-    return table.reset_index()
+    names, parts = list(found.metrics["series"]), []
+    for code, name in enumerate(names):
+        held = {f"seed_{seed}": own[name]["position"] for seed, own in found.records.items()}
+        times = next(iter(held.values())).index
+        columns = {
+            "series": pd.Categorical.from_codes([code], names).repeat(len(times)),
+            "time": times,
+            "agent": np.mean(list(held.values()), axis=0),
+            **{label: each.to_numpy() for label, each in held.items()},
+        }
+        parts.append(pd.DataFrame(columns, copy=False))
+    return pd.concat(parts, ignore_index=True)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 BASELINES = {"buy_and_hold": "buy-and-hold", "flat": "staying flat"}
@@ -15,12 +16,17 @@ FIGURES = {
     "sharpe": ("Sharpe", ".2f"),
     "sortino": ("Sortino", ".2f"),
     "max_drawdown": ("Max drawdown", ".1%"),
+    "beta": ("Beta", ".2f"),
     "exposure": ("Exposure", ".0%"),
     "turnover": ("Turnover a year", ",.1f"),
     "trades": ("Trades", ",.0f"),
     "costs": ("Costs paid", ",.2f"),
 }
-STRESSES = {"zero_costs": "Return at zero costs", "double_costs": "Return at double costs"}
+STRESSES = {
+    "zero_costs": "Return at zero costs",
+    "double_costs": "Return at double costs",
+    "delayed": "Return a bar late",
+}
 
 
 def figure(value: float | None, name: str = "return") -> str:
@@ -47,22 +53,42 @@ def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]
 
     def row(label: str, name: str, of: Mapping[str, Any]) -> list[str]:
         bounds = of["agent"]["intervals"].get(name)
-        baselines = [figure(each[name], name) for each in (of["buy_and_hold"], metrics["flat"])]
+        held = figure(of["buy_and_hold"][name], name) if "buy_and_hold" in of else ""
         spread = interval(bounds, name) if bounds else ""
-        return [label, figure(of["agent"][name], name), spread, *baselines]
+        flat = figure(metrics["flat"][name], name)
+        return [label, figure(of["agent"][name], name), spread, held, flat]
 
     level = f"{metrics['verdict']['confidence'] * 100:g}% interval"
-    rows = [row(label, name, metrics) for name, (label, _) in FIGURES.items()]
-    rows += [row(label, "return", metrics[key]) for key, label in STRESSES.items()]
+    # The results of an earlier release lack some figures.
+    rows = [row(label, n, metrics) for n, (label, _) in FIGURES.items() if n in metrics["agent"]]
+    rows += [row(label, "return", metrics[k]) for k, label in STRESSES.items() if k in metrics]
+    if "break_even_fee" in metrics:
+        fee = metrics["break_even_fee"]
+        rows.append(
+            ["Break-even fee", "n/a" if fee is None else f"{fee * 1e4:,.2f} bp", "", "", ""]
+        )
     return ["", "Agent", level, "Buy-and-hold", "Flat"], rows
 
 
 def evidence(verdict: Mapping[str, Any], rival: str) -> str:
+    if verdict.get("ruined"):
+        return "an account lost everything"
     comparison = verdict["against"][rival]
+    risk = " at equal risk" if rival == "buy_and_hold" and "tries" in verdict else ""
     return (
-        f"{figure(comparison['annual_log_return_difference'])} a year in log return "
-        f"({verdict['interval_level'] * 100:g}% interval {interval(comparison['interval'])})"
+        f"{figure(comparison['annual_log_return_difference'])} a year in log return{risk} "
+        f"({verdict['interval_level'] * 100:.6g}% interval {interval(comparison['interval'])})"
     )
+
+
+def grouped(warnings: Iterable[str], series: Iterable[str]) -> list[list[str]]:
+    """Warnings together that differ only in their series, quoted names and numbers."""
+    prefixes = [re.escape(name) + ": " for name in series]
+    particulars = re.compile(rf"^({'|'.join(prefixes)})|'[^']*'|\(.*?\)|[-+]?\d[\d,.:+-]*|s\b")
+    groups: dict[str, list[str]] = {}
+    for warning in dict.fromkeys(warnings):
+        groups.setdefault(particulars.sub("", warning), []).append(warning)
+    return list(groups.values())
 
 
 def findings(verdict: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from fox_agent.evaluation.assessment import Assessment
+    from fox_agent.evaluation.decisions import Segment
+    from fox_agent.evaluation.market import Market
     from fox_agent.evaluation.splits import Period
     from fox_agent.experiment.dataset import Dataset
 
@@ -104,9 +106,17 @@ def judge_on_env(run: RunFolder, config: Config, seed: int = 0) -> Outcome:
 
 
 def judge_on_prices(
-    run: RunFolder, config: Config, dataset: Dataset, period: Period | None = None
+    run: RunFolder,
+    config: Config,
+    dataset: Dataset,
+    period: Period | None = None,
+    *,
+    tries: int = 1,
 ) -> Outcome:
-    """Each fold's agents on its test period, or the last fold's on ``period``."""
+    """Each fold's agents on its test period, or the last fold's on ``period``.
+
+    ``tries`` counts the recipes that have been tested on these bars, this one included.
+    """
     from fox_agent.evaluation.report import render_report
     from fox_agent.evaluation.tables import tables
     from fox_agent.experiment.isolation import isolated
@@ -114,15 +124,22 @@ def judge_on_prices(
     last = run.folds[-1]
     best = run.best_seed(last)
     with isolated(config.run.threads):
-        found, agents = _assess(run, config, dataset, period)
+        found, agents, segments = _assess(run, config, dataset, period, tries)
+        calibration = _calibration(found, dataset.market, segments, agents, config)
         distribution = _last_distribution(agents[Job(last, best)], dataset, found.records[best])
     trainings = {job: run.training(job) for job in agents}
     for number, fold in zip([last] if period else run.folds, found.metrics["folds"], strict=True):
         fold |= dataset.folds[number].to_dict() | {"test": fold["test"]}
         for row in fold["seeds"]:
             row["checkpoint"] = trainings[Job(number, row["seed"])]["best"]
+    if len(config.seeds) == 1:
+        text = "The verdict is about this one trained agent. --seeds 5 tests five."
+        found.metrics["flags"]["one_seed"] = text
     found.metrics.update(
-        best_seed=best, cvar=config.agent.cvar, data_warnings=dataset.data_warnings
+        best_seed=best,
+        calibration=calibration,
+        cvar=config.agent.cvar,
+        data_warnings=dataset.data_warnings,
     )
     report = render_report(
         found,
@@ -142,14 +159,18 @@ def tables_of(run: RunFolder) -> Mapping[str, pd.DataFrame]:
     from fox_agent.experiment.isolation import isolated
 
     with isolated(run.config.run.threads):
-        return tables(_assess(run, run.config, Dataset.load(run), None)[0])
+        found = tables(_assess(run, run.config, Dataset.load(run), None)[0])
+    return {
+        name: table.astype(dict.fromkeys(table.select_dtypes("category"), str))
+        for name, table in found.items()
+    }
 
 
 def _assess(
-    run: RunFolder, config: Config, dataset: Dataset, period: Period | None
-) -> tuple[Assessment, dict[Job, Any]]:
+    run: RunFolder, config: Config, dataset: Dataset, period: Period | None, tries: int = 1
+) -> tuple[Assessment, dict[Job, Any], dict[int, list[Segment]]]:
     from fox_agent.evaluation.assessment import assess
-    from fox_agent.evaluation.backtest import Segment
+    from fox_agent.evaluation.decisions import Segment
     from fox_agent.experiment.agents import load_agent
 
     last = run.folds[-1]
@@ -166,8 +187,43 @@ def _assess(
         unfair = "a feature seems to know the future"
     elif period and period.first <= dataset.folds[last].validation.last:
         unfair = "the agent was trained or chosen on these dates, or on later ones"
-    confidence = config.evaluation.confidence
-    return assess(dataset.market, segments, confidence=confidence, unfair=unfair), agents
+    found = assess(
+        dataset.market,
+        segments,
+        confidence=config.evaluation.confidence,
+        unfair=unfair,
+        tries=tries,
+        own_costs={name: getattr(run.config.trading, name) for name in dataset.market.costs},
+    )
+    return found, agents, segments
+
+
+def _calibration(
+    found: Assessment,
+    market: Market,
+    segments: Mapping[int, Sequence[Segment]],
+    agents: Mapping[Job, Any],
+    config: Config,
+) -> dict[str, Any] | None:
+    """How the agents' return distributions compare with what followed, if they have any."""
+    import pandas as pd
+
+    from fox_agent.evaluation.calibration import calibrate
+    from fox_agent.evaluation.forecasts import discounted_forecasts
+
+    if config.agent.head == "scalar":
+        return None
+    gamma, forecasts = config.agent.gamma, []
+    for seed, own in segments.items():
+        asks = [agent.return_distribution for job, agent in agents.items() if job.seed == seed]
+        for name, actions in found.actions[seed].items():
+            forecasts.append(discounted_forecasts(market, name, own, asks, actions, gamma))
+    table = pd.concat(forecasts, axis=1, sort=True)
+    return calibrate(
+        *(table[[column]].to_numpy() for column in ("mean", "quantile", "realised")),
+        horizon=f"return of the action taken and its later ones, discounted by {gamma:g} a bar",
+        confidence=config.evaluation.confidence,
+    )
 
 
 def _last_distribution(
@@ -178,7 +234,8 @@ def _last_distribution(
         return None
     name, record = next(iter(records.items()))
     state = record.iloc[-1]
-    seen = dataset.market.observe(name, dataset.features[-1], state.position, state.trade_return)
+    trade_return = state.get("trade_return", 0.0)
+    seen = dataset.market.observe(name, dataset.features[-1], state.position, trade_return)
     atoms, probabilities = agent.return_distribution(seen)
     return (atoms[0], probabilities[0]) if dataset.market.bracket else (atoms, probabilities)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,8 +24,9 @@ class Outcome:
     tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
 
     def write(self, folder: Path) -> None:
-        for name, table in self.tables.items():
-            files.write_table(folder / f"{name}.csv", table, exact=name != "trades")
+        paths = [folder / f"{name}.csv" for name in self.tables]
+        with ThreadPoolExecutor() as writers:
+            list(writers.map(files.write_table, paths, self.tables.values()))
         if self.report:
             files.write_text(folder / "report.html", self.report)
         files.write_json(folder / "metrics.json", self.metrics)  # Last: it marks them as whole.
@@ -80,6 +82,11 @@ class Results:
         return self._table("trades")
 
     @property
+    def round_trips(self) -> pd.DataFrame:
+        """One row for each stay on a side of the market, with its profit and holding time."""
+        return self._table("round_trips")
+
+    @property
     def report(self) -> Path:
         """The path of the report, which is one HTML file."""
         self._series("report")
@@ -103,6 +110,7 @@ class Results:
                 for label, *figures in (header, *rows)
             ),
             *metrics["flags"].values(),
+            *([metrics["refit"]["note"]] if "refit" in metrics else []),
             f"Report: {self.report}",
         ]
 

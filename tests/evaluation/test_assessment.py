@@ -4,9 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation import backtest
 from fox_agent.evaluation.assessment import assess
-from fox_agent.evaluation.backtest import Segment, decide
+from fox_agent.evaluation.decisions import Segment, decide
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.splits import Period
 from fox_envs import Features
@@ -65,15 +64,6 @@ def test_following_planted_momentum_is_an_edge_and_its_fills_add_up():
     )
 
 
-def test_the_table_of_answers_gives_the_actions_of_stepping_the_env(monkeypatch):
-    monkeypatch.setattr(backtest, "_BATCH", 64)
-    segments = [segment(follow, 100, 249), segment(follow, 250, 399)]
-    tabled = decide(MARKET, "a", segments)
-    monkeypatch.setattr(backtest, "_from_table", backtest._step_by_step)
-    assert tabled == decide(MARKET, "a", segments) == decide(MARKET, "a", [segment(follow)])
-    assert len(tabled) == 300
-
-
 def test_folds_share_one_account_and_pay_for_the_handover():
     metrics = judged([segment(always(2), 100, 249), segment(always(0), 250, 399)]).metrics
     assert metrics["agent"]["trades"] == 2
@@ -85,7 +75,7 @@ def test_later_bars_change_no_earlier_decision():
     changed = BARS.copy()
     changed.iloc[300:] = make_bars(400, seed=1).iloc[300:]
     other = dataclasses.replace(MARKET, series={"a": changed})
-    before, after = (decide(market, "a", [segment(follow)]) for market in (MARKET, other))
+    before, after = (decide(market, "a", [segment(follow)]).tolist() for market in (MARKET, other))
     assert before[:201] == after[:201]
     assert before[201:] != after[201:]
 
@@ -127,7 +117,7 @@ def test_ruin_ends_the_account_for_all_later_folds(reward):
 
 def test_stops_and_targets_are_counted_as_fills():
     market = dataclasses.replace(MARKET, menu=BRACKETS)
-    found = judged([segment(lambda observation: np.array([2, 0, 0, 0]))], market)
+    found = judged([segment(lambda seen: np.tile([2, 0, 0, 0], (len(seen), 1)))], market)
     trades, agent = found.trades, found.metrics["agent"]
     assert {"signal", "stop or target"} <= set(trades["reason"])
     assert trades["side"].tolist() == (["buy", "sell"] * 300)[: len(trades)]

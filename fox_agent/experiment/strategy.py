@@ -1,0 +1,237 @@
+"""A strategy of the user's own: its targets, checked, and their test on the agents' ledger."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fox_agent.errors import InvalidInputError, InvalidTypeError
+from fox_agent.evaluation.assessment import assess_orders
+from fox_agent.evaluation.lookahead import checked_values
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.report import render_report
+from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Period, make_folds, shared_timeline
+from fox_agent.evaluation.tables import tables
+from fox_agent.experiment.config import Config
+from fox_agent.experiment.results import Outcome
+from fox_agent.experiment.settings import EvaluationSettings
+from fox_envs import suspected_leak
+
+MAX_LEVERAGE = 100
+# The loader may have dropped this share of the rows that the positions were computed on.
+_STRAY_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """
+    Attributes:
+        targets: By series, the share of equity wanted, at the time of the bar that decided it.
+        folds: The "test" period of each, and for a function its "train" period, as in JSON.
+        leak: Why the targets seem to know the future, if they do.
+        notes: What was inferred about them.
+    """
+
+    targets: dict[str, pd.Series]
+    folds: list[dict[str, dict[str, str]]]
+    leak: str | None
+    notes: list[str]
+
+    @property
+    def tests(self) -> list[Period]:
+        return [Period.from_dict(fold["test"]) for fold in self.folds]
+
+    @property
+    def period(self) -> Period:
+        return Period(self.tests[0].first, self.tests[-1].last)
+
+
+def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) -> Strategy:
+    """Check ready-made targets, or walk a function forward to get them."""
+    notes: list[str] = []
+    if callable(positions):
+        targets, folds = _walked(series, positions, config.evaluation)
+    else:
+        given = _by_name(positions, list(series))
+        targets = {name: _on_bars(given[name], bars.index, notes) for name, bars in series.items()}
+        first = min(each.index[1] for each in targets.values())
+        last = max(each.index[-1] for each in targets.values())
+        folds = [{"test": Period(first, last).to_dict()}]
+    targets = {name: _checked(each, notes) for name, each in targets.items()}
+    leaks = (_leak(series[name], each) for name, each in targets.items())
+    return Strategy(targets, folds, next(filter(None, leaks), None), list(dict.fromkeys(notes)))
+
+
+def judge(
+    strategy: Strategy,
+    market: Market,
+    config: Config,
+    *,
+    tries: int = 1,
+    notes: Sequence[str] = (),
+    data_warnings: Sequence[str] = (),
+    own_costs: Mapping[str, float] | None = None,
+) -> Outcome:
+    """The strategy's results, in which it is the agent with seed 0."""
+    orders = {}
+    for name, targets in strategy.targets.items():
+        decided = market.test_bars(name, strategy.period).index[:-1]
+        orders[name] = targets.reindex(decided, method="ffill").fillna(0.0).to_numpy()
+        if (largest := np.abs(orders[name]).max()) * market.cost_rate >= 1:
+            raise InvalidInputError(
+                f"at a position of {largest:g}, costs of {market.cost_rate:g} would take all "
+                "equity in one trade: costs are shares of traded value (5 basis points are 0.0005)"
+            )
+    found = assess_orders(
+        market,
+        strategy.tests,
+        {0: orders},
+        confidence=config.evaluation.confidence,
+        unfair=strategy.leak and "the positions seem to know the future",
+        tries=tries,
+        own_costs=own_costs,
+    )
+    for fold, periods in zip(found.metrics["folds"], strategy.folds, strict=True):
+        fold |= periods
+    if strategy.leak:
+        found.metrics["flags"] = {"leak": strategy.leak, **found.metrics["flags"]}
+    found.metrics.update(
+        kind="backtest", best_seed=0, cvar=None, calibration=None, data_warnings=list(data_warnings)
+    )
+    report = render_report(found, market, notes=[*notes, *strategy.notes])
+    return Outcome(found.metrics, report, tables(found))
+
+
+def _walked(
+    series: Mapping[str, pd.DataFrame],
+    function: Callable[[pd.DataFrame], Any],
+    split: EvaluationSettings,
+) -> tuple[dict[str, pd.Series], list[dict[str, dict[str, str]]]]:
+    timeline = shared_timeline(series.values())
+    folds = make_folds(
+        timeline,
+        # Nothing is chosen here, so the shortest validation period is made, and trained on too.
+        validation_fraction=MIN_PERIOD_BARS / len(timeline),
+        test_fraction=split.test_fraction or 0,
+        folds=split.folds or 1,
+        rolling=split.window == "rolling",
+        test_start=split.test_start,
+    )
+    periods = [(Period(fold.train.first, fold.validation.last), fold.test) for fold in folds]
+    targets = {}
+    for name, bars in series.items():
+        parts = [_fold_targets(name, bars, function, *fold) for fold in periods]
+        # The last close of a test period is decided by the next fold's policy.
+        targets[name] = pd.concat([*(part.iloc[:-1] for part in parts), parts[-1].iloc[-1:]])
+    return targets, [{"train": train.to_dict(), "test": test.to_dict()} for train, test in periods]
+
+
+def _fold_targets(
+    name: str,
+    bars: pd.DataFrame,
+    function: Callable[[pd.DataFrame], Any],
+    train: Period,
+    test: Period,
+) -> pd.Series:
+    """Targets from the last training bar to the last test bar."""
+    known, tested = train.rows(bars.index), test.rows(bars.index)
+    if min(len(known), len(tested)) < MIN_PERIOD_BARS:
+        raise InvalidInputError(
+            f"{name} has {len(known)} bars to train on and {len(tested)} to test on from "
+            f"{test.first}, and needs {MIN_PERIOD_BARS} of each: give a longer history"
+        )
+    policy = function(bars.iloc[known.start : known.stop].copy())
+    if isinstance(policy, pd.Series | pd.DataFrame | np.ndarray):
+        policy = function  # A rule that fits nothing is its own policy.
+    elif not callable(policy):
+        raise InvalidTypeError(
+            "the function must return a policy, which is a function from bars to a target for "
+            f"each, not {type(policy).__name__}"
+        )
+    first = tested.start - 1
+    values = checked_values(policy, bars.iloc[: tested.stop], "the policy", focus=first)
+    if values.shape[1] != 1:
+        raise InvalidInputError(f"the policy must give one target a bar, not {values.shape[1]}")
+    return pd.Series(values[first:, 0], bars.index[first : tested.stop])
+
+
+def _by_name(positions: Any, names: list[str]) -> Mapping[str, Any]:
+    if isinstance(positions, pd.DataFrame):
+        alone = len(names) == positions.shape[1] == 1
+        positions = positions.iloc[:, 0] if alone else dict(positions.items())
+    if not isinstance(positions, Mapping):
+        positions = {names[0]: positions}
+    positions = {str(name): each for name, each in positions.items()}
+    if set(positions) != set(names):
+        raise InvalidInputError(
+            f"give the positions as a dict with a Series for each of {', '.join(names)}"
+        )
+    return positions
+
+
+def _on_bars(given: Any, index: pd.DatetimeIndex, notes: list[str]) -> pd.Series:
+    """A target for each bar that ``given`` spans. One holds until the next."""
+    if not isinstance(given, pd.Series) or not isinstance(given.index, pd.DatetimeIndex):
+        kind = type(getattr(given, "index", None) if isinstance(given, pd.Series) else given)
+        raise InvalidTypeError(
+            "positions must be a Series whose index is the bars' times, or a function from "
+            f"training bars to a policy, not {kind.__name__}"
+        )
+    if (given.index.tz is None) != (index.tz is None):
+        raise InvalidInputError(
+            f"the positions' times are in {given.index.tz or 'no zone'} and the bars' in "
+            f"{index.tz or 'no zone'}: give both the same, with tz_localize"
+        )
+    try:
+        given = pd.Series(given.to_numpy(float, na_value=np.nan), given.index).sort_index()
+    except (TypeError, ValueError):
+        raise InvalidInputError(f"positions must be numbers, not {given.dtype}") from None
+    if not given.index.is_unique:
+        twice = given.index[given.index.duplicated()][0]
+        raise InvalidInputError(f"the positions have two targets at {twice}: keep one")
+    if not given.index.equals(index):
+        stray = given.index[~given.index.isin(index)]
+        if len(stray) > _STRAY_SHARE * len(given):
+            raise InvalidInputError(
+                f"{len(stray):,} of the positions' {len(given):,} times are not those of bars, "
+                f"first {stray[0]}: label each target with the bar at whose close it is decided"
+            )
+        if len(stray):
+            notes.append(
+                f"{len(stray):,} targets have no bar, first at {stray[0]}, and count from the next"
+            )
+        index = index[(index >= given.index.min()) & (index <= given.index.max())]
+        given = given.reindex(index, method="ffill")
+    if len(given) < 2:
+        raise InvalidInputError("the positions must span at least 2 bars: one decides, one fills")
+    return given.set_axis(index)
+
+
+def _checked(targets: pd.Series, notes: list[str]) -> pd.Series:
+    missing = targets.isna().to_numpy()
+    warm_up = int(missing.argmin())
+    if missing[warm_up:].any():
+        time = targets.index[warm_up + missing[warm_up:].argmax()]
+        raise InvalidInputError(
+            f"the position at {time} is missing: use ffill() to keep the last one, or fillna(0) "
+            "to go flat"
+        )
+    if warm_up:
+        notes.append(f"the first {warm_up:,} targets are missing, and count as flat")
+    if (sizes := targets.abs()).max() > MAX_LEVERAGE:
+        raise InvalidInputError(
+            f"the position at {sizes.idxmax()} is {targets[sizes.idxmax()]:g}, beyond the limit of "
+            f"{MAX_LEVERAGE}: a position is a share of equity, so 1 is all of it"
+        )
+    return targets.fillna(0.0)
+
+
+def _leak(bars: pd.DataFrame, targets: pd.Series) -> str | None:
+    first = bars.index.searchsorted(targets.index[0])
+    spanned = bars.iloc[first : first + len(targets)][["open", "close"]]
+    text = suspected_leak(spanned.assign(position=targets.to_numpy()), "position")
+    return text and "The " + text
