@@ -138,7 +138,7 @@ def noise(world: _World) -> np.ndarray:
 
 
 def weekday(world: _World) -> np.ndarray:
-    world.context = world.index.weekday.to_numpy() * 24 + world.index.hour.to_numpy()
+    world.context = world.index.day_of_week.to_numpy() * 24 + world.index.hour.to_numpy()
     sides = world.rng.permutation([1, 1, -1, -1, 0, 0, 0])
     return world.strength(8, 11) * BP * sides[world.context // 24]
 

@@ -41,7 +41,7 @@ def extended(bars: np.ndarray, index: pd.DatetimeIndex, lookback: int) -> np.nda
         2 * share - 1,
         np.sin(2 * np.pi * share),
         np.cos(2 * np.pi * share),
-        clock.weekday / 3 - 1,
+        clock.day_of_week / 3 - 1,
         (clock.day - 1) / 15 - 1,
     )
     return np.column_stack([_of_prices(np.log(bars[:, :4]), days.asi8, lookback), *calendar])

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +14,8 @@ from gymnasium.vector import AutoresetMode
 
 from fox_envs._arguments import MAX_ENVS, MAX_ORDERS, choices, integer, number
 from fox_envs._broker import Broker
-from fox_envs._errors import BarsError, InvalidInputError
+from fox_envs._counterfactuals import counterfactuals_of
+from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
 from fox_envs._features import Features
 from fox_envs._prices.load import as_bars
 from fox_envs._simulation import OBSERVATION_LIMIT
@@ -84,6 +86,11 @@ def _distances(name: str, values: Any) -> list[float]:
     return [0.0 if each is None else _positive(name, each) for each in choices(name, values)]
 
 
+def _steps_as(env: Any, base: type) -> bool:
+    """A subclass that steps in its own way may have other rewards or observations."""
+    return all(getattr(type(env), name) is getattr(base, name) for name in ("step", "reset"))
+
+
 class TradingEnv(SingleEnv[Broker]):
     """Action i asks for `positions[i]` times equity, filled at the next bar's open.
 
@@ -99,6 +106,10 @@ class TradingEnv(SingleEnv[Broker]):
         _check_names(settings, self._make_broker)
         broker = self._make_broker(1, bars, **settings)
         super().__init__(broker, broker.render_mode)
+
+    def counterfactuals(self) -> dict[str, Any] | None:
+        """What each action would earn at each bar. None if that depends on the path taken."""
+        return counterfactuals_of(self._simulation) if _steps_as(self, SingleEnv) else None
 
 
 class TradingVectorEnv(BatchedEnv[Broker]):
@@ -118,6 +129,10 @@ class TradingVectorEnv(BatchedEnv[Broker]):
         _check_names(settings, self._make_broker)
         broker = self._make_broker(integer("num_envs", num_envs, 1, MAX_ENVS), bars, **settings)
         super().__init__(broker, broker.render_mode, autoreset_mode)
+
+    def counterfactuals(self) -> dict[str, Any] | None:
+        """As `TradingEnv.counterfactuals`."""
+        return counterfactuals_of(self._simulation) if _steps_as(self, BatchedEnv) else None
 
 
 class BracketTradingEnv(TradingEnv):
@@ -145,10 +160,13 @@ def latest_observation(
     """
     bars = as_bars(bars, features.columns)
     if len(bars) < features.bars_needed:
-        raise BarsError(
+        problem = (
             f"the features need the latest {features.bars_needed} bars, "
             f"and there are only {len(bars)}: give a longer history"
         )
+        if len(bars) <= features.lookback:
+            raise BarsError(problem)
+        warnings.warn(f"{problem}. The longest horizons are cut short", BarsWarning, stacklevel=2)
     account = [number("position", position)]
     if trade_return is not None:
         percent = 100 * number("trade_return", trade_return)

@@ -28,6 +28,8 @@ RELEASED_VALUES: dict[str, Any] = {
     "per_signal": "td",
     "per_topk_fraction": 0.2,
     "per_beta_annealing_steps": None,
+    "counterfactual": False,
+    "members": 5,
 }
 
 
@@ -98,6 +100,9 @@ class C51Settings:
             several times faster. A network that was changed or hooked takes the plain path.
         cuda_graph: Replay the update as a CUDA graph when replay lives on the GPU.
         save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
+        counterfactual: Learn from every action's reward at every step, in place of exploring.
+            None does so if the env can tell them, as FoxTrading-v0 can.
+        members: Models in the ensemble that learns from counterfactuals.
     """
 
     seed: int | None = ranged(None, at_least=0)
@@ -152,6 +157,8 @@ class C51Settings:
     cut_returns: bool = True
     adaptive_repeat: bool = True
     per_signal: Literal["td", "surprise"] = "surprise"
+    counterfactual: bool | None = None
+    members: int = ranged(5, at_least=2, at_most=64)
 
     def __post_init__(self) -> None:
         check_fields(self)

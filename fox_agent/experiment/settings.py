@@ -29,6 +29,7 @@ PRICE_AGENT_DEFAULTS: dict[str, Any] = {
     "num_envs": 16,
     "updates_per_step": 2.0,
     "batch_size": 128,
+    "counterfactual": False,
 }
 
 _COST: dict[str, Any] = {

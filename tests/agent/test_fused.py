@@ -5,10 +5,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from fox_agent.agent.learning.base import Optimization
 from fox_agent.agent.learning.fused import products
 from fox_agent.agent.learning.fused.loss import softmax
 from fox_agent.agent.learning.fused.update import FusedUpdate
-from fox_agent.agent.learning.learner import Optimization
 from tests.agent.tiny import Counting, trained
 
 

@@ -44,6 +44,11 @@ def test_processes_collect_their_own_experience_and_agree_on_all_they_learn(rank
     assert not torch.equal(first["sample"], second["sample"])
 
 
+def test_processes_that_learn_from_one_table_agree(ranks):
+    torch.testing.assert_close(ranks[0]["shop"], ranks[1]["shop"], rtol=0, atol=0)
+    assert ranks[0]["shop"]["weights"]["_learner.policy.network.placement.last"].any()
+
+
 def test_processes_share_the_epoch_and_the_replay(ranks):
     assert (ranks[1]["fused"]["env_steps"], ranks[1]["fused"]["capacity"]) == (4 * 80, 1_000)
 

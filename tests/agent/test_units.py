@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fox_agent.agent.learning.learner import Optimization
+from fox_agent.agent.learning.base import Optimization
 from tests.agent.tiny import trained
 
 OBS = np.random.default_rng(0).normal(0, 0.1, (5, 4))

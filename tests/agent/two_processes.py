@@ -8,6 +8,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from fox_agent import C51
+from tests.agent.shop import Shop
 from tests.agent.tiny import REGIME, small_agent
 from tests.trainers import quiet_trainer
 
@@ -35,6 +36,9 @@ for name, settings in {"fused": {}, "plain": {"fused": False, "seed": None}}.ite
     )
     middle = folder / name / "epoch=1.ckpt"
     results[f"{name}, resumed"] = fit(small_agent(REGIME, **settings), 4, middle)
+shop = C51(Shop, seed=0, steps_per_epoch=640, batch_size=64, hidden_sizes=(16,))
+quiet_trainer(max_epochs=3, strategy="ddp", devices=1, num_nodes=2).fit(shop)
+results["shop"] = {"weights": dict(shop.named_parameters())}
 pole = C51("CartPole-v1", seed=0, eval_episodes=0, steps_per_epoch=3_000)
 results["pole"] = fit(pole, 4) | {"return": float(pole.evaluate(episodes=10).mean())}
 torch.save(results, folder / f"rank{os.environ['RANK']}.pt")

@@ -14,7 +14,7 @@ def bars():
     """Sessions of seven hours in New York, across a change of the clocks, with gaps between."""
     rng = np.random.default_rng(0)
     hours = pd.date_range("2024-02-12", "2024-04-20", freq="h", tz="America/New_York")
-    index = hours[(hours.hour >= 9) & (hours.hour < 16) & (hours.weekday < 5)]
+    index = hours[(hours.hour >= 9) & (hours.hour < 16) & (hours.day_of_week < 5)]
     gaps, bodies = rng.normal(0, 0.01, (2, len(index)))
     close = 50 * np.exp(np.cumsum(gaps * (index.hour == 9) + bodies))
     opening = close / np.exp(bodies)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from fox_agent.agent.learning.learner import Learner, Optimization, Update
+from fox_agent.agent.learning.base import Optimization
+from fox_agent.agent.learning.learner import Learner, Update
 
 # Ordinary updates before the capture, in which cuBLAS and the optimiser allocate their state.
 _WARMUP = 3

@@ -1,30 +1,19 @@
 """One update: sample, project, loss, step, new priorities."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.model.heads import CategoricalHead, Loss
+from fox_agent.agent.learning.base import BaseLearner, Optimization
+from fox_agent.agent.model.heads import Loss
 from fox_agent.agent.model.network import evaluating
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
-from fox_callbacks import LossWeighter
-
-
-class Optimization(NamedTuple):
-    """How gradients become a step. `before_step` may change them in place, as clipping does."""
-
-    optimizer: torch.optim.Optimizer
-    before_step: Callable[[Iterable[Tensor]], object] | None = None
-    autocast: torch.dtype | None = None
-    group: ProcessGroup = ProcessGroup()
-    compute_loss: Callable[[TransitionBatch], Loss] | None = None  # in place of the learner's own
 
 
 class Update(NamedTuple):
@@ -35,25 +24,17 @@ class Update(NamedTuple):
     probs: Tensor | None
 
 
-class Learner(nn.Module):
+class Learner(BaseLearner):
     """Trains a policy from replay. `update` has fixed shapes and reads nothing back to the host."""
 
     def __init__(self, policy: Policy, settings: C51Settings) -> None:
-        super().__init__()
-        self.policy = policy
+        super().__init__(policy, settings)
         self.target = copy.deepcopy(policy.network).requires_grad_(False)
-        self.weighter = LossWeighter()
         self.replay: TransitionReplay | None = None
-        self.settings = settings
         self.follow_network()
         policy.normalizer.preserve(self)
 
-    @property
-    def device(self) -> torch.device:
-        return self.weighter.fraction.device
-
     def follow_network(self) -> None:
-        """Take account of layers that were added to the online network, or replaced in it."""
         network = self.policy.network
         if _build_of(network) != _build_of(self.target):
             self.target = copy.deepcopy(network).requires_grad_(False)
@@ -65,16 +46,6 @@ class Learner(nn.Module):
             if name in saved or name.startswith("encoder.")
         ]
         self._target_parameters: list[Tensor] = list(self.target.parameters())
-
-    def begin(self, earlier_epochs: int, *, curriculum: bool) -> None:
-        """Ready the callbacks' parts for a fit, whatever a checkpoint or `eval()` left there."""
-        self.weighter.earlier_epochs = earlier_epochs
-        if not curriculum:
-            self.weighter.fraction.fill_(0.5)
-        self.policy.normalizer.train()
-        self.policy.head.train()
-        if type(head := self.policy.head) is CategoricalHead:
-            head.gives_deviations = self.settings.per_signal == "surprise"
 
     def rescale(self, gain: float, offset: float) -> None:
         """Follow a change of units, so that old priorities stay comparable with new ones."""
@@ -161,11 +132,7 @@ class Learner(nn.Module):
     @torch.no_grad()
     def apply_gradients(self, optimization: Optimization) -> None:
         """Step the online network, and let the target network follow."""
-        trained = self._trained(optimization)
-        optimization.group.average_gradients(trained)
-        if optimization.before_step is not None:
-            optimization.before_step(trained)
-        optimization.optimizer.step()
+        optimization.step(self._trained(optimization))
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate
         )

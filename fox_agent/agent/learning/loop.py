@@ -10,16 +10,16 @@ import torch
 from torch import Tensor
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.learner import Learner, Optimization
-from fox_agent.agent.learning.paths import Path, Updater
+from fox_agent.agent.learning.base import Loop, Optimization
+from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.learning.paths import Updater
 from fox_agent.agent.learning.remap import follow_atoms
 from fox_agent.agent.learning.targets import feed_targets
 from fox_agent.agent.rollout.collector import Collector
+from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
-from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings
-from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 from fox_callbacks.pool import Pool
 from fox_kernels import replay_device
@@ -27,29 +27,19 @@ from fox_kernels import replay_device
 _ENV_STEPS_PER_UPDATE = 4
 
 
-class TrainingLoop:
-    """Owns the collector and the counters, which last from one `fit` to the next.
+class TrainingLoop(Loop):
+    """Learns from an env's steps. The collector and replay are each process's own."""
 
-    The counters are the same in every process. The collector and replay are each process's own.
-    """
+    learner: Learner
 
     def __init__(self, learner: Learner, exploration: Exploration | None = None) -> None:
-        self.learner = learner
-        self.env_steps = 0
-        self.rounds = 0
-        self.updates = 0
+        super().__init__(learner)
         self.epsilon = learner.settings.epsilon_start
-        self.update_path: Path | None = None
         self._exploration = exploration
         self._collector: Collector | None = None
         self._early_replay: TransitionReplay | None = None  # asked for before `open`
-        self._group = ProcessGroup()
-        self._updates_due = 0.0
         self._warm_at = learner.settings.learning_starts
         self._learning = False
-        self._losses: list[Tensor] = []
-        self._saved: list[dict[str, Any]] = []  # each process's state, until the next `open`
-        self._param_groups: list[dict[str, Any]] = []
         self._updater: Updater | None = None
         if (support := learner.policy.support) is not None:
             support.on_move(self._follow_atoms)
@@ -69,10 +59,15 @@ class TrainingLoop:
         return self._updater is not None
 
     @property
+    def latest_return(self) -> float | None:
+        recent = self.collector.recent_returns
+        return float(np.mean(recent)) if recent else None
+
+    @property
     def _settings(self) -> C51Settings:
         return self.learner.settings
 
-    def own_replay(self, count_envs: Callable[[], int]) -> TransitionReplay:
+    def own_replay(self, envs: AgentEnvs) -> TransitionReplay:
         """`replay`, or before `open` one on the host, whose content `open` then takes over."""
         if self.learner.replay is not None:
             return self.learner.replay
@@ -81,18 +76,17 @@ class TrainingLoop:
                 self._early_replay = TransitionReplay.from_state_dict(state)
             else:
                 host = torch.device("cpu")
-                self._early_replay = self._new_replay(ProcessGroup(), host, count_envs(), math.inf)
+                self._early_replay = self._new_replay(ProcessGroup(), host, envs.num_envs, math.inf)
         return self._early_replay
 
     def open(
         self,
-        runner: EnvRunner,
+        envs: AgentEnvs,
         optimization: Optimization,
         planned_env_steps: int,
         is_customised: Callable[[], bool],
     ) -> None:
-        """Get ready to train on the device where the learner now is."""
-        home = replay_device(self.learner.device)
+        home, runner = replay_device(self.learner.device), envs.open_training()
         try:
             self._take_place(optimization.group, home, runner.count, planned_env_steps)
         except BaseException:
@@ -109,14 +103,7 @@ class TrainingLoop:
         if self._collector is not None:
             self._collector.close()
 
-    def decay_learning_rate(self, progress: float) -> None:
-        share = 1 - progress * (1 - self._settings.final_learning_rate_fraction)
-        for group in self._param_groups:
-            rate = share * group.setdefault("initial_lr", float(group["lr"]))
-            group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
-
     def run_round(self, vector_steps: int, progress: float, *, ends_epoch: bool) -> Tensor | None:
-        """Step the envs and update. `progress` runs from 0 to 1. Gives the last update's loss."""
         assert self._updater is not None, "training has not been opened"
         self._updater.choose()
         self.update_path = self._updater.path
@@ -150,64 +137,18 @@ class TrainingLoop:
         self._losses.append(update.loss.clone())
         return self._losses[-1]
 
-    def metrics(self) -> dict[str, float]:
-        """What is logged, averaged over processes. The loss is averaged since the last call."""
-        each = self._group.gather(self._own_metrics())
-        metrics = {
-            name: float(np.mean([own[name] for own in each if name in own]))
-            for name in {name: None for own in each for name in own}
-        }
-        metrics["train/episodes"] *= len(each)
-        if not math.isfinite(metrics.get("train/loss", 0.0)):
-            raise InvalidInputError(
-                f"The loss became {metrics['train/loss']} by env step {self.env_steps}. "
-                "Lower learning_rate, or keep popart and normalize_observations on."
-            )
-        return metrics
-
     def state_dict(self, group: ProcessGroup, *, replay: bool) -> dict[str, Any]:
         processes = self._saved if self.learner.replay is None else group.gather(self._own(replay))
-        return {
-            "env_steps": self.env_steps,
-            "rounds": self.rounds,
-            "updates": self.updates,
-            "updates_due": self._updates_due,
-            "warm_at": self._warm_at,
-            "processes": [own if replay else own | {"replay": None} for own in processes],
-        }
+        return self._counters(processes, replay) | {"warm_at": self._warm_at}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A process only takes its own part at the next `open`, which knows its rank and device."""
-        self.close()
-        self.env_steps = state["env_steps"]
-        self.rounds = state["rounds"]
-        self.updates = state["updates"]
-        self._updates_due = state["updates_due"]
+        super().load_state_dict(state)
         self._warm_at = state["warm_at"]
-        self._saved = state["processes"]
         self.learner.replay = self._early_replay = None
 
     def _own_metrics(self) -> dict[str, float]:
-        collector, policy = self.collector, self.learner.policy
-        metrics = {
-            "train/env_steps": float(self.env_steps),
-            "train/episodes": float(collector.episodes),
-            "train/updates": float(self.updates),
-            "train/epsilon": self.epsilon,
-            "popart/center": float(policy.normalizer.center),
-            "popart/scale": float(policy.normalizer.scale),
-            "curriculum/fraction": float(self.learner.weighter.fraction),
-        }
-        metrics |= {f"replay/{name}": value for name, value in self.replay.metrics().items()}
-        if collector.recent_returns:
-            metrics["train/return"] = float(np.mean(collector.recent_returns))
-        if self._losses:
-            metrics["train/loss"] = float(torch.stack(self._losses).mean())
-            self._losses = []
-        if policy.support is not None:
-            atoms = policy.to_raw(policy.support.atoms)
-            metrics |= {"atoms/min": float(atoms.min()), "atoms/max": float(atoms.max())}
-        return metrics
+        metrics = {"train/episodes": float(self.collector.episodes), "train/epsilon": self.epsilon}
+        return metrics | {f"replay/{name}": value for name, value in self.replay.metrics().items()}
 
     def _own(self, replay: bool) -> dict[str, Any]:
         return {
@@ -292,10 +233,8 @@ class TrainingLoop:
         self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: float
     ) -> TransitionReplay:
         settings = self._settings
-        annealing = settings.per_beta_annealing_steps
-        if annealing is None:
-            vector_steps = (planned_env_steps - settings.learning_starts) / (num_envs * group.size)
-            annealing = round(np.clip(vector_steps * self._updates_per_step(num_envs), 0, 2**62))
+        vector_steps = (planned_env_steps - settings.learning_starts) / (num_envs * group.size)
+        planned = round(np.clip(vector_steps * self._updates_per_step(num_envs), 0, 2**62))
         return TransitionReplay(
             math.ceil(settings.buffer_size / group.size),
             num_envs=num_envs,
@@ -303,11 +242,5 @@ class TrainingLoop:
             gamma=settings.gamma,
             device=device,
             seed=derived_seed(self._settings.seed, "replay", group.rank),
-            alpha=settings.per_alpha if settings.use_per else 0.0,
-            beta=settings.per_beta_start,
-            beta_max=settings.per_beta_max,
-            beta_annealing_steps=annealing,
-            cooldown=settings.per_cooldown if settings.use_per else 0,
-            window_share=settings.per_window_share,
-            topk_fraction=settings.per_topk_fraction if settings.use_per else 0.0,
+            **self._replay_options(planned),
         )

@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import torch
 
+from fox_agent.agent.learning.base import Optimization
 from fox_agent.agent.learning.cuda_graph import GraphedUpdate, prepare_optimizer
 from fox_agent.agent.learning.customisation import has_step_hooks, is_stock
 from fox_agent.agent.learning.fused.eligibility import can_fuse
 from fox_agent.agent.learning.fused.update import FusedUpdate
-from fox_agent.agent.learning.learner import Learner, Optimization, Update
+from fox_agent.agent.learning.learner import Learner, Update
 from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 
 Path = Literal["fused", "cuda_graph", "plain"]

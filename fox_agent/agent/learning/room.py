@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.learning.base import BaseLearner
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.memory import NotEnoughMemoryError, available_bytes
 
@@ -13,9 +13,9 @@ from fox_agent.replay.memory import NotEnoughMemoryError, available_bytes
 _BYTES_PER_WEIGHT = _BYTES_PER_ACTIVATION = 12
 
 
-def check_room(learner: Learner, num_envs: int, processes: int, device: torch.device) -> None:
+def check_room(learner: BaseLearner, num_envs: int, processes: int, device: torch.device) -> None:
     settings, policy = learner.settings, learner.policy
-    if math.ceil(settings.buffer_size / processes) < (
+    if not settings.counterfactual and math.ceil(settings.buffer_size / processes) < (
         rows := 2 * num_envs * (settings.n_steps + 1)
     ):
         raise InvalidInputError(

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fox_agent.agent.learning.learner import Learner, Optimization
+from fox_agent.agent.learning.base import Optimization
+from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.learning.spread import evenly, spread_batches
 from fox_agent.agent.model.network import evaluating
 from fox_agent.agent.rollout.outliers import RewardLimit

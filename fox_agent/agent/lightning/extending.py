@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
+from fox_agent.agent.learning.base import BaseLearner, Loop
 from fox_agent.agent.learning.customisation import has_hooks
 from fox_agent.agent.learning.fused.eligibility import can_fuse
 from fox_agent.agent.learning.learner import Learner
-from fox_agent.agent.learning.loop import TrainingLoop
 from fox_agent.agent.model.heads import Head, Loss
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.settings import C51Settings
-from fox_agent.errors import InvalidTypeError
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 from fox_callbacks import Normalizer
 
@@ -43,8 +43,8 @@ class _Part(Generic[T]):
 
 class Extensible(_Module):
     _envs: AgentEnvs
-    _learner: Learner
-    _training: TrainingLoop
+    _learner: BaseLearner
+    _training: Loop
 
     @property
     def settings(self) -> C51Settings:
@@ -73,11 +73,14 @@ class Extensible(_Module):
     @_Part
     def replay(self) -> TransitionReplay:
         """This process's replay. A fit may move it, so ask again after one."""
-        return self._training.own_replay(lambda: self._envs.num_envs)
+        return self._training.own_replay(self._envs)
 
     @property
     def update_path(self) -> str | None:
-        """How the latest updates were made: "fused", "cuda_graph" or "plain". None before a fit."""
+        """How the latest updates were made: "fused", "cuda_graph", "plain" or "counterfactual".
+
+        None before a fit.
+        """
         return self._training.update_path
 
     def fusable(self, precision: str = "32-true") -> bool:
@@ -101,6 +104,8 @@ class Extensible(_Module):
         `batch.reward` is in the head's units, so the target is `reward + discount * value`.
         `batch.action` is (batch, branches), counted from 0.
         """
+        if not isinstance(self._learner, Learner):
+            raise InvalidInputError("compute_loss needs an agent made with counterfactual=False.")
         return self._learner.compute_loss(batch, self._outputs)
 
     @property
@@ -111,6 +116,10 @@ class Extensible(_Module):
         if name == "head" and isinstance(value, Head):
             raise InvalidTypeError("A head cannot be assigned: pass head= when you make the agent.")
         super().__setattr__(name, value)
+
+    def _adopt(self, training: Loop) -> None:
+        self._training, self._learner = training, training.learner
+        self._policy.through = self._outputs
 
     def _outputs(self, obs: Any, target: bool = False) -> Tensor:
         if self._has_other_forward():

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.learner import Learner
-from fox_agent.agent.learning.loop import TrainingLoop
+from fox_agent.agent.learning.counterfactual.loop import CounterfactualLoop
 from fox_agent.agent.learning.room import check_room
 from fox_agent.agent.lightning import compatibility
+from fox_agent.agent.lightning.assembly import assemble, levels_of, may_be_counterfactual
 from fox_agent.agent.lightning.checkpoint import WholeFiles
 from fox_agent.agent.lightning.pacing import Pacing, Ticks
 from fox_agent.agent.lightning.save_load import Saved, SaveLoad
@@ -27,9 +27,7 @@ from fox_agent.agent.lightning.trainer import (
     publish,
     take_over_synchronisation,
 )
-from fox_agent.agent.model.draws import OwnDraws
 from fox_agent.agent.model.heads import Head
-from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.model.queries import Queries
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.rollout.envs import AgentEnvs
@@ -77,15 +75,22 @@ class C51Mixin(SaveLoad, Queries):
         self._given = chosen.chosen_among(settings)
         if chosen.seed is None:
             chosen = dataclasses.replace(chosen, seed=int(torch.randint(2**31, ())))
-        given, layout = env if isinstance(env, Saved) else (env, None)
+        given, layout, levels = env if isinstance(env, Saved) else (env, None, None)
+        self._own_parts = {
+            "an encoder": encoder is not None,
+            "another head": head is not None or chosen.head != "categorical",
+            "an exploration": exploration is not None,
+            "a forward or compute_loss of your own": self._has_own_code(),
+        }
+        ask = may_be_counterfactual(chosen, self._own_parts)
         self._envs = AgentEnvs(
-            chosen, given, env_kwargs, eval_env, eval_env_kwargs, layout, validation is None
+            chosen, given, env_kwargs, eval_env, eval_env_kwargs, layout, validation is None, ask
         )
-        with OwnDraws(derived_seed(chosen.seed, "network")):
-            policy = Policy(self._envs.layout, chosen, encoder, head)
-        policy.through = self._outputs
-        self._learner = Learner(policy, chosen)
-        self._training = TrainingLoop(self._learner, exploration)
+        if layout is None:
+            table = self._envs.counterfactuals() if chosen.counterfactual else self._envs.offered
+            levels = levels_of(table, chosen)
+        chosen = dataclasses.replace(chosen, counterfactual=levels is not None)
+        self._adopt(assemble(self._envs.layout, chosen, levels, encoder, head, exploration))
         self._validation = validation
         self._fitting = 0
         self._has_own_encoder = encoder is not None
@@ -124,7 +129,8 @@ class C51Mixin(SaveLoad, Queries):
         # A subclass's own parameters can only take part through its forward or its loss.
         owner = self if self._has_own_code() else self._policy
         parameters = [p for p in owner.parameters() if p.requires_grad]
-        return torch.optim.Adam(parameters, self.settings.learning_rate, eps=1e-6, fused=True)
+        rate = self.settings.learning_rate * self._learner.rate_factor
+        return torch.optim.Adam(parameters, rate, eps=1e-6, fused=True)
 
     def setup(self, stage: str) -> None:
         if self._training.is_open and self._fitting == id(self):
@@ -140,6 +146,9 @@ class C51Mixin(SaveLoad, Queries):
         if stage == "fit":
             compatibility.check_trainer(self.trainer)
             compatibility.check_attributes(self)
+            may_be_counterfactual(
+                self.settings, {"an assigned forward or compute_loss": self._has_own_code()}
+            )
             processes, device = self.trainer.world_size, strategy.root_device
             check_room(self._learner, self._envs.num_envs, processes, device)
             self._learner.follow_network()
@@ -177,8 +186,7 @@ class C51Mixin(SaveLoad, Queries):
         self._planned_rounds = pace.planned_rounds(self.trainer, self._training.rounds)
         planned_steps = round(pace.env_steps(self._planned_rounds))
         optimization = optimization_of(self.trainer)._replace(compute_loss=self._loss_of)
-        runner = self._envs.open_training()
-        self._training.open(runner, optimization, planned_steps, self._is_customised)
+        self._training.open(self._envs, optimization, planned_steps, self._is_customised)
         self._clock = time.perf_counter(), self.env_steps
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
@@ -203,7 +211,8 @@ class C51Mixin(SaveLoad, Queries):
 
     def on_train_end(self) -> None:
         trainer: Any = self.trainer
-        if not (self._training.updates or trainer.fast_dev_run or trainer.should_stop):
+        has_learned = self._training.updates or self.settings.counterfactual
+        if not (has_learned or trainer.fast_dev_run or trainer.should_stop):
             warnings.warn(
                 f"The agent has learned nothing: the run ended after {self.env_steps:,} env steps, "
                 f"within the warm-up (learning_starts={self.settings.learning_starts}). "
@@ -252,8 +261,8 @@ class C51Mixin(SaveLoad, Queries):
             "env_steps": self.env_steps,
             "steps/s": (self.env_steps - steps_then) // (now - then),
         }
-        if recent := self._training.collector.recent_returns:
-            shown["return"] = sum(recent) / len(recent)
+        if (latest := self._training.latest_return) is not None:
+            shown["return"] = latest
         self.trainer.progress_bar_metrics.update({name: float(shown[name]) for name in shown})
         self._clock = now, self.env_steps
 
@@ -277,6 +286,17 @@ class C51Mixin(SaveLoad, Queries):
         with torch.autocast(self.device.type, enabled=False):
             if stage == "val" and self._validation is not None:
                 return np.array([float(self._validation(self))])
+            training = self._training
+            if (
+                stage == "val"
+                and isinstance(training, CounterfactualLoop)
+                and not self._envs.has_own_evaluation
+            ):
+                # Episodes on the training env would be of the very rows that it learned from.
+                if trial or not self.settings.eval_episodes:
+                    return None
+                if (score := training.held_out_return()) is not None:
+                    return np.array([score])
             if not (self.settings.eval_episodes and self._envs.can_evaluate):
                 return None
             seed = derived_seed(self.settings.seed, stage, rank)

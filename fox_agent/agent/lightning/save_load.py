@@ -10,6 +10,7 @@ import pytorch_lightning
 import torch
 
 from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.lightning.assembly import assemble, may_be_counterfactual
 from fox_agent.agent.lightning.checkpoint import WholeFiles
 from fox_agent.agent.lightning.extending import Extensible
 from fox_agent.agent.model.export import export
@@ -28,10 +29,12 @@ class Saved(NamedTuple):
 
     env: EnvLike | None
     layout: Layout
+    levels: int | None
 
 
 class SaveLoad(Extensible):
     _has_own_encoder: bool
+    _own_parts: dict[str, bool]  # which of the ordinary agent's parts the user replaced
     _given: set[str]  # the settings that the user chose
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -110,6 +113,9 @@ class SaveLoad(Extensible):
             **{name: saved[name] for name in RELEASED_VALUES.keys() - self._given}
         )
         stored.check_settings(saved, self.settings)
+        if (levels := part["model"].get("levels")) != self._policy.levels:
+            may_be_counterfactual(self.settings, self._own_parts)
+            self._adopt(assemble(layout, self.settings, levels))
         stored.check_model(part, stored.describe_model(self._policy, self._overrides("forward")))
         self._learner.follow_network()
         if part["training"] is not None:
@@ -132,7 +138,7 @@ class SaveLoad(Extensible):
             for key, value in self.state_dict().items()
             if key.endswith(stored.POOL) or not key.startswith(stored.POLICY)
         }
-        checkpoint["state_dict"] = fresh | given | target
+        checkpoint["state_dict"] = fresh | given | (target if levels is None else {})
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -161,7 +167,11 @@ class SaveLoad(Extensible):
         arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
         if arguments["head"] == "categorical":
             del arguments["head"]  # the default, and a subclass may pass a head of its own
-        saved: Any = Saved(arguments.pop("env", None), Layout.from_plain(part["layout"]))
+        saved: Any = Saved(
+            arguments.pop("env", None),
+            Layout.from_plain(part["layout"]),
+            part["model"].get("levels"),
+        )
         if not _takes_any_keyword(cls):
             raise InvalidTypeError(
                 f"To be loaded, {cls.__name__}.__init__ must take `env, **settings` and pass them "

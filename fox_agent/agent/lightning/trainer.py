@@ -7,7 +7,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.learner import Optimization
+from fox_agent.agent.learning.base import Optimization
 from fox_agent.agent.lightning.interruptions import Interruptions
 from fox_agent.agent.settings import C51Settings
 from fox_callbacks import AtomWarmStart, Curriculum, RobustPopArt

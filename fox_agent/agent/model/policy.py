@@ -22,9 +22,12 @@ class Policy(nn.Module):
     Attributes:
         through: What `outputs` calls with observations, so that the agent's `forward` is obeyed.
         fast_greedy: The fused form of `greedy`, during training.
+        levels: How many entries of an observation are set by the last action, if that is known.
     """
 
     padding: Tensor
+    network: QNetwork
+    levels: int | None = None
 
     def __init__(
         self,
@@ -44,16 +47,9 @@ class Policy(nn.Module):
         self.inputs = Inputs(
             layout.observations, normalize=settings.normalize_observations, raw=encoder is not None
         )
-        encoder = DefaultEncoder(self.inputs) if encoder is None else encoder
-        head = _named_head(settings) if head is None else head
-        features = (
-            encoder.width if isinstance(encoder, DefaultEncoder) else self._count_features(encoder)
-        )
-        self.network = QNetwork(encoder, features, sizes, head.outputs, settings)
-        self.normalizer = Normalizer(gamma=settings.gamma)
-        self.head = head
-        head.attach(len(sizes), self.normalizer)
-        if head.outputs_are_values:
+        self.network, self.normalizer, self.head = self._model(self.inputs, settings, encoder, head)
+        self.head.attach(len(sizes), self.normalizer)
+        if self.head.outputs_are_values:
             self.normalizer.preserve(self.network)
         self._padded = min(sizes) < max(sizes)
         padding = torch.arange(max(sizes)) >= torch.tensor(sizes).unsqueeze(1)
@@ -102,6 +98,17 @@ class Policy(nn.Module):
         """Normalised values in the env's reward units. In float64, as the shift can be large."""
         scale, shift = float(self.normalizer.scale), float(self.normalizer.shift)
         return values.detach().cpu().double().numpy() * scale + shift
+
+    def _model(
+        self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: Head | None
+    ) -> tuple[Any, Normalizer, Head]:
+        encoder = DefaultEncoder(inputs) if encoder is None else encoder
+        head = _named_head(settings) if head is None else head
+        features = (
+            encoder.width if isinstance(encoder, DefaultEncoder) else self._count_features(encoder)
+        )
+        network = QNetwork(encoder, features, self.layout.actions.sizes, head.outputs, settings)
+        return network, Normalizer(gamma=settings.gamma), head
 
     @torch.no_grad()
     def _count_features(self, encoder: nn.Module) -> int:

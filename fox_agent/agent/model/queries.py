@@ -5,8 +5,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from fox_agent.agent.model.forecast_policy import ForecastPolicy
 from fox_agent.agent.model.policy import Policy, scores, sound
+from fox_agent.agent.model.shifted_head import ShiftedHead
+from fox_agent.errors import InvalidInputError
 from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
@@ -61,18 +65,38 @@ class Queries:
         """The atoms, in the env's own reward units, and each action's probabilities on them."""
         policy = self._policy
         fields, single = policy.layout.observations.flatten_any(obs)
-        outputs = policy.outputs(fields)
-        points, probs = policy.head.distribution(outputs)
-        shape = torch.broadcast_shapes(points.shape, probs.shape)
-        probabilities = probs.detach().cpu().double().expand(shape).numpy()
-        probabilities = probabilities / probabilities.sum(-1, keepdims=True)  # exact in float64
-        atoms: PerBranch
+        points, probs = policy.head.distribution(outputs := policy.outputs(fields))
         if policy.support is None:
-            atoms = self._per_branch(policy.to_raw(points.expand(shape)), single)
-        else:
-            rows = sound(policy.to_raw(policy.support.atoms))
-            atoms = list(rows) if policy.layout.actions.shape else rows[0]
-        return ReturnDistribution(atoms, self._per_branch(probabilities, single))
+            return self._distribution(points, probs, single)
+        atoms = policy.support.atoms
+        if isinstance(policy.head, ShiftedHead):
+            atoms, probs = policy.head.on_shared_atoms(outputs)
+        rows = sound(policy.to_raw(atoms))
+        shared = list(rows) if policy.layout.actions.shape else rows[0]
+        return ReturnDistribution(shared, self._probabilities(probs, single))
+
+    def forecast(self, obs: Any) -> ReturnDistribution:
+        """Each action's reward at this step alone, before its cost, on atoms of its own.
+
+        Only an agent that learned from counterfactuals has this.
+        """
+        policy = self._policy
+        if not isinstance(policy, ForecastPolicy):
+            raise InvalidInputError(
+                "Only an agent that learns from counterfactuals forecasts single rewards. Use "
+                "return_distribution."
+            )
+        fields, single = policy.layout.observations.flatten_any(obs)
+        return self._distribution(*policy.head.distribution(policy.forecast(fields)), single)
+
+    def _distribution(self, points: Tensor, probs: Tensor, single: bool) -> ReturnDistribution:
+        points, probs = torch.broadcast_tensors(points, probs)
+        atoms = self._per_branch(self._policy.to_raw(points), single)
+        return ReturnDistribution(atoms, self._probabilities(probs, single))
+
+    def _probabilities(self, probs: Tensor, single: bool) -> PerBranch:
+        exact = probs.detach().cpu().double().numpy()
+        return self._per_branch(exact / exact.sum(-1, keepdims=True), single)
 
     def _values(self, obs: Any, cvar: float | None) -> PerBranch:
         policy = self._policy

@@ -18,11 +18,14 @@ class Size(NamedTuple):
     activations: int
 
 
-def checked_size(settings: C51Settings, features: int, shape: tuple[int, int, int]) -> Size:
-    """`shape` is the last layer's: (branches, rows, outputs)."""
+def checked_size(
+    settings: C51Settings, features: int, shape: tuple[int, int, int], copies: int = 1
+) -> Size:
+    """`shape` is the last layer's: (branches, rows, outputs). An ensemble has several `copies`."""
     branches, rows, outputs = shape
     widths = [*settings.hidden_sizes, branches * rows * outputs]
-    size = Size(sum(a * b for a, b in itertools.pairwise([features, *widths])), sum(widths))
+    weights = sum(a * b for a, b in itertools.pairwise([features, *widths]))
+    size = Size(copies * weights, copies * sum(widths))
     network = (
         f"{features:,} inputs, hidden_sizes={list(settings.hidden_sizes)} and {widths[-1]:,} "
         "outputs (actions times num_atoms)"

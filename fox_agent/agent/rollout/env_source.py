@@ -10,7 +10,13 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.rollout.workers import Workers
-from fox_agent.agent.rollout.wrappers import CheckedShapes, OneEpisode, warn_of_running_statistics
+from fox_agent.agent.rollout.wrappers import (
+    CheckedShapes,
+    OneEpisode,
+    offered_counterfactuals,
+    warn_of_running_statistics,
+)
+from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.agent.spaces.from_gymnasium import read_layout
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
@@ -27,9 +33,12 @@ class EnvSource:
     Attributes:
         layout: The env's observations and actions.
         size: How many envs there are, if that is not the caller's to choose.
+        counterfactuals: Those that the env offers, if `ask` was set.
     """
 
-    def __init__(self, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self, env: EnvLike, kwargs: Mapping[str, Any] | None = None, *, ask: bool = False
+    ) -> None:
         self.env = env
         self.kwargs = dict(kwargs or {})
         self.is_instance = isinstance(env, gym.Env | VectorEnv)
@@ -46,6 +55,10 @@ class EnvSource:
         try:
             self.layout: Layout = _layout_of(probe)
             warn_of_running_statistics(probe)
+            given = offered_counterfactuals(probe) if ask else None
+            self.counterfactuals = (
+                None if given is None else Counterfactuals.read(given, self.layout)
+            )
             self.size: int | None = None
             if isinstance(probe, VectorEnv) and not isinstance(env, str):
                 self.size = probe.num_envs

@@ -13,6 +13,7 @@ from fox_agent.agent.rollout.env_state import is_plain
 from fox_agent.agent.rollout.evaluation import greedy_returns
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import MOST_EPISODES, C51Settings
+from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.ranges import Range
@@ -33,7 +34,10 @@ class AgentEnvs:
         eval_env_kwargs: Mapping[str, Any] | None,
         layout: Layout | None = None,
         validates: bool = True,
+        ask: bool = False,
     ) -> None:
+        """With `ask`, the training env is asked for its counterfactuals."""
+        self._ask = ask
         self._validates = validates
         self._settings = settings
         self._given: dict[str, Any] = {
@@ -49,7 +53,7 @@ class AgentEnvs:
             raise InvalidTypeError('C51 needs an env, such as C51("CartPole-v1").')
         if layout is None:
             assert env is not None
-            self._training = EnvSource(env, env_kwargs)
+            self._training = EnvSource(env, env_kwargs, ask=ask)
             layout = self._training.layout
         self.layout = layout
         if self._training is not None:
@@ -64,6 +68,24 @@ class AgentEnvs:
     def can_evaluate(self) -> bool:
         self._training_source()
         return self._evaluation is not None
+
+    @property
+    def has_own_evaluation(self) -> bool:
+        """Whether the user said where to validate."""
+        return self._given["eval_env"] is not None or bool(self._given["eval_env_kwargs"])
+
+    @property
+    def offered(self) -> Counterfactuals | None:
+        return self._training_source().counterfactuals
+
+    def counterfactuals(self) -> Counterfactuals:
+        if (table := self.offered) is None:
+            raise InvalidInputError(
+                "This agent learns from counterfactuals, and its env offers none. Brackets, shaped "
+                "or custom rewards and most wrappers rule them out. For such an env, make a new "
+                "agent without counterfactual=True."
+            )
+        return table
 
     def recipe(self) -> dict[str, Any]:
         """The arguments that make these envs again, if a checkpoint can hold them all."""
@@ -116,7 +138,7 @@ class AgentEnvs:
                     "This agent's checkpoint could not hold its env. To train or evaluate it, "
                     "pass one: C51.load_from_checkpoint(path, env=...)."
                 )
-            source = EnvSource(self._given["env"], self._given["env_kwargs"])
+            source = EnvSource(self._given["env"], self._given["env_kwargs"], ask=self._ask)
             self._training = self._matching(source, "env")
             self._prepare_evaluation()
         return self._training

@@ -11,6 +11,13 @@ from fox_agent.errors import InvalidInputError
 
 # Running statistics are known by the names of their parts: a mean, and a count of what it has seen.
 _MEANS, _COUNTS = {"mean", "mu", "avg", "average"}, {"count", "n", "seen", "running"}
+_PASSIVE = (
+    gym.wrappers.OrderEnforcing,
+    gym.wrappers.PassiveEnvChecker,
+    gym.wrappers.RecordEpisodeStatistics,
+    gym.wrappers.TimeLimit,
+    gym.wrappers.vector.RecordEpisodeStatistics,
+)
 
 
 class OneEpisode(gym.Wrapper):
@@ -54,6 +61,14 @@ def bad_observation(env: gym.Env | VectorEnv, problem: object) -> InvalidInputEr
         inner = inner.envs[0].unwrapped
     name = getattr(inner.spec, "id", type(inner).__name__)
     return InvalidInputError(f"The env {name} gave an observation that cannot be used: {problem}")
+
+
+def offered_counterfactuals(env: gym.Env | VectorEnv) -> Any:
+    """What the env's `counterfactuals()` gives, unless a wrapper may have made that untrue."""
+    layer: Any = env
+    while type(layer) in _PASSIVE:
+        layer = layer.env
+    return layer.counterfactuals() if hasattr(type(layer), "counterfactuals") else None
 
 
 def warn_of_running_statistics(env: gym.Env | VectorEnv) -> None:

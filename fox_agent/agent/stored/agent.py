@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from fox_agent.agent.model.draws import OwnDraws
+from fox_agent.agent.model.forecast_policy import ForecastPolicy
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.model.queries import Queries
 from fox_agent.agent.settings import C51Settings
@@ -51,4 +52,5 @@ class StoredAgent(Queries):
 
 def build_policy(part: dict[str, Any], settings: C51Settings) -> Policy:
     """The untrained policy that the agent's part of a checkpoint describes."""
-    return Policy(Layout.from_plain(part["layout"]), settings)
+    layout, levels = Layout.from_plain(part["layout"]), part["model"].get("levels")
+    return Policy(layout, settings) if levels is None else ForecastPolicy(layout, settings, levels)

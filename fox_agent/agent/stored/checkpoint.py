@@ -31,9 +31,13 @@ _FIXED = (
     "normalize_observations",
     "num_atoms",
     "gamma",
+    "counterfactual",
+    "members",
 )
 _ALWAYS_FINITE = (
     *("inputs.", "network.encoder.cnns.", "network.hidden.", "network.last."),
+    *("network.regression.coefficients", "network.log_noise.coefficients", "network.residual."),
+    *("network.shape.", "network.placement.", "network.base", "network.loadings"),
     *("normalizer.center", "normalizer.scale", "head.support."),
 )
 _PARTS = {"settings", "layout", "envs", "own_encoder", "training"}
@@ -173,6 +177,8 @@ def _from_version_1(part: dict[str, Any]) -> dict[str, Any]:
 
 def describe_model(policy: Policy, own_forward: bool) -> dict[str, Any]:
     """The code that gives the weights their meaning, which a checkpoint cannot hold."""
+    if policy.levels is not None:
+        return {"levels": policy.levels}
     kind = type(policy.head)
     return {
         "head": _HEADS.get(kind, kind.__name__),

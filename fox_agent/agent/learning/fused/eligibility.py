@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fox_agent.agent.learning.base import BaseLearner
 from fox_agent.agent.learning.customisation import is_stock
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.model.heads import CategoricalHead
@@ -17,7 +18,11 @@ from fox_agent.agent.settings import C51Settings
 from fox_callbacks import LossWeighter, Normalizer, Support
 
 # Each setting is in one of these three. One that is in none turns the fused update off.
-RESTRICTED: dict[str, tuple[Any, ...]] = {"fused": (True,), "head": ("categorical",)}
+RESTRICTED: dict[str, tuple[Any, ...]] = {
+    "fused": (True,),
+    "head": ("categorical",),
+    "counterfactual": (None, False),
+}
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
@@ -31,11 +36,11 @@ OUTSIDE_THE_UPDATE = {
     *("per_beta_max", "per_beta_annealing_steps", "per_topk_fraction", "per_cooldown"),
     *("per_window_share", "atom_warm_start", "popart", "curriculum", "curriculum_warmup_epochs"),
     *("eval_episodes", "eval_max_steps", "cuda_graph", "save_replay"),
-    *("robust_observations", "atom_source", "cut_returns", "adaptive_repeat"),
+    *("robust_observations", "atom_source", "cut_returns", "adaptive_repeat", "members"),
 }
 
 
-def can_fuse(learner: Learner) -> bool:
+def can_fuse(learner: BaseLearner) -> bool:
     """Whether it is the default model for vectors and discrete values, wherever it now lives."""
     policy = learner.policy
     parts: list[tuple[Any, type]] = [
@@ -48,7 +53,8 @@ def can_fuse(learner: Learner) -> bool:
         (policy.normalizer, Normalizer),
     ]
     return (
-        _knows(learner.settings)
+        isinstance(learner, Learner)
+        and _knows(learner.settings)
         and all(is_stock(part, kind) for part, kind in parts)
         and all(is_stock(part, Standardizer, Codes) for part in policy.inputs.parts.values())
         and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))

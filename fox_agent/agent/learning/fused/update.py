@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fox_agent.agent.learning.base import Optimization
 from fox_agent.agent.learning.fused import layers, loss
 from fox_agent.agent.learning.fused.network import Backward, Buffer, Forward, InputWriter
-from fox_agent.agent.learning.learner import Learner, Optimization, Update
+from fox_agent.agent.learning.learner import Learner, Update
 from fox_agent.agent.model.policy import NotFiniteError, Policy
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.replay.transitions import TransitionBatch

@@ -1,0 +1,39 @@
+"""Which member holds out which rows, and how far those rows bear its forecasts out."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_BLOCKS = 16  # for each member
+# The regression has shrunk itself already, so its slope starts at 1, give or take a third.
+_PRIOR_PRECISION, _STEEPEST = 9.0, 1.25
+# A network is given no say until its held-out gain is this many standard errors.
+_EVIDENCE = 3.0
+
+
+def folds_of(times: NDArray[np.float64], members: int, seed: int) -> Tensor:
+    """Blocks of time, dealt in turn. Neighbouring rows are too alike to test one another."""
+    moments, ranks = np.unique(times, return_inverse=True)
+    length = max(len(moments) // (members * _BLOCKS), 1)
+    start = np.random.default_rng(seed).integers(length)
+    return torch.from_numpy((ranks + start) // length % members)
+
+
+def own(by_member: Tensor, folds: Tensor) -> Tensor:
+    """From (members, rows, ...), each row's entry of the member that held it out."""
+    return by_member[folds, torch.arange(len(folds), device=folds.device)]
+
+
+def regression_trust(forecasts: Tensor, outcomes: Tensor) -> Tensor:
+    """The slope of outcomes, whose noise has variance 1, on held-out forecasts."""
+    agreement, size = (forecasts * outcomes).sum(), forecasts.square().sum()
+    return ((agreement + _PRIOR_PRECISION) / (size + _PRIOR_PRECISION)).clamp(0, _STEEPEST)
+
+
+def network_trust(forecasts: Tensor, outcomes: Tensor) -> Tensor:
+    """That slope, shrunk to nothing unless it is well clear of chance."""
+    products = (forecasts * outcomes).sum(1)
+    agreement, size = products.sum(), forecasts.square().sum().clamp(min=1e-12)
+    kept = 1 - _EVIDENCE**2 * products.square().sum() / agreement.square().clamp(min=1e-12)
+    return (agreement / size).clamp(0, 1) * kept.clamp(min=0)

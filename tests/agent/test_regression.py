@@ -1,0 +1,54 @@
+"""The regression for weak signals, on data whose effects are known."""
+
+import numpy as np
+import pytest
+import torch
+
+from fox_agent.agent.learning.counterfactual import holding
+from fox_agent.agent.learning.counterfactual.candidates import candidates_for
+from fox_agent.agent.learning.counterfactual.regression import fit_terms
+from fox_agent.agent.model.terms import Terms
+
+ROWS = 4_000
+SIGNALS = {
+    "an input": lambda x: x[:, 1],
+    "a product": lambda x: x[:, 1] * x[:, 2],
+    "two signs": lambda x: x[:, 1].sign() * x[:, 3].sign(),
+    "one level": lambda x: 3.0 * (x[:, 0] == 0.5),
+    "all inputs": lambda x: x[:, 1:].sum(1) / 7**0.5,
+}
+
+
+def forecasts(signal):
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(ROWS, 8, generator=generator)
+    x[:, 0] = (torch.arange(ROWS) % 9 - 4) / 2
+    truth = 0.2 * signal(x)
+    y = truth + torch.randn(ROWS, generator=generator)
+    terms, folds = Terms(64, 5, 1), holding.folds_of(np.arange(ROWS), 5, 0)
+    fit_terms(terms, candidates_for(x), x, y[:, None], torch.ones(ROWS), folds)
+    return terms(x).mean(0)[:, 0], truth
+
+
+@pytest.mark.parametrize("name", SIGNALS)
+def test_an_effect_a_fifth_of_the_noise_is_found(name):
+    found, truth = forecasts(SIGNALS[name])
+    assert (found - truth).square().mean() < 0.15 * truth.square().mean()
+
+
+def test_noise_gives_forecasts_smaller_than_one_coefficients_error():
+    found, _ = forecasts(lambda x: 0 * x[:, 0])
+    assert found.square().mean().sqrt() < ROWS**-0.5
+
+
+def test_rows_of_one_time_are_held_out_together_in_blocks():
+    folds = holding.folds_of(np.tile(np.arange(800.0), 2), 5, 3)
+    assert torch.equal(folds[:800], folds[800:])
+    assert folds.bincount().tolist() == [320] * 5
+    assert (folds[:800].diff() != 0).sum() <= 80
+
+
+def test_a_network_is_trusted_only_as_far_as_held_out_rows_agree():
+    guesses, noise = torch.randn(2, ROWS, 1, generator=torch.Generator().manual_seed(0))
+    assert holding.network_trust(guesses, noise) == 0
+    assert holding.network_trust(guesses, guesses / 2 + noise) == pytest.approx(0.5, abs=0.05)
