@@ -50,6 +50,14 @@ class WorkerError(Refusal, RuntimeError):
     """Another process failed."""
 
 
+class DamagedFileError(InvalidInputError):
+    """The file at `path`, which belongs to a run, is not as it was written."""
+
+    def __init__(self, path: Any) -> None:
+        super().__init__(f"{path} is damaged: restore it, or train again")
+        self.path = path
+
+
 class SettingError(InvalidInputError):
     """`setting` was given `value`, and must be as `requirement` says."""
 

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(words)
         # Each command imports torch, pandas and the rest for itself, and only when it runs.
-        name = "train" if arguments.command == "walk-forward" else arguments.command
+        name = "train" if arguments.command in ("walk-forward", "search") else arguments.command
         command = importlib.import_module(f"fox_agent.cli.{name}")
         with warnings.catch_warnings():
             plain_warnings(debug=arguments.debug)

@@ -48,6 +48,8 @@ def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
         out.print(f"  {statement}: {evidence}")
     for flag in metrics["flags"].values():
         out.print(f"Note: {flag}")
+    if "refit" in metrics:
+        out.print(f"Note: {metrics['refit']['note']}")
     out.print(f"Report: {folder / 'report.html'}")
 
 

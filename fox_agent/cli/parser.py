@@ -10,6 +10,7 @@ from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.config import (
     EVALUATE_SETTINGS,
     PREDICT_SETTINGS,
+    REFIT_SETTINGS,
     SECTIONS,
     SETTINGS,
     Setting,
@@ -24,6 +25,8 @@ _EXAMPLES = """examples:
   fox-agent train CartPole-v1 --steps 50000
   fox-agent train prices.csv --fee 0.0005 --seeds 5
   fox-agent walk-forward prices.csv --seeds 5
+  fox-agent search prices.csv --space gamma=0.5,0.9 learning_rate=1e-4..1e-2
+  fox-agent refit runs/prices-20250101-120000 newer.csv
   fox-agent predict runs/prices-20250101-120000 latest.csv --position 1"""
 
 
@@ -61,6 +64,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         if not hasattr(arguments, "sources"):
             parser.error(f"unexpected argument {rest[0]!r}")
         arguments.sources += rest
+    if arguments.command == "predict" and any(re.fullmatch(r" ?-?[\d.]+", w) for w in rest):
+        raise UsageError("separate the files' positions with commas: --position 1,-1")
     given = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
     arguments.settings = checked(given)
     return arguments
@@ -92,6 +97,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     for name, summary, usage in [
         ("train", "train, and test on what was held out", "(ENV_ID | FILE... | --demo)"),
         ("walk-forward", "retrain and test again and again through time", "(FILE... | --demo)"),
+        ("search", "choose settings on validation, and test the winner once", "SOURCE --space ..."),
     ]:
         sub = command(name, summary, f"{usage} [--config FILE] [--SETTING VALUE ...]")
         sub.add_argument("sources", nargs="*", metavar="SOURCE", help="An env id or price files.")
@@ -106,7 +112,23 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         )
         again.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
         sub.add_argument("--quiet", action="store_true", help="Show no progress.")
-        _add_settings(sub, SETTINGS, defaults=True)
+        if name == "search":
+            sub.add_argument(
+                "--space",
+                nargs="+",
+                action="extend",
+                metavar="SETTING=VALUES",
+                help="A list or a range for each: gamma=0.5,0.9 learning_rate=1e-4..1e-2.",
+            )
+            sub.add_argument("--trials", metavar="N", help="Combinations to try. (default: 20)")
+        _add_settings(sub, [each for each in SETTINGS if each != "strategy"], defaults=True)
+
+    sub = command("refit", "train a tested run's recipe on all the bars", "RUN [FILE...]")
+    sub.add_argument("folder", metavar="RUN", help="A run that was tested on prices.")
+    sub.add_argument("sources", nargs="*", metavar="FILE", help="Newer bars for each series.")
+    sub.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+    sub.add_argument("--quiet", action="store_true", help="Show no progress.")
+    _add_settings(sub, REFIT_SETTINGS, defaults=False)
 
     sub = command("evaluate", "test a run again, or on other data", "RUN [ENV_ID | FILE...]")
     sub.add_argument("folder", metavar="RUN", help="A run folder.")
@@ -118,20 +140,22 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     )
     _add_settings(sub, EVALUATE_SETTINGS, defaults=False)
 
-    sub = command("predict", "print the position to take on the next bar", "RUN FILE")
+    sub = command("predict", "print the position to take on the next bar", "RUN FILE...")
     sub.add_argument("folder", metavar="RUN", help="A run that was trained on prices.")
-    sub.add_argument("file", metavar="FILE", help="The latest bars. The last must have closed.")
+    sub.add_argument(
+        "sources", nargs="+", metavar="FILE", help="The latest bars. The last must have closed."
+    )
     sub.add_argument(
         "--position",
-        type=float,
+        type=_numbers,
         default=0.0,
-        metavar="X",
-        help="The position held now, as a share of equity. (default: 0)",
+        metavar="X[,X...]",
+        help="The position held now, as a share of equity, or one for each file. (default: 0)",
     )
     sub.add_argument(
         "--trade-return",
-        type=float,
-        metavar="X",
+        type=_numbers,
+        metavar="X[,X...]",
         help="The open trade's net log return, for bracket orders and the shaped reward.",
     )
     sub.add_argument(
@@ -145,6 +169,13 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
 
     command("doctor", "check the installation, and the GPU if there is one", "")
     return commands
+
+
+def _numbers(text: str) -> float | list[float]:
+    try:
+        return [*map(float, text.split(","))] if "," in text else float(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text.strip()!r} is not a number") from None
 
 
 def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str], defaults: bool) -> None:

@@ -11,8 +11,8 @@ from fox_agent.experiment import Run
 
 
 def run(arguments: argparse.Namespace) -> int:
-    prediction = Run.open(arguments.folder).predict(
-        arguments.file,
+    predictions = Run.open(arguments.folder).predict(
+        arguments.sources,
         arguments.position,
         trade_return=arguments.trade_return,
         seed=arguments.agent_seed,
@@ -20,8 +20,11 @@ def run(arguments: argparse.Namespace) -> int:
     )
     with printing():
         if arguments.json:
-            print(to_json(prediction))
-        else:
+            print(to_json({"predictions": predictions} if predictions[1:] else predictions[0]))
+            return 0
+        for number, prediction in enumerate(predictions):
+            if predictions[1:]:
+                print("\n" * bool(number) + prediction["series"])
             _show(prediction)
     return 0
 
@@ -39,6 +42,9 @@ def _show(prediction: dict[str, Any]) -> None:
         f"As of the bar of {prediction['time'].replace('T', ' ')}, which closed at "
         f"{prediction['close']:.8g}, holding {prediction['current_position']:g}"
     )
+    if (held := prediction["treated_as"]) != prediction["current_position"]:
+        keep = ", so there is nothing to trade" if held == target and held else ""
+        out.print(f"That is taken as {held:g}, drifted{keep}")
     rows = [
         [
             f"{action['branch'].replace('_', '-')} {action['value']:g}",
@@ -60,4 +66,5 @@ def _show(prediction: dict[str, Any]) -> None:
         tally = ", ".join(f"{count} for {value:g}" for value, count in votes.most_common())
         out.print(f"All seeds: {tally}.")
     if prediction["verdict"]:
-        out.print(f"This run's test: {prediction['verdict']}.")
+        whose = "The recipe's test, before this refit" if prediction["refit"] else "This run's test"
+        out.print(f"{whose}: {prediction['verdict']}.")

@@ -1,12 +1,16 @@
-"""``fox-agent train`` and ``fox-agent walk-forward``."""
+"""``fox-agent train``, ``fox-agent walk-forward`` and ``fox-agent search``."""
 
 import argparse
+import json
 from pathlib import Path
+from typing import Any
 
 from fox_agent.cli.output import show_results
-from fox_agent.cli.parser import source_of
-from fox_agent.experiment import train, walk_forward
-from fox_agent.experiment.config import CONFIG_SUFFIXES
+from fox_agent.cli.parser import UsageError, source_of
+from fox_agent.experiment import search, train, walk_forward
+from fox_agent.experiment.config import CONFIG_SUFFIXES, SECTIONS, SETTINGS
+
+_LARGEST_CONFIG = 2**20
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -16,14 +20,45 @@ def run(arguments: argparse.Namespace) -> int:
         resume = True
     elif resume == "":
         resume = words.pop(0) if words and Path(words[0]).is_dir() else True
-    configs = [word for word in words if word.lower().endswith(CONFIG_SUFFIXES)]
-    trained = (walk_forward if arguments.command == "walk-forward" else train)(
+    options: dict[str, Any] = dict(arguments.settings)
+    if arguments.command == "search":
+        pairs = [word.partition("=") for word in arguments.space or ()]
+        words += [word for word, equals, _ in pairs if not equals]  # Files that followed the flag.
+        space = {name: values for name, equals, values in pairs if equals}
+        if not space and not resume:
+            raise UsageError("search needs values to try, such as --space gamma=0.5,0.9")
+        options |= {"space": space or None, "trials": arguments.trials}
+    configs = [word for word in words if _is_config(word)]
+    start: Any = {"train": train, "walk-forward": walk_forward, "search": search}[arguments.command]
+    trained = start(
         source_of([word for word in words if word not in configs]),
         config=configs + ([arguments.config] if arguments.config else []),
         resume=resume,
         overwrite=arguments.overwrite,
         progress=not arguments.quiet,
-        **arguments.settings,
+        **options,
     )
     show_results(trained, arguments.json)
     return 0
+
+
+def _is_config(word: str) -> bool:
+    """JSON may hold settings or prices. Settings are a small object whose keys are their names."""
+    path = Path(word)
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return word.lower().endswith(CONFIG_SUFFIXES)
+    if path.stat().st_size > _LARGEST_CONFIG:
+        return False
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError:
+        return False
+    known = {*SETTINGS, *SECTIONS} - {"symbol", "prices", "timezone"}  # Vendors use those too.
+    names = {name.replace("-", "_") for name in document} if isinstance(document, dict) else set()
+    return bool(names & known) or (isinstance(document, dict) and _names_files(document))
+
+
+def _names_files(document: dict[str, Any]) -> bool:
+    prices = document.get("prices")
+    files = prices if isinstance(prices, list) else [prices]
+    return document.keys() <= SETTINGS.keys() and all(isinstance(f, str | None) for f in files)

@@ -7,10 +7,11 @@ if TYPE_CHECKING:
     from fox_agent.experiment.progress import Status
     from fox_agent.experiment.results import Results
     from fox_agent.experiment.run import Run
+    from fox_agent.experiment.searching import search
     from fox_agent.experiment.stopping import Interrupted
     from fox_agent.experiment.training import train, walk_forward
 
-__all__ = ["Interrupted", "Results", "Run", "Status", "train", "walk_forward"]
+__all__ = ["Interrupted", "Results", "Run", "Status", "search", "train", "walk_forward"]
 
 # Imported on first use, so that the command line's help loads only the settings.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "Results": "results",
     "Run": "run",
     "Status": "progress",
+    "search": "searching",
     "train": "training",
     "walk_forward": "training",
 }

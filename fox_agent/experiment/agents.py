@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fox_agent.agent.c51 import C51
-from fox_agent.errors import (
-    CheckpointError,
-    DamagedCheckpointError,
-    InvalidInputError,
-    MissingCheckpointError,
-    MissingFileError,
-)
+from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.backtest import Segment, log_return_of
+from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.isolation import isolated
@@ -70,22 +62,4 @@ def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
 
 def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:
     """The checkpoint that validation chose, acting as ``config`` says."""
-    run.training(job)  # Refuses a job that is unfinished.
-    path = run.job_folder(job) / "best.ckpt"
-    with naming(path):
-        return C51.load_from_checkpoint(path, cvar=config.agent.cvar, **overrides)
-
-
-@contextmanager
-def naming(checkpoint: Path) -> Iterator[None]:
-    """Say which of a run's checkpoints was refused, and how to go on without it."""
-    afresh = f"To train this agent afresh, delete {checkpoint.parent} and resume the run."
-    try:
-        yield
-    except MissingCheckpointError as error:
-        raise MissingFileError(f"{error} {afresh}") from None
-    except DamagedCheckpointError as error:  # It advises an earlier one, and a run keeps none.
-        raise CheckpointError(error.problem, afresh, checkpoint) from error
-    except CheckpointError as error:
-        advice = f"{error.advice} {afresh}" if error.advice else afresh
-        raise CheckpointError(error.problem, advice, checkpoint) from error
+    return load_best(C51.load_from_checkpoint, run, job, config, **overrides)

@@ -14,10 +14,11 @@ import docstring_parser
 import yaml
 
 from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
-from fox_agent.errors import InvalidInputError, MissingFileError, UnknownSettingError
+from fox_agent.errors import InvalidInputError, MissingFileError, SettingError, UnknownSettingError
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.settings import (
     ENV_STEPS,
+    MOST_AGENTS,
     PRICE_AGENT_DEFAULTS,
     PRICE_STEPS,
     EvaluationSettings,
@@ -72,10 +73,20 @@ SETTINGS = {each.name: each for item in SECTIONS.items() for each in _settings_o
 _READING = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]
 EVALUATE_SETTINGS = (
     *("env_kwargs", "episodes", "eval_max_steps", "cvar", "confidence", "test_start"),
-    *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
+    *("fee", "spread", "slippage", "borrow_rate", "initial_capital", "features"),
     *_READING,
 )
-PREDICT_SETTINGS = ("cvar", *_READING)
+PREDICT_SETTINGS = ("cvar", "features", *_READING)
+# Settings that say where and how a run is made, and change none of its results.
+_PLACE = ("out", "jobs", "threads", "accelerator", "checkpoint_seconds", "cluster")
+INCIDENTAL = (*_PLACE, "prices", "max_bytes")
+REFIT_SETTINGS = (*_PLACE, "features", *_READING)
+BACKTEST_SETTINGS = (
+    *("prices", "demo", "out", "strategy"),
+    *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
+    *("test_fraction", "test_start", "folds", "window", "confidence", "extra"),
+    *_READING,
+)
 
 
 @dataclass(frozen=True)
@@ -108,7 +119,8 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """The settings that apply to this run, such that `resolve` gives it back."""
-        unused = {"out", "epochs", *_inapplicable(self.trades, self.trading.bracket)}
+        unused = {"out", "epochs", "cluster", *_inapplicable(self.trades, self.trading.bracket)}
+        unused |= SETTINGS.keys() - BACKTEST_SETTINGS if self.run.strategy else {"strategy"}
         return {
             name: getattr(getattr(self, setting.section), name)
             for name, setting in SETTINGS.items()
@@ -122,7 +134,11 @@ class Config:
         return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
 
 
-def checked(values: Mapping[str, Any], known: Collection[str] = SETTINGS) -> dict[str, Any]:
+def checked(
+    values: Mapping[str, Any],
+    known: Collection[str] = SETTINGS,
+    otherwise: str = "is fixed once a run is trained. These can change",
+) -> dict[str, Any]:
     """``values`` under their proper names and with their declared types."""
     result = {}
     for key, value in values.items():
@@ -130,9 +146,7 @@ def checked(values: Mapping[str, Any], known: Collection[str] = SETTINGS) -> dic
         if name not in SETTINGS:
             raise UnknownSettingError(key, suggestion(name, known))
         if name not in known:
-            raise InvalidInputError(
-                f"{name} is fixed once a run is trained. These can change: {', '.join(known)}"
-            )
+            raise InvalidInputError(f"{name} {otherwise}: {', '.join(known)}")
         result[name] = convert(name, SETTINGS[name].hint, value)
     return result
 
@@ -158,12 +172,24 @@ def read_config(path: Path) -> dict[str, Any]:
     except (ValueError, yaml.YAMLError) as error:
         raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from None
     if "prices" in values:
-        beside = [path.parent / name for name in values["prices"]]
-        values["prices"] = tuple(
-            str(near) if near.exists() else name
-            for near, name in zip(beside, values["prices"], strict=True)
-        )
+        values["prices"] = tuple(_beside(path, name) for name in values["prices"])
+    if values.get("strategy"):
+        values["strategy"] = _beside(path, values["strategy"])
+    if "features" in values:
+        values["features"] = {n: _beside(path, str(s)) for n, s in values["features"].items()}
     return values
+
+
+def _beside(config: Path, name: str) -> str:
+    """A file, or a file:function, is looked for beside the config first."""
+    near = (config.parent / file for file in (name, name.rpartition(":")[0]))
+    return str(config.parent / name) if any(each.is_file() for each in near) else name
+
+
+def _absolute(spec: Any) -> Any:
+    """A file:function that can be found from any folder. A module:function stays as it is."""
+    file = str(spec).rpartition(":")[0]
+    return str(Path(spec).absolute()) if file.endswith((".py", ".pkl")) else spec
 
 
 def _flatten(document: Any) -> dict[str, Any]:
@@ -190,8 +216,10 @@ def _flatten(document: Any) -> dict[str, Any]:
         if twice := values.keys() & entries.keys():
             raise InvalidInputError(f"{min(twice)} is set twice")
         values |= entries
-    if not is_saved_run:
+    if not is_saved_run or values.get("strategy"):
         return values
+    if not values.get("env"):
+        values = {"learn_validation": False} | values
     unused = () if values.get("env") else _ENV_ONLY
     return {name: old for name, old in RELEASED_VALUES.items() if name not in unused} | values
 
@@ -234,6 +262,7 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     if values["seed"] is None:
         values["seed"] = secrets.randbelow(2**31)
     values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
+    values["features"] = {n: _absolute(s) for n, s in values.get("features", {}).items()}
     split = (0.1, 0.5, 4) if walk_forward else (0.2, 0.2, 1)
     for name, default in zip(("validation_fraction", "test_fraction", "folds"), split, strict=True):
         if values.get(name) is None:
@@ -244,6 +273,8 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
             for section, owner in SECTIONS.items()
         }
     )
+    if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MOST_AGENTS:
+        raise SettingError("seeds times folds", agents, f"at most {MOST_AGENTS:,}")
     return _with_budget(config)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +10,22 @@ from typing import Any
 import pandas as pd
 
 from fox_agent.atomic import replacing
-from fox_agent.errors import InvalidInputError
-from fox_agent.evaluation.files import read_json, write_json
+from fox_agent.errors import DamagedFileError, InvalidInputError
+from fox_agent.evaluation.files import write_json
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
-from fox_agent.experiment.config import Config
+from fox_agent.experiment import checksums, user_code
+from fox_agent.experiment.config import SETTINGS, Config
+from fox_agent.experiment.derived import Derived
 from fox_agent.experiment.folder import RunFolder, bars_file
+from fox_agent.experiment.isolation import quiet
+from fox_agent.experiment.joining import spacing_of
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.reading import read_series
+from fox_agent.experiment.settings import price_budget
 from fox_agent.experiment.sources import Source
-from fox_envs import BarsWarning, Features, LeakWarning, Note
+from fox_envs import BarsWarning, Features, Note, suspected_leak
 
 _OHLCV = 5
 
@@ -36,6 +40,8 @@ class Dataset:
         notes: What the loader inferred.
         cautions: What it dropped, and what looks wrong.
         leaks: Whether a feature seems to know the future.
+        derived: The functions that gave the series' last columns.
+        has_test: False if the bars end with validation, which then stands in for the test period.
     """
 
     market: Market
@@ -44,12 +50,17 @@ class Dataset:
     notes: list[str]
     cautions: list[Note]
     leaks: bool
+    derived: Derived = dataclasses.field(default_factory=Derived)
+    has_test: bool = True
 
     @classmethod
     def read(cls, config: Config, source: Source) -> Dataset:
         """Read and split the bars that ``config`` names."""
         series, notes, cautions = read_series(config, source)
-        market, split, trading = market_of(config, series), config.evaluation, config.trading
+        derived = Derived.add_to(
+            series, user_code.gather(config.trading.features, source.functions)
+        )
+        split = config.evaluation
         folds = make_folds(
             shared_timeline(series.values()),
             validation_fraction=split.validation_fraction or 0,
@@ -59,21 +70,37 @@ class Dataset:
             validation_start=split.validation_start,
             test_start=split.test_start,
         )
-        columns = list(next(iter(series.values())).columns[_OHLCV:])
-        for fold in folds:
-            market.check(fold, Features(lookback=trading.lookback).bars_needed)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", LeakWarning)
-            features = [
-                Features.fit(market.bars_in(fold.train), columns, trading.lookback)
-                for fold in folds
-            ]
-            warnings.simplefilter("ignore", BarsWarning)
-            # The env has the last word on costs and orders.
-            market.env(next(iter(series)), folds[0].validation, features[0])
-        leaks = dict.fromkeys(str(w.message) for w in caught if w.category is LeakWarning)
-        cautions += [Note((text,)) for text in leaks][: len(columns)]
-        return cls(market, folds, features, notes, cautions, bool(leaks))
+        market, features = _fitted(config, series, folds)
+        leaks = [
+            next(filter(None, (suspected_leak(bars, column) for bars in series.values())), None)
+            for column in features[0].columns
+        ]
+        cautions += [Note((text,)) for text in leaks if text]
+        return cls(market, folds, features, notes, cautions, any(leaks), derived)
+
+    def refitted(self, config: Config, folds: list[Fold]) -> Dataset:
+        """The same bars under other settings."""
+        market, features = _fitted(config, self.market.series, folds)
+        return dataclasses.replace(self, market=market, folds=folds, features=features)
+
+    def refolded(self, config: Config, fold: Fold) -> Dataset:
+        """One fold with no test, and none of the bars that follow its validation period."""
+        end = fold.validation.last
+        series = {name: bars[bars.index <= end] for name, bars in self.market.series.items()}
+        cut = dataclasses.replace(self, market=market_of(config, series), has_test=False)
+        return cut.refitted(config, [dataclasses.replace(fold, test=fold.validation)])
+
+    def without_code(self) -> Dataset:
+        return dataclasses.replace(self, derived=Derived())
+
+    def budget(self, config: Config) -> dict[str, int]:
+        """The default budget, for the fold that has the most bars to learn from."""
+        learned = ["train", "validation"][: 1 + config.evaluation.learn_validation]
+        counts = (
+            sum(len(bars) for name in learned for bars in self.market.bars_in(fold.periods()[name]))
+            for fold in self.folds
+        )
+        return price_budget(max(counts), SETTINGS["steps_per_epoch"].default)
 
     @property
     def data_warnings(self) -> list[str]:
@@ -86,36 +113,50 @@ class Dataset:
 
     def holds(self, config: Config, source: Source) -> bool:
         """Whether the bars that ``config`` names are these."""
-        pairs = zip(
-            read_series(config, source).series.values(), self.market.series.values(), strict=True
-        )
-        return all(theirs.equals(ours) for theirs, ours in pairs)
+        theirs = read_series(config, source).series
+        ours = (bars.drop(columns=[*self.derived.history]) for bars in self.market.series.values())
+        pairs = zip(theirs.values(), ours, strict=True)
+        return all(_in_utc(first).equals(_in_utc(second)) for first, second in pairs)
 
     def describe(self) -> list[str]:
         sizes = [f"{name}: {len(bars):,} bars" for name, bars in self.market.series.items()]
         lines = list(self.notes or sizes)
-        for number, fold in enumerate(self.folds, 1):
-            periods = ", ".join(f"{name} {dates(span)}" for name, span in fold.to_dict().items())
+        for number, fold in enumerate(self._periods(), 1):
+            periods = ", ".join(f"{name} {dates(span)}" for name, span in fold.items())
             lines.append(
                 f"Fold {number}: {periods}" if len(self.folds) > 1 else f"Split: {periods}"
             )
         return lines
 
+    def _periods(self) -> list[dict[str, Any]]:
+        folds = (fold.to_dict().items() for fold in self.folds)
+        return [{name: p for name, p in fold if name != "test" or self.has_test} for fold in folds]
+
     def save(self, run: RunFolder) -> None:
-        for number, bars in enumerate(self.market.series.values()):
-            with replacing(run.path / bars_file(number)) as file:
-                bars.to_parquet(file)
-        for fold, features in enumerate(self.features):
-            run.fold_folder(fold).mkdir(exist_ok=True)
-            features.save(run.fold_folder(fold) / "features.json")
-        document = {
-            "series": list(self.market.series),
-            "folds": [fold.to_dict() for fold in self.folds],
-            "notes": self.notes,
-            "cautions": self.data_warnings,
-            "leaks": self.leaks,
-        }
-        write_json(run.path / "data.json", document)
+        series = {bars_file(n): bars for n, bars in enumerate(self.market.series.values())}
+        self.save_features(run)
+        with checksums.rewriting(run.path, [*series, user_code.STORED, "data.json"]):
+            for name, bars in series.items():
+                with replacing(run.path / name) as file:
+                    bars.to_parquet(file)
+            if self.derived.history:
+                with replacing(run.path / user_code.STORED) as file:
+                    file.write(self.derived.packed())
+            document = {
+                "series": list(self.market.series),
+                "folds": self._periods(),
+                "notes": self.notes,
+                "cautions": self.data_warnings,
+                "leaks": self.leaks,
+                "functions": self.derived.history,
+            }
+            write_json(run.path / "data.json", document)
+
+    def save_features(self, run: RunFolder) -> None:
+        for folder, features in zip(map(run.fold_folder, run.folds), self.features, strict=True):
+            folder.mkdir(parents=True, exist_ok=True)
+            with checksums.rewriting(folder, ["features.json"]):
+                features.save(folder / "features.json")
 
     @staticmethod
     def is_saved(run: RunFolder) -> bool:
@@ -124,19 +165,24 @@ class Dataset:
     @classmethod
     def load(cls, run: RunFolder) -> Dataset:
         """The run's own copy, which no later change to the user's files can alter."""
-        saved = read_json(run.path / "data.json")
-        series = {
-            name: _read_kept(run.path / bars_file(number))
-            for number, name in enumerate(saved["series"])
-        }
-        return cls(
-            market_of(run.config, series),
-            [Fold.from_dict(fold) for fold in saved["folds"]],
-            [Features.load(run.fold_folder(fold) / "features.json") for fold in run.folds],
-            saved["notes"],
-            [Note((text,)) for text in saved["cautions"]],
-            saved["leaks"],
-        )
+        paths = [run.fold_folder(fold) / "features.json" for fold in run.folds]
+        features = [Features.load(checksums.verified(path)) for path in paths]
+        with checksums.reading(run.path / "data.json") as saved:
+            series = read_kept(run, saved["series"])
+            zone = next(iter(series.values())).index.tz
+            folds = [_in_zone({"test": each["validation"]} | each, zone) for each in saved["folds"]]
+            if len(folds) != len(features):
+                raise DamagedFileError(run.path / "data.json")
+            return cls(
+                market_of(run.config, series),
+                folds,
+                features,
+                list(saved["notes"]),
+                [Note((text,)) for text in saved["cautions"]],
+                saved["leaks"],
+                Derived(saved.get("functions", {}), run.path / user_code.STORED),
+                "test" in saved["folds"][0],
+            )
 
     def with_source(self, config: Config, source: Source) -> Dataset:
         """The last fold's features on the bars that ``config`` names, with the same periods."""
@@ -153,6 +199,10 @@ class Dataset:
             if (bars.index.tz is None) != (own.tz is None):
                 series[name] = bars.tz_localize("UTC" if own.tz else None)
                 notes.append(f"{name}: times without a zone are taken as UTC")
+            if own.tz and str(series[name].index.tz) == "UTC":  # as epochs are, in any market
+                series[name] = series[name].tz_convert(own.tz)
+        doubts = self.derived.add_to_new(series, self.market.series, source.functions)
+        cautions += [Note((doubt,)) for doubt in doubts]
         return dataclasses.replace(
             self, market=market_of(config, series), notes=notes, cautions=cautions
         )
@@ -186,6 +236,32 @@ class Dataset:
         return Period(timeline[row], timeline[-1])
 
 
+def _fitted(
+    config: Config, series: dict[str, pd.DataFrame], folds: list[Fold]
+) -> tuple[Market, list[Features]]:
+    market, lookback = market_of(config, series), config.trading.lookback
+    columns = list(next(iter(series.values())).columns[_OHLCV:])
+    for fold in folds:
+        market.check(fold, Features(lookback=lookback).bars_needed)
+    with quiet:
+        features = [Features.fit(market.bars_in(fold.train), columns, lookback) for fold in folds]
+        # The env has the last word on costs and orders.
+        market.env(next(iter(series)), folds[0].validation, features[0])
+    return market, features
+
+
+def _in_zone(saved: dict[str, Any], zone: Any) -> Fold:
+    """A stored time has an offset, and the bars have the zone."""
+    periods = Fold.from_dict(saved).periods().values()
+    if zone is None:
+        return Fold(*periods)
+    return Fold(*(Period(p.first.tz_convert(zone), p.last.tz_convert(zone)) for p in periods))
+
+
+def _in_utc(bars: pd.DataFrame) -> pd.DataFrame:
+    return bars.tz_convert("UTC") if bars.index.tz else bars
+
+
 def market_of(config: Config, series: dict[str, pd.DataFrame]) -> Market:
     trading = config.trading
     menu = ("sizes", "stop_losses", "take_profits") if trading.bracket else ("positions",)
@@ -203,18 +279,22 @@ def time_dtype(run: RunFolder) -> Any:
     return _read_kept(run.path / bars_file(0), columns=[]).index.dtype
 
 
+def read_kept(run: RunFolder, names: list[str]) -> dict[str, pd.DataFrame]:
+    return {name: _read_kept(run.path / bars_file(place)) for place, name in enumerate(names)}
+
+
 def _read_kept(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
-    with path.open("rb") as file:
+    with checksums.verified(path).open("rb") as file:
         try:
             return pd.read_parquet(file, columns=columns)
         except (ValueError, OSError) as error:
-            raise InvalidInputError(f"{path} is damaged: restore it, or train again") from error
+            raise DamagedFileError(path) from error
 
 
 def _check_spacing(name: str, index: pd.DatetimeIndex, trained: pd.DatetimeIndex) -> None:
     if len(index) < 2:
         return
-    theirs, ours = ((each[1:] - each[:-1]).median() for each in (index, trained))
+    theirs, ours = spacing_of(index), spacing_of(trained)
     if not 2 / 3 < theirs / ours < 3 / 2:
         raise InvalidInputError(
             f"{name} has a bar every {_in_words(theirs)}, but the run was trained on one every "

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import math
 import os
 import signal
@@ -18,27 +17,29 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from fox_agent.agent.c51 import C51
-from fox_agent.agent.lightning import checkpoint as stored
+from fox_agent.agent.lightning.checkpoint import WholeFiles
+from fox_agent.agent.stored import checkpoint as stored
 from fox_agent.errors import DiskFullError
 from fox_agent.evaluation.files import write_json
-from fox_agent.experiment.agents import accelerator_for, make_agent, naming
+from fox_agent.experiment import checksums
+from fox_agent.experiment.agents import accelerator_for, make_agent
+from fox_agent.experiment.checkpoints import naming, verified
 from fox_agent.experiment.dataset import Dataset
-from fox_agent.experiment.folder import Job, RunFolder
-from fox_agent.experiment.isolation import isolated
+from fox_agent.experiment.folder import JOB_FILES, Job, RunFolder
+from fox_agent.experiment.isolation import DISK_FULL, isolated, quiet_trainer
 from fox_agent.experiment.messages import Message
 from fox_agent.experiment.progress import Callback, Status
 from fox_agent.experiment.stopping import Stopped
 
 _CHOICE = "fox_agent_choice"
 _STATUS_SECONDS = 0.25
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def fit(run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool]) -> None:
     """Train ``job`` from its last checkpoint, if it has one, to the end of its budget."""
     if must_stop():
         raise Stopped
-    with isolated(run.config.run.threads):
+    with isolated(run.config.run.threads), quiet_trainer:
         _fit(run, job, _Keeper(run, job, report, must_stop))
 
 
@@ -63,21 +64,22 @@ def _fit(run: RunFolder, job: Job, keeper: _Keeper) -> None:
         enable_progress_bar=False,
         enable_model_summary=False,
     )
-    try:
-        with _full_disk_named(run):
-            trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
-    except SystemExit as ending:  # Lightning's answer to a second Ctrl-C, with status 1.
-        if isinstance(ending.__context__, KeyboardInterrupt):
-            raise KeyboardInterrupt from None
-        raise
-    summary = {
-        "epochs": config.epochs,
-        "best": keeper.best,
-        "device": str(trainer.strategy.root_device),
-        "update_path": agent.update_path,
-        **keeper.state_dict(),
-    }
-    write_json(folder / "training.json", summary)
+    with checksums.rewriting(folder, JOB_FILES):
+        try:
+            with _full_disk_named(run):
+                trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
+        except SystemExit as ending:  # Lightning's answer to a second Ctrl-C, with status 1.
+            if isinstance(ending.__context__, KeyboardInterrupt):
+                raise KeyboardInterrupt from None
+            raise
+        summary = {
+            "epochs": config.epochs,
+            "best": keeper.best,
+            "device": str(trainer.strategy.root_device),
+            "update_path": agent.update_path,
+            **keeper.state_dict(),
+        }
+        write_json(folder / "training.json", summary)
 
 
 def check_can_go_on(run: RunFolder, job: Job) -> None:
@@ -90,17 +92,11 @@ def check_can_go_on(run: RunFolder, job: Job) -> None:
 
 @contextmanager
 def _full_disk_named(run: RunFolder) -> Iterator[None]:
-    """TensorBoard writes in a thread, which prints its error and then hands it on, nameless."""
-
-    def on_thread_error(failure: threading.ExceptHookArgs) -> None:
-        if getattr(failure.exc_value, "errno", None) not in _DISK_FULL:
-            usual(failure)
-
-    usual, threading.excepthook = threading.excepthook, on_thread_error
+    """TensorBoard's error names no file."""
     try:
         yield
     except OSError as error:
-        if error.errno not in _DISK_FULL:
+        if error.errno not in DISK_FULL:
             raise
         raise DiskFullError(
             Message(
@@ -109,8 +105,6 @@ def _full_disk_named(run: RunFolder) -> Iterator[None]:
                 run.how_to_resume,
             )
         ) from error
-    finally:
-        threading.excepthook = usual
 
 
 def _checked(path: Path, agent: Any) -> dict[str, Any]:
@@ -120,6 +114,7 @@ def _checked(path: Path, agent: Any) -> dict[str, Any]:
         part = stored.agent_part(checkpoint)
         # Without its training state, which the agent would take on.
         agent.on_load_checkpoint(checkpoint | {stored.KEY: part | {"training": None}})
+        verified(path)
     return checkpoint
 
 
@@ -127,7 +122,7 @@ def _agent(run: RunFolder, job: Job) -> C51:
     return make_agent(run.config, job, Dataset.load(run) if run.config.trades else None)
 
 
-class _WithNotes(stored.WholeFiles):
+class _WithNotes(WholeFiles):
     """Adds ``storage_options`` to a checkpoint: Lightning has no hook for a weights-only one."""
 
     def save_checkpoint(
@@ -157,7 +152,8 @@ class _Keeper(Checkpoint):
 
     def on_train_start(self, trainer: Any, agent: Any) -> None:
         # Lightning's handler would end the run with status 0, and perhaps before it is saved.
-        if signal.getsignal(signal.SIGTERM) != self._on_sigterm:
+        is_main = threading.current_thread() is threading.main_thread()
+        if is_main and signal.getsignal(signal.SIGTERM) != self._on_sigterm:
             signal.signal(signal.SIGTERM, self._on_sigterm)
         self._started = self._saved = self._reported = time.monotonic()
         self._earlier_seconds, self._earlier_steps = self._seconds, agent.env_steps

@@ -2,16 +2,21 @@
 
 config.yaml                 every setting, written first: it is what marks a folder as a run
 bars-0.parquet ...          the prices as they were read
+functions.pkl               the code of features that were given as functions
 [fold-1/]features.json      what was fitted on the training period
 data.json                   series, periods and the loader's notes, written after those
 [fold-1/]seed-0/            best.ckpt, last.ckpt, TensorBoard's events and training.json
 metrics.json, equity.csv, positions.csv, trades.csv, report.html, evaluations/
+search.json, trials/        a search's scores, and the trials that are training
+recipe/                     for a refit, the results of the run whose recipe it follows
+checksums.json, tested.json
 """
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
+import os
 import re
 import shlex
 import shutil
@@ -25,16 +30,23 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fox_agent.errors import InvalidInputError, MissingFileError, OccupiedError
-from fox_agent.evaluation.files import read_json, write_text
-from fox_agent.experiment.config import Config, read_config, resolve
-from fox_agent.experiment.messages import Message, option
+from fox_agent.evaluation.files import write_text
+from fox_agent.experiment import checksums
+from fox_agent.experiment.config import INCIDENTAL, Config, read_config, resolve
+from fox_agent.experiment.messages import Message, message_of, option
 from fox_agent.experiment.values import convert
 
 RUNS = Path("runs")
 _CONFIG, _LOCK = "config.yaml", ".lock"
-_RESULTS = ("metrics.json", "equity.csv", "positions.csv", "trades.csv", "report.html")
+SEARCH, TRIALS, RECIPE = "search.json", "trials", "recipe"
+RESULTS = (
+    *("equity.csv", "positions.csv", "trades.csv", "round_trips.csv", "report.html"),
+    "metrics.json",  # Written last: it marks the others as whole.
+)
+JOB_FILES = ("best.ckpt", "last.ckpt", "training.json")
 _WRITTEN = re.compile(
-    r"(seed|fold)-\d+|bars-\d+\.parquet|(data|features)\.json|evaluations|" + "|".join(_RESULTS)
+    r"(seed|fold)-\d+|bars-\d+\.parquet|(data|features)\.json|evaluations|functions\.pkl|"
+    + "|".join([*RESULTS, SEARCH, TRIALS, RECIPE, checksums.LIST])
 )
 _OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", option("out"))
 
@@ -51,15 +63,60 @@ class Job:
 class RunFolder:
     path: Path
     config: Config
+    title: str = ""  # What its agents' labels begin with.
 
     @classmethod
     def open(cls, path: Path) -> RunFolder:
+        return cls.read(path).unedited()
+
+    @classmethod
+    def read(cls, path: Path) -> RunFolder:
+        """With config.yaml as it stands, though it may have been edited."""
         if not is_run(path):
             near = [*sorted(path.glob("*"), reverse=True), *path.parents]
             advice = next((f". Did you mean {each}?" for each in near if is_run(each)), "")
             problem = f"it has no {_CONFIG} of a run" if path.exists() else "it does not exist"
             raise MissingFileError(f"{path} is not a run folder: {problem}{advice}")
-        return cls(path, resolve(read_config(path / _CONFIG)))
+        values = read_config(path / _CONFIG)
+        try:
+            return cls(path, resolve(values))
+        except InvalidInputError as error:
+            raise InvalidInputError(Message(f"{path / _CONFIG}: ", message_of(error))) from None
+
+    def unedited(self) -> RunFolder:
+        """Refuse a config that no longer says how the run was made."""
+        values = checksums.as_stored(self._defining())
+        for name, then in checksums.recorded_settings(self.path).items():
+            if values.get(name) != then:
+                raise InvalidInputError(
+                    f"{self.path / _CONFIG} has {name} {values.get(name)!r}, but the run was made "
+                    f"with {then!r}: put that back. Give other settings to evaluate, or to train "
+                    "as it resumes, or start a new run from a copy of the file"
+                )
+        return self
+
+    def _defining(self) -> dict[str, Any]:
+        values = {n: v for n, v in self.config.values().items() if n not in INCIDENTAL}
+        values.pop("strategy", None)  # A path, as each of the features is.
+        return values | {"features": list(self.config.trading.features)}
+
+    @property
+    def is_refit(self) -> bool:
+        return (self.path / RECIPE / "metrics.json").exists()
+
+    @property
+    def is_searching(self) -> bool:
+        """Whether it holds a search that has yet to choose its winner."""
+        path = self.path / SEARCH
+        return path.exists() and checksums.read_signed(path)["winner"] is None
+
+    def with_agents(self) -> RunFolder:
+        if self.config.run.strategy:
+            raise InvalidInputError(
+                f"{self.path} is a backtest, which has results and no agent: for other settings "
+                "or bars, run backtest again"
+            )
+        return self
 
     @property
     def folds(self) -> range:
@@ -72,8 +129,9 @@ class RunFolder:
     @property
     def how_to_resume(self) -> Message:
         path = str(self.path)
-        command = f"fox-agent train --resume {shlex.quote(path)}"
-        return Message(f"train(resume={path!r})", command=command)
+        verb = "search" if self.is_searching else "train"
+        command = f"fox-agent {verb} --resume {shlex.quote(path)}"
+        return Message(f"{verb}(resume={path!r})", command=command)
 
     def fold_folder(self, fold: int) -> Path:
         return self.path / f"fold-{fold + 1}" if len(self.folds) > 1 else self.path
@@ -82,11 +140,12 @@ class RunFolder:
         return self.fold_folder(job.fold) / f"seed-{job.seed}"
 
     def label(self, job: Job) -> str:
-        return (f"fold {job.fold + 1}, " if len(self.folds) > 1 else "") + f"seed {job.seed}"
+        fold = f"fold {job.fold + 1}, " if len(self.folds) > 1 else ""
+        return f"{self.title}{fold}seed {job.seed}"
 
     def is_finished(self, job: Job) -> bool:
         path = self.job_folder(job) / "training.json"
-        return path.exists() and read_json(path)["epochs"] >= self.config.epochs
+        return path.exists() and _read_training(path)["epochs"] >= self.config.epochs
 
     def training(self, job: Job) -> dict[str, Any]:
         """A finished job's learning curve, and the checkpoint that was chosen on it."""
@@ -94,7 +153,7 @@ class RunFolder:
             raise InvalidInputError(
                 Message(f"{self.path} has not finished training: ", self.how_to_resume)
             )
-        return read_json(self.job_folder(job) / "training.json")
+        return _read_training(self.job_folder(job) / "training.json")
 
     def best_seed(self, fold: int) -> int:
         """The seed that did best on validation. The test period has no say."""
@@ -113,17 +172,33 @@ class RunFolder:
         return Job(index, self.best_seed(index) if seed is None else seed)
 
     def write_config(self) -> None:
-        """The copy of a DataFrame is named without its folder, so that the run can be moved."""
+        """The run's own files are named without their folder, so that it can be moved."""
+        config, folder = self.config, f"{self.path.absolute()}{os.sep}"
         prices = tuple(
-            bars_file(place) if Path(path) == (self.path / bars_file(place)).absolute() else path
-            for place, path in enumerate(self.config.run.prices)
+            bars_file(place) if path == folder + bars_file(place) else path
+            for place, path in enumerate(config.run.prices)
         )
-        settings = dataclasses.replace(self.config.run, prices=prices)
-        write_text(self.path / _CONFIG, dataclasses.replace(self.config, run=settings).to_yaml())
+        features = {n: spec.removeprefix(folder) for n, spec in config.trading.features.items()}
+        config = dataclasses.replace(
+            config,
+            run=dataclasses.replace(config.run, prices=prices),
+            trading=dataclasses.replace(config.trading, features=features),
+        )
+        before = checksums.recorded_settings(self.path)
+        if before != checksums.as_stored(self._defining()):
+            checksums.record_settings(self.path, {})
+        write_text(self.path / _CONFIG, config.to_yaml())
+        checksums.record_settings(self.path, self._defining())
 
     def forget_results(self) -> None:
-        for name in _RESULTS:
+        for name in reversed(RESULTS):
             (self.path / name).unlink(missing_ok=True)
+
+    def forget_agents(self) -> None:
+        self.forget_results()
+        for folder in map(self.job_folder, self.jobs):
+            if folder.exists():
+                shutil.rmtree(folder)
 
     def clear(self) -> None:
         """Remove what a run writes, and nothing that a user has put beside it."""
@@ -149,6 +224,14 @@ class RunFolder:
             lock.release()
 
 
+def _read_training(path: Path) -> dict[str, Any]:
+    with checksums.reading(path) as saved:
+        for point in (saved["best"], *saved["curve"]):
+            int(point["steps"]), float(point.get("validation_return") or 0)
+        float(saved["best"]["validation_return"] or 0)
+        return saved | {"epochs": int(saved["epochs"])}
+
+
 def bars_file(place: int | str) -> str:
     """The name of a run's copy of the series at ``place``."""
     return f"bars-{place}.parquet"
@@ -159,15 +242,15 @@ def is_run(path: Path) -> bool:
     return config.is_file() and b"fox_agent_format" in config.read_bytes()
 
 
-def check_unused(path: Path, overwrite: bool) -> None:
+def check_unused(path: Path, overwrite: bool, resumable: bool = True) -> None:
     """Refuse a folder in which a new run would destroy something that was not given up."""
     if is_run(path):
         if not overwrite:
+            go_on = Message(option("resume", True), " to go on with it or ")
             raise OccupiedError(
                 Message(
                     f"{path} already holds a run: add ",
-                    option("resume", True),
-                    " to go on with it or ",
+                    go_on if resumable else "",
                     _OVERWRITE,
                     " to replace it, or ",
                     _ELSEWHERE,
@@ -190,7 +273,7 @@ def check_no_results(path: Path, overwrite: bool) -> None:
     """Refuse a folder in which an evaluation would replace a file that was not given up."""
     if path.is_file():
         raise _not_a_folder(path)
-    for name in () if overwrite else _RESULTS:
+    for name in () if overwrite else RESULTS:
         if (path / name).exists():
             raise OccupiedError(
                 Message(
@@ -221,6 +304,8 @@ def stem_of(config: Config, series: str | None = None) -> str:
     run = config.run
     source = series or run.env or ("demo" if run.demo else Path(run.prices[0]).name.split(".")[0])
     name = re.sub(r"[^\w-]+", "_", source)[:60].strip("-_") or "prices"
+    if run.strategy:
+        return f"{name}-backtest"
     return name + ("-walk-forward" if (config.evaluation.folds or 1) > 1 else "")
 
 

@@ -3,19 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fox_agent.errors import InvalidInputError, OccupiedError
-from fox_agent.experiment.config import Config, merge, resolve
-from fox_agent.experiment.folder import Job, RunFolder, check_no_results, is_run, new_folder
-from fox_agent.experiment.messages import Message, option
-from fox_agent.experiment.progress import Reporter
-from fox_agent.experiment.results import Outcome, Results
-from fox_agent.experiment.sources import Source
-from fox_agent.experiment.values import convert
+from fox_agent.experiment.config import Config
+from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.results import Outcome
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,50 +19,6 @@ if TYPE_CHECKING:
     from fox_agent.evaluation.market import Market
     from fox_agent.evaluation.splits import Period
     from fox_agent.experiment.dataset import Dataset
-
-
-def evaluate(
-    run: RunFolder,
-    source: Source,
-    settings: dict[str, Any],
-    seed: int | None,
-    out: Path | None,
-    overwrite: bool,
-    reporter: Reporter,
-) -> Results:
-    for job in run.jobs:
-        run.training(job)
-    if source.settings and ("prices" in source.settings) != run.config.trades:
-        kind = "price files" if run.config.trades else "an env id"
-        other = source.settings.get("env") or source.names.get(0) or source.settings["prices"][0]
-        raise InvalidInputError(f"{run.path} can be evaluated on {kind}, not {other}")
-    changes, saved = settings | source.settings, run.config.values()
-    if "env" in changes:
-        del saved["env_kwargs"]
-    config, seed = resolve(merge(saved, changes)), convert("seed", int | None, seed)
-    if seed is not None and (config.trades or seed < 0):
-        raise InvalidInputError(
-            Message(option("seed"), " seeds an env's episodes, and must be at least 0")
-        )
-
-    if not changes and seed is None:
-        out = out or run.path
-    if out and not is_run(out):
-        check_no_results(out, overwrite)
-    elif out and (changes or seed is not None or not out.samefile(run.path)):
-        raise OccupiedError(
-            Message(option("out", str(out)), " would replace the results of the run that is there")
-        )
-
-    if config.trades:
-        dataset, period = _prices_to_test(run, config, source, changes, reporter)
-        outcome = judge_on_prices(run, config, dataset, period)
-        times = outcome.tables["equity"]["time"].dtype
-    else:
-        outcome, times = judge_on_env(run, config, seed or 0), None
-    out = out or new_folder(run.path / "evaluations")
-    outcome.write(out)
-    return Results(out, times)
 
 
 def judge_on_env(run: RunFolder, config: Config, seed: int = 0) -> Outcome:
@@ -238,25 +188,3 @@ def _last_distribution(
     seen = dataset.market.observe(name, dataset.features[-1], state.position, trade_return)
     atoms, probabilities = agent.return_distribution(seen)
     return (atoms[0], probabilities[0]) if dataset.market.bracket else (atoms, probabilities)
-
-
-def _prices_to_test(
-    run: RunFolder, config: Config, source: Source, changes: dict[str, Any], reporter: Reporter
-) -> tuple[Dataset, Period | None]:
-    from fox_agent.evaluation.splits import row_at, shared_timeline
-    from fox_agent.experiment.dataset import Dataset
-
-    dataset = Dataset.load(RunFolder(run.path, config))
-    if "prices" in changes:
-        dataset = dataset.with_source(config, source)
-        reporter.note(*dataset.notes)
-        dataset.warn()
-    elif config.loading != run.config.loading:
-        raise InvalidInputError("the run's own bars are already read: name the file to read anew")
-    timeline = shared_timeline(dataset.market.series.values())
-    if changes.get("test_start"):
-        return dataset, dataset.period_from(row_at(timeline, changes["test_start"], "test_start"))
-    if "prices" in changes:
-        known = int((timeline <= dataset.folds[-1].validation.last).sum())
-        return dataset, dataset.period_from(known)
-    return dataset, None

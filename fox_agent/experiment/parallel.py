@@ -1,4 +1,4 @@
-"""Train a run's agents, in this process or in several."""
+"""Train a run's agents, in this process, in several, or on an executor."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import signal
 import threading
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Executor, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any
+from typing import Any, Self
 
 from joblib import cpu_count
 from joblib.externals.loky.backend import get_context
@@ -23,85 +23,109 @@ from fox_agent.experiment.failures import describe
 from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.progress import Callback, Reporter
+from fox_agent.experiment.remote import Task, register, registration, train_on
 from fox_agent.experiment.stopping import Interrupted, Stopped
 
 # A worker's ends of the channels to its parent, which can be handed over only at its start.
 _worker: dict[str, Any] = {}
 
 
-def train_all(run: RunFolder, reporter: Reporter) -> None:
+def train_all(run: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
     """Finish every job that is unfinished, or raise `Interrupted` with their state saved."""
-    jobs = [job for job in run.jobs if not run.is_finished(job)]
-    if not jobs:
-        return
-    run.forget_results()
-    settings, labels = run.config.run, [run.label(job) for job in jobs]
-    workers = min(settings.jobs or max(cpu_count() // settings.threads, 1), len(jobs))
-    request = StopRequest()
-    try:
-        with request.listening(), reporter.training(labels, run.config.total_steps) as show:
-            if workers > 1:
-                _in_processes(run, jobs, workers, show, request)
-            else:
-                from fox_agent.experiment.fit import fit
-
-                for job in jobs:
-                    fit(run, job, show, request.is_set)
-        if request.is_set():
-            raise Stopped
-    except Stopped:
-        message = Message("stopped. To go on: ", run.how_to_resume)
-        raise Interrupted(message, run.path, request.signal or signal.SIGTERM) from None
+    if tasks := unfinished(run):
+        run.forget_results()
+        with Workers(run, reporter, executor) as workers:
+            workers.train(tasks)
 
 
-def _in_processes(
-    run: RunFolder, jobs: Sequence[Job], workers: int, show: Callback, request: StopRequest
-) -> None:
-    # A forked process can use neither CUDA nor the parent's thread pools, and a spawned one runs
-    # the user's script again. Loky's processes do neither. Its pool is not used, since it kills
-    # every worker when one dies, where this one lets them save.
-    context = get_context("loky")
-    news = context.Queue()
-    # No lock guards a pipe, so a worker that is killed cannot take one with it.
-    stop_heard, stop = context.Pipe(duplex=False)
-    lifeline, held = context.Pipe(duplex=False)
-    start = (news, stop_heard, lifeline, _registration(run.config.run.env))
-    others = set(multiprocessing.active_children())
-    with stop_heard, stop, lifeline, held:
-        with ProcessPoolExecutor(workers, context, _start_worker, start) as pool:
-            try:
-                futures = [pool.submit(_work, run, job) for job in jobs]
-                processes, pending = set(multiprocessing.active_children()) - others, set(futures)
-                while pending:
-                    done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
-                    failed = any(future.exception() for future in done)
-                    if (request.is_set() or failed) and not stop_heard.poll():
-                        stop.send(True)
-                    _relay(news, show)
-            except BaseException:
-                held.close()
-                raise
-        _relay(news, show)
-    errors = [error for future in futures if (error := future.exception())]
-    # One job's failure stops the others: report the failure.
-    for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
-        if not isinstance(error, BrokenProcessPool):
-            raise error
-        if request.is_set():  # The signal reached a worker that was not yet listening.
-            raise Stopped
-        codes = [process.exitcode for process in processes if process.exitcode]
-        raise WorkerError(
-            Message("a training process ", _death(codes), ". To go on: ", run.how_to_resume)
-        ) from error
+def unfinished(run: RunFolder) -> list[Task]:
+    return [(run, job) for job in run.jobs if not run.is_finished(job)]
 
 
-def _registration(env_id: str | None) -> Any:
-    """The env's entry in Gymnasium's registry, which a script or a notebook may have made."""
-    if env_id is None:
-        return None
-    import gymnasium
+class Workers(contextlib.ExitStack):
+    """Trains batch after batch of agents for the run ``home``, and starts its processes once."""
 
-    return gymnasium.registry.get(env_id)
+    def __init__(self, home: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
+        super().__init__()
+        self._home, self._reporter, self._executor = home, reporter, executor
+        settings = home.config.run
+        self._count = settings.jobs or max(cpu_count() // settings.threads, 1)
+        self._pool: _Pool | None = None
+
+    def train(self, tasks: Sequence[Task]) -> None:
+        if not tasks:
+            return
+        home, request = self._home, StopRequest()
+        budgets = {run.label(job): run.config.total_steps for run, job in tasks}
+        try:
+            with request.listening(), self._reporter.training(budgets) as show:
+                if self._executor is not None:
+                    train_on(self._executor, home, tasks, show, request.is_set)
+                elif self._pool or min(self._count, len(tasks)) > 1:
+                    self._pool = self._pool or self.enter_context(_Pool(home, self._count))
+                    self._pool.train(tasks, show, request)
+                else:
+                    from fox_agent.experiment.fit import fit
+
+                    for run, job in tasks:
+                        fit(run, job, show, request.is_set)
+            if request.is_set():
+                raise Stopped
+        except Stopped:
+            message = Message("stopped. To go on: ", home.how_to_resume)
+            raise Interrupted(message, home.path, request.signal or signal.SIGTERM) from None
+
+
+class _Pool(contextlib.ExitStack):
+    """Processes on this machine, which report as they go and save when asked to stop."""
+
+    def __init__(self, home: RunFolder, count: int) -> None:
+        super().__init__()
+        self._home, self._count = home, count
+
+    def __enter__(self) -> Self:
+        # A forked process can use neither CUDA nor the parent's thread pools, and a spawned one
+        # runs the user's script again. Loky's processes do neither. Its pool is not used, since it
+        # kills every worker when one dies, where this one lets them save.
+        context = get_context("loky")
+        self._news = context.Queue()
+        # No lock guards a pipe, so a worker that is killed cannot take one with it.
+        self._stop_heard, self._stop = map(self.enter_context, context.Pipe(duplex=False))
+        lifeline, self._held = map(self.enter_context, context.Pipe(duplex=False))
+        start = (self._news, self._stop_heard, lifeline, registration(self._home.config.run.env))
+        self._others = set(multiprocessing.active_children())
+        self._pool = ProcessPoolExecutor(self._count, context, _start_worker, start)
+        self.enter_context(self._pool)
+        return self
+
+    def train(self, tasks: Sequence[Task], show: Callback, request: StopRequest) -> None:
+        labels = {run.label(job) for run, job in tasks}
+        try:
+            futures = [self._pool.submit(_work, run, job) for run, job in tasks]
+            processes = set(multiprocessing.active_children()) - self._others
+            pending = set(futures)
+            while pending:
+                done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
+                failed = any(future.exception() for future in done)
+                if (request.is_set() or failed) and not self._stop_heard.poll():
+                    self._stop.send(True)
+                _relay(self._news, show, labels)
+        except BaseException:
+            self._held.close()
+            raise
+        if errors := [error for future in futures if (error := future.exception())]:
+            self._pool.shutdown()
+        _relay(self._news, show, labels)
+        # One job's failure stops the others: report the failure.
+        for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
+            if not isinstance(error, BrokenProcessPool):
+                raise error
+            if request.is_set():  # The signal reached a worker that was not yet listening.
+                raise Stopped
+            death = _death([process.exitcode for process in processes if process.exitcode])
+            raise WorkerError(
+                Message("a training process ", death, ". To go on: ", self._home.how_to_resume)
+            ) from error
 
 
 def _death(codes: Sequence[int]) -> str:
@@ -115,7 +139,7 @@ def _death(codes: Sequence[int]) -> str:
     return Message(cause, ", perhaps for lack of memory: lower ", option("jobs"))
 
 
-def _relay(news: Any, show: Callback) -> None:
+def _relay(news: Any, show: Callback, labels: set[str]) -> None:
     """Pass on the workers' statuses and warnings."""
     while True:
         try:
@@ -124,7 +148,7 @@ def _relay(news: Any, show: Callback) -> None:
             return
         if isinstance(item, Warning):
             caution(item)
-        else:
+        elif item.label in labels:  # and not a late one of the batch before
             show(item)
 
 
@@ -140,10 +164,7 @@ def _start_worker(news: Any, stop: Any, lifeline: Any, env_spec: Any) -> None:
     news.cancel_join_thread()
     _worker.update(news=news, stop=stop)
     warnings.showwarning = send_warning  # type: ignore[assignment]
-    if env_spec is not None:
-        import gymnasium
-
-        gymnasium.registry.setdefault(env_spec.id, env_spec)
+    register(env_spec)
 
 
 def _end_with(lifeline: Any) -> None:

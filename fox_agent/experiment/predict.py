@@ -3,77 +3,125 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError
-from fox_agent.evaluation.files import read_json
 from fox_agent.evaluation.market import Market
+from fox_agent.experiment import checksums, freshness
+from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import merge, resolve
 from fox_agent.experiment.dataset import Dataset
 from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.sources import Source
-from fox_agent.experiment.values import convert
 from fox_envs import Note
 
 # The tail that is shown when the policy acts on the mean.
 _SHOWN_CVAR = 0.05
 # Two feeds of one instrument differ by less than this share of the price.
 _OTHER_PRICES = 0.1
+# Prices move a position by less than this factor. Below this share of the smallest, it is flat.
+_DRIFT, _DUST = 2.0, 0.01
+# A column with more gaps than this share has taught the agent what a gap means.
+_SPARSE = 0.05
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """One series' latest bars, and the state of its account."""
+
+    source: Source
+    position: float
+    trade_return: float | None
 
 
 def predict(
-    run: RunFolder,
-    source: Source,
-    settings: dict[str, Any],
-    position: float,
-    trade_return: float | None,
-    seed: int | None,
-) -> dict[str, Any]:
-    config = resolve(merge(run.config.values(), settings | source.settings))
-    position = convert("position", float, position)
-    trade_return = convert("trade_return", float | None, trade_return)
-    job = run.choose(seed)
+    run: RunFolder, questions: Sequence[Question], settings: dict[str, Any], seed: int | None
+) -> list[dict[str, Any]]:
+    job, own = run.choose(seed), Dataset.load(run)
+    # Every file is read, and may be refused, before the agents are loaded.
+    seen = [_observe(run, own, job, question, settings) for question in questions]
+    config = resolve(merge(run.config.values(), settings))
 
-    own = Dataset.load(run)
-    latest = own.with_source(config, source)
-    market = latest.market
-    ((name, bars),) = market.series.items()
-    doubts = [Note((doubt,)) for doubt in _doubts(name, bars["close"], own.market)]
-    latest = dataclasses.replace(latest, cautions=latest.cautions + doubts)
-    latest.warn()
-    trade_return = _checked_state(market, position, trade_return)
-    observation = market.observe(name, latest.features[job.fold], position, trade_return)
-
-    from fox_agent.experiment.agents import load_agent
+    from fox_agent.agent.stored.agent import StoredAgent
     from fox_agent.experiment.isolation import isolated
 
-    level = config.agent.cvar or _SHOWN_CVAR
+    level, market, answers = config.agent.cvar or _SHOWN_CVAR, own.market, []
     with isolated(config.run.threads):
-        agents = {each: load_agent(run, Job(job.fold, each), config) for each in config.seeds}
-        orders = {each: _order(market, agents[each].predict(observation)) for each in agents}
-        actions = _action_values(market, agents[job.seed], observation, level)
-    metrics = run.path / "metrics.json"
-    verdict = read_json(metrics)["verdict"] if metrics.exists() else {}
-    return {
+        agents = {n: load_best(StoredAgent, run, Job(job.fold, n), config) for n in config.seeds}
+        for observation, facts in seen:
+            orders = {n: _order(market, agent, observation) for n, agent in agents.items()}
+            answers.append(
+                {
+                    **facts,
+                    **orders[job.seed],
+                    "seed": job.seed,
+                    "acts_on": "cvar" if config.agent.cvar else "mean",
+                    "cvar_level": level,
+                    "gamma": config.agent.gamma,
+                    "actions": _action_values(market, agents[job.seed], observation, level),
+                    "seeds": [{"seed": each, **order} for each, order in orders.items()],
+                    **_verdict(run),
+                }
+            )
+    return answers
+
+
+def _observe(
+    run: RunFolder, own: Dataset, job: Job, question: Question, settings: dict[str, Any]
+) -> tuple[np.ndarray, dict[str, Any]]:
+    config = resolve(merge(run.config.values(), settings | question.source.settings))
+    latest, features = own.with_source(config, question.source), own.features[job.fold]
+    market = latest.market
+    ((name, bars),) = market.series.items()
+    held = _undrifted(market, question.position)
+    trade_return = _checked_trade(market, held, question.trade_return)
+    observation = market.observe(name, features, held, trade_return)
+    history = max(own.market.series.values(), key=len)
+    doubts = [
+        *_missing(name, bars, history, features.columns),
+        *_doubts(name, bars["close"], own.market),
+        *freshness.doubts(name, bars.index[-1], history.index),
+    ]
+    latest = dataclasses.replace(latest, cautions=latest.cautions + [Note((d,)) for d in doubts])
+    latest.warn()
+    return observation, {
+        "series": name,
         "time": bars.index[-1].isoformat(),
         "close": float(bars["close"].iloc[-1]),
-        "current_position": position,
-        **orders[job.seed],
-        "seed": job.seed,
-        "acts_on": "cvar" if config.agent.cvar else "mean",
-        "cvar_level": level,
-        "gamma": config.agent.gamma,
-        "actions": actions,
-        "seeds": [{"seed": each, **order} for each, order in orders.items()],
-        "edge": verdict.get("edge"),
-        "verdict": verdict.get("headline"),
+        "current_position": question.position,
+        "treated_as": held,
         "warnings": latest.data_warnings,
     }
+
+
+def _verdict(run: RunFolder) -> dict[str, Any]:
+    if not (path := run.path / "metrics.json").exists():
+        return {"edge": None, "verdict": None, "refit": run.is_refit}
+    with checksums.reading(path) as metrics:
+        verdict = metrics["verdict"]
+        return {"edge": verdict["edge"], "verdict": verdict["headline"], "refit": run.is_refit}
+
+
+def _missing(
+    name: str, bars: pd.DataFrame, history: pd.DataFrame, columns: Sequence[str]
+) -> list[str]:
+    """Refuse a feature that the last bar lacks, which the agent would take to be its average."""
+    doubts = []
+    for column in (each for each in columns if not np.isfinite(bars[each].iloc[-1])):
+        problem = f"{name} has no value of {column!r} on its last bar ({bars.index[-1]})"
+        known = np.isfinite(history[column].to_numpy())
+        if 1 - known[known.argmax() :].mean() <= _SPARSE:
+            raise InvalidInputError(
+                f"{problem}, and the agent decides by it: fill it in, or give the history that it "
+                "is computed from"
+            )
+        doubts.append(f"{problem}, as many of the run's own bars have none")
+    return doubts
 
 
 def _doubts(name: str, close: pd.Series, own: Market) -> list[str]:
@@ -87,17 +135,28 @@ def _doubts(name: str, close: pd.Series, own: Market) -> list[str]:
     return doubts
 
 
-def _checked_state(market: Market, position: float, trade_return: float | None) -> float:
-    """Refuse an account that the agent has never seen, and give the open trade's return."""
+def _undrifted(market: Market, position: float) -> float:
+    """The target that ``position`` has drifted from, which is what the agent saw in training."""
     menu = market.menu.get("positions") or [
         side * size for side in (-1, 1) for size in market.menu["sizes"]
     ]
-    held = sorted({0.0, *menu})
-    if not any(math.isclose(position, each, abs_tol=1e-6) for each in held):
-        known = ", ".join(f"{each:g}" for each in held)
+    if abs(position) <= _DUST * min(abs(each) for each in menu if each):
+        return 0.0
+    same_side = (each for each in menu if each * position > 0)
+    factors = {each: max(each / position, position / each) for each in same_side}
+    if not factors or min(factors.values()) > _DRIFT:
+        known = ", ".join(f"{each:g}" for each in sorted({0.0, *menu}))
         raise InvalidInputError(
-            Message(option("position"), f" must be one that the agent can hold: {known}")
+            Message(
+                option("position"),
+                f" is a share of equity, and {position:g} is not within a factor of {_DRIFT:g} of "
+                f"one that the agent can hold: {known}",
+            )
         )
+    return min(factors, key=factors.__getitem__)
+
+
+def _checked_trade(market: Market, position: float, trade_return: float | None) -> float:
     if trade_return and not (market.observes_trade and position):
         raise InvalidInputError(
             Message(
@@ -116,7 +175,14 @@ def _checked_state(market: Market, position: float, trade_return: float | None) 
     return trade_return or 0.0
 
 
-def _order(market: Market, action: Any) -> dict[str, float]:
+def _order(market: Market, agent: Any, observation: np.ndarray) -> dict[str, float]:
+    values = agent.q_values(observation)
+    if not np.isfinite(np.concatenate(values) if market.bracket else values).all():
+        raise InvalidInputError(
+            f"the agent of seed {agent.settings.seed} values an action at NaN or infinity, so it "
+            "gives no position: its training diverged. Train again with a lower learning_rate"
+        )
+    action = agent.predict(observation)
     entries = zip(market.branches.items(), np.atleast_1d(action), strict=True)
     chosen = {branch: float(values[index]) for (branch, values), index in entries}
     target = (

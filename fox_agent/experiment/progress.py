@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -69,22 +69,23 @@ class Reporter:
             self._console.print("\n".join(lines), soft_wrap=True)
 
     @contextmanager
-    def training(self, labels: Sequence[str], total_steps: int) -> Iterator[Callback]:
-        """Yield the function to call with the latest status of each agent in ``labels``."""
+    def training(self, budgets: Mapping[str, int]) -> Iterator[Callback]:
+        """Yield the function to call with the latest status of each agent in ``budgets``."""
         if not self._shown:
             yield self._callback
         elif self._console.is_jupyter:
-            with _in_notebook(_Bars(self._console, labels, total_steps)) as show:
+            with _in_notebook(_Bars(self._console, budgets)) as show:
                 yield show
         elif self._console.is_terminal:
-            bars = _Bars(self._console, labels, total_steps)
+            bars = _Bars(self._console, budgets)
             with bars.progress:
                 yield bars.show
         else:
-            printed = dict.fromkeys(labels, 0)
+            printed = dict.fromkeys(budgets, 0)
 
             def line(status: Status) -> None:
-                if (part := status.steps * _LINES_PER_JOB // total_steps) > printed[status.label]:
+                part = status.steps * _LINES_PER_JOB // status.total_steps
+                if part > printed[status.label]:
                     printed[status.label] = part
                     self.note(str(status))
 
@@ -114,7 +115,7 @@ def _in_notebook(bars: _Bars) -> Iterator[Callback]:
 class _Bars:
     """A bar for each agent that is training, under one for them all."""
 
-    def __init__(self, console: Console, labels: Sequence[str], total: int) -> None:
+    def __init__(self, console: Console, budgets: Mapping[str, int]) -> None:
         self.progress = Progress(
             TextColumn("{task.description}"),
             BarColumn(bar_width=16),
@@ -124,21 +125,21 @@ class _Bars:
             console=console,
             refresh_per_second=1 / _REFRESH_SECONDS,
         )
-        self._total, self._steps = total, dict.fromkeys(labels, 0)
+        labels, self._steps = list(budgets), dict.fromkeys(budgets, 0)
         self._several = len(labels) > 1
         name = f"{len(labels)} agents" if self._several else labels[0]
-        self._overall = self.progress.add_task(name, total=total * len(labels), figures="")
+        self._overall = self.progress.add_task(name, total=sum(budgets.values()), figures="")
         self._tasks: dict[str, TaskID] = {} if self._several else {labels[0]: self._overall}
 
     def table(self) -> object:
         return self.progress.make_tasks_table(self.progress.tasks)
 
     def show(self, status: Status) -> None:
-        label, progress = status.label, self.progress
+        label, total, progress = status.label, status.total_steps, self.progress
         if label not in self._tasks:
-            self._tasks[label] = progress.add_task(label, total=self._total, figures="")
-        self._steps[label] = steps = min(status.steps, self._total)
-        visible = steps < self._total or not self._several
+            self._tasks[label] = progress.add_task(label, total=total, figures="")
+        self._steps[label] = steps = min(status.steps, total)
+        visible = steps < total or not self._several
         task = self._tasks[label]
         progress.update(task, completed=steps, figures=_figures(status), visible=visible)
         progress.update(self._overall, completed=sum(self._steps.values()))

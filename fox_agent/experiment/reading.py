@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError, MissingFileError
-from fox_agent.evaluation.files import read_json
+from fox_agent.experiment import checksums
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import RunFolder, bars_file, is_run
 from fox_agent.experiment.sources import Source
-from fox_envs import BarsError, Note, demo_bars, load_bars
+from fox_envs import BarsError, Note, demo_bars, load_bars, shared_zone
 
 DEMO_NAME = "NASDAQ Composite"
 
@@ -49,10 +49,15 @@ def read_series(config: Config, source: Source) -> Reading:
             raise InvalidInputError(f"two series are named {name}: give them in a dict, by name")
         _read(source.frames.get(place, path), name, options, found)
     if len({str(bars.index.tz) for bars in found.series.values()}) > 1:
-        found.notes.append("times without a zone are taken as UTC")
+        indexes = [bars.index for bars in found.series.values()]
+        zone = shared_zone(indexes) or "UTC"
+        if any(index.tz is None for index in indexes):
+            found.notes.append("times without a zone are taken as UTC")
+        found.notes.append(f"all times are shown in {zone}")
         for name, bars in found.series.items():
-            in_utc = bars.tz_convert if bars.index.tz else bars.tz_localize
-            found.series[name] = in_utc("UTC")
+            found.series[name] = (bars if bars.index.tz else bars.tz_localize("UTC")).tz_convert(
+                zone
+            )
     return found
 
 
@@ -77,7 +82,8 @@ def _name_if_kept_frame(path: Path) -> str | None:
     """
     if not (path.match(bars_file("*")) and is_run(path.parent)):
         return None
-    own = RunFolder.open(path.parent).config.run.prices
-    names = read_json(path.parent / "data.json")["series"]
+    own = RunFolder.read(checksums.verified(path).parent).config.run.prices
+    with checksums.reading(path.parent / "data.json") as saved:
+        names = list(saved["series"])
     kept = zip(map(Path, own), names, strict=False)
     return next((name for each, name in kept if each.resolve() == path.resolve()), None)

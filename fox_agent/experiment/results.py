@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from fox_agent.errors import InvalidInputError, MissingFileError
 from fox_agent.evaluation import files, wording
+from fox_agent.experiment.checksums import verified
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -49,7 +50,7 @@ class Results:
         path = self.path / "metrics.json"
         if not path.exists():
             raise MissingFileError(self._why_no_results())
-        return {"format": files.FORMAT_VERSION, **files.read_json(path)}
+        return {"format": files.FORMAT_VERSION, **files.read_json(verified(path))}
 
     @property
     def equity(self) -> pd.DataFrame:
@@ -90,7 +91,7 @@ class Results:
     def report(self) -> Path:
         """The path of the report, which is one HTML file."""
         self._series("report")
-        return self.path / "report.html"
+        return verified(self.path / "report.html")
 
     def __repr__(self) -> str:
         return "\n".join([f"<{type(self).__name__} {self.path}>", *self._summary()])
@@ -128,7 +129,7 @@ class Results:
 
     def _table(self, name: str) -> pd.DataFrame:
         series = self._series(name)
-        return files.read_table(self.path / f"{name}.csv", series, self._times())
+        return files.read_table(verified(self.path / f"{name}.csv"), series, self._times())
 
     def _times(self) -> Any:
         """The dtype of the bars' times. A CSV file holds offsets from UTC, but not the zone."""

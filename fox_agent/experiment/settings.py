@@ -3,6 +3,7 @@
 Each field is a keyword, a flag and a key of the config file. Its entry under ``Args`` is its help.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -11,6 +12,9 @@ from fox_agent.ranges import check_fields, ranged
 
 ENV_STEPS = 50_000
 PRICE_STEPS = 40_000
+PRICE_EPOCHS = 20
+MOST_AGENTS = 10_000
+MOST_CHOICES = 1_000
 
 # The agent's defaults on prices, chosen on synthetic series with weak signals. A history is short
 # and nearly all noise, which an agent with the defaults for games learns by heart and then trades.
@@ -32,6 +36,16 @@ PRICE_AGENT_DEFAULTS: dict[str, Any] = {
     "counterfactual": False,
 }
 
+
+def price_budget(bars: int, steps_per_epoch: int) -> dict[str, int]:
+    """The default budget on prices: a step for each of the ``bars`` that are learned from."""
+    steps = max(PRICE_STEPS, bars)
+    return {
+        "steps": steps,
+        "steps_per_epoch": max(steps_per_epoch, math.ceil(steps / PRICE_EPOCHS)),
+    }
+
+
 _COST: dict[str, Any] = {
     "at_least": 0,
     "at_most": 0.1,
@@ -50,7 +64,7 @@ class RunSettings:
         demo: Use the daily NASDAQ bars of 1999 to 2018 that come with the arch package.
         out: The run folder. None makes a new one under runs/.
         steps: Env steps to train each agent for, rounded up to whole epochs. None is 50,000 for
-            an env and 40,000 for prices.
+            an env. For prices it is one for each bar learned from, and at least 40,000.
         epochs: The budget in epochs, in place of steps.
         seeds: Agents to train, with the seeds that follow from seed.
         jobs: Agents trained at once, each in a process. None is one per core.
@@ -62,6 +76,9 @@ class RunSettings:
         validations: Most validations in a run. The best one chooses the checkpoint.
         checkpoint_seconds: Least time between the checkpoints that a run resumes from.
         episodes: Episodes in the final evaluation on an env.
+        cluster: Train on the Dask cluster whose scheduler has this address: tcp://host:8786.
+        strategy: What a backtest trades: a file of positions, or a function from training bars
+            to a policy, as module:function or file.py:function.
     """
 
     env: str | None = None
@@ -69,17 +86,19 @@ class RunSettings:
     prices: tuple[str, ...] = ()
     demo: bool = False
     out: str | None = None
-    steps: int | None = ranged(None, at_least=1)
-    epochs: int | None = ranged(None, at_least=1)
-    seeds: int = ranged(1, at_least=1)
-    jobs: int | None = ranged(None, at_least=1)
-    threads: int = ranged(1, at_least=1)
+    steps: int | None = ranged(None, at_least=1, at_most=10**12)
+    epochs: int | None = ranged(None, at_least=1, at_most=10**9)
+    seeds: int = ranged(1, at_least=1, at_most=1_000)
+    jobs: int | None = ranged(None, at_least=1, at_most=1_024)
+    threads: int = ranged(1, at_least=1, at_most=1_024)
     accelerator: Literal["auto", "cpu", "gpu", "cuda", "mps"] = "auto"
     precision: Literal["32-true", "bf16-mixed"] = "32-true"
     gradient_clip_val: float | None = ranged(None, above=0)
-    validations: int = ranged(25, at_least=1)
+    validations: int = ranged(25, at_least=1, at_most=10**9)
     checkpoint_seconds: float = ranged(10.0, at_least=0)
-    episodes: int = ranged(20, at_least=1)
+    episodes: int = ranged(20, at_least=1, at_most=100_000)
+    cluster: str | None = None
+    strategy: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -103,6 +122,8 @@ class TradingSettings:
         reward: The reward in training. Results are always judged on equity after costs.
         lookback: Bars that the features look back over.
         episode_length: Bars in a training episode, which starts at a random bar.
+        features: Features that are computed from the bars, as name=module:function or
+            name=file.py:function. The run stores their code.
     """
 
     fee: float = ranged(5e-4, **_COST)
@@ -118,13 +139,20 @@ class TradingSettings:
     )
     take_profits: tuple[float, ...] = (0.02, 0.05, 0.1)
     reward: Literal["log_return", "shaped"] = "log_return"
-    lookback: int = ranged(64, at_least=1)
-    episode_length: int = ranged(128, at_least=1)
+    lookback: int = ranged(64, at_least=1, at_most=100_000)
+    episode_length: int = ranged(128, at_least=1, at_most=10**9)
+    features: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_fields(self)
         if len(set(self.positions)) < 2:
             raise SettingError("positions", self.positions, "two or more positions")
+        for name in ("positions", "sizes", "stop_losses", "take_profits", "features"):
+            if (count := len(getattr(self, name))) > MOST_CHOICES:
+                raise SettingError(f"the number of {name}", count, f"at most {MOST_CHOICES:,}")
+        if not all(isinstance(spec, str) and ":" in spec for spec in self.features.values()):
+            wanted = "functions by name, or pairs such as rsi=indicators.py:rsi"
+            raise SettingError("features", self.features, wanted)
 
 
 @dataclass(frozen=True)
@@ -142,15 +170,17 @@ class EvaluationSettings:
             walk forward.
         window: Whether later folds train on all earlier bars, or on as many as the first.
         confidence: Confidence of the intervals, and of the verdicts taken together.
+        learn_validation: Let an agent that needs no validation period learn from it too.
     """
 
     validation_fraction: float | None = ranged(None, above=0, below=1)
     test_fraction: float | None = ranged(None, above=0, below=1)
     validation_start: str | None = None
     test_start: str | None = None
-    folds: int | None = ranged(None, at_least=1)
+    folds: int | None = ranged(None, at_least=1, at_most=1_000)
     window: Literal["expanding", "rolling"] = "expanding"
     confidence: float = ranged(0.95, at_least=0.5, below=1)
+    learn_validation: bool = True
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -169,6 +199,8 @@ class LoadingSettings:
         adjust: Adjust all prices for splits and dividends by the Adj Close column.
         extra: Further columns to use as features.
         max_bytes: Largest file that is read, once decompressed.
+        timezone: The zone of the bars' clock, such as America/New_York. Times with no offset are
+            read in it, and others are shown in it.
     """
 
     columns: dict[str, Any] = field(default_factory=dict)
@@ -179,3 +211,4 @@ class LoadingSettings:
     adjust: bool = False
     extra: tuple[str, ...] = ()
     max_bytes: int = 2**31
+    timezone: str | None = None

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fox_agent.errors import FolderError, InvalidInputError, InvalidTypeError
+from fox_agent.experiment.config import Config, resolve
 from fox_agent.experiment.folder import bars_file
 from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.user_code import STORED
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,6 +24,7 @@ SourceLike: TypeAlias = "Bars | Sequence[Bars] | Mapping[str, Bars] | None"
 
 _PRICE_SUFFIXES = (
     *(".csv", ".tsv", ".txt", ".dat", ".parquet", ".pq", ".xls", ".xlsx"),
+    *(".feather", ".arrow", ".json", ".jsonl", ".ods"),
     *(".gz", ".bz2", ".xz", ".zip", ".zst"),
 )
 
@@ -34,11 +38,24 @@ class Source:
             the name of the file in which a run keeps it.
         frames: The DataFrames, by their place in ``prices``.
         names: The names of the series that are not named after a file, by the same place.
+        functions: The features that were given as functions, and not by where to find them.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
     frames: dict[int, pd.DataFrame] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+
+    def taking_functions(self, keywords: Mapping[str, Any]) -> tuple[Source, dict[str, Any]]:
+        """Move functions out of ``features``, where each leaves the place at which it is kept."""
+        given = keywords.get("features")
+        if callable(given) or (isinstance(given, list | tuple) and any(map(callable, given))):
+            raise InvalidTypeError('features must be functions by name: features={"rsi": rsi}')
+        if not isinstance(given, Mapping):
+            return self, {n: v for n, v in keywords.items() if n != "features" or v is not None}
+        functions = {str(name): each for name, each in given.items() if callable(each)}
+        specs = {str(n): f"{STORED}:{n}" if callable(each) else each for n, each in given.items()}
+        return dataclasses.replace(self, functions=functions), {**keywords, "features": specs}
 
     @classmethod
     def of(cls, given: SourceLike) -> Source:
@@ -62,12 +79,20 @@ class Source:
                 names.setdefault(place, f"bars-{place}" if items[1:] else "bars")
         return cls({"prices": tuple(paths)}, frames, names)
 
-    def kept_in(self, folder: Path) -> dict[str, Any]:
-        """`settings`, with each DataFrame as its file in the run at ``folder``."""
-        if not self.frames:
-            return self.settings
-        paths = enumerate(self.settings["prices"])
-        return {"prices": tuple(str(folder / p) if n in self.frames else p for n, p in paths)}
+    def kept_in(self, folder: Path, config: Config) -> Config:
+        """``config``, with each DataFrame and function as its file in the run at ``folder``."""
+        return kept_in(folder, config, self.frames, self.functions)
+
+
+def kept_in(folder: Path, config: Config, places: Container[int], names: Iterable[str]) -> Config:
+    """``config``, with the run's own copies as those of its prices and its feature functions."""
+    values = config.values()
+    if config.trades:
+        paths = enumerate(values["prices"])
+        values["prices"] = [folder / bars_file(n) if n in places else path for n, path in paths]
+    for name in names:
+        values["features"] = values["features"] | {name: f"{folder / STORED}:{name}"}
+    return resolve(values)
 
 
 def _is_file_name(word: str) -> bool:

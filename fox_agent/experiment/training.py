@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
+from fox_agent.experiment import checksums
 from fox_agent.experiment import folder as folders
 from fox_agent.experiment.config import SETTINGS, Config, checked, merge, read_config, resolve
-from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.folder import RECIPE, RESULTS, Job, RunFolder
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.parallel import train_all
 from fox_agent.experiment.progress import Callback, Reporter
+from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.sources import Source, SourceLike
 
@@ -22,6 +27,7 @@ if TYPE_CHECKING:
     from fox_agent.experiment.dataset import Dataset
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Opened: TypeAlias = "Iterator[tuple[RunFolder, Dataset | None]]"
 
 # Settings that may differ when a run is resumed: they leave what has been learned valid.
 _RESUMABLE = {
@@ -37,6 +43,7 @@ def train(
     resume: bool | PathLike | None = False,
     overwrite: bool = False,
     progress: bool | Callback | None = True,
+    executor: Executor | None = None,
     **settings: Any,
 ) -> Run:
     """Train, keep the checkpoint that is best on validation, and test it once.
@@ -48,13 +55,16 @@ def train(
             if there is none, or else the source's latest run.
         overwrite: Replace the run in ``out``.
         progress: Whether to show progress, or a function to call with each `Status` instead.
+        executor: Trains each seed and fold, in place of this machine's processes. Its workers need
+            fox-agent, and none of this machine's files.
         settings: Those of ``fox-agent train --help``, with underscores: ``fee=5e-4, seeds=5``.
-            Without ``out``, the run gets a new folder under runs/.
+            Without ``out``, the run gets a new folder under runs/. ``features`` also takes
+            functions of the bars: ``features={"rsi": rsi}``.
 
     Raises:
         Interrupted: On Ctrl-C or SIGTERM, once training has been saved.
     """
-    return _train(source, config, resume, overwrite, progress, settings, walking=False)
+    return _train(Request.of(source, config, resume, overwrite, progress, settings), executor)
 
 
 def walk_forward(
@@ -64,88 +74,147 @@ def walk_forward(
     resume: bool | PathLike | None = False,
     overwrite: bool = False,
     progress: bool | Callback | None = True,
+    executor: Executor | None = None,
     **settings: Any,
 ) -> Run:
     """`train` on prices, with new agents for each of ``folds`` (4) consecutive test periods."""
-    return _train(source, config, resume, overwrite, progress, settings, walking=True)
+    request = Request.of(source, config, resume, overwrite, progress, settings, walking=True)
+    return _train(request, executor)
 
 
-def _train(
-    given_source: SourceLike,
-    files: PathLike | Sequence[PathLike] | None,
-    resume: bool | PathLike | None,
-    overwrite: bool,
-    progress: bool | Callback | None,
-    settings: Mapping[str, Any],
-    *,
-    walking: bool,
-) -> Run:
-    reporter, source, keywords = Reporter(progress), Source.of(given_source), checked(settings)
+def _train(request: Request, executor: Executor | None) -> Run:
+    old = request.old
+    if old and old.is_searching:
+        raise InvalidInputError(Message(f"{old.path} is still searching: ", old.how_to_resume))
+    opened = resumed(request, may_grow=not old.is_refit) if old else started(request)
+    with connected(executor, request.given.get("cluster")) as executor, opened as (run, dataset):
+        prepared(run, dataset, request.reporter)
+        return finish(run, dataset, request.reporter, executor)
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A call's arguments, checked.
+
+    Attributes:
+        given: The settings that the caller chose.
+        old: The run to go on with, if any.
+        suffix: Ends the name of a new run's folder.
+    """
+
+    source: Source
+    given: dict[str, Any]
+    old: RunFolder | None
+    overwrite: bool
+    reporter: Reporter
+    walking: bool
+    suffix: str
+
+    @classmethod
+    def of(
+        cls,
+        given_source: SourceLike,
+        files: PathLike | Sequence[PathLike] | None,
+        resume: bool | PathLike | None,
+        overwrite: bool,
+        progress: bool | Callback | None,
+        settings: Mapping[str, Any],
+        *,
+        walking: bool = False,
+        suffix: str = "",
+    ) -> Request:
+        reporter = Reporter(progress)
+        source, settings = Source.of(given_source).taking_functions(settings)
+        given = layered(files, checked(settings), source)
+        if resume and overwrite:
+            raise InvalidInputError(
+                "resume goes on with a run and overwrite replaces it: choose one"
+            )
+        if given.get("strategy"):
+            raise InvalidInputError("strategy is a setting of backtest, which trains nothing")
+        path = Path(resume) if resume and isinstance(resume, str | os.PathLike) else None
+        if resume and path is None:
+            if not given.get("out"):
+                config = resolve(given, walk_forward=walking)
+                path = folders.latest_run(folders.stem_of(config, source.names.get(0)) + suffix)
+            elif folders.is_run(Path(given["out"])):
+                path = Path(given["out"])
+        old = RunFolder.open(path).with_agents() if path else None
+        return cls(source, given, old, overwrite, reporter, walking, suffix)
+
+
+def layered(
+    files: PathLike | Sequence[PathLike] | None, keywords: dict[str, Any], source: Source
+) -> dict[str, Any]:
+    """The settings in the config files, and over them the keywords and the source."""
     if source.settings.keys() & keywords.keys():
         other = Message("keyword", command="flag")
         raise InvalidInputError(
             Message("the source is given twice: as an argument and as a ", other)
         )
-    if resume and overwrite:
-        raise InvalidInputError("resume goes on with a run and overwrite replaces it: choose one")
     files = [files] if isinstance(files, str | os.PathLike) else files or []
-    given = merge(*(read_config(Path(file)) for file in files), keywords | source.settings)
-
-    path = Path(resume) if resume and isinstance(resume, str | os.PathLike) else None
-    if resume and path is None:
-        if not given.get("out"):
-            config = resolve(given, walk_forward=walking)
-            path = folders.latest_run(folders.stem_of(config, source.names.get(0)))
-        elif folders.is_run(Path(given["out"])):
-            path = Path(given["out"])
-    if path is None:
-        return _start(resolve(given, walk_forward=walking), source, overwrite, reporter)
-    return _resume(RunFolder.open(path), given, source, reporter)
+    return merge(*(read_config(Path(file)) for file in files), keywords | source.settings)
 
 
-def _start(config: Config, source: Source, overwrite: bool, reporter: Reporter) -> Run:
+@contextmanager
+def started(request: Request, mark: Callable[[RunFolder], None] = lambda run: None) -> Opened:
+    """A new run, locked. ``mark`` writes what must be there before the folder counts as one."""
+    given, source = request.given, request.source
+    config = resolve(given, walk_forward=request.walking)
     out = Path(config.run.out) if config.run.out else None
     if out is not None:
-        folders.check_unused(out, overwrite)
+        folders.check_unused(out, request.overwrite)
     # Whatever can be refused is refused before a folder is made or an old run is removed.
     dataset = _checked_source(config, source)
-    path = out or folders.new_folder(folders.RUNS, folders.stem_of(config, source.names.get(0)))
-    if source.frames:
-        config = resolve(config.values() | source.kept_in(path))
-    new = RunFolder(path, config)
+    if dataset and not any(given.get(name) for name in ("steps", "epochs", "total_steps")):
+        chosen = {name: value for name, value in given.items() if value is not None}
+        budget = dataset.budget(config) | chosen | {"seed": config.agent.seed}
+        config = resolve(given | budget, walk_forward=request.walking)
+    stem = folders.stem_of(config, source.names.get(0)) + request.suffix
+    path = out or folders.new_folder(folders.RUNS, stem)
+    new = RunFolder(path, source.kept_in(path, config))
     with new.locked():
-        folders.check_unused(new.path, overwrite)
+        folders.check_unused(new.path, request.overwrite)
         new.clear()
+        mark(new)
         new.write_config()
-        return _finish(new, dataset, reporter)
+        yield new, dataset
 
 
-def _resume(old: RunFolder, given: dict[str, Any], source: Source, reporter: Reporter) -> Run:
+@contextmanager
+def resumed(request: Request, may_grow: bool) -> Opened:
+    """The old run, locked, with the settings that may change taken from the request."""
+    old, source = request.old, request.source
+    assert old is not None
     saved = old.config.values()
-    changed = {name: value for name, value in given.items() if name != "seed" or value is not None}
+    changed = {n: value for n, value in request.given.items() if n != "seed" or value is not None}
     if source.frames and len(changed["prices"]) == len(saved.get("prices", ())):
         changed["prices"] = saved["prices"]  # A DataFrame has no path: its bars are compared.
+    if changed.get("features", {}).keys() == saved.get("features", {}).keys():
+        changed.pop("features", None)  # The run has their values, and their code.
     asked = resolve(merge(saved, changed))
+    free = _RESUMABLE if may_grow else _RESUMABLE - {"steps", "seeds"}
     for name, value in asked.values().items():
-        if name not in _RESUMABLE and value != saved.get(name, SETTINGS[name].default):
+        if name not in free and value != saved.get(name, SETTINGS[name].default):
             raise InvalidInputError(
                 f"{old.path} was started with {name} {saved.get(name)!r}, not {value!r}, and a "
                 "resumed run keeps its settings: leave that one out, or start a new run"
             )
     if asked.epochs < old.config.epochs or asked.run.seeds < old.config.run.seeds:
         raise InvalidInputError("a resumed run can take more steps and more seeds, but not fewer")
-    resumed = dataclasses.replace(old, config=asked)
-    with resumed.locked():
-        dataset = _checked_source(asked, source, resumed)
+    run = dataclasses.replace(old, config=asked)
+    with run.locked():
+        dataset = _checked_source(asked, source, run)
         # A larger budget unmakes the run's results, so first see that training can go on.
         for job in old.jobs if asked.epochs > old.config.epochs else ():
             if old.is_finished(job):
                 from fox_agent.experiment.fit import check_can_go_on
 
-                check_can_go_on(resumed, job)
-        resumed.write_config()
-        reporter.note("Resuming" + (", on the bars as they were first read" if dataset else ""))
-        return _finish(resumed, dataset, reporter)
+                check_can_go_on(run, job)
+        run.write_config()
+        where = ", on the bars as they were first read" if dataset else ""
+        request.reporter.note(f"Resuming{where}")
+        yield run, dataset
 
 
 def _checked_source(
@@ -159,6 +228,8 @@ def _checked_source(
             dataset = Dataset.read(config, source)
         else:
             dataset = Dataset.load(saved)
+            if source.functions:
+                dataset.derived.functions(dataset.market.series, source.functions)
             if source.frames and not dataset.holds(
                 resolve(config.values() | source.settings), source
             ):
@@ -174,23 +245,33 @@ def _checked_source(
     return dataset
 
 
-def _finish(run: RunFolder, dataset: Dataset | None, reporter: Reporter) -> Run:
-    config = run.config
+def prepared(run: RunFolder, dataset: Dataset | None, reporter: Reporter) -> None:
+    """Store the bars, and say what is about to be done."""
     if dataset is not None:
         if not dataset.is_saved(run):
             dataset.save(run)
         dataset.warn()
+    reporter.note(*(dataset.describe() if dataset else []), f"Run folder: {run.path}")
+
+
+def finish(
+    run: RunFolder, dataset: Dataset | None, reporter: Reporter, executor: Executor | None
+) -> Run:
+    config = run.config
     if config.total_steps <= config.agent.learning_starts:
         text = (
             f"the agent will learn nothing in {config.total_steps:,} steps, since "
             f"learning_starts is {config.agent.learning_starts:,}: raise "
         )
         caution(UserWarning(Message(text, option("steps"))))
-    reporter.note(*(dataset.describe() if dataset else []), f"Run folder: {run.path}")
-    train_all(run, reporter)
+    train_all(run, reporter, executor)
+    if run.is_refit:
+        with checksums.rewriting(run.path, RESULTS):
+            for carried in filter(Path.exists, (run.path / RECIPE / name for name in RESULTS)):
+                with replacing(run.path / carried.name) as file:
+                    file.write(checksums.verified(carried).read_bytes())
+    else:
+        from fox_agent.experiment.evaluating import judge_own
 
-    from fox_agent.experiment.holdout import judge_on_env, judge_on_prices
-
-    outcome = judge_on_prices(run, config, dataset) if dataset else judge_on_env(run, config)
-    outcome.write(run.path)
+        judge_own(run, dataset)
     return Run(run)

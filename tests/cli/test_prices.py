@@ -12,6 +12,13 @@ import torch
 from tests.evaluation.prices import make_bars
 
 
+@pytest.fixture
+def just_closed(monkeypatch):
+    """The clock, a minute after the last bar of `planted_file` has closed."""
+    now = make_bars(1500).index[-1].tz_localize("UTC") + pd.Timedelta(days=1, minutes=1)
+    monkeypatch.setattr("fox_agent.experiment.freshness.now", lambda: now)
+
+
 def metrics_of(folder):
     return json.loads((Path(folder) / "metrics.json").read_text())
 
@@ -80,6 +87,7 @@ def test_predict_can_act_on_cvar_and_speaks_plainly(fox, planted_run, planted_fi
     assert "CVaR (worst 5%)" in text
 
 
+@pytest.mark.usefixtures("just_closed")
 def test_predict_warns_of_a_stale_file_and_of_another_instrument(fox, planted_run, planted_file):
     assert fox("predict", planted_run, planted_file, "--json").json["warnings"] == []
     (make_bars(1400, momentum=-0.6) * 3).to_csv("other.csv")
@@ -88,6 +96,7 @@ def test_predict_warns_of_a_stale_file_and_of_another_instrument(fox, planted_ru
     assert "another instrument" in warnings
 
 
+@pytest.mark.usefixtures("just_closed")
 def test_predict_warns_of_a_file_without_the_volume_that_the_agent_knows(fox, planted_run):
     make_bars(1500, momentum=-0.6).drop(columns="volume").to_csv("latest.csv")
     warnings = fox("predict", planted_run, "latest.csv --json").json["warnings"]
@@ -197,6 +206,8 @@ def test_a_feature_that_knows_the_future_voids_the_verdict(fox, tiny):
     outcome = fox("train a.csv --extra tomorrow --head scalar --epochs 1 --out run --json", tiny)
     assert outcome.err.count("'tomorrow' seems to know the future") == 1
     assert outcome.json["verdict"]["headline"].startswith("Not a fair test")
+    assert "no value of 'tomorrow' on its last bar" in fox("predict run a.csv").error
+    bars.assign(tomorrow=0.0).to_csv("a.csv")
     assert fox("predict run a.csv --json").json["actions"][0]["cvar"] is None
 
 

@@ -38,8 +38,9 @@ def test_positions_change_where_the_trades_are(run):
 def test_predict_on_a_dataframe_takes_the_position_that_the_test_took(run):
     held = run.positions["seed_1"]
     for time in [*held.index[held.diff(-1) != 0][:-1][:3], held.index[40]]:
-        with pytest.warns(UserWarning, match="bars is stale"):
+        with pytest.warns(UserWarning, match="bars is (stale|old)") as caught:
             answer = run.predict(LATEST.loc[:time], position=held[time], seed=np.int64(1))
+        assert "is stale" in str(caught[0].message)
         assert answer["target_position"] == held.shift(-1)[time]
 
 
@@ -111,5 +112,3 @@ def test_a_run_outlives_a_change_of_folder_but_not_its_replacement(run, tmp_path
     config.write_text(config.read_text().replace("slippage: 0.0", "slippage: 0.01"))
     with pytest.raises(ValueError, match="trained again since this Run was made"):
         copy.evaluate()
-    with pytest.raises(TypeError, match="one DataFrame or file"):
-        run.predict({"a": LATEST})

@@ -6,9 +6,7 @@ from typing import Any
 from fsspec.utils import get_protocol
 from lightning_fabric.plugins import TorchCheckpointIO
 
-from fox_agent.agent.stored.checkpoint import KEY, agent_part, check_whole, read, write
-
-__all__ = ["KEY", "WholeFiles", "agent_part", "read", "write"]
+from fox_agent.agent.stored.checkpoint import check_whole, read, write
 
 
 class WholeFiles(TorchCheckpointIO):

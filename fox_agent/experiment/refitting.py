@@ -1,0 +1,133 @@
+"""Train a tested recipe on all the bars, and carry its test's results over."""
+
+from __future__ import annotations
+
+import dataclasses
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fox_agent.atomic import replacing
+from fox_agent.errors import InvalidInputError, OccupiedError
+from fox_agent.evaluation.files import write_json
+from fox_agent.evaluation.splits import Fold, Period, shared_timeline
+from fox_agent.experiment import checksums, user_code
+from fox_agent.experiment import folder as folders
+from fox_agent.experiment.config import Config, merge, resolve
+from fox_agent.experiment.dataset import Dataset
+from fox_agent.experiment.derived import Derived
+from fox_agent.experiment.folder import RECIPE, RESULTS, RunFolder
+from fox_agent.experiment.joining import joined
+from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.progress import Reporter
+from fox_agent.experiment.remote import connected
+from fox_agent.experiment.run import Run
+from fox_agent.experiment.sources import Source, kept_in
+from fox_agent.experiment.training import finish, prepared
+
+# Two feeds of one instrument have returns that correlate by more than this.
+_SAME_INSTRUMENT = 0.9
+
+
+def refit(
+    tested: RunFolder,
+    source: Source,
+    settings: dict[str, Any],
+    overwrite: bool,
+    reporter: Reporter,
+    executor: Executor | None,
+) -> Run:
+    metrics, own = Run(tested).metrics, Dataset.load(tested)
+    config = resolve(merge(tested.config.values(), settings, source.settings, {"folds": 1}))
+    out = Path(config.run.out) if config.run.out else None
+    if out is not None:
+        if out.exists() and out.samefile(tested.path):
+            advice = Message("choose another ", option("out"))
+            raise OccupiedError(Message("a refit leaves the tested run as it is: ", advice))
+        folders.check_unused(out, overwrite, resumable=False)
+    latest = _with_newer(own, config, source) if source.settings else own
+    timeline = shared_timeline(latest.market.series.values())
+    dataset = latest.refolded(config, _last_fold(own, timeline, config))
+    if own.derived.history:
+        code = user_code.pack(own.derived.functions(own.market.series, source.functions))
+        dataset = dataclasses.replace(dataset, derived=Derived(own.derived.history, code))
+    if own.budget(tested.config).items() <= tested.config.values().items():  # It had the default.
+        config = resolve(config.values() | dataset.budget(config))
+    carried = {
+        name: checksums.verified(tested.path / name).read_bytes()
+        for name in RESULTS[:-1]
+        if (tested.path / name).exists()
+    }
+    origin = metrics.get("refit", {}).get("of", str(tested.path.absolute()))
+    metrics["refit"] = {
+        "of": origin,
+        "last_bar": timeline[-1].isoformat(),
+        "note": f"This verdict is the recipe's, from the test of {origin}. The agents here were "
+        f"trained again on the bars up to {timeline[-1]}, and have had no test of their own.",
+    }
+    with connected(executor, settings.get("cluster")) as executor:
+        stem = folders.stem_of(config, next(iter(own.market.series)).split(".")[0])
+        path = out or folders.new_folder(folders.RUNS, f"{stem}-refit")
+        places = range(len(own.market.series))
+        config = resolve(merge(config.values(), {"prices": [*map(folders.bars_file, places)]}))
+        new = RunFolder(path, kept_in(path, config, places, own.derived.history))
+        with new.locked():
+            folders.check_unused(path, overwrite, resumable=False)
+            new.clear()
+            with checksums.rewriting(path / RECIPE, RESULTS):
+                for name, content in carried.items():
+                    with replacing(path / RECIPE / name) as file:
+                        file.write(content)
+                write_json(path / RECIPE / "metrics.json", metrics)
+            new.write_config()
+            prepared(new, dataset, reporter)
+            return finish(new, dataset, reporter, executor)
+
+
+def _last_fold(own: Dataset, timeline: pd.DatetimeIndex, config: Config) -> Fold:
+    """The recipe's last periods, moved on so that validation ends with the last bar."""
+    fold = own.folds[-1]
+    split = len(timeline) - len(fold.validation.rows(timeline))
+    rolling = config.evaluation.window == "rolling"
+    first = max(split - len(fold.train.rows(timeline)), 0) if rolling else 0
+    validation = Period(timeline[split], timeline[-1])
+    return Fold(Period(timeline[first], timeline[split - 1]), validation, validation)
+
+
+def _with_newer(own: Dataset, config: Config, source: Source) -> Dataset:
+    """The run's series, each with the newer bars that were given for it."""
+    read = own.with_source(config, source)
+    ours, theirs = own.market.series, read.market.series
+    if len(ours) != len(theirs):
+        raise InvalidInputError(
+            f"the run has {len(ours)} series ({', '.join(ours)}), and {len(theirs)} were given: "
+            "give newer bars for each, in that order"
+        )
+    names = ours if ours.keys() == theirs.keys() else theirs
+    series = {
+        name: _extended(ours[name], theirs[given], name, given)
+        for name, given in zip(ours, names, strict=True)
+    }
+    market = dataclasses.replace(read.market, series=series)
+    return dataclasses.replace(read, market=market)
+
+
+def _extended(own: pd.DataFrame, bars: pd.DataFrame, name: str, given: str) -> pd.DataFrame:
+    if bars.index[-1] < own.index[-1]:
+        raise InvalidInputError(
+            f"{given} ends at {bars.index[-1]}, before the run's own bars do ({own.index[-1]}): "
+            "give newer ones, or none"
+        )
+    if (whole := joined(own, bars)) is not None:
+        return whole
+    # A whole history may have been adjusted for a split since.
+    moves = [np.log(each["close"]).diff() for each in (own, bars.reindex(own.index))]
+    if bars.index[0] <= own.index[0] and moves[0].corr(moves[1]) > _SAME_INSTRUMENT:
+        return bars
+    raise InvalidInputError(
+        f"{given} does not go on from the run's {name}, which ends at {own.index[-1]}: give bars "
+        "that overlap those at the same prices, or the instrument's whole history"
+    )

@@ -1,0 +1,126 @@
+"""Find a user's functions by name, and store them so that no later edit changes them."""
+
+from __future__ import annotations
+
+import importlib
+import io
+import json
+import pickle
+import runpy
+import sys
+import sysconfig
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from fox_agent.errors import DamagedFileError, InvalidInputError, MissingFileError
+from fox_agent.experiment import checksums
+from fox_agent.experiment.failures import describe
+from fox_agent.experiment.messages import Message, option
+
+Function: TypeAlias = Callable[..., Any]
+
+STORED = "functions.pkl"
+_VERSION, _PYTHON = 1, f"{sys.version_info.major}.{sys.version_info.minor}"
+_OWN_PACKAGES = ("fox_agent", "fox_envs", "fox_callbacks", "fox_kernels")
+_BY_VALUE = threading.Lock()  # cloudpickle's list of such modules is the whole process's.
+
+
+def find(spec: str) -> Function:
+    """The function that ``module:function`` or ``file.py:function`` names."""
+    home, _, name = spec.rpartition(":")
+    if not home or not name:
+        raise InvalidInputError(f"{spec!r} must be module:function or file.py:function")
+    path = Path(home)
+    if path.suffix in (".py", ".pkl") and not path.is_file():
+        raise MissingFileError(f"there is no file {home}, which {spec} names")
+    if path.name == STORED:
+        names = unpack(checksums.verified(path).read_bytes(), path)
+    else:
+        try:
+            with _importing_from(path.parent if path.suffix == ".py" else Path()):
+                is_file = path.suffix == ".py"
+                names = runpy.run_path(home) if is_file else vars(importlib.import_module(home))
+        except Exception as error:
+            raise InvalidInputError(Message(f"{home} cannot be run: ", describe(error))) from error
+    if not callable(names.get(name)):
+        raise InvalidInputError(f"{home} has no function {name}")
+    return names[name]
+
+
+def gather(specs: Mapping[str, str], given: Mapping[str, Function]) -> dict[str, Function]:
+    """The function for each name in ``specs``, of which some were ``given`` outright."""
+    return {name: given[name] if name in given else find(spec) for name, spec in specs.items()}
+
+
+def pack(functions: Mapping[str, Function]) -> bytes:
+    """A line of JSON, and a pickle that holds the code of every module that is not installed."""
+    import cloudpickle
+
+    with _BY_VALUE, ExitStack() as stack:
+        for module in _users_modules():
+            if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        try:
+            code = cloudpickle.dumps(dict(functions))
+        except (pickle.PicklingError, TypeError, RecursionError) as error:
+            raise InvalidInputError(
+                f"the functions {', '.join(functions)} cannot be stored with the run ({error}): "
+                "let them use no open file, connection or lock"
+            ) from error
+    return json.dumps({"format": _VERSION, "python": _PYTHON}).encode() + b"\n" + code
+
+
+def unpack(packed: bytes, path: Path) -> dict[str, Function]:
+    """Runs the code that `pack` stored, which was read from ``path``."""
+    file = io.BytesIO(packed)
+    try:
+        header = json.loads(file.readline())
+        version, python = int(header["format"]), header["python"]
+    except (ValueError, KeyError, TypeError):
+        raise DamagedFileError(path) from None
+    if version > _VERSION:
+        raise InvalidInputError(f"{path} has format {version}: upgrade fox-agent")
+    again = Message("give the same functions again as ", option("features"))
+    if python != _PYTHON:  # Another version's bytecode can crash the interpreter.
+        raise InvalidInputError(
+            Message(f"{path} holds code for Python {python}: use that version, or ", again)
+        )
+    try:
+        return pickle.load(file)
+    except Exception as error:
+        raise InvalidInputError(
+            Message(f"{path} cannot be loaded ({error}): install what it needs, or ", again)
+        ) from error
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """As `python file.py` and `python -m` do, and an installed command does not."""
+    sys.path.insert(0, entry := str(folder.absolute()))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(entry)
+
+
+def _users_modules() -> Iterator[Any]:
+    standard = sysconfig.get_path("stdlib")
+    for name, module in list(sys.modules.items()):
+        # Not getattr, which makes a lazy module import something.
+        attributes = getattr(module, "__dict__", {})
+        file = attributes.get("__file__")
+        if (
+            isinstance(file, str)
+            and file.endswith(".py")
+            and Path(file).is_absolute()
+            and attributes.get("__name__") == name
+            and name.partition(".")[0] not in _OWN_PACKAGES
+            and not file.startswith(standard)
+            and not {"site-packages", "dist-packages"} & set(Path(file).parts)
+        ):
+            yield module
