@@ -17,17 +17,6 @@ from fox_envs._prices.source import read_bytes
 from fox_envs._prices.table import Table, from_frame
 from fox_envs._prices.workbook import is_workbook, read_workbook
 
-_FORMATS = "CSV, TSV, JSON, Excel, Parquet or Feather"
-_AS_FRAME = "read it with pandas, and pass the DataFrame or save it as Parquet"
-_FOREIGN = {
-    rb"\x80[\x02-\x05]": f"a pickle, which can run code: if you trust it, {_AS_FRAME}",
-    rb"\x89HDF": f"HDF5: {_AS_FRAME}",
-    rb"SQLite format": f"an SQLite database: {_AS_FRAME}",
-    rb"\x93NUMPY": "a NumPy array: pass it as a DataFrame, or save it as CSV",
-    rb"%PDF": f"a PDF document: export the prices as {_FORMATS}",
-    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 archive: unpack it",
-}
-
 
 def read_source(source: Any, options: Options, notes: Notes) -> Table:
     if isinstance(source, pd.DataFrame):
@@ -39,7 +28,6 @@ def read_source(source: Any, options: Options, notes: Notes) -> Table:
     elif is_feather(data):
         table = from_frame(read_feather(data, options.max_bytes))
     else:
-        _refuse_foreign(data)
         data = to_utf8(data, options.encoding, notes)
         table = _from_text(data, options, notes)
     if options.sheet is not None:
@@ -47,18 +35,16 @@ def read_source(source: Any, options: Options, notes: Notes) -> Table:
     return table
 
 
-def _refuse_foreign(data: bytes) -> None:
-    for magic, what in _FOREIGN.items():
-        if re.match(magic, data):
-            raise BarsError(f"this is {what}")
-
-
 def _from_text(data: bytes, options: Options, notes: Notes) -> Table:
     head = data[:1000]
     if b"\0" in head:
         # Text in a wide encoding has zeros too, but no other control characters.
         wide = () if re.search(rb"[\x01-\x08]", head) else (", or set ", Option("encoding"))
-        raise BarsError(f"this is not a text file: give {_FORMATS}", *wide)
+        raise BarsError(
+            "this is not a text file: give CSV, TSV, JSON, Excel, Parquet or Feather, or read it "
+            "yourself and pass the DataFrame",
+            *wide,
+        )
     if re.match(rb"\s*(<!doctype|<html|<\?xml|<table)", head, re.IGNORECASE):
         raise BarsError(
             "this is a web page or XML, not a price table: did the download fail? "

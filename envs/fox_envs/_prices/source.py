@@ -9,7 +9,8 @@ import re
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
 )
+# Prices pack to a fifth or a tenth of their size.
+_UNUSUAL_RATIO = 50
 # A zip that holds one of these is a document, not an archive.
 _WORKBOOK_PARTS = ("[Content_Types].xml", "content.xml")
 _SUFFIXES = (
@@ -60,7 +63,7 @@ def read_bytes(source: Any, max_bytes: int) -> bytes:
     try:
         for magic, opener in _STREAMS.items():
             if data.startswith(magic):
-                data = _read(opener(io.BytesIO(data)), max_bytes)
+                data = _unpack(opener, data, max_bytes)
         return _unarchive(data, max_bytes)
     except _DAMAGE as error:
         raise BarsError(f"the compressed file is damaged or incomplete ({error})") from error
@@ -72,10 +75,13 @@ def _unarchive(data: bytes, max_bytes: int) -> bytes:
             names = archive.namelist()
             if set(_WORKBOOK_PARTS) & set(names):
                 return data
-            return _read(archive.open(_only_member(names)), max_bytes)
+            member = archive.getinfo(_only_member(names))
+            check_size(member.file_size, max_bytes)
+            return _read(archive.open(member), max_bytes)
     if data[257:262] == b"ustar":
         with tarfile.open(fileobj=io.BytesIO(data)) as tar:
             name = _only_member([member.name for member in tar if member.isfile()])
+            check_size(tar.getmember(name).size, max_bytes)
             return _read(tar.extractfile(name), max_bytes)
     return data
 
@@ -92,10 +98,26 @@ def _only_member(names: list[str]) -> str:
     return (tables or files)[0]
 
 
+def _unpack(opener: Callable[[io.BytesIO], Any], packed: bytes, max_bytes: int) -> bytes:
+    """A stream does not state its size, so one that swells is measured before it is kept."""
+    kept, size = [], 0
+    blocks = _blocks(opener(io.BytesIO(packed)), max_bytes)
+    for block in blocks:
+        kept.append(block)
+        if (size := size + len(block)) > _UNUSUAL_RATIO * len(packed):
+            kept.clear()
+            deque(blocks, maxlen=0)
+            return _read(opener(io.BytesIO(packed)), max_bytes)
+    return b"".join(kept)
+
+
 def _read(file: Any, max_bytes: int) -> bytes:
-    parts, size = [], 0
+    return b"".join(_blocks(file, max_bytes))
+
+
+def _blocks(file: Any, max_bytes: int) -> Iterator[bytes]:
+    size = 0
     while part := file.read(min(max_bytes + 1, 1 << 24)):
-        parts.append(part.encode() if isinstance(part, str) else part)
-        size += len(parts[-1])
-        check_size(size, max_bytes)
-    return b"".join(parts)
+        block = part.encode() if isinstance(part, str) else part
+        check_size(size := size + len(block), max_bytes)
+        yield block

@@ -162,7 +162,9 @@ def _labels(table: Table, column: int) -> pa.ChunkedArray:
 
 def _choose(symbols: list[str], asked: str | None) -> tuple[Part, ...]:
     if asked:
-        return Option("symbol", repr(asked)), f" is not there; the symbols are {listed(symbols)}"
+        return Option(
+            "symbol", repr(asked)
+        ), f" is not there; the symbols are {listed(symbols) or 'all blank'}"
     return f"there are {len(symbols)} symbols ({listed(symbols)}): choose one with ", Option(
         "symbol"
     )

@@ -11,7 +11,6 @@ import pandas as pd
 from fox_envs._errors import BarsError, Option
 from fox_envs._prices.notes import Notes, counted
 from fox_envs._prices.table import Table
-from fox_envs._prices.time_cells import UNIT
 
 # Many zones share their rules. These are tried first, so that a note names a familiar one.
 _MARKETS = (
@@ -21,7 +20,6 @@ _MARKETS = (
     *("America/Santiago", "Asia/Jerusalem", "Africa/Cairo"),
 )
 _PROBES = 50
-_HOUR = np.timedelta64(1, "h")
 
 
 def first_at(index: pd.DatetimeIndex, time: pd.Timestamp) -> int:
@@ -58,16 +56,19 @@ def on_own_clock(instants: np.ndarray, offsets: np.ndarray, notes: Notes) -> pd.
         notes.say(f"times are in {zone}" if fixed else f"the UTC offsets change as in {zone}")
         return _in_zone(instants, zone)
 
-    problem = "the UTC offsets change as in no time zone, so "
-    advice = "; to convert them, set ", Option("timezone")
-    order = np.argsort(times, kind="stable")
-    keeps_order = np.sign(np.diff((times + ahead)[order])) == np.sign(np.diff(times[order]))
-    # A broker's own summer time moves the clock by an hour. A larger step is a change of zone.
-    if np.ptp(ahead) <= _HOUR and keeps_order.all():
-        notes.warn(problem, "times are left as written, with no zone", *advice)
-        return pd.DatetimeIndex((instants + offsets).astype(UNIT))
-    zone = dt.timezone(ahead[order[-1]].item())
-    notes.warn(problem, f"all times are shown in the last one, {zone}", *advice)
+    # As with a broker's own summer time. Of the offsets, latest first, take the one that moves
+    # the fewest bars to another day.
+    days = (times + ahead).astype("datetime64[D]")
+    offset = max(
+        pd.unique(ahead[np.argsort(times)[::-1]])[:_PROBES],
+        key=lambda each: np.count_nonzero((times + each).astype(days.dtype) == days),
+    )
+    zone = dt.timezone(offset.item())
+    notes.warn(
+        f"the UTC offsets change as in no time zone, so all times are shown in {zone}; "
+        "for another, set ",
+        Option("timezone"),
+    )
     return _in_zone(instants, zone)
 
 

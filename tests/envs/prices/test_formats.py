@@ -144,8 +144,8 @@ def test_a_null_in_json_drops_its_row():
         (b'{"code": -1121, "msg": "Invalid symbol."}', "Invalid symbol"),
         (feather(DAILY)[:-20], "Feather file is damaged"),
         (b"\xd0\xcf\x11\xe0" + bytes(600), "workbook is damaged"),
-        (pickle.dumps([1]), "a pickle.*pass the DataFrame"),
-        (bytes(range(256)), "Parquet or Feather$"),
+        (pickle.dumps([1]), "not a text file.*pass the DataFrame"),
+        (bytes(range(256)), "Parquet or Feather.*DataFrame$"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

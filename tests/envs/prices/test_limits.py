@@ -1,5 +1,6 @@
 """Each limit is tried in a process whose memory and CPU time are capped."""
 
+import gzip
 import io
 import json
 import subprocess
@@ -67,6 +68,13 @@ def workbook_that_unpacks_to_much():
     return file.getvalue()
 
 
+def zip_that_unpacks_to_much():
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("prices.csv", TEXT)
+        archive.getinfo("prices.csv").file_size = 3000 * MB
+    return file.getvalue()
+
+
 def json_with_new_keys_on_each_row():
     return json.dumps([{f"k{n}": n} for n in range(40_000)]).encode()
 
@@ -79,6 +87,8 @@ CASES = {
     "columns": (lambda: b"1," * 60_000, "the limit is 50,000"),
     "blank lines": (lambda: TEXT + b"\n" * 50 * MB, "limit of 10,000,000"),
     "ragged lines": (lambda: TEXT * 9 + b"a,b,c\n" * 1_100_000, "limit of 1,000,000"),
+    "zstd": (lambda: pa.compress(b"1,2\n" * MB, "zstd", True) * 600, "limit of 2,147,483,648"),
+    "zip": (zip_that_unpacks_to_much, "limit of 2,147,483,648 bytes"),
     "feather": (feather_of_zeros, "limit of 2,147,483,648 bytes"),
     "parquet": (parquet_of_one_long_text, "limit of 2,147,483,648 bytes"),
     "a stray cell": (workbook_with_a_stray_cell, "the limit is 33,554,432 cells"),
@@ -108,6 +118,10 @@ def test_json_has_an_eighth_of_the_size_limit():
     assert_same(load(data, max_bytes=8 * len(data)))
     with pytest.raises(ValueError, match=r"the JSON is larger.*1/8.*max_bytes="):
         load(data, max_bytes=8 * len(data) - 1)
+
+
+def test_a_file_that_packs_unusually_well_loads_whole():
+    assert_same(load(gzip.compress("\n".join(lines(row=ROW + " " * 5000)).encode())))
 
 
 def test_long_lines_within_the_limit_load():

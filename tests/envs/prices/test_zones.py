@@ -53,16 +53,18 @@ def test_a_dataframe_of_times_with_several_offsets_keeps_its_clock():
     assert_same(load_bars(bars.set_axis([pd.Timestamp(str(time)) for time in bars.index])), bars)
 
 
-def test_a_brokers_own_summer_time_is_left_as_written():
-    text = at("2024-03-08 10:00+02:00", "2024-03-11 10:00+03:00", "2024-03-12 10:00+02:00")
-    with pytest.warns(BarsWarning, match=r"no time zone.*as written.*timezone="):
-        assert list(load(text).index.hour) == [10, 10, 10]
-    assert list(load(text, timezone="UTC").index.hour) == [8, 7, 8]
+def test_a_brokers_own_summer_time_keeps_its_instants_and_its_dates():
+    times = ["2024-03-08 00:00+02:00", "2024-03-11 00:00+03:00", "2024-03-12 00:00+02:00"]
+    with pytest.warns(BarsWarning, match=r"no time zone.*shown in UTC\+03:00.*timezone="):
+        index = load(at(*times)).index
+    assert list(index) == list(map(pd.Timestamp, times))
+    assert list(index.day) == [8, 11, 12]
+    assert list(load(at(*times), timezone="UTC").index.hour) == [22, 21, 22]
 
 
 def test_rows_from_several_zones_keep_their_instants():
     text = at("2024-03-08 20:00+09:00", "2024-03-08 12:00Z", "2024-03-08 08:00-05:00")
-    with pytest.warns(BarsWarning, match="the last one, UTC-05:00"):
+    with pytest.warns(BarsWarning, match="shown in UTC-05:00"):
         assert list(load(text).index.hour) == [6, 7, 8]
 
 
