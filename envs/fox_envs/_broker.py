@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,7 @@ class Broker(Simulation):
         start: Any = 0,
         reward: Reward = "log_return",
         render_mode: str | None = None,
+        loading: Mapping[str, Any] | None = None,
     ) -> None:
         if not (callable(reward) or reward in ("log_return", "shaped")):
             raise InvalidInputError(
@@ -72,7 +73,7 @@ class Broker(Simulation):
 
         self.orders, self.reward, self.render_mode = orders, reward, render_mode
         self.terms = np.array([cost_rate, borrow_rate, bar_share, OBSERVATION_LIMIT])
-        self.market = Market(bars, features or Features(), start, episode_length)
+        self.market = Market(bars, features or Features(), start, episode_length, loading)
         high = [OBSERVATION_LIMIT] * self.market.features.shape[1] + [leverage]
         if shows_trade or reward == "shaped":
             high.append(OBSERVATION_LIMIT)

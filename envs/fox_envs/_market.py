@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import sys
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
@@ -25,9 +26,14 @@ class Market:
     """Positions inside a series are called bars, and positions in the joined arrays, rows."""
 
     def __init__(
-        self, bars: Any, features: Features, start: Any, episode_length: int | None
+        self,
+        bars: Any,
+        features: Features,
+        start: Any,
+        episode_length: int | None,
+        loading: Mapping[str, Any] | None,
     ) -> None:
-        series = as_series(bars, features.columns)
+        series = as_series(bars, features.columns, loading)
         for frame in series:
             warn_of_leaks(frame)
         self.indexes = [frame.index for frame in series]

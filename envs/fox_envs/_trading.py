@@ -96,7 +96,7 @@ class TradingEnv(SingleEnv[Broker]):
 
     `bars` is a DataFrame, a price file, or a list of them. The settings are `positions`, `fee`,
     `spread`, `slippage`, `borrow_rate`, `initial_capital`, `episode_length`, `features`, `start`,
-    `reward` and `render_mode`.
+    `reward`, `render_mode` and `loading`.
     """
 
     metadata = _METADATA

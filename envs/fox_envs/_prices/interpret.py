@@ -4,10 +4,7 @@ from functools import partial
 
 import pandas as pd
 
-from fox_envs._errors import (
-    BarsError,
-    Option,
-)
+from fox_envs._errors import BarsError, Option
 from fox_envs._prices import cleaning, symbols
 from fox_envs._prices.notes import Notes, counted
 from fox_envs._prices.options import Options
@@ -18,6 +15,7 @@ from fox_envs._prices.rows import bad_time, timed_rows
 from fox_envs._prices.table import Table
 from fox_envs._prices.time_parts import with_whole_times
 from fox_envs._prices.times import read_times
+from fox_envs._prices.trades import RESAMPLE
 from fox_envs._prices.values import are_trades, read_values
 from fox_envs._prices.vocabulary import has_role, meaning
 
@@ -44,7 +42,10 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
 
     times = read_times(table, time_columns, options, notes)
     if times.isna().all():
-        raise bad_time(table, time_columns, 0)
+        # Trades with no header often begin with an id.
+        may_be_trades = options.resample is None and not any(table.names)
+        advice = (" If these are trades, ", *RESAMPLE) if may_be_trades else ()
+        raise BarsError(*bad_time(table, time_columns, 0).parts, *advice)
     roles = complete_roles(table, roles, time_columns, times, options, notes)
     if options.rules_out("volume"):
         roles.pop("volume", None)

@@ -9,10 +9,10 @@ from typing import IO, Any, TypeAlias
 
 import pandas as pd
 
-from fox_envs._arguments import integer
 from fox_envs._errors import (
     BarsError,
     BarsWarning,
+    InvalidInputError,
     InvalidTypeError,
     Note,
     Option,
@@ -22,12 +22,14 @@ from fox_envs._prices.formats import read_source
 from fox_envs._prices.interpret import interpret
 from fox_envs._prices.limits import MAX_BYTES
 from fox_envs._prices.notes import Notes
-from fox_envs._prices.options import Options, as_zone
-from fox_envs._prices.resampling import as_length
+from fox_envs._prices.options import Options, as_options
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any] | pd.DataFrame
 
-_THROUGH_LOAD_BARS = " (give such options to fox_envs.load_bars, and pass on the bars it returns)"
+_WHERE_OPTIONS_GO = (
+    " (give such options to fox_envs.load_bars and pass on the bars that it returns, "
+    "or to an env in loading=dict(...))"
+)
 _log = logging.getLogger("fox_envs")
 
 
@@ -76,19 +78,19 @@ def load_bars(
             f"on_note must be a function, such as a list's append, got {on_note!r}"
         )
     names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
-    options = Options(
+    options = as_options(
         columns=columns,
         dayfirst=dayfirst,
         decimal=decimal,
-        symbol=None if symbol is None else str(symbol).strip(),
+        symbol=symbol,
         encoding=encoding,
-        timezone=as_zone(timezone),
-        resample=as_length(resample),
-        sheet=None if sheet is None else str(sheet).strip(),
+        timezone=timezone,
+        resample=resample,
+        sheet=sheet,
         adjust=adjust,
         extra=names,
         all_extra=extra is True,
-        max_bytes=integer("max_bytes", max_bytes, 1),
+        max_bytes=max_bytes,
     )
     return _load(source, options, on_note)
 
@@ -100,15 +102,23 @@ def demo_bars() -> pd.DataFrame:
     return load_bars(nasdaq.load())
 
 
-def as_bars(source: Source, columns: Sequence[str]) -> pd.DataFrame:
+def as_bars(
+    source: Source, columns: Sequence[str], loading: Mapping[str, Any] | None = None
+) -> pd.DataFrame:
     """Bars for an env, with `columns`. A DataFrame's odd prices are taken to be meant."""
+    known = [name for name in load_bars.__kwdefaults__ or () if name not in ("extra", "on_note")]
+    if not isinstance(loading, Mapping | None) or not set(loading or ()) <= set(known):
+        raise InvalidInputError(
+            f"loading must be a dict with any of {', '.join(known)}, got {loading!r}"
+        )
     is_frame = isinstance(source, pd.DataFrame)
-    return _load(
-        source, Options(extra=columns, all_extra=is_frame, doubt=not is_frame), for_env=True
-    )
+    options = as_options(**(loading or {}), extra=columns, all_extra=is_frame, doubt=not is_frame)
+    return _load(source, options, for_env=True)
 
 
-def as_series(sources: Any, columns: Sequence[str]) -> list[pd.DataFrame]:
+def as_series(
+    sources: Any, columns: Sequence[str], loading: Mapping[str, Any] | None = None
+) -> list[pd.DataFrame]:
     """`as_bars` for one source or a list of them."""
     if sources is None or (isinstance(sources, list | tuple) and not sources):
         raise InvalidTypeError(
@@ -116,7 +126,7 @@ def as_series(sources: Any, columns: Sequence[str]) -> list[pd.DataFrame]:
             "(fox_envs.demo_bars() gives real ones to try)"
         )
     sources = sources if isinstance(sources, list | tuple) else [sources]
-    return [as_bars(source, columns) for source in sources]
+    return [as_bars(source, columns, loading) for source in sources]
 
 
 def _load(
@@ -134,7 +144,7 @@ def _load(
 
     def worded(parts: tuple[Part, ...]) -> tuple[Part, ...]:
         advises = for_env and any(isinstance(part, Option) for part in parts)
-        return (*parts, _THROUGH_LOAD_BARS) if advises else parts
+        return (*parts, _WHERE_OPTIONS_GO) if advises else parts
 
     try:
         bars = interpret(read_source(source, options, notes), options, notes)

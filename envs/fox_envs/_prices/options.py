@@ -7,9 +7,10 @@ from typing import Any
 
 import pandas as pd
 
+from fox_envs._arguments import integer
 from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._prices.limits import MAX_BYTES
-from fox_envs._prices.resampling import BarLength
+from fox_envs._prices.resampling import BarLength, as_length
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,32 @@ class Options:
         return isinstance(self.columns, Mapping) and is_none(role, self.columns.get(role, ""))
 
 
+def as_options(
+    *,
+    symbol: object = None,
+    timezone: str | dt.tzinfo | None = None,
+    resample: object = None,
+    sheet: object = None,
+    max_bytes: int = MAX_BYTES,
+    **others: Any,
+) -> Options:
+    """From the values that a user gives."""
+    return Options(
+        symbol=None if symbol is None else str(symbol).strip(),
+        timezone=_as_zone(timezone),
+        resample=as_length(resample),
+        sheet=None if sheet is None else str(sheet).strip(),
+        max_bytes=integer("max_bytes", max_bytes, 1),
+        **others,
+    )
+
+
 def is_none(role: object, column: object) -> bool:
     """A command line gives None as text."""
     return role in ("volume", "symbol") and str(column) in ("None", "null")
 
 
-def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:
+def _as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:
     if timezone is None or isinstance(timezone, dt.tzinfo):
         return timezone
     try:

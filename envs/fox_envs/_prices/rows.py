@@ -3,10 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from fox_envs._errors import (
-    BarsError,
-    Option,
-)
+from fox_envs._errors import BarsError, Option
 from fox_envs._prices.notes import Notes, counted, quoted
 from fox_envs._prices.numbers import read_numbers
 from fox_envs._prices.table import Table

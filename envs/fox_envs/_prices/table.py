@@ -120,6 +120,8 @@ def _cells(values: pd.Series) -> pa.ChunkedArray:
         cells = pa.array(values.to_numpy(float, na_value=np.nan), from_pandas=True)
     elif values.dtype.kind == "m":
         cells = pa.array((pd.Timestamp(0) + values).dt.strftime("%H:%M:%S"))
+    elif pd.api.types.infer_dtype(values) == "bytes":
+        cells = pa.array(values.str.decode("utf-8", "replace").astype("string"))
     else:
         cells = pa.array(values.astype("string"))
     if pa.types.is_large_string(cells.type) or pa.types.is_null(cells.type):

@@ -3,10 +3,7 @@
 import re
 
 from fox_envs._errors import BarsError, Option
-from fox_envs._prices.calendar import (
-    looks_like_time,
-    parse_date,
-)
+from fox_envs._prices.calendar import looks_like_time, parse_date
 from fox_envs._prices.table import Table
 from fox_envs._prices.time_cells import (
     DAY_FRACTION,

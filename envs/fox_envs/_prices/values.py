@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from fox_envs._errors import (
-    BarsError,
-    Option,
-    Part,
-)
+from fox_envs._errors import BarsError, Option, Part
 from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed, quoted
 from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.options import Options

@@ -119,5 +119,5 @@ def _merit(sheet: Any) -> int:
 
 def _spelt(cell: object, decimal: str) -> str:
     if isinstance(cell, float):
-        return repr(cell).removesuffix(".0").replace(".", decimal)
+        return f"{cell:.0f}" if cell.is_integer() else repr(cell).replace(".", decimal)
     return " ".join(str(cell).splitlines())

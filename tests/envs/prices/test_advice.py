@@ -75,6 +75,19 @@ def test_a_decimal_mark_is_offered_only_where_it_would_read_the_cell():
 def test_an_env_says_that_the_options_are_the_loaders(tmp_path):
     path = tmp_path / "prices.csv"
     path.write_text("\n".join(CASES["day first"][0]))
-    with pytest.raises(BarsError, match=r"dayfirst=True.*fox_envs.load_bars"):
+    with pytest.raises(BarsError, match=r"dayfirst=True.*fox_envs.load_bars.*loading="):
         gym.make("fox_envs:FoxTrading-v0", bars=path)
     assert_same(load_bars(path, dayfirst=True), MARCH)
+    env = gym.make("fox_envs:FoxTrading-v0", bars=path, loading={"dayfirst": True}, start=1)
+    assert env.reset()[1]["time"] == MARCH.index[1]
+
+
+@pytest.mark.parametrize("name", ["FoxTrading-v0", "FoxBracketTrading-v0"])
+def test_the_loaders_options_reach_each_series_of_a_vector_env(name):
+    loading = {"resample": "1W", "timezone": "Asia/Tokyo"}
+    envs = gym.make_vec(f"fox_envs:{name}", 2, bars=[DAILY, DAILY], loading=loading)
+    first_week = DAILY.loc["2023-11-26", "close"]
+    for series in (0, 1):
+        assert list(envs.reset(options={"series": series})[1]["price"]) == [first_week] * 2
+    with pytest.raises(ValueError, match=r"loading must be.*resample.*'rule'"):
+        gym.make(f"fox_envs:{name}", bars=DAILY, loading={"rule": "1W"})

@@ -52,6 +52,10 @@ def test_feather_loads(compression):
     assert_same(load(feather(bars.reset_index().assign(pair="X"), compression=compression)), bars)
 
 
+def test_a_column_of_bytes_need_not_be_text():
+    assert_same(load(feather(DAILY.assign(digest=b"\xff\xfe", tic=b"A")), symbol="A"))
+
+
 def test_an_arrow_stream_loads():
     table = pa.Table.from_pandas(DAILY)
     with pa.ipc.new_stream(file := io.BytesIO(), table.schema) as writer:
@@ -186,6 +190,10 @@ def test_a_workbook_may_hold_dates_and_times_apart_or_whole_lines_in_one_cell():
     rows = [[t.date(), t.time(), *values] for t, *values in HOURLY.itertuples()]
     assert_same(load(workbook(a=[["Date", *NAMES], *rows])), HOURLY)
     assert_same(load(workbook(a=[[line] for line in lines()])))
+
+
+def test_a_workbook_may_count_time_in_nanoseconds():
+    assert_same(load(workbook(a=[[time * 10**6, *values] for time, *values in ROWS])), UTC)
 
 
 @pytest.mark.parametrize("decimal", [None, ","])

@@ -65,8 +65,10 @@ def test_trades_are_named_as_such_and_the_advice_joins_them(header, row):
     assert_joined(load(text[: bool(header)] + text[bool(header) :][::-1], resample="1min"))
 
 
-def test_trades_among_ids_are_told_apart_with_a_warning():
+@pytest.mark.parametrize("first_id", ["310000", "500"])
+def test_trades_among_ids_are_told_apart_with_a_warning(first_id):
     text = trades("", "{id},{p},{q},{value},{s}000,True,True")
+    text = [first_id + row.removeprefix("310000") for row in text]
     with pytest.raises(BarsError, match="resample="):
         load(text)
     with pytest.warns(BarsWarning, match="by their values"):
