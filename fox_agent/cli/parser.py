@@ -8,6 +8,7 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 from fox_agent import __version__
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.config import (
+    BACKTEST_SETTINGS,
     EVALUATE_SETTINGS,
     PREDICT_SETTINGS,
     REFIT_SETTINGS,
@@ -26,6 +27,7 @@ _EXAMPLES = """examples:
   fox-agent train prices.csv --fee 0.0005 --seeds 5
   fox-agent walk-forward prices.csv --seeds 5
   fox-agent search prices.csv --space gamma=0.5,0.9 learning_rate=1e-4..1e-2
+  fox-agent backtest prices.csv --strategy rules.py:cross
   fox-agent refit runs/prices-20250101-120000 newer.csv
   fox-agent predict runs/prices-20250101-120000 latest.csv --position 1"""
 
@@ -122,6 +124,14 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
             )
             sub.add_argument("--trials", metavar="N", help="Combinations to try. (default: 20)")
         _add_settings(sub, [each for each in SETTINGS if each != "strategy"], defaults=True)
+
+    usage = "(FILE... | --demo) --strategy (POSITIONS | FILE.py:FUNCTION) [--SETTING VALUE ...]"
+    sub = command("backtest", "test a strategy of your own, as an agent is tested", usage)
+    sub.add_argument("sources", nargs="*", metavar="FILE", help="Price files.")
+    sub.add_argument("--config", metavar="FILE", help="Settings in TOML or YAML. Flags win.")
+    sub.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
+    sub.add_argument("--quiet", action="store_true", help="Show only warnings and the result.")
+    _add_settings(sub, BACKTEST_SETTINGS, defaults=True)
 
     sub = command("refit", "train a tested run's recipe on all the bars", "RUN [FILE...]")
     sub.add_argument("folder", metavar="RUN", help="A run that was tested on prices.")

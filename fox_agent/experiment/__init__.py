@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fox_agent.experiment.backtesting import backtest
     from fox_agent.experiment.progress import Status
     from fox_agent.experiment.results import Results
     from fox_agent.experiment.run import Run
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from fox_agent.experiment.stopping import Interrupted
     from fox_agent.experiment.training import train, walk_forward
 
-__all__ = ["Interrupted", "Results", "Run", "Status", "search", "train", "walk_forward"]
+__all__ = ["Interrupted", "Results", "Run", "Status", "backtest", "search", "train", "walk_forward"]
 
 # Imported on first use, so that the command line's help loads only the settings.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "Results": "results",
     "Run": "run",
     "Status": "progress",
+    "backtest": "backtesting",
     "search": "searching",
     "train": "training",
     "walk_forward": "training",

@@ -186,6 +186,10 @@ def _beside(config: Path, name: str) -> str:
     return str(config.parent / name) if any(each.is_file() for each in near) else name
 
 
+def names_function(text: str) -> bool:
+    return ":" in text and text.rpartition(":")[2].isidentifier()
+
+
 def _absolute(spec: Any) -> Any:
     """A file:function that can be found from any folder. A module:function stays as it is."""
     file = str(spec).rpartition(":")[0]
@@ -263,6 +267,8 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
         values["seed"] = secrets.randbelow(2**31)
     values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
     values["features"] = {n: _absolute(s) for n, s in values.get("features", {}).items()}
+    if spec := values.get("strategy"):
+        values["strategy"] = _absolute(spec) if names_function(spec) else str(Path(spec).absolute())
     split = (0.1, 0.5, 4) if walk_forward else (0.2, 0.2, 1)
     for name, default in zip(("validation_fraction", "test_fraction", "folds"), split, strict=True):
         if values.get(name) is None:

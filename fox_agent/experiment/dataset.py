@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -71,11 +72,8 @@ class Dataset:
             test_start=split.test_start,
         )
         market, features = _fitted(config, series, folds)
-        leaks = [
-            next(filter(None, (suspected_leak(bars, column) for bars in series.values())), None)
-            for column in features[0].columns
-        ]
-        cautions += [Note((text,)) for text in leaks if text]
+        leaks = leaks_in(series)
+        cautions += [Note((text,)) for text in leaks]
         return cls(market, folds, features, notes, cautions, any(leaks), derived)
 
     def refitted(self, config: Config, folds: list[Fold]) -> Dataset:
@@ -108,8 +106,7 @@ class Dataset:
         return [note.render(flags=True) for note in self.cautions]
 
     def warn(self) -> None:
-        for note in self.cautions:
-            caution(BarsWarning(*note.parts, source=note.source))
+        warn_of(self.cautions)
 
     def holds(self, config: Config, source: Source) -> bool:
         """Whether the bars that ``config`` names are these."""
@@ -133,12 +130,9 @@ class Dataset:
         return [{name: p for name, p in fold if name != "test" or self.has_test} for fold in folds]
 
     def save(self, run: RunFolder) -> None:
-        series = {bars_file(n): bars for n, bars in enumerate(self.market.series.values())}
         self.save_features(run)
-        with checksums.rewriting(run.path, [*series, user_code.STORED, "data.json"]):
-            for name, bars in series.items():
-                with replacing(run.path / name) as file:
-                    bars.to_parquet(file)
+        save_bars(run.path, self.market.series)
+        with checksums.rewriting(run.path, [user_code.STORED, "data.json"]):
             if self.derived.history:
                 with replacing(run.path / user_code.STORED) as file:
                     file.write(self.derived.packed())
@@ -234,6 +228,29 @@ class Dataset:
                     )
                 )
         return Period(timeline[row], timeline[-1])
+
+
+def leaks_in(series: Mapping[str, pd.DataFrame]) -> list[str]:
+    """For each extra column that seems to know the future, why."""
+    found = (
+        next(filter(None, (suspected_leak(bars, column) for bars in series.values())), None)
+        for column in next(iter(series.values())).columns[_OHLCV:]
+    )
+    return list(filter(None, found))
+
+
+def warn_of(cautions: Iterable[Note]) -> None:
+    for note in cautions:
+        caution(BarsWarning(*note.parts, source=note.source))
+
+
+def save_bars(folder: Path, series: Mapping[str, pd.DataFrame]) -> None:
+    names = [bars_file(place) for place in range(len(series))]
+    with checksums.rewriting(folder, names):
+        for name, bars in zip(names, series.values(), strict=True):
+            with replacing(folder / name) as file:
+                # Prices seldom repeat, and looking for those that do takes most of the time.
+                bars.to_parquet(file, use_dictionary=False)
 
 
 def _fitted(

@@ -9,6 +9,7 @@ data.json                   series, periods and the loader's notes, written afte
 metrics.json, equity.csv, positions.csv, trades.csv, report.html, evaluations/
 search.json, trials/        a search's scores, and the trials that are training
 recipe/                     for a refit, the results of the run whose recipe it follows
+targets.parquet             for a backtest, the positions that it was given from Python
 checksums.json, tested.json
 """
 
@@ -38,7 +39,7 @@ from fox_agent.experiment.values import convert
 
 RUNS = Path("runs")
 _CONFIG, _LOCK = "config.yaml", ".lock"
-SEARCH, TRIALS, RECIPE = "search.json", "trials", "recipe"
+SEARCH, TRIALS, RECIPE, TARGETS = "search.json", "trials", "recipe", "targets.parquet"
 RESULTS = (
     *("equity.csv", "positions.csv", "trades.csv", "round_trips.csv", "report.html"),
     "metrics.json",  # Written last: it marks the others as whole.
@@ -46,7 +47,7 @@ RESULTS = (
 JOB_FILES = ("best.ckpt", "last.ckpt", "training.json")
 _WRITTEN = re.compile(
     r"(seed|fold)-\d+|bars-\d+\.parquet|(data|features)\.json|evaluations|functions\.pkl|"
-    + "|".join([*RESULTS, SEARCH, TRIALS, RECIPE, checksums.LIST])
+    + "|".join([*RESULTS, SEARCH, TRIALS, RECIPE, TARGETS, checksums.LIST])
 )
 _OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", option("out"))
 
@@ -179,9 +180,10 @@ class RunFolder:
             for place, path in enumerate(config.run.prices)
         )
         features = {n: spec.removeprefix(folder) for n, spec in config.trading.features.items()}
+        strategy = TARGETS if config.run.strategy == folder + TARGETS else config.run.strategy
         config = dataclasses.replace(
             config,
-            run=dataclasses.replace(config.run, prices=prices),
+            run=dataclasses.replace(config.run, prices=prices, strategy=strategy),
             trading=dataclasses.replace(config.trading, features=features),
         )
         before = checksums.recorded_settings(self.path)

@@ -1,0 +1,184 @@
+"""`backtest`: a strategy of the user's own, through the agents' ledger, verdict and report."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from fox_agent.atomic import replacing
+from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
+from fox_agent.evaluation.files import write_json
+from fox_agent.experiment import checksums, user_code
+from fox_agent.experiment import folder as folders
+from fox_agent.experiment.config import BACKTEST_SETTINGS, Config, checked, names_function, resolve
+from fox_agent.experiment.dataset import leaks_in, market_of, save_bars, warn_of
+from fox_agent.experiment.evaluating import publish
+from fox_agent.experiment.folder import TARGETS, RunFolder
+from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.progress import Reporter
+from fox_agent.experiment.reading import read_series
+from fox_agent.experiment.run import Run
+from fox_agent.experiment.sources import Source, SourceLike
+from fox_agent.experiment.strategy import Strategy, judge, prepare
+from fox_agent.experiment.training import PathLike, layered
+from fox_agent.experiment.tries import Try
+from fox_envs import Note
+
+_SPLIT = ("test_fraction", "test_start", "folds", "window")
+
+
+def backtest(
+    bars: SourceLike = None,
+    positions: Any = None,
+    *,
+    config: PathLike | Sequence[PathLike] | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Run:
+    """Test a strategy as an agent is tested. It is the "agent" of the results.
+
+    Args:
+        bars: A DataFrame of bars, a price file, or a list or dict of them.
+        positions: A Series of targets as shares of equity, each decided at its bar's close and
+            filled at the next open. The test spans its index. Several series take a dict or a
+            DataFrame, by name. Or a function from training bars to a policy, which is a function
+            from bars to such targets: it is walked forward, and checked for looking ahead. Or
+            text, as for the setting ``strategy``.
+        config: As for `train`.
+        overwrite: Replace the run in ``out``.
+        progress: Whether to show how the bars were read.
+        settings: Those of ``fox-agent backtest --help``, such as ``fee``, ``folds`` and ``out``.
+    """
+    reporter, source = Reporter(progress), Source.of([bars] if isinstance(bars, str) else bars)
+    keywords = checked(settings, BACKTEST_SETTINGS, "is no setting of backtest. These are")
+    if positions is not None:
+        if keywords.get("strategy"):
+            raise InvalidInputError("give the strategy as positions or as strategy, not both")
+        keywords["strategy"] = _name_of(positions)
+    terms = _terms(layered(config, keywords, source))
+    out = Path(terms.run.out) if terms.run.out else None
+    if out is not None:
+        folders.check_unused(out, overwrite, resumable=False)
+
+    reading = read_series(terms, source)
+    is_named = positions is None or isinstance(positions, str | os.PathLike)
+    if is_named:
+        positions = _found(str(terms.run.strategy), reading.series)
+    if not callable(positions) and (split := keywords.keys() & _SPLIT):
+        raise InvalidInputError(
+            Message(option(min(split)), " needs a function: the test spans ready-made positions")
+        )
+    strategy = prepare(reading.series, positions, terms)
+    if leaks := leaks_in(reading.series) if callable(positions) else []:
+        strategy = dataclasses.replace(strategy, leak=strategy.leak or leaks[0])
+    cautions = reading.cautions + [Note((text,)) for text in leaks]
+    reporter.note(*reading.notes, *strategy.notes)
+    warn_of(cautions)
+
+    this = Try.of(_recipe(strategy), reading.series, strategy.period)
+    outcome = judge(
+        strategy,
+        market_of(terms, reading.series),
+        terms,
+        tries=this.count(*filter(None, [out])),
+        notes=reading.notes,
+        data_warnings=[note.render(flags=True) for note in cautions],
+    )
+    path = out or folders.new_folder(folders.RUNS, folders.stem_of(terms, source.names.get(0)))
+    # What has no name by which to find it again is kept as the targets that it gave.
+    if is_kept := not is_named or Path(str(terms.run.strategy)) == (path / TARGETS).absolute():
+        terms = resolve(terms.values() | {"strategy": str(path / TARGETS)})
+    run = RunFolder(path, source.kept_in(path, terms))
+    with run.locked():
+        folders.check_unused(path, overwrite, resumable=False)
+        run.clear()
+        run.write_config()
+        _keep(path, reading.series, strategy if is_kept else None)
+        publish(outcome, path, this)
+    return Run(run)
+
+
+def _name_of(positions: Any) -> str:
+    return os.fspath(positions) if isinstance(positions, str | os.PathLike) else TARGETS
+
+
+def _terms(given: dict[str, Any]) -> Config:
+    """A config file may be shared with `train`, whose other settings are passed over."""
+    if not given.get("strategy"):
+        wanted = "a file of positions, or a function as file.py:function"
+        raise InvalidInputError(
+            Message(
+                "backtest needs a strategy: give ",
+                Message("positions", command=f"--strategy with {wanted}"),
+            )
+        )
+    if not (given.get("prices") or given.get("demo")):
+        raise InvalidInputError(
+            Message("backtest needs bars: give prices, or ", option("demo", True))
+        )
+    return resolve({n: v for n, v in given.items() if n in BACKTEST_SETTINGS}, walk_forward=True)
+
+
+def _found(name: str, series: Mapping[str, pd.DataFrame]) -> Any:
+    if names_function(name):
+        return user_code.find(name)
+    table = _read_targets(Path(name), next(iter(series.values())).index.tz)
+    if len(series) == table.shape[1] == 1:
+        return table.iloc[:, 0]
+    if set(table.columns) != series.keys():
+        raise InvalidInputError(
+            f"{name} must have the time and a column for each of {', '.join(series)}, and has "
+            f"{table.shape[1] + 1} columns"
+        )
+    # A series needs no target before its first, or at a time when only the others have a bar.
+    known = table.notna()
+    needed = {n: known[n].cummax() & known.index.isin(bars.index) for n, bars in series.items()}
+    return {name: table[name][known[name] | needed[name]] for name in series}
+
+
+def _read_targets(path: Path, zone: Any) -> pd.DataFrame:
+    """Times with no offset are read on the bars' clock."""
+    if not path.is_file():
+        raise MissingFileError(
+            f"there is no file of positions {path}. A function is named as file.py:function"
+        )
+    try:
+        is_parquet = path.suffix.lower() in (".parquet", ".pq")
+        table = pd.read_parquet(checksums.verified(path)) if is_parquet else pd.read_csv(path)
+        if not isinstance(table.index, pd.DatetimeIndex):
+            times = table.pop(table.columns[0]).astype(str)
+            has_offsets = pd.Timestamp(times.iloc[0]).tz is not None
+            table.index = pd.DatetimeIndex(pd.to_datetime(times, format="ISO8601", utc=has_offsets))
+        if zone is not None and table.index.tz is None:
+            table = table.tz_localize(zone, ambiguous="infer", nonexistent="shift_forward")
+    except Refusal:
+        raise
+    except Exception as error:  # pandas lets through the errors of pytz, Arrow and each codec.
+        raise InvalidInputError(
+            f"{path} must be a CSV or Parquet file with times such as 2021-06-30 09:30 in its "
+            f"first column, and a column of targets for each series: {str(error).splitlines()[0]}"
+        ) from error
+    return table.sort_index()
+
+
+def _recipe(strategy: Strategy) -> dict[str, Any]:
+    """The same targets at other costs are no new try."""
+    values = (np.ascontiguousarray(each) for each in strategy.targets.values())
+    return {"targets": [hashlib.sha256(each.data).hexdigest() for each in values]}
+
+
+def _keep(folder: Path, series: Mapping[str, pd.DataFrame], strategy: Strategy | None) -> None:
+    save_bars(folder, series)
+    with checksums.rewriting(folder, [TARGETS, "data.json"]):
+        if strategy is not None:
+            with replacing(folder / TARGETS) as file:
+                pd.concat(strategy.targets, axis=1, sort=True).to_parquet(file)
+        write_json(folder / "data.json", {"series": list(series)})
