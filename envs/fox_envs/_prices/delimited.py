@@ -51,7 +51,10 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
 
 
 def _check_blanks(data: bytes, width: int) -> None:
-    if data.count(b"\n") * width - len(data) > MAX_BLANK_CELLS:
+    # Several times as fast as `data.count`.
+    blocks = np.array_split(np.frombuffer(data, np.uint8), len(data) // 2**18 + 1)
+    lines = sum(np.count_nonzero(block == ord("\n")) for block in blocks)
+    if lines * width - len(data) > MAX_BLANK_CELLS:
         raise BarsError(
             f"most lines are blank or short, past the limit of {MAX_BLANK_CELLS:,} missing cells: "
             "remove them"

@@ -51,6 +51,8 @@ def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -
             for column in columns:
                 if not pa.types.is_string(part.columns[column].type):
                     continue
+                if not _matches(part.columns[column], r"[.,]|[^[:ascii:]]").any():
+                    continue
                 text = _tidy(part.columns[column])
                 as_point, as_comma = (_matches(text, _grammar(mark)) for mark in ".,")
                 points += int((as_point & ~as_comma).sum())

@@ -59,7 +59,7 @@ def read_bytes(source: Any, max_bytes: int) -> bytes:
             raise MissingFileError(f"there is no price file at {str(path)!r}")
         check_size(path.stat().st_size, max_bytes)
         with path.open("rb") as file:
-            data = _read(file, max_bytes)
+            data = file.read() if path.is_file() else _read(file, max_bytes)  # a pipe has no size
     try:
         for magic, opener in _STREAMS.items():
             if data.startswith(magic):

@@ -139,9 +139,11 @@ def _from_iso(text: pa.ChunkedArray) -> _Times | None:
 def _iso_offsets(text: pa.ChunkedArray) -> np.ndarray | None:
     if pc.all(pc.ends_with(text, "Z"), min_count=0).as_py():
         return None
-    ends = pc.utf8_slice_codeunits(text.fill_null("Z"), -len("+00:00"))
+    ends = pc.binary_slice(text.fill_null("Z").cast(pa.binary()), -len("+00:00"), 2**31 - 1)
     ends = ends.combine_chunks().dictionary_encode()
-    found = [re.search(r"([+-])(\d\d):?(\d\d)?$", end) for end in ends.dictionary.to_pylist()]
+    found = [
+        re.search(r"([+-])(\d\d):?(\d\d)?$", end.decode()) for end in ends.dictionary.to_pylist()
+    ]
     minutes = np.array(
         [int(f"{at[1]}1") * (60 * int(at[2]) + int(at[3] or 0)) if at else 0 for at in found],
         "timedelta64[m]",
