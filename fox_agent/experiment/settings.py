@@ -201,6 +201,8 @@ class LoadingSettings:
         max_bytes: Largest file that is read, once decompressed.
         timezone: The zone of the bars' clock, such as America/New_York. Times with no offset are
             read in it, and others are shown in it.
+        resample: Join trades or bars into bars of this length, such as 1min, 4h or 1D.
+        sheet: The sheet to read, where a workbook has prices on several.
     """
 
     columns: dict[str, Any] = field(default_factory=dict)
@@ -212,3 +214,5 @@ class LoadingSettings:
     extra: tuple[str, ...] = ()
     max_bytes: int = 2**31
     timezone: str | None = None
+    resample: str | None = None
+    sheet: str | None = None
