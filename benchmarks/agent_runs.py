@@ -160,9 +160,11 @@ def spread(values: Sequence[float], form: str) -> str:
     return f"{statistics.median(values):{form}}{extremes}"
 
 
-def publish(name: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Print a table, and put it after the comment `<!-- name -->` in docs/benchmarks.md."""
+def publish(
+    name: str, header: Sequence[str], rows: Sequence[Sequence[str]], page: str = "benchmarks.md"
+) -> None:
+    """Print a table, and put it after the comment `<!-- name -->` in a page of the docs."""
     table = "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *rows])
     print(table)
-    page, mark = DOCS / "benchmarks.md", f"<!-- {name} -->\n"
-    page.write_text(re.sub(rf"{mark}(\|.*\n)*", mark + table, page.read_text()))
+    path, mark = DOCS / page, f"<!-- {name} -->\n"
+    path.write_text(re.sub(rf"{mark}(\|.*\n)*", mark + table, path.read_text()))

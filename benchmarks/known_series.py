@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 POSITIONS = np.array([-1.0, 0.0, 1.0])
 BP = 1e-4
@@ -35,20 +36,30 @@ class Series:
         )
 
     def best(self, first: int) -> np.ndarray:
-        """The positions of one who knows the process, by value iteration on its own states."""
-        edges = np.unique(np.quantile(self.expected, np.linspace(0, 1, 41)[1:-1]))
-        labels = self.context * 41 + np.searchsorted(edges, self.expected)
-        states = np.unique(labels, return_inverse=True)[1]
-        moves = np.zeros((states.max() + 1,) * 2)
-        np.add.at(moves, (states[:-1], states[1:]), 1)
-        moves /= moves.sum(1, keepdims=True).clip(1)
-        gains = np.outer(np.bincount(states, self.expected) / np.bincount(states), POSITIONS)
-        costs = self.fee * np.abs(POSITIONS[:, None] - POSITIONS)
-        later = np.zeros_like(gains)
-        for _ in range(500):
-            later = moves @ ((gains + later)[:, None] - costs).max(2)
-            later -= later[:, 1:2]
-        return follow((np.outer(self.expected, POSITIONS) + later[states])[first:], self.fee)
+        """The positions of one who knows the process."""
+        return best_positions(self.expected, self.context, self.fee, first, len(self.expected))
+
+
+def best_positions(
+    expected: np.ndarray, context: np.ndarray, fee: float, first: int, known: int
+) -> np.ndarray:
+    """From row `first` on, by value iteration on how `expected` moves in the first `known` rows."""
+    edges = np.unique(np.quantile(expected[:known], np.linspace(0, 1, 41)[1:-1]))
+    states = np.unique(context * 41 + np.searchsorted(edges, expected), return_inverse=True)[1]
+    moves = sparse.csr_array(
+        (np.ones(known - 1), (states[: known - 1], states[1:known])), (states.max() + 1,) * 2
+    )
+    moves = sparse.diags_array(1 / moves.sum(1).clip(1)) @ moves
+    totals, counts = (
+        np.bincount(states[:known], each, states.max() + 1) for each in (expected[:known], None)
+    )
+    gains = np.outer(totals / counts.clip(1), POSITIONS)
+    costs = fee * np.abs(POSITIONS[:, None] - POSITIONS)
+    later = np.zeros_like(gains)
+    for _ in range(500):
+        later = moves @ ((gains + later)[:, None] - costs).max(2)
+        later -= later[:, 1:2]
+    return follow((np.outer(expected, POSITIONS) + later[states])[first:], fee)
 
 
 def follow(worth: np.ndarray, fee: float) -> np.ndarray:
