@@ -232,6 +232,7 @@ def make(kind: str, seed: int, count: int = 48_000, gap_at: int | None = None) -
     close = 100 * np.exp(np.cumsum(gaps + bodies))
     opening = close / np.exp(bodies)
     wicks = 0.3 * np.roll(world.next_volatility, 1) * world.rng.exponential(size=(2, count))
+    opening *= np.exp(5 * BP * world.rng.standard_normal(count))  # a trade of its own
     prices = {
         "open": opening,
         "high": np.maximum(opening, close) * np.exp(wicks[0]),

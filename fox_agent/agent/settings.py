@@ -13,6 +13,13 @@ Init = TypeVar("Init", bound=Callable[..., None])
 
 MOST_EPISODES = 1_000_000
 _MOST_LAYERS, _MOST_PROCESSES = 100, 1_024
+# Of a table of counterfactuals. The search for terms grows with the square of the entries.
+MOST_TABLE_ENTRIES, MOST_TABLE_ACTIONS = 512, 256
+_FOR_STEPPING = (
+    *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
+    *("exploration_fraction", "exploration_repeat", "cut_returns", "adaptive_repeat"),
+    *("layer_norm", "normalize_observations", "robust_observations", "atom_source", "per_signal"),
+)
 
 # The first release's behaviour, for each setting that has been added or has had its default
 # changed since. A stored file that lacks one of these was trained with this value.
@@ -199,6 +206,12 @@ class C51Settings:
             if name not in known:
                 raise InvalidTypeError(f"C51 has no setting {name!r}. {_advice(name, known)}")
         return cls(**keywords)
+
+
+def idle_with_counterfactuals(settings: C51Settings) -> dict[str, Any]:
+    """The changed settings that only an agent that steps its env uses, with their defaults."""
+    defaults = {name: getattr(C51Settings, name) for name in _FOR_STEPPING}
+    return {name: value for name, value in defaults.items() if getattr(settings, name) != value}
 
 
 def with_settings_in_signature(init: Init) -> Init:

@@ -18,7 +18,7 @@ from fox_agent.experiment.config import (
     checked,
     suggestion,
 )
-from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS
+from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
 from fox_agent.experiment.values import TRUTHS, required_type, words_of
 
 _EXAMPLES = """examples:
@@ -223,7 +223,8 @@ def _default_note(setting: Setting) -> str:
     default = 0 if setting.name == "seed" else setting.default
     notes = [] if default in (None, (), {}) else [f"default: {shown(default)}"]
     if setting.name in PRICE_AGENT_DEFAULTS:
-        notes.append(f"on prices: {shown(PRICE_AGENT_DEFAULTS[setting.name])}")
+        where = "prices" if setting.name in TABLE_AGENT_DEFAULTS else "prices, if it explores"
+        notes.append(f"on {where}: {shown(PRICE_AGENT_DEFAULTS[setting.name])}")
     return f" ({'; '.join(notes)})" if notes else ""
 
 

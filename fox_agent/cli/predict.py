@@ -45,22 +45,23 @@ def _show(prediction: dict[str, Any]) -> None:
     if (held := prediction["treated_as"]) != prediction["current_position"]:
         keep = ", so there is nothing to trade" if held == target and held else ""
         out.print(f"That is taken as {held:g}, drifted{keep}")
-    rows = [
-        [
-            f"{action['branch'].replace('_', '-')} {action['value']:g}",
-            f"{action['expected_return']:+.4%}",
-            "n/a" if action["cvar"] is None else f"{action['cvar']:+.4%}",
-            "chosen" if action["chosen"] else "",
-        ]
-        for action in prediction["actions"]
-    ]
     tail = f"CVaR (worst {prediction['cvar_level'] * 100:g}%)"
-    out.print(table(["Action", "Expected return", tail, ""], rows), soft_wrap=False)
-    basis = "CVaR" if prediction["acts_on"] == "cvar" else "the expected return"
-    out.print(
-        f"Seed {prediction['seed']}'s own estimates of log return after costs, discounted by "
-        f"{prediction['gamma']:g} a bar. It acts on {basis}."
-    )
+    on_cvar, whose = prediction["acts_on"] == "cvar", f"Seed {prediction['seed']}'s own estimates"
+    if "next_bar" in prediction["actions"][0]:
+        header = ["Value", "Next bar's return", f"Its {tail}"]
+        meaning = (
+            f"{whose}, as log returns. It takes the action of most value: what that adds to "
+            f"{'the CVaR' if on_cvar else 'the expected return'} from now on, after costs."
+        )
+    else:
+        header = ["Expected return", tail]
+        meaning = (
+            f"{whose} of log return after costs, discounted by {prediction['gamma']:g} a bar. "
+            f"It acts on {'CVaR' if on_cvar else 'the expected return'}."
+        )
+    rows = [_row(action, on_cvar) for action in prediction["actions"]]
+    out.print(table(["Action", *header, ""], rows), soft_wrap=False)
+    out.print(meaning)
     if len(prediction["seeds"]) > 1:
         votes = Counter(order["target_position"] for order in prediction["seeds"])
         tally = ", ".join(f"{count} for {value:g}" for value, count in votes.most_common())
@@ -68,3 +69,14 @@ def _show(prediction: dict[str, Any]) -> None:
     if prediction["verdict"]:
         whose = "The recipe's test, before this refit" if prediction["refit"] else "This run's test"
         out.print(f"{whose}: {prediction['verdict']}.")
+
+
+def _row(action: dict[str, Any], on_cvar: bool) -> list[str]:
+    figures = [action["expected_return"], action["cvar"]]
+    if next_bar := action.get("next_bar"):
+        figures = [figures[on_cvar], next_bar["expected_return"], next_bar["cvar"]]
+    return [
+        f"{action['branch'].replace('_', '-')} {action['value']:g}",
+        *("n/a" if each is None else f"{each:+.4%}" for each in figures),
+        "chosen" if action["chosen"] else "",
+    ]

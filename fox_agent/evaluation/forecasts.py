@@ -1,4 +1,4 @@
-"""What an agent predicted for the actions that it took, beside the rewards that followed."""
+"""What an agent predicted, beside the rewards that followed."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from fox_envs import Ledger
 BARS_SCORED = 20_000
 # A bar is not scored if more than this share of its return lies beyond the end of the test.
 _UNSEEN = 0.01
+_RUINED = -0.99  # keeps the log finite where leverage would lose everything
 _KEYS = ("equity", "position", "trade_return", "log_return", "closed_return")
 
 
@@ -58,3 +59,33 @@ def discounted_forecasts(
         first += len(rows)
     table = np.c_[predicted, realised[bars]]
     return pd.DataFrame(table, record.index[bars], ["mean", "quantile", "realised"])
+
+
+def one_bar_forecasts(
+    market: Market,
+    name: str,
+    segments: Sequence[Segment],
+    forecasts: Sequence[Callable[[np.ndarray], Any]],
+    action: int,
+) -> pd.DataFrame:
+    """The same columns for one position's return from each fill to the next, taken or not.
+
+    ``forecasts`` has each segment's `forecast`.
+    """
+    period = span(segments)
+    bars, fills = market.test_bars(name, period)[1:], market.ledger(name, period).traded[1:]
+    filled = np.flatnonzero(fills)
+    moves = bars["open"].iloc[filled].pct_change().to_numpy()[1:]
+    step = max(-(-len(moves) // BARS_SCORED), 1)
+    scored, gains = filled[:-1:step], market.menu["positions"][action] * moves[::step]
+    predicted, first = [np.zeros((0, 2))], 0
+    for segment, forecast in zip(segments, forecasts, strict=True):
+        rows = market.feature_rows(name, segment.period, segment.features)
+        own = scored[(scored >= first) & (scored < first + len(rows))] - first
+        for at in range(0, len(own), BATCH):
+            seen = np.pad(rows[own[at : at + BATCH]], [(0, 0), (0, 1)])
+            atoms, masses = (each[:, action] for each in forecast(seen))
+            predicted.append(np.c_[(atoms * masses).sum(axis=1), quantile_of(atoms, masses)])
+        first += len(rows)
+    table = np.c_[np.concatenate(predicted), np.log1p(gains.clip(_RUINED))]
+    return pd.DataFrame(table, bars.index[scored], ["mean", "quantile", "realised"])

@@ -138,7 +138,7 @@ class Market:
     ) -> tuple[str, dict[str, Any]]:
         """The id and keywords of an env that holds no bar from outside ``period``."""
         name = "FoxBracketTrading-v0" if self.bracket else "FoxTrading-v0"
-        keywords = self._keywords(self.bars_in(period), features, features.bars_needed - 1)
+        keywords = self._keywords(self.bars_in(period), features, features.lookback)
         return f"fox_envs:{name}", keywords | {"episode_length": episode_length}
 
     def window(self, name: str, period: Period, features: Features) -> tuple[pd.DataFrame, int]:

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fox_agent.agent.c51 import C51
+from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.backtest import Segment, log_return_of
+from fox_agent.evaluation.splits import Period
 from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import Job, RunFolder
@@ -43,11 +45,13 @@ def _has_device(name: str) -> bool:
 def accelerator_for(agent: C51, config: Config) -> str:
     """A network that the CPU can fuse is too small for a GPU to update sooner."""
     asked = config.run.accelerator
-    return "cpu" if asked == "auto" and agent.fusable(config.run.precision) else asked
+    is_small = agent.settings.counterfactual or agent.fusable(config.run.precision)
+    return "cpu" if asked == "auto" and is_small else asked
 
 
 def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
-    """On prices, it validates by its log return over the validation period, after costs."""
+    """On prices, it validates by its log return after costs over the validation period, or if it
+    learns from that period, over the blocks that its members hold out."""
     settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
     if dataset is None:
         return C51(config.run.env or "", env_kwargs=config.run.env_kwargs, **settings)
@@ -56,8 +60,15 @@ def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
     def validation(agent: Any) -> float:
         return log_return_of(market, Segment(fold.validation, features, agent.predict))
 
-    env, keywords = market.training_env(fold.train, features, config.trading.episode_length)
-    return C51(env, env_kwargs=keywords, validation=validation, **settings)
+    learned = (
+        Period(fold.train.first, fold.validation.last) if config.learns_validation else fold.train
+    )
+    env, keywords = market.training_env(learned, features, config.trading.episode_length)
+    settings["counterfactual"] = config.counterfactual
+    if config.counterfactual:  # The run has warned of these already.
+        settings |= idle_with_counterfactuals(config.agent)
+    validates = None if config.learns_validation else validation
+    return C51(env, env_kwargs=keywords, validation=validates, **settings)
 
 
 def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:

@@ -13,7 +13,12 @@ from typing import Any, get_type_hints
 import docstring_parser
 import yaml
 
-from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
+from fox_agent.agent.settings import (
+    MOST_TABLE_ACTIONS,
+    MOST_TABLE_ENTRIES,
+    RELEASED_VALUES,
+    C51Settings,
+)
 from fox_agent.errors import InvalidInputError, MissingFileError, SettingError, UnknownSettingError
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.settings import (
@@ -21,6 +26,7 @@ from fox_agent.experiment.settings import (
     MOST_AGENTS,
     PRICE_AGENT_DEFAULTS,
     PRICE_STEPS,
+    TABLE_AGENT_DEFAULTS,
     EvaluationSettings,
     LoadingSettings,
     RunSettings,
@@ -47,6 +53,7 @@ _ALTERNATIVES = (
     {"test_fraction", "test_start"},
 )
 _ENV_ONLY = ("env_kwargs", "episodes", "eval_episodes", "eval_max_steps")
+_BUILT_IN_FEATURES = 31  # written out, so that reading settings imports no env
 _BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
 
 
@@ -102,6 +109,25 @@ class Config:
     @property
     def trades(self) -> bool:
         return self.run.env is None
+
+    @property
+    def counterfactual(self) -> bool:
+        """Whether a run on prices learns from every position's return at every bar."""
+        trading = self.trading
+        entries = _BUILT_IN_FEATURES + len(self.loading.extra) + len(trading.features)
+        return (
+            self.trades
+            and self.agent.counterfactual is not False
+            and self.agent.head == "categorical"
+            and not trading.bracket
+            and trading.reward == "log_return"
+            and len(trading.positions) <= MOST_TABLE_ACTIONS
+            and entries <= MOST_TABLE_ENTRIES
+        )
+
+    @property
+    def learns_validation(self) -> bool:
+        return self.counterfactual and self.evaluation.learn_validation
 
     @property
     def seeds(self) -> range:
@@ -262,7 +288,7 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     if given.get("steps") and given.get("epochs"):
         raise InvalidInputError("give the budget as steps or as epochs, not both")
 
-    values = {"seed": 0, **(PRICE_AGENT_DEFAULTS if trades else {}), **given}
+    values = {"seed": 0, **given}
     if values["seed"] is None:
         values["seed"] = secrets.randbelow(2**31)
     values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
@@ -273,15 +299,28 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     for name, default in zip(("validation_fraction", "test_fraction", "folds"), split, strict=True):
         if values.get(name) is None:
             values[name] = default
-    config = Config(
+    config = _config_of(values)
+    if trades:
+        defaults = TABLE_AGENT_DEFAULTS if config.counterfactual else PRICE_AGENT_DEFAULTS
+        config = _config_of(defaults | values)
+    if trades and config.agent.counterfactual and not config.counterfactual:
+        raise InvalidInputError(
+            "learning from counterfactuals needs the categorical head, the log_return reward, no "
+            f"bracket, and at most {MOST_TABLE_ACTIONS} positions and {MOST_TABLE_ENTRIES} "
+            "features: leave counterfactual out"
+        )
+    if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MOST_AGENTS:
+        raise SettingError("seeds times folds", agents, f"at most {MOST_AGENTS:,}")
+    return _with_budget(config)
+
+
+def _config_of(values: Mapping[str, Any]) -> Config:
+    return Config(
         **{
             section: owner(**{k: v for k, v in values.items() if SETTINGS[k].section == section})
             for section, owner in SECTIONS.items()
         }
     )
-    if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MOST_AGENTS:
-        raise SettingError("seeds times folds", agents, f"at most {MOST_AGENTS:,}")
-    return _with_budget(config)
 
 
 def _with_budget(config: Config) -> Config:

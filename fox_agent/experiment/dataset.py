@@ -93,12 +93,12 @@ class Dataset:
 
     def budget(self, config: Config) -> dict[str, int]:
         """The default budget, for the fold that has the most bars to learn from."""
-        learned = ["train", "validation"][: 1 + config.evaluation.learn_validation]
+        learned = ["train", "validation"][: 1 + config.learns_validation]
         counts = (
             sum(len(bars) for name in learned for bars in self.market.bars_in(fold.periods()[name]))
             for fold in self.folds
         )
-        return price_budget(max(counts), SETTINGS["steps_per_epoch"].default)
+        return price_budget(max(counts), SETTINGS["steps_per_epoch"].default, config.counterfactual)
 
     @property
     def data_warnings(self) -> list[str]:
@@ -204,7 +204,7 @@ class Dataset:
     def period_from(self, row: int) -> Period:
         """From a row of the shared timeline to its end, less what the features need to warm up."""
         timeline = shared_timeline(self.market.series.values())
-        needed = self.features[-1].bars_needed
+        needed = self.features[-1].lookback + 1
         for name, bars in self.market.series.items():
             if len(bars) < needed + 2:
                 raise InvalidInputError(
@@ -261,7 +261,10 @@ def _fitted(
     for fold in folds:
         market.check(fold, Features(lookback=lookback).bars_needed)
     with quiet:
-        features = [Features.fit(market.bars_in(fold.train), columns, lookback) for fold in folds]
+        features = [
+            Features.fit(market.bars_in(fold.train), columns, lookback, config.counterfactual)
+            for fold in folds
+        ]
         # The env has the last word on costs and orders.
         market.env(next(iter(series)), folds[0].validation, features[0])
     return market, features

@@ -173,7 +173,7 @@ class _Keeper(Checkpoint):
         point = {"steps": agent.env_steps, "train_return": _train_return(trainer)}
         due = epoch % math.ceil(config.epochs / config.run.validations) == 0
         if final or (due and agent.env_steps > config.agent.learning_starts):
-            point["validation_return"] = self._choose(trainer, agent)
+            point["validation_return"] = self._choose(trainer, agent, final)
         self._curve.append(point)
         self._send_status(trainer, agent)
         if final:
@@ -188,12 +188,17 @@ class _Keeper(Checkpoint):
         if stopping:
             raise Stopped
 
-    def _choose(self, trainer: Any, agent: Any) -> float | None:
-        """Keep this agent unless an earlier one did better on validation."""
+    def _choose(self, trainer: Any, agent: Any, final: bool) -> float | None:
+        """Keep this agent unless an earlier one did better on validation.
+
+        One that learns from counterfactuals is kept as it ends. It has shrunk its forecasts by its
+        held-out loss, and to choose by profit as well would only add luck.
+        """
         score = agent.validate()
         if score is not None:
             trainer.logger.log_metrics({"val/return": score}, trainer.global_step)
-        if self.best is None or score is None or score >= self.best["validation_return"]:
+        is_best = self.best is None or score is None or score >= self.best["validation_return"]
+        if final if agent.settings.counterfactual else is_best:
             self.best = {"steps": agent.env_steps, "validation_return": score}
             trainer.save_checkpoint(
                 self._folder / "best.ckpt", weights_only=True, storage_options={_CHOICE: self.best}

@@ -89,6 +89,8 @@ def judge_on_prices(
         best_seed=best,
         calibration=calibration,
         cvar=config.agent.cvar,
+        counterfactual=config.counterfactual,
+        learned_validation=config.learns_validation,
         data_warnings=dataset.data_warnings,
     )
     report = render_report(
@@ -159,19 +161,27 @@ def _calibration(
     import pandas as pd
 
     from fox_agent.evaluation.calibration import calibrate
-    from fox_agent.evaluation.forecasts import discounted_forecasts
+    from fox_agent.evaluation.forecasts import discounted_forecasts, one_bar_forecasts
 
     if config.agent.head == "scalar":
         return None
     gamma, forecasts = config.agent.gamma, []
+    horizon = f"return of the action taken and its later ones, discounted by {gamma:g} a bar"
     for seed, own in segments.items():
-        asks = [agent.return_distribution for job, agent in agents.items() if job.seed == seed]
+        folds = [agent for job, agent in agents.items() if job.seed == seed]
         for name, actions in found.actions[seed].items():
-            forecasts.append(discounted_forecasts(market, name, own, asks, actions, gamma))
+            if config.counterfactual:
+                menu, asks = market.menu["positions"], [agent.forecast for agent in folds]
+                largest = max(menu, key=lambda each: (abs(each), each))
+                horizon = f"return of a position of {largest:g} over the next bar"
+                forecasts.append(one_bar_forecasts(market, name, own, asks, menu.index(largest)))
+            else:
+                asks = [agent.return_distribution for agent in folds]
+                forecasts.append(discounted_forecasts(market, name, own, asks, actions, gamma))
     table = pd.concat(forecasts, axis=1, sort=True)
     return calibrate(
         *(table[[column]].to_numpy() for column in ("mean", "quantile", "realised")),
-        horizon=f"return of the action taken and its later ones, discounted by {gamma:g} a bar",
+        horizon=horizon,
         confidence=config.evaluation.confidence,
     )
 

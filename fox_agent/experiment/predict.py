@@ -16,6 +16,7 @@ from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import merge, resolve
 from fox_agent.experiment.dataset import Dataset
 from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.isolation import isolated, quiet
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.sources import Source
 from fox_envs import Note
@@ -48,7 +49,6 @@ def predict(
     config = resolve(merge(run.config.values(), settings))
 
     from fox_agent.agent.stored.agent import StoredAgent
-    from fox_agent.experiment.isolation import isolated
 
     level, market, answers = config.agent.cvar or _SHOWN_CVAR, own.market, []
     with isolated(config.run.threads):
@@ -80,13 +80,19 @@ def _observe(
     ((name, bars),) = market.series.items()
     held = _undrifted(market, question.position)
     trade_return = _checked_trade(market, held, question.trade_return)
-    observation = market.observe(name, features, held, trade_return)
+    with quiet:
+        observation = market.observe(name, features, held, trade_return)
     history = max(own.market.series.values(), key=len)
     doubts = [
         *_missing(name, bars, history, features.columns),
         *_doubts(name, bars["close"], own.market),
         *freshness.doubts(name, bars.index[-1], history.index),
     ]
+    if len(bars) < features.bars_needed:
+        doubts.append(
+            f"{name} has {len(bars)} bars, and the features look back over {features.bars_needed}: "
+            "their longest horizons are cut short"
+        )
     latest = dataclasses.replace(latest, cautions=latest.cautions + [Note((d,)) for d in doubts])
     latest.warn()
     return observation, {
@@ -201,6 +207,7 @@ def _action_values(
     scalar = agent.settings.head == "scalar"
     tails = None if scalar else per_branch(agent.cvar(observation, level))
     chosen = np.atleast_1d(agent.predict(observation))
+    next_bar = _next_bar(agent, observation, level) if agent.settings.counterfactual else None
     return [
         {
             "branch": branch,
@@ -208,7 +215,16 @@ def _action_values(
             "expected_return": float(means[number][index]),
             "cvar": None if tails is None else float(tails[number][index]),
             "chosen": bool(chosen[number] == index),
+            **({"next_bar": next_bar[index]} if next_bar else {}),
         }
         for number, (branch, values) in enumerate(market.branches.items())
         for index, value in enumerate(values)
     ]
+
+
+def _next_bar(agent: Any, observation: np.ndarray, level: float) -> list[dict[str, float]]:
+    """Each position's log return from the next open to the one after, before the cost to trade."""
+    atoms, masses = agent.forecast(observation)
+    worst = np.diff(masses.cumsum(1).clip(max=level), prepend=0) / level
+    pairs = zip((atoms * masses).sum(1).tolist(), (atoms * worst).sum(1).tolist(), strict=True)
+    return [{"expected_return": mean, "cvar": tail} for mean, tail in pairs]

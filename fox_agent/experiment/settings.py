@@ -7,17 +7,21 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from fox_agent.agent.settings import C51Settings
 from fox_agent.errors import SettingError
 from fox_agent.ranges import check_fields, ranged
 
 ENV_STEPS = 50_000
 PRICE_STEPS = 40_000
 PRICE_EPOCHS = 20
+_ENOUGH_UPDATES, _LARGEST_BATCH = 1_000, 4_096
 MOST_AGENTS = 10_000
 MOST_CHOICES = 1_000
 
-# The agent's defaults on prices, chosen on synthetic series with weak signals. A history is short
-# and nearly all noise, which an agent with the defaults for games learns by heart and then trades.
+# The defaults of an agent that learns prices from counterfactuals, whose networks only correct.
+TABLE_AGENT_DEFAULTS: dict[str, Any] = {"hidden_sizes": (32, 32)}
+# Those of one that has to step through them, chosen on synthetic series with weak signals. A
+# history is short and nearly all noise, which the defaults for games learn by heart and trade.
 PRICE_AGENT_DEFAULTS: dict[str, Any] = {
     # A position can be changed at the next bar, so a longer horizon adds little but noise.
     "gamma": 0.7,
@@ -33,17 +37,19 @@ PRICE_AGENT_DEFAULTS: dict[str, Any] = {
     "num_envs": 16,
     "updates_per_step": 2.0,
     "batch_size": 128,
-    "counterfactual": False,
 }
 
 
-def price_budget(bars: int, steps_per_epoch: int) -> dict[str, int]:
+def price_budget(bars: int, steps_per_epoch: int, counterfactual: bool) -> dict[str, int]:
     """The default budget on prices: a step for each of the ``bars`` that are learned from."""
     steps = max(PRICE_STEPS, bars)
-    return {
+    budget = {
         "steps": steps,
         "steps_per_epoch": max(steps_per_epoch, math.ceil(steps / PRICE_EPOCHS)),
     }
+    if counterfactual and (batch_size := steps // _ENOUGH_UPDATES) > C51Settings.batch_size:
+        budget["batch_size"] = min(batch_size, _LARGEST_BATCH)
+    return budget
 
 
 _COST: dict[str, Any] = {
@@ -73,7 +79,8 @@ class RunSettings:
             the default network's can, since a small network is slower on a GPU.
         precision: Lightning's precision setting.
         gradient_clip_val: Largest norm of the gradient. None does not clip.
-        validations: Most validations in a run. The best one chooses the checkpoint.
+        validations: Most validations in a run. The best one chooses the checkpoint, except that
+            an agent that learns from counterfactuals keeps its last.
         checkpoint_seconds: Least time between the checkpoints that a run resumes from.
         episodes: Episodes in the final evaluation on an env.
         cluster: Train on the Dask cluster whose scheduler has this address: tcp://host:8786.
@@ -121,7 +128,8 @@ class TradingSettings:
         take_profits: Targets of a bracket order, as shares of the entry price.
         reward: The reward in training. Results are always judged on equity after costs.
         lookback: Bars that the features look back over.
-        episode_length: Bars in a training episode, which starts at a random bar.
+        episode_length: Bars in a training episode, which starts at a random bar. An agent that
+            learns from counterfactuals has no episodes.
         features: Features that are computed from the bars, as name=module:function or
             name=file.py:function. The run stores their code.
     """
@@ -170,7 +178,8 @@ class EvaluationSettings:
             walk forward.
         window: Whether later folds train on all earlier bars, or on as many as the first.
         confidence: Confidence of the intervals, and of the verdicts taken together.
-        learn_validation: Let an agent that needs no validation period learn from it too.
+        learn_validation: Let an agent that learns from counterfactuals learn from the validation
+            period too. It holds out blocks of both periods in turn, and needs none of its own.
     """
 
     validation_fraction: float | None = ranged(None, above=0, below=1)

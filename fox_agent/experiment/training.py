@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment import checksums
@@ -258,7 +259,11 @@ def finish(
     run: RunFolder, dataset: Dataset | None, reporter: Reporter, executor: Executor | None
 ) -> Run:
     config = run.config
-    if config.total_steps <= config.agent.learning_starts:
+    if config.counterfactual and (idle := idle_with_counterfactuals(config.agent)):
+        text = f"learning from counterfactuals has no use for {', '.join(idle)}. To explore, add "
+        advice = Message("counterfactual=False", command="--no-counterfactual")
+        caution(UserWarning(Message(text, advice)))
+    if not config.counterfactual and config.total_steps <= config.agent.learning_starts:
         text = (
             f"the agent will learn nothing in {config.total_steps:,} steps, since "
             f"learning_starts is {config.agent.learning_starts:,}: raise "

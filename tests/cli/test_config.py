@@ -8,7 +8,6 @@ import pytest
 from fox_agent.agent.settings import C51Settings
 from fox_agent.cli.parser import parse
 from fox_agent.experiment.config import SECTIONS, SETTINGS, merge, read_config, resolve
-from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS
 
 
 def flags(line):
@@ -77,7 +76,7 @@ def test_flags_win_over_the_file_and_the_file_over_defaults(tmp_path, name, text
     config = resolve(merge(read_config(tmp_path / name), flags("--fee 0.002")))
     assert (config.trading.fee, config.agent.learning_rate) == (0.002, 3e-4)
     assert config.evaluation.test_start == "2016-01-01"
-    assert config.agent.gamma == PRICE_AGENT_DEFAULTS["gamma"]
+    assert config.agent.hidden_sizes == (32, 32)
 
 
 def test_a_flag_replaces_the_files_other_way_of_saying_the_same():

@@ -41,11 +41,11 @@ def test_one_command_finds_a_planted_edge(planted_run):
     assert returns[0] > metrics["agent"]["return"] > returns[1]
 
 
-def test_the_checkpoint_and_the_seed_are_the_best_on_validation(planted_run):
+def test_the_checkpoint_is_the_last_and_the_seed_the_best_on_validation(planted_run):
     best = []
     for seed in (0, 1):
         training = json.loads((planted_run / f"seed-{seed}/training.json").read_text())
-        best.append(max(point.get("validation_return", -np.inf) for point in training["curve"]))
+        best.append(training["curve"][-1]["validation_return"])
         assert training["best"]["validation_return"] == best[-1]
     assert metrics_of(planted_run)["best_seed"] == np.argmax(best)
 
@@ -128,7 +128,7 @@ def test_a_file_whose_name_is_not_utf8_gets_its_report(fox, tiny):
 @pytest.mark.parametrize(
     ("bars", "options", "message"),
     [
-        (make_bars(30), "", "latest 65 bars"),
+        (make_bars(30), "", "latest 257 bars"),
         (
             make_bars(100, freq="h"),
             "",

@@ -67,7 +67,7 @@ def test_a_call_prints_nothing_and_changes_neither_the_bars_nor_the_process(run,
     assert (last.fold, last.seed, last.steps, last.total_steps) == (1, 3, 320, 320)
     training = json.loads((made.path / "seed-3/training.json").read_text())
     assert last.validation_return == training["curve"][-1]["validation_return"]
-    assert (training["device"], training["update_path"]) == ("cpu", "fused")
+    assert (training["device"], training["update_path"]) == ("cpu", "counterfactual")
 
 
 def test_ctrl_c_saves_and_says_how_to_go_on(run):
@@ -92,7 +92,9 @@ def test_ctrl_c_saves_and_says_how_to_go_on(run):
 def test_a_walk_forward_on_named_series_has_a_table_of_positions_for_each():
     names = ["=cmd()", "NA"]
     series = dict(zip(names, [make_bars(400), make_bars(400, seed=1).iloc[::2]], strict=True))
-    made = walk_forward(series, folds=2, lookback=16, progress=False, **TINY | {"epochs": 1})
+    made = walk_forward(
+        series, folds=2, lookback=16, positions=(-1, 1), progress=False, **TINY | {"epochs": 1}
+    )
     assert len(made.metrics["folds"]) == 2
     assert list(made.positions.columns) == [(n, c) for n in names for c in ("agent", "seed_0")]
     assert made.positions.index.equals(made.equity.index)

@@ -16,18 +16,17 @@ from fox_agent.agent.model.heads import Head
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.settings import (
+    MOST_TABLE_ACTIONS,
+    MOST_TABLE_ENTRIES,
+    C51Settings,
+    idle_with_counterfactuals,
+)
 from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError
 
-# The search for terms grows with the square of the entries.
-_MOST_ENTRIES, _MOST_ACTIONS, _FEWEST_ROWS_EACH = 512, 256, 3
-_FOR_STEPPING = (
-    *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
-    *("exploration_fraction", "exploration_repeat", "cut_returns", "adaptive_repeat"),
-    *("layer_norm", "normalize_observations", "robust_observations", "atom_source", "per_signal"),
-)
+_FEWEST_ROWS_EACH = 3
 
 
 def may_be_counterfactual(settings: C51Settings, own_parts: Mapping[str, bool]) -> bool:
@@ -46,8 +45,8 @@ def levels_of(table: Counterfactuals | None, settings: C51Settings) -> int | Non
         return None
     (rows, entries), actions = table.observations.shape, table.rewards.shape[1]
     fewest = _FEWEST_ROWS_EACH * settings.members
-    if 0 < entries <= _MOST_ENTRIES and actions <= _MOST_ACTIONS and rows >= fewest:
-        if idle := [n for n in _FOR_STEPPING if getattr(settings, n) != getattr(C51Settings, n)]:
+    if 0 < entries <= MOST_TABLE_ENTRIES and actions <= MOST_TABLE_ACTIONS and rows >= fewest:
+        if idle := idle_with_counterfactuals(settings):
             warnings.warn(
                 f"Learning from counterfactuals has no use for {', '.join(idle)}. Pass "
                 "counterfactual=False for an agent that explores.",
@@ -55,9 +54,9 @@ def levels_of(table: Counterfactuals | None, settings: C51Settings) -> int | Non
             )
         return table.levels.shape[1]
     problem = (
-        f"Learning from counterfactuals takes 1 to {_MOST_ENTRIES} entries, at most "
-        f"{_MOST_ACTIONS} actions and at least {fewest} steps. The env has {entries}, {actions} "
-        f"and {rows:,}."
+        f"Learning from counterfactuals takes 1 to {MOST_TABLE_ENTRIES} entries, at most "
+        f"{MOST_TABLE_ACTIONS} actions and at least {fewest} steps. The env has {entries}, "
+        f"{actions} and {rows:,}."
     )
     if settings.counterfactual:
         raise InvalidInputError(problem)
