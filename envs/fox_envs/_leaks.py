@@ -39,9 +39,22 @@ _findings: dict[tuple[int, ...], str | None] = {}
 
 def warn_of_leaks(bars: pd.DataFrame, columns: Iterable[str] | None = None) -> None:
     """Warn of each column (by default, every extra one) that seems to know the future."""
+    if _is_unheard():
+        return
     for name in bars.columns if columns is None else columns:
         if name not in OHLCV and (text := suspected_leak(bars, name)):
             warnings.warn(LeakWarning(text, column=name), stacklevel=3)
+
+
+def _is_unheard() -> bool:
+    """Whether every `LeakWarning` is ignored, as it is by a run that has checked its columns."""
+    for action, message, category, module, line in warnings.filters:
+        if issubclass(LeakWarning, category):
+            if action != "ignore":
+                return False
+            if not (message or module or line):
+                return True
+    return False
 
 
 def suspected_leak(bars: pd.DataFrame, column: str) -> str | None:

@@ -99,7 +99,11 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
     for name, summary, usage in [
         ("train", "train, and test on what was held out", "(ENV_ID | FILE... | --demo)"),
         ("walk-forward", "retrain and test again and again through time", "(FILE... | --demo)"),
-        ("search", "choose settings on validation, and test the winner once", "SOURCE --space ..."),
+        (
+            "search",
+            "choose settings on validation, and test the winner once",
+            "SOURCE [--space ...]",
+        ),
     ]:
         sub = command(name, summary, f"{usage} [--config FILE] [--SETTING VALUE ...]")
         sub.add_argument("sources", nargs="*", metavar="SOURCE", help="An env id or price files.")

@@ -25,8 +25,8 @@ def run(arguments: argparse.Namespace) -> int:
         pairs = [word.partition("=") for word in arguments.space or ()]
         words += [word for word, equals, _ in pairs if not equals]  # Files that followed the flag.
         space = {name: values for name, equals, values in pairs if equals}
-        if not space and not resume:
-            raise UsageError("search needs values to try, such as --space gamma=0.5,0.9")
+        if arguments.space and not space:
+            raise UsageError("--space needs values to try, such as gamma=0.5,0.9")
         options |= {"space": space or None, "trials": arguments.trials}
     configs = [word for word in words if _is_config(word)]
     start: Any = {"train": train, "walk-forward": walk_forward, "search": search}[arguments.command]

@@ -12,6 +12,7 @@ import yaml
 from fox_agent.errors import InvalidInputError, SettingError, SettingTypeError
 from fox_agent.experiment.checksums import as_stored
 from fox_agent.experiment.config import SETTINGS, checked
+from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.values import read_yaml, required_type
 
 # By setting: {"choices": [...]}, or {"low": ..., "high": ..., "log": ...}.
@@ -23,10 +24,33 @@ SEARCHABLE = (
     *("positions", "sizes", "stop_losses", "take_profits"),
     *(name for name, each in SETTINGS.items() if each.section == "agent" and name != "seed"),
 )
+# What is searched when no space is given. On prices, each of these matters both to the agent that
+# learns from counterfactuals and to the one that explores.
+PRICE_SPACE = {
+    "lookback": [16, 32, 64, 128],
+    "gamma": [0.5, 0.7, 0.9, 0.97],
+    "learning_rate": (1e-4, 3e-3),
+    "hidden_sizes": [[16], [32, 32], [64, 64]],
+}
+ENV_SPACE = {
+    "gamma": [0.95, 0.99, 0.997],
+    "learning_rate": (1e-4, 3e-3),
+    "n_steps": [1, 3, 5],
+    "hidden_sizes": [[64, 64], [128, 128], [256, 256]],
+}
 MOST_VALUES = 10_000
 RANDOM_TRIALS = 8
 _LOG_SCALE_FROM, _DRAWS = 10, 300
 _FORMS = "a list of values, or a range: (low, high), or low..high on the command line"
+
+
+def default_space(given: Mapping[str, Any]) -> Space:
+    """The usual space for the source in ``given``, less the settings that are fixed there."""
+    usual = ENV_SPACE if given.get("env") else PRICE_SPACE
+    if not (free := {name: values for name, values in usual.items() if name not in given}):
+        problem = f"{', '.join(usual)} are all set, which leaves nothing to search: give "
+        raise InvalidInputError(Message(problem, option("space")))
+    return read_space(free)
 
 
 def read_space(given: Any) -> Space:

@@ -48,13 +48,14 @@ def search(
 
     Args:
         source: As for `train`, which also describes the other arguments.
-        space: The values to try, by setting: a list of them, or a range as ``(low, high)``.
+        space: The values to try, by setting: a list of them, or a range as ``(low, high)``. None
+            tries the horizon, the learning rate and the network's size, and on prices the lookback.
         trials: How many combinations to try. None is 20, or as many as a resumed search had.
     """
     request = Request.of(source, config, resume, overwrite, progress, settings, suffix="-search")
     if trials is not None:
         trials = _TRIALS.checked("trials", int, convert("trials", int, trials))
-    asked = None if space is None and request.old else search_space.read_space(space)
+    asked = None if space is None else search_space.read_space(space)
     if asked and (both := asked.keys() & {name.replace("-", "_") for name in settings}):
         raise InvalidInputError(f"{min(both)} is both set and searched: leave one out")
     if request.old:
@@ -63,7 +64,7 @@ def search(
         request = dataclasses.replace(request, given=given)
         opened = resumed(request, may_grow=False)
     else:
-        assert asked is not None
+        asked = asked or search_space.default_space(request.given)
         _check_space(request.given, asked)
         state = {"space": asked, "wanted": trials or _USUAL_TRIALS, "trials": [], "winner": None}
         opened = started(request, lambda run: checksums.write_signed(run.path / SEARCH, state))
@@ -168,6 +169,12 @@ def _adopt_winner(
         )
     number = scores.index(max(score for score in scores if score is not None)) + 1
     best = state["trials"][number - 1]
+    if scores.count(scores[number - 1]) == len(scores) > 1:
+        text = (
+            "every trial scored the same on validation, so the first is taken: either the agents "
+            f"found nothing to act on, or they do not use {', '.join(state['space'])}"
+        )
+        caution(UserWarning(text))
     reporter.note(f"Trial {number} wins: {_in_words(best)}")
     config: Config = resolve(merge(run.config.values(), values_of(state["space"], best["point"])))
     winner = dataclasses.replace(run, config=config)

@@ -166,7 +166,7 @@ def started(request: Request, mark: Callable[[RunFolder], None] = lambda run: No
     if out is not None:
         folders.check_unused(out, request.overwrite)
     # Whatever can be refused is refused before a folder is made or an old run is removed.
-    dataset = _checked_source(config, source)
+    dataset = _checked_source(config, source, replaces=out is not None and folders.is_run(out))
     if dataset and not any(given.get(name) for name in ("steps", "epochs", "total_steps")):
         chosen = {name: value for name, value in given.items() if value is not None}
         budget = dataset.budget(config) | chosen | {"seed": config.agent.seed}
@@ -219,7 +219,7 @@ def resumed(request: Request, may_grow: bool) -> Opened:
 
 
 def _checked_source(
-    config: Config, source: Source, saved: RunFolder | None = None
+    config: Config, source: Source, saved: RunFolder | None = None, *, replaces: bool = False
 ) -> Dataset | None:
     dataset = None
     if config.trades:
@@ -239,7 +239,7 @@ def _checked_source(
                     f"on with its own: {saved.how_to_resume}"
                 )
     # Otherwise torch is left for the workers to import first.
-    if not config.trades or config.run.accelerator not in ("auto", "cpu"):
+    if replaces or not config.trades or config.run.accelerator not in ("auto", "cpu"):
         from fox_agent.experiment.agents import check_agent
 
         check_agent(config, Job(0, config.seeds[0]), dataset)

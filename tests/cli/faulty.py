@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -34,6 +35,10 @@ class Faulty(gym.Env):
             raise TwoPartError("simulator", "on fire")
         if self.fault == "pipe":
             raise BrokenPipeError("the simulator hung up")
+        if self.fault == "hang":
+            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(120)
         if self.fault.startswith("SIG") and not os.path.exists("signalled"):
             open("signalled", "w").close()
             signal.raise_signal(getattr(signal, self.fault))

@@ -128,7 +128,7 @@ def test_the_resolved_config_gives_the_same_run_again(tmp_path, line):
         ("walk-forward CartPole-v1", "needs prices"),
         ("evaluate nowhere", "not a run folder"),
         ("evaluate nowhere --gamma 0.5", "evaluate has no setting --gamma"),
-        ("search --demo", "search needs values to try"),
+        ("search --demo --space gamma", "--space needs values to try"),
         ("search --demo --space fee=0,0.001", "fee cannot be searched"),
         ("search --demo --space gama=0.5,0.9", "Did you mean gamma?"),
         ("search --demo --space gamma=0.5,1.5", "gamma must be"),

@@ -85,6 +85,14 @@ def test_a_second_ctrl_c_stops_at_once(fox, tiny, monkeypatch):
     assert (stopped.status, stopped.err) == (130, "fox-agent: interrupted\n")
 
 
+def test_a_second_sigterm_ends_a_run_whose_env_hangs(fox, tiny, monkeypatch, capfd):
+    monkeypatch.setattr("fox_agent.agent.lightning.signals._GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(multiprocessing, "parent_process", lambda: None)
+    with pytest.raises(SystemExit, match="143"):
+        fox(f"train {FAULTY} {tiny} --env-kwargs fault=hang")
+    assert "SIGTERM: stopping after this step" in capfd.readouterr().err
+
+
 @pytest.fixture(scope="module")
 def killed(tmp_path_factory, tiny):
     """A run made here in `whole`, then again in `run` by a new process that is killed."""

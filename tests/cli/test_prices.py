@@ -216,3 +216,13 @@ def test_the_demo_prints_the_held_out_result_beside_buy_and_hold(fox, tiny):
     assert "Held-out period, after costs: 2015-01-02 to 2018-12-31" in outcome.out
     assert re.search(r"Return .* \+39\.3%", outcome.out)
     assert Path(outcome.out.split("Report: ")[1].strip()).is_file()
+
+
+def test_a_test_may_start_on_a_day_that_has_no_midnight(fox, tiny):
+    bars = make_bars(500, freq="B", start="2017-03-01")
+    closes = (bars.index + pd.Timedelta(hours=17)).tz_localize("America/Sao_Paulo")
+    bars.set_axis(closes).to_parquet("a.parquet")
+    made = fox("train a.parquet --test-start 2018-11-04 --epochs 1 --out run --json", tiny).json
+    assert made["test"]["first"] == "2018-11-05T17:00:00-02:00"
+    earlier = fox("evaluate run --test-start 2017-10-15 --json").json
+    assert earlier["test"]["first"] == "2017-10-16T17:00:00-02:00"

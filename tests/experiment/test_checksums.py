@@ -19,7 +19,7 @@ QUESTIONS = {
     "results": lambda run: (
         run.metrics,
         run.report.read_bytes(),
-        *(table.to_csv() for table in (run.equity, run.positions, run.trades)),
+        *(table.to_csv() for table in (run.equity, run.positions, run.trades, run.round_trips)),
     ),
     "trials": lambda run: run.trials.to_csv(),
 }
@@ -29,7 +29,7 @@ READERS = {
     **dict.fromkeys(["bars-0.parquet", "functions.pkl", "seed-0/best.ckpt"], "predict"),
     **dict.fromkeys(["seed-0/training.json", "seed-0/checksums.json"], "predict"),
     **dict.fromkeys(["metrics.json", "equity.csv", "positions.csv", "trades.csv"], "results"),
-    "report.html": "results",
+    **dict.fromkeys(["round_trips.csv", "report.html"], "results"),
     "search.json": "trials",
 }
 

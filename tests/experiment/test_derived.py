@@ -91,6 +91,14 @@ def test_a_fresh_process_answers_alike_with_the_files_edited_and_no_lightning():
     assert "'gap' needs 80 bars" in run_command("predict run short.csv").error
 
 
+def test_each_column_is_checked_for_leaks_once(monkeypatch):
+    checks = []
+    monkeypatch.setattr("fox_envs._leaks._findings", {})
+    monkeypatch.setattr("fox_envs._leaks._reason", lambda values, *_: checks.append(len(values)))
+    train(BARS.assign(**FUNCTIONS), extra=list(FUNCTIONS), folds=2, **QUICK)
+    assert checks == [len(BARS)] * 2
+
+
 LOCK = threading.Lock()
 
 

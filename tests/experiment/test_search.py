@@ -36,15 +36,15 @@ def test_the_winner_is_the_best_on_validation_and_an_ordinary_run(searched):
 
 
 def test_no_bar_of_any_test_period_reaches_a_trial():
-    ends, learned = set(), set()
+    ends, tests = set(), set()
 
     def look(status):
         for path in Path("run/trials").glob("*/bars-0.parquet"):
             ends.add(pd.read_parquet(path).index[-1])
-            learned.add(json.loads(path.with_name("data.json").read_text())["folds"][0].get("test"))
+            tests.add(json.loads(path.with_name("data.json").read_text())["folds"][0].get("test"))
 
     made = search(BARS, {"gamma": [0.5]}, folds=2, out="run", **QUICK | {"progress": look})
-    assert (ends, learned) == ({BARS.index[319]}, {None})
+    assert (ends, tests) == ({BARS.index[319]}, {None})
     assert made.metrics["test"]["first"] == BARS.index[320].isoformat()
     assert (len(made.trials), len(made.metrics["folds"])) == (1, 2)
 
@@ -62,6 +62,17 @@ def test_a_stopped_search_goes_on_elsewhere_to_the_same_end(searched):
         search(resume="run", trials=3, executor=executor, progress=False)
     pd.testing.assert_frame_equal(Run.open("run").trials, searched.trials)
     assert same(weights("run"), weights(searched.path))
+
+
+def test_the_default_space_leaves_out_what_is_set_and_moves_the_score():
+    trials = search(BARS, trials=3, **QUICK | {"lookback": 16}).trials
+    assert list(trials) == ["gamma", "learning_rate", "validation_return"]
+    assert trials["validation_return"].nunique() > 1
+
+
+def test_a_setting_that_changes_nothing_is_named():
+    with pytest.warns(UserWarning, match="scored the same .* do not use save_replay"):
+        search(BARS, {"save_replay": [True, False]}, **QUICK)
 
 
 def test_the_command_searches_an_env_and_leaves_out_values_that_clash():
