@@ -72,9 +72,8 @@ def main() -> None:
         returns = (
             spread([row[n] for row in rows], "+.1%") for n in ("best_on_validation", "on_test")
         )
-        print(
-            f"| {kind} | {sum(row['edge'] for row in rows)} of {len(rows)} | {' | '.join(returns)} |"
-        )
+        claimed = f"{sum(row['edge'] for row in rows)} of {len(rows)}"
+        print("|", " | ".join([kind, claimed, *returns]), "|")
     if sum(row["edge"] for row in matching(results, kind="random walk", **size)) > 1:
         raise SystemExit("more than one edge was claimed on the random walks")
 

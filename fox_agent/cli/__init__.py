@@ -1,5 +1,7 @@
 """The ``fox-agent`` command."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -20,6 +22,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
         arguments = parse(words)
+        if argv is None and arguments.command == "predict":
+            # The process is brief, and would spend a third of it searching its imports for garbage.
+            gc.disable()
+            atexit.register(gc.freeze)
         # Each command imports torch, pandas and the rest for itself, and only when it runs.
         name = "train" if arguments.command in ("walk-forward", "search") else arguments.command
         command = importlib.import_module(f"fox_agent.cli.{name}")
