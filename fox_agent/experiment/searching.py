@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
+from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.errors import InvalidInputError, SettingError
 from fox_agent.experiment import checksums, search_space
-from fox_agent.experiment.config import Config, merge, resolve
+from fox_agent.experiment.config import SETTINGS, Config, merge, resolve
 from fox_agent.experiment.folder import SEARCH, TRIALS, RunFolder
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.parallel import Workers, unfinished
@@ -19,6 +20,7 @@ from fox_agent.experiment.progress import Callback, Reporter
 from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.search_space import RANDOM_TRIALS, Space, values_of
+from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
 from fox_agent.experiment.sources import SourceLike
 from fox_agent.experiment.training import PathLike, Request, finish, prepared, resumed, started
 from fox_agent.experiment.values import convert
@@ -94,13 +96,26 @@ def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[s
 
 def _check_space(given: dict[str, Any], space: Space) -> None:
     """Refuse a value that no trial could use. One that only clashes with others costs its trial."""
-    resolve(given)
+    configs = [resolve(given)]
     for alone in search_space.extremes(space):
         try:
-            resolve(merge(given, alone))
+            configs.append(resolve(merge(given, alone)))
         except InvalidInputError as error:
             if isinstance(error, SettingError) or len(space) == 1:
                 raise
+    idle = {name for config in configs for name in idle_with_counterfactuals(config.agent)}
+    if all(config.counterfactual for config in configs) and (wasted := idle & space.keys()):
+        text = f"learning from counterfactuals has no use for {', '.join(sorted(wasted))}"
+        caution(UserWarning(f"{text}, so searching there changes nothing"))
+
+
+def _varied(config: Config, values: dict[str, Any]) -> Config:
+    """``config`` with ``values``. If they call for the other price agent, it gets its defaults."""
+    usual = {name: SETTINGS[name].default for name in PRICE_AGENT_DEFAULTS}
+    usual |= TABLE_AGENT_DEFAULTS if config.counterfactual else PRICE_AGENT_DEFAULTS
+    usual = usual if config.trades else {}
+    chosen = {n: v for n, v in config.values().items() if n not in usual or v != usual[n]}
+    return resolve(merge(chosen, values))
 
 
 def _run_trials(
@@ -141,7 +156,7 @@ def _trial(
     """A folder whose bars end where the first test period begins, or None if ``values`` clash."""
     blind = {"folds": 1, "learn_validation": False} if dataset else {}
     try:
-        config = resolve(merge(run.config.values(), values, blind))
+        config = _varied(run.config, values | blind)
         visible = dataset.refolded(config, dataset.folds[0]) if dataset else None
     except InvalidInputError as error:
         caution(UserWarning(f"trial {number} was left out: {error}"))
@@ -176,7 +191,7 @@ def _adopt_winner(
         )
         caution(UserWarning(text))
     reporter.note(f"Trial {number} wins: {_in_words(best)}")
-    config: Config = resolve(merge(run.config.values(), values_of(state["space"], best["point"])))
+    config = _varied(run.config, values_of(state["space"], best["point"]))
     winner = dataclasses.replace(run, config=config)
     if config.values() != run.config.values():  # A longer search may unseat a tested winner.
         run.forget_agents()

@@ -65,14 +65,22 @@ def test_a_stopped_search_goes_on_elsewhere_to_the_same_end(searched):
 
 
 def test_the_default_space_leaves_out_what_is_set_and_moves_the_score():
-    trials = search(BARS, trials=3, **QUICK | {"lookback": 16}).trials
-    assert list(trials) == ["gamma", "learning_rate", "validation_return"]
+    trials = search(BARS, trials=3, **QUICK | {"gamma": 0.9}).trials
+    assert list(trials) == ["lookback", "learning_rate", "validation_return"]
     assert trials["validation_return"].nunique() > 1
 
 
 def test_a_setting_that_changes_nothing_is_named():
-    with pytest.warns(UserWarning, match="scored the same .* do not use save_replay"):
-        search(BARS, {"save_replay": [True, False]}, **QUICK)
+    with pytest.warns(UserWarning, match="n_steps|no use for") as caught:
+        search(BARS, {"n_steps": [1, 2]}, **QUICK)
+    said = " ".join(str(each.message) for each in caught)
+    assert "no use for n_steps, so searching there changes nothing" in said
+    assert "every trial scored the same" in said
+
+
+def test_a_value_that_calls_for_the_exploring_agent_gets_its_defaults():
+    settings = search(BARS, {"reward": ["shaped"]}, **QUICK).settings
+    assert (settings["gamma"], settings["batch_size"]) == (0.7, TINY["batch_size"])
 
 
 def test_the_command_searches_an_env_and_leaves_out_values_that_clash():
