@@ -17,7 +17,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from agent_runs import RESULTS, cpu_name
+from agent_runs import RESULTS, cpu_name, publish
 
 from fox_envs import demo_bars
 
@@ -66,7 +66,10 @@ def main() -> None:
     share = {unit: round(now / medians["earlier"][unit], 2) for unit, now in medians["now"].items()}
     text = json.dumps({**medians, "share": share, "cpu": cpu_name()}, indent=1)
     (RESULTS / "predict.json").write_text(text + "\n")
-    print(text)
+    rows = [
+        [name.title(), *(f"{each:.1f}" for each in row.values())] for name, row in medians.items()
+    ]
+    publish("predict", [f"Version, on {cpu_name()}", "Seconds", "CPU seconds"], rows, "cli.md")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import time
 
 import numpy as np
 import pandas as pd
-from agent_runs import Run, complete, matching, one_quiet_thread, parser, spread
+from agent_runs import Run, complete, matching, one_quiet_thread, parser, publish, spread
 
 from fox_agent.experiment import search
 
@@ -46,8 +46,8 @@ def run(job: Run) -> Run:
         return job | {
             "edge": made.metrics["verdict"]["edge"],
             "headline": made.metrics["verdict"]["headline"],
-            "best_on_validation": float(np.expm1(made.trials["validation_return"].max())),
-            "on_test": made.metrics["agent"]["return"],
+            "validation": float(made.trials["validation_return"].max()),
+            "test": float(np.log1p(made.metrics["agent"]["return"])),
             "seconds": round(time.monotonic() - started),
         }
 
@@ -62,18 +62,16 @@ def main() -> None:
     jobs = [{"kind": "random walk", "seed": seed, **size} for seed in range(arguments.walks)]
     results = complete("search", [*jobs, {"kind": "planted", "seed": 0, **size}], run, arguments)
 
-    print(
-        "| Prices | Edge claimed | Winner's return on validation | On the test |\n"
-        + "|---" * 4
-        + "|"
-    )
+    table = []
     for kind in MOMENTUM:
         rows = matching(results, kind=kind, **size)
-        returns = (
-            spread([row[n] for row in rows], "+.1%") for n in ("best_on_validation", "on_test")
-        )
-        claimed = f"{sum(row['edge'] for row in rows)} of {len(rows)}"
-        print("|", " | ".join([kind, claimed, *returns]), "|")
+        returns = [spread([row[name] for row in rows], "+.2f") for name in ("validation", "test")]
+        table.append([kind, f"{sum(row['edge'] for row in rows)} of {len(rows)}", *returns])
+    header = ["Prices", "Edge claimed", "Winner's log return on validation", "On the test"]
+    if size == {name: options.get_default(name) for name in size}:
+        publish("search", header, table, "cli.md")
+    else:
+        print(*(" | ".join(line) for line in [header, *table]), sep="\n")
     if sum(row["edge"] for row in matching(results, kind="random walk", **size)) > 1:
         raise SystemExit("more than one edge was claimed on the random walks")
 

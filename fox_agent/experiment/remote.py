@@ -25,6 +25,7 @@ Task: TypeAlias = tuple[RunFolder, Job]
 Files: TypeAlias = dict[str, bytes]
 
 _CONNECT_SECONDS = 10
+_CANCELLED = "its job was cancelled, as it is when the executor or its scheduler has gone"
 
 
 @contextmanager
@@ -85,7 +86,8 @@ def train_on(
                 try:
                     files, status = future.result()
                 except Exception as error:
-                    lost = Message(f"{run.label(job)}: ", describe(error), ". To go on: ")
+                    cause = _CANCELLED if future.cancelled() else describe(error)
+                    lost = Message(f"{run.label(job)}: ", cause, ". To go on: ")
                     raise WorkerError(Message(lost, home.how_to_resume)) from error
                 _keep(run.job_folder(job), files)
                 show(status)

@@ -30,6 +30,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("fox_agent.evaluation.bootstrap._REPLICATES", 200)
 
 
+@pytest.fixture(autouse=True, scope="module")
+def blank_charts():
+    """Drawing is most of a tiny run's time, and the report's own tests cover it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fox_agent.evaluation.charts.svg", lambda *arguments: "<svg></svg>")
+        yield
+
+
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """Two seeds on `hourly_bars`, with a column that must be named. Leave its files alone."""

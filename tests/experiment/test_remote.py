@@ -72,6 +72,17 @@ def test_a_lost_job_is_named_and_the_finished_ones_are_kept(run):
     assert executor.submitted == 3
 
 
+def test_an_executor_that_is_shut_down_is_named_as_the_cause():
+    class Gone(Executor):
+        def submit(self, function, *arguments):
+            (future := Future()).cancel()
+            future.set_running_or_notify_cancel()
+            return future
+
+    with pytest.raises(WorkerError, match="seed 0: its job was cancelled"):
+        train(BARS, executor=Gone(), **SETTINGS)
+
+
 def test_a_bad_executor_or_address_is_refused_and_leaves_nothing():
     with pytest.raises(TypeError, match="executor must be"):
         train(BARS, executor=4, **SETTINGS)
