@@ -169,7 +169,7 @@ class _Keeper(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Any, agent: Any) -> None:
         config, epoch = self._config, trainer.current_epoch + 1
-        final = epoch >= config.epochs
+        final = epoch >= trainer.max_epochs
         point = {"steps": agent.env_steps, "train_return": _train_return(trainer)}
         due = epoch % math.ceil(config.epochs / config.run.validations) == 0
         if final or (due and agent.env_steps > config.agent.learning_starts):
