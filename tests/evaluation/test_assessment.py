@@ -131,3 +131,49 @@ def test_several_series_share_the_capital_equally():
     each = [series["agent"]["return"] for series in metrics["series"].values()]
     assert metrics["agent"]["return"] == pytest.approx(np.mean(each))
     assert metrics["agent"]["costs"] == pytest.approx(1000 * 1e-3 / 1.001)
+
+
+@pytest.mark.parametrize("menu", [{"positions": (-1.0, 0.5, 1.0)}, BRACKETS])
+def test_round_trips_and_months_add_up_to_the_result(menu):
+    def policy(seen):
+        sides = np.where(np.abs(seen[:, 0]) > 0.5, np.sign(seen[:, 0]), 0).astype(int) + 1
+        return sides if "positions" in menu else np.c_[sides, np.zeros((len(seen), 3), int)]
+
+    market = dataclasses.replace(MARKET, menu=menu, costs=COSTS | {"borrow_rate": 0.1})
+    found = judged([segment(policy)], market)
+    gain = found.metrics["agent"]["return"]
+    assert found.round_trips["profit"].sum() == pytest.approx(1000 * gain)
+    assert (1 + found.round_trips["return"]).prod() == pytest.approx(1 + gain)
+    months = pd.DataFrame(found.metrics["months"])
+    assert (1 + months["agent"]).prod() == pytest.approx(1 + gain)
+    assert months["month"].iloc[[0, -1]].tolist() == ["2015-04", "2016-02"]
+
+
+def test_a_round_trip_has_its_prices_and_holding_time():
+    found = judged([segment(always(0), 100, 109), segment(always(1), 110, 399)])
+    (trip,) = found.round_trips.itertuples()
+    assert (trip.side, trip.bars, trip.days, trip.reason) == ("short", 10, 10, "signal")
+    assert [trip.entry_price, trip.exit_price] == BARS["open"].iloc[[100, 110]].tolist()
+
+
+def test_beta_is_the_share_of_the_market_that_is_held():
+    market = dataclasses.replace(MARKET, menu={"positions": (0.0, -0.5)})
+    metrics = judged([segment(always(1), 100, 130)], market).metrics
+    assert metrics["agent"]["beta"] == pytest.approx(-0.5, abs=0.06)
+    assert metrics["buy_and_hold"]["beta"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("hole", [50, 100])
+def test_a_hole_before_the_test_changes_no_yearly_figure(hole):
+    earlier = BARS.index - pd.to_timedelta(3000 * (np.arange(400) < hole), unit="D")
+    market = dataclasses.replace(MARKET, series={"a": BARS.set_axis(earlier)})
+    holed, whole = (judged([segment(follow)], each).metrics for each in (market, MARKET))
+    assert holed["test"]["bars_per_year"] == pytest.approx(365.25)
+    for name in ("annual_return", "sharpe", "turnover"):
+        assert holed["agent"][name] == pytest.approx(whole["agent"][name])
+
+
+def test_each_series_is_annualised_by_its_own_bars():
+    market = dataclasses.replace(MARKET, series={"a": BARS, "b": BARS[1::2]})
+    held = judged([segment(always(2), 200)], market).metrics["series"]["b"]["buy_and_hold"]
+    assert held["annual_return"] == pytest.approx((1 + held["return"]) ** (365.25 / 200) - 1)
