@@ -10,6 +10,7 @@ from fox_envs._errors import InvalidInputError, InvalidTypeError
 
 MAX_ENVS = 65_536
 MAX_ORDERS = 100_000
+MAX_LOOKBACK = 100_000
 # FoxRegime-v0 draws whole episodes in advance, for all its envs.
 MAX_REGIME_BARS = 100_000_000
 

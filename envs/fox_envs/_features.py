@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from fox_envs._arguments import integer, number
+from fox_envs._arguments import MAX_LOOKBACK, integer, number
 from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
 from fox_envs._extended import EXTENDED_NAMES, REACH, extended
 from fox_envs._indicators import NAMES, SHORTEST_LOOKBACK, indicators
@@ -49,7 +49,7 @@ class Features:
             raise InvalidInputError(f"extended must be True or False, got {self.extended!r}")
         checked = {
             "columns": columns,
-            "lookback": integer("lookback", self.lookback, SHORTEST_LOOKBACK),
+            "lookback": integer("lookback", self.lookback, SHORTEST_LOOKBACK, MAX_LOOKBACK),
             "means": tuple(number("means", mean) for mean in self.means),
             "scales": tuple(number("scales", scale, 1e-300) for scale in self.scales),
         }

@@ -37,6 +37,12 @@ def test_dates_are_read_in_the_time_zone_of_the_bars():
     assert fold.validation.last == pd.Timestamp("2021-12-31", tz="Asia/Tokyo")
 
 
+def test_a_start_at_a_midnight_that_the_clocks_skipped_is_the_next_bar():
+    days = pd.bdate_range("2017-01-02", "2019-06-28", tz="America/Sao_Paulo")
+    (fold,) = make_folds(days, **SHARES, test_start="2018-11-04")
+    assert fold.to_dict()["test"]["first"] == "2018-11-05T00:00:00-02:00"
+
+
 def test_no_series_trains_on_dates_that_another_is_tested_on():
     early, late = pd.DataFrame(index=DAYS[:900]), pd.DataFrame(index=DAYS[300:])
     (fold,) = make_folds(shared_timeline([early, late]), **SHARES)
