@@ -2,15 +2,17 @@
 
     python benchmarks/backtest.py
 
-Both trade a moving-average cross at half of equity, long and short, on 1,000,000 bars. Ours also
-checks the positions, reaches the verdict and writes the run folder with its report. Rounds are
-interleaved, after one on a few bars that loads both. It rewrites its table in docs/backtest.md.
+All trade a moving-average cross at half of equity, long and short, on 1,000,000 bars. The peer is
+run as its tutorial writes that strategy, and as fast as it goes, on a list of ready-made targets.
+It gives the equity, the trades and their figures, so that part of `backtest` is also timed alone.
+Rounds are interleaved, after one on a few bars. It rewrites its table in docs/backtest.md.
 """
 
 import json
 import statistics
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -18,18 +20,27 @@ import numpy as np
 import pandas as pd
 from agent_runs import cpu_name, publish
 from backtesting import Backtest, Strategy
+from backtesting.lib import crossover
 from random_walks import random_walk
 
+from fox_agent.evaluation.backtest import account_of, round_trips_of, settle
+from fox_agent.evaluation.market import COSTS, Market
+from fox_agent.evaluation.metrics import bars_per_year, measure
+from fox_agent.evaluation.splits import Period
 from fox_agent.experiment import backtest
+from fox_envs import load_bars
 
 RESULTS = Path(__file__).parent / "results" / "backtest.json"
 BARS, ROUNDS, FEE, SIZE = 1_000_000, 3, 1e-4, 0.5
 CAPITAL = 1e13  # The peer trades whole units, so this is enough for that not to show.
+# Its size is a share of equity before the fee, and ours of what is left after it.
+PEER_SIZE = SIZE * (1 + FEE) / (1 + FEE * SIZE)
 
 
 def cross(bars: pd.DataFrame) -> pd.Series:
-    close = bars["close"]
-    return SIZE * np.sign(close.rolling(20).mean() - close.rolling(100).mean()).fillna(0.0)
+    """Flat until the averages first cross."""
+    side = np.sign(bars["close"].rolling(20).mean() - bars["close"].rolling(100).mean())
+    return SIZE * side.where(side.diff().abs() > 0).ffill().fillna(0.0)
 
 
 def ours(bars: pd.DataFrame, targets: pd.Series, folder: Path):
@@ -37,28 +48,54 @@ def ours(bars: pd.DataFrame, targets: pd.Series, folder: Path):
     return lambda: (run.equity["agent"], run.round_trips["profit"].iloc[:-1])
 
 
-def theirs(bars: pd.DataFrame, targets: pd.Series, folder: Path):
-    wanted = targets.tolist()
-    # Its size is a share of equity before the fee, and ours of what is left after it.
-    size = SIZE * (1 + FEE) / (1 + FEE * SIZE)
+def ours_without_verdict(bars: pd.DataFrame, targets: pd.Series, folder: Path):
+    costs = dict.fromkeys(COSTS, 0.0) | {"fee": FEE}
+    market = Market({"bars": load_bars(bars)}, costs, CAPITAL, {"positions": ()})
+    record = settle(market, "bars", Period(bars.index[1], bars.index[-1]), targets.to_numpy()[:-1])
+    measure([account_of(record)], bars_per_year(record.index))
+    round_trips = round_trips_of(record, FEE)
+    return lambda: (record["equity"], round_trips["profit"].iloc[:-1])
 
-    class Targets(Strategy):
-        def init(self) -> None:
-            self.bar = 0
 
-        def next(self) -> None:
-            self.bar += 1
-            if (target := wanted[self.bar]) != wanted[self.bar - 1]:
-                (self.buy if target > 0 else self.sell)(size=size)
+class Cross(Strategy):
+    def init(self) -> None:
+        close = pd.Series(self.data.Close)
+        self.fast, self.slow = (self.I(close.rolling(span).mean) for span in (20, 100))
 
+    def next(self) -> None:
+        if crossover(self.fast, self.slow):
+            self.buy(size=PEER_SIZE)
+        elif crossover(self.slow, self.fast):
+            self.sell(size=PEER_SIZE)
+
+
+class Targets(Strategy):
+    targets = None
+
+    def init(self) -> None:
+        self.bar, self.wanted = 0, self.targets.tolist()
+
+    def next(self) -> None:
+        self.bar += 1
+        if (target := self.wanted[self.bar]) != self.wanted[self.bar - 1]:
+            (self.buy if target > 0 else self.sell)(size=PEER_SIZE)
+
+
+def theirs(strategy: type[Strategy], bars: pd.DataFrame, targets: pd.Series, folder: Path):
     titled = bars.rename(columns=str.title)
-    found = Backtest(titled, Targets, cash=CAPITAL, commission=FEE, exclusive_orders=True).run()
+    test = Backtest(titled, strategy, cash=CAPITAL, commission=FEE, exclusive_orders=True)
+    found = test.run(targets=targets) if strategy is Targets else test.run()
     return lambda: (found["_equity_curve"]["Equity"], found["_trades"]["PnL"])
 
 
 def main() -> None:
     bars = random_walk(BARS, seed=0, volatility=5e-4, spacing="min")
-    engines = {"backtesting.py": theirs, "fox-agent": ours}
+    engines = {
+        "backtesting.py, `crossover`": partial(theirs, Cross),
+        "backtesting.py, ready-made targets": partial(theirs, Targets),
+        "`backtest`, equity, trades and figures alone": ours_without_verdict,
+        "`backtest`, with verdict, report and files": ours,
+    }
     times = {name: {"wall": [], "cpu": []} for name in engines}
     results = {}
     for size in [2_000, *[BARS] * ROUNDS]:
@@ -71,7 +108,7 @@ def main() -> None:
                     times[name]["wall"].append(time.perf_counter() - wall)
                     times[name]["cpu"].append(time.process_time() - cpu)
                 results[name] = [np.asarray(each) for each in read()]
-    (equity, profits), (own_equity, own_profits) = results.values()
+    (equity, profits), *_, (own_equity, own_profits) = results.values()
     found = {
         "cpu": cpu_name(),
         "backtesting": version("backtesting"),

@@ -3,8 +3,8 @@
     git worktree add ../earlier COMMIT
     python benchmarks/evaluation.py ../earlier
 
-Each checkout trains its own default agent briefly, in a process of its own. Validation is then
-timed as often as a default run asks for it, and the test with its report and files. It rewrites
+Each checkout trains its own default agent briefly, in a process of its own. Then 25 passes over
+the validation period are timed, and the test with its report and files. It rewrites
 its table in docs/trading.md.
 """
 

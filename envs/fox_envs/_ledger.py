@@ -180,18 +180,32 @@ def settle(
     fields: np.ndarray,
     record: np.ndarray,
 ) -> None:
-    """Trade a bar for each order until ruin, and write the account's `fields` to `record`."""
+    """Trade a bar for each order until ruin, and write the account's `fields` to `record`.
+
+    A bar on which a position is only held, far from ruin and with no levels or interest, is marked
+    here in a tenth of `trade_bar`'s time. That leaves out the logs, so it must not be the last.
+    """
     order, bar = np.zeros(3), np.zeros(bars.shape[1])
+    logs = (fields == LOG_RETURN) | (fields == TRADE_RETURN) | (fields == CLOSED_RETURN)
+    marks = orders.shape[1] == 1 and borrow_rate == 0 and not logs.any()
     for t in range(len(orders)):
         if account[EQUITY] <= 0:
             return
-        for column in range(orders.shape[1]):
-            order[column] = orders[t, column]
-        for column in range(len(bar)):
-            bar[column] = bars[t, column]
-        if exits_at_close:
-            bar[RANGED] = 0.0
-        trade_bar(account, order, bar, cost_rate, borrow_rate)
+        cash, units = account[CASH], account[UNITS]
+        worst = cash + min(units * bars[t, LOW], units * bars[t, HIGH])
+        safe = worst > max(RUIN_SHARE * account[EQUITY], SMALLEST_EQUITY)
+        if marks and safe and orders[t, 0] == account[POSITION] and t < len(orders) - 1:
+            account[FILLED] = account[EXIT_PRICE] = account[TURNOVER] = account[COST] = 0.0
+            account[FILL_PRICE], account[PRICE] = bars[t, OPEN], bars[t, CLOSE]
+            account[EQUITY], account[TRADES_CLOSED] = cash + units * bars[t, CLOSE], 0.0
+        else:
+            for column in range(orders.shape[1]):
+                order[column] = orders[t, column]
+            for column in range(len(bar)):
+                bar[column] = bars[t, column]
+            if exits_at_close:
+                bar[RANGED] = 0.0
+            trade_bar(account, order, bar, cost_rate, borrow_rate)
         for row in range(len(fields)):
             record[row, t] = account[fields[row]]
 

@@ -54,11 +54,12 @@ _STYLE: dict[Any, Any] = {
 def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -> str:
     """Call ``draw(axes, *arguments)`` on a new figure."""
     with style.context(["default", _STYLE]):
-        figure = Figure(size, layout="constrained")
+        figure = Figure(size)
         axes = figure.subplots()
         draw(axes, *arguments)
-        if axes.get_legend_handles_labels()[0]:
-            columns = {HALF: 4, NARROW: 2}.get(size, 5)
+        entries, columns = axes.get_legend_handles_labels()[0], {HALF: 4, NARROW: 2}.get(size, 5)
+        _leave_margins(axes, size, legend_rows=-(-len(entries) // columns))
+        if entries:
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.1)
         text = io.StringIO()
         unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
@@ -188,6 +189,16 @@ def distribution(
     axes.xaxis.set_major_locator(ticker.MaxNLocator(6))
     _percent_axis(axes.xaxis)
     _percent_axis(axes.yaxis)
+
+
+def _leave_margins(axes: Axes, size: tuple[float, float], legend_rows: int) -> None:
+    """In inches, from the lengths of the labels. A layout engine would draw everything twice."""
+    labels = axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks()))
+    left = 0.15 + 0.08 * max([4, *map(len, labels)]) + 0.2 * bool(axes.get_ylabel())
+    top = min(0.1 + 0.2 * legend_rows, size[1] / 2)
+    axes.figure.subplots_adjust(
+        left / size[0], 0.45 / size[1], 1 - 0.15 / size[0], 1 - top / size[1]
+    )
 
 
 def _against_baseline(axes: Axes, seeds: Sequence[pd.Series], average: pd.Series) -> None:

@@ -54,12 +54,18 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     from pyarrow import csv
 
     columns, special = {}, False
+    numbers: dict[str, Any] = {}
     for name, column in table.items():
         if name == "series":
             column = column.astype("category")
             names = [_as_text(each) for each in column.cat.categories]
             special = any(mark in each for each in names for mark in ',"\r\n')
             columns[name] = pa.array(names).take(column.cat.codes.to_numpy())
+        elif column.dtype == float:
+            # Spelling a number is most of the work, and one seed's column repeats the mean's.
+            same = (n for n, other in numbers.items() if (other == column.to_numpy()).all())
+            twin, numbers[name] = next(same, None), column.to_numpy()
+            columns[name] = columns[twin] if twin else _number_text(numbers[name])
         else:
             columns[name] = _time_text(column) if name in _TIMES else pa.array(column)
     style = "needed" if special else "none"
@@ -85,6 +91,16 @@ def read_table(path: Path, series: Iterable[str], time_dtype: Any) -> pd.DataFra
     if "series" in table:
         table["series"] = table["series"].replace({_as_text(name): name for name in series})
     return table
+
+
+def _number_text(values: Any) -> Any:
+    """A run of equal values, as positions have, is spelt once."""
+    import numpy as np
+    import pyarrow as pa
+
+    changes = np.r_[True, values[1:] != values[:-1]][: len(values)]
+    text = pa.array(values[changes]).cast(pa.string())
+    return text if changes.all() else text.take(changes.cumsum() - 1)
 
 
 def _time_text(times: pd.Series) -> Any:

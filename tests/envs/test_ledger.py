@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_envs import Ledger, run_actions
+from fox_envs import Ledger, load_bars, run_actions
 from tests.envs.samples import bars_from, random_walk
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -214,3 +214,17 @@ def test_settling_in_one_call_equals_stepping_the_env():
         assert values.tolist() == steps[key].tolist(), key
     with pytest.raises(ValueError, match="499 orders from bar 2 do not fit"):
         Ledger(bars).settle(Ledger.account(1), orders, first=2)
+
+
+@pytest.mark.parametrize("size", [0.5, 3, 60])
+def test_marking_held_bars_quickly_changes_no_figure(size):
+    bars = load_bars(random_walk(600))
+    orders = size * np.random.default_rng(0).integers(-1, 2, 60).repeat(10)[1:]
+    keys = ["equity", "position", "units", "price", "fill_price", "filled", "exit_price", "cost"]
+    quick, plain = Ledger.account(100), Ledger.account(100)
+    marked = Ledger(bars).settle(quick, orders, cost_rate=1e-3, keys=keys)
+    traded = Ledger(bars).settle(plain, orders, cost_rate=1e-3)
+    for key in keys:
+        np.testing.assert_array_equal(marked[key], traded[key])
+    assert (marked["equity"][-1] == 0) == (size == 60)
+    assert size == 60 or Ledger.read(quick) == Ledger.read(plain)
