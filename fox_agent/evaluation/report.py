@@ -52,7 +52,10 @@ def render_report(
     starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
     records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
     branch = next(iter(market.branches.items()))
-    several = bool(curves) or len(starts) > 1
+    if curves:
+        spread = chart(charts.spread, HALF, metrics["folds"])
+    else:  # A backtest has no chart to put beside it.
+        spread = over_time(charts.spread, 2.2, metrics["folds"]) if starts[1:] else Markup()
     bins = (metrics["calibration"] or {}).get("bins")
     drawn = {
         "equity": over_time(charts.equity, WIDE[1], accounts, found.buy_and_hold, starts),
@@ -66,7 +69,7 @@ def render_report(
             )
             for name, record in records
         },
-        "spread": several and chart(charts.spread, HALF, metrics["folds"]),
+        "spread": spread,
         "training": curves and chart(charts.learning, HALF, curves, "train_return"),
         "validation": curves and chart(charts.learning, HALF, curves, "validation_return"),
         "distribution": distribution and chart(charts.distribution, HALF, *branch, *distribution),
