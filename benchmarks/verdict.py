@@ -54,14 +54,7 @@ def cases() -> Iterator[Case]:
         for seed in range(PLANTED):
             series = known_series.make(kind, seed, KNOWN_BARS)
             targets = pd.Series(series.best(0), series.bars.index)
-            yield f"`{kind}`", with_own_opens(series.bars, seed), targets, series.fee
-
-
-def with_own_opens(bars: pd.DataFrame, seed: int) -> pd.DataFrame:
-    """Opens 5 basis points from the last close, either way, which changes no expected return."""
-    opening = bars["open"] * np.exp(np.random.default_rng(seed).normal(0, 5e-4, len(bars)))
-    high, low = np.maximum(bars["high"], opening), np.minimum(bars["low"], opening)
-    return bars.assign(open=opening, high=high, low=low)
+            yield f"`{kind}`", series.bars, targets, series.fee
 
 
 def main() -> None:

@@ -159,7 +159,8 @@ class Market:
     ) -> np.ndarray:
         """What the agent sees at the close of the series' last bar."""
         seen = trade_return if self.observes_trade else None
-        return latest_observation(self.series[name], features, position, seen)
+        latest = self.series[name].iloc[-features.bars_needed :]
+        return latest_observation(latest, features, position, seen)
 
     def _test_rows(self, name: str, period: Period) -> slice:
         rows = period.rows(self.series[name].index)
