@@ -56,7 +56,9 @@ def figure_intervals(
     with np.errstate(over="ignore"):
         found = {"return": np.expm1(bounds("growth") * logs.shape[1]).tolist()}
     if logs.shape[1] >= MIN_BARS:
-        found |= {name: bounds(name).tolist() for name in ("sharpe", "sortino")}
+        # A ratio has no value in a resample that gains without risk, as one of few trades may.
+        spans = {name: bounds(name) for name in ("sharpe", "sortino")}
+        found |= {name: span.tolist() for name, span in spans.items() if np.isfinite(span).all()}
     return found
 
 

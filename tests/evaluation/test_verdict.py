@@ -81,3 +81,9 @@ def test_dependent_heavy_tailed_noise_is_rarely_called_significant(monkeypatch):
 def test_the_sharpe_interval_spans_about_two_standard_errors(market):
     low, high = figure_intervals(market[None], 250, 0.95)["sharpe"]
     assert high - low == pytest.approx(2 * 1.96 / 2**0.5, rel=0.2)
+
+
+def test_a_ratio_that_some_resamples_lack_has_no_interval():
+    logs = np.zeros((1, 500))
+    logs[0, [50, 200, 400]] = 0.02, -0.01, 0.03
+    assert list(figure_intervals(logs, 250, 0.95)) == ["return", "sharpe"]
