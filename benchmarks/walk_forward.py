@@ -1,63 +1,95 @@
-"""`fox-agent walk-forward` on a real price file, with its defaults, 5 seeds and a fee of 5 bp.
+"""The default agent, 5 seeds, beside ridge regression on real prices. Nothing was tuned on them.
 
-    python benchmarks/walk_forward.py btcusd_1h.csv
+    python benchmarks/walk_forward.py FOLDER
 
-It can be stopped and started again; delete runs/benchmarks/walk-forward-* to start afresh.
+FOLDER holds btcusd_1h.csv and eurusd_1h.csv. It can be stopped and started again.
 """
 
-import argparse
-import json
-import subprocess
-import sys
+import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+import agent_runs
+import baselines
+import pandas as pd
+from agent_runs import Run, matching
 
 from fox_agent.evaluation import wording
+from fox_agent.experiment import backtest, train, walk_forward
+from fox_envs import demo_bars, load_bars
 
-ROOT = Path(__file__).resolve().parents[1]
+# The file, the fee, and whether it is walked forward.
+CASES = {
+    "Bitcoin, hourly, 5 bp": ("btcusd_1h.csv", 5e-4, True),
+    "EURUSD, hourly, 0.5 bp": ("eurusd_1h.csv", 5e-5, True),
+    "NASDAQ, daily, 5 bp": (None, 5e-4, True),
+    "The same, one split (the demo)": (None, 5e-4, False),
+}
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
+def ridge_positions(bars: pd.DataFrame, folds: list[Any], fee: float) -> pd.Series:
+    """Fitted for each test period on all the bars before it, as the agent is."""
+    parts = []
+    for fold in folds:
+        first, last = (bars.index.get_loc(pd.Timestamp(each)) for each in fold["test"].values())
+        decided = baselines.positions(baselines.ridge, bars[:last], first, fee)
+        parts.append(pd.Series(decided, bars.index[first - 1 : last]))
+    return pd.concat(parts)
 
 
-def summary(metrics: dict) -> str:
-    folds = [
-        [
-            wording.dates(fold["test"]),
-            wording.figure(fold["agent_return"]),
-            wording.interval([pick(row["return"] for row in fold["seeds"]) for pick in (min, max)]),
-            wording.figure(fold["buy_and_hold_return"]),
-        ]
-        for fold in metrics["folds"]
+def figures(metrics: Run) -> Run:
+    kept = {name: metrics["agent"][name] for name in ("return", "sharpe", "exposure", "trades")}
+    return kept | {"edge": metrics["verdict"]["edge"]}
+
+
+def measure(folder: str, job: Run) -> Run:
+    file, fee, is_walked = CASES[job["case"]]
+    bars = load_bars(Path(folder) / file) if file else demo_bars()
+    with tempfile.TemporaryDirectory() as work, tempfile.TemporaryDirectory() as other:
+        ours = (walk_forward if is_walked else train)(
+            bars, fee=fee, seeds=5, jobs=1, out=f"{work}/run", progress=False
+        ).metrics
+        positions = ridge_positions(bars, ours["folds"], fee)
+        theirs = backtest(bars, positions, fee=fee, out=f"{other}/run", progress=False).metrics
+    assert wording.dates(ours["test"]) == wording.dates(theirs["test"])
+    return {
+        "case": job["case"],
+        "test": wording.dates(ours["test"]),
+        "agent": figures(ours),
+        "seeds": [row["return"] for row in ours["seeds"]],
+        "calibration": {name: ours["calibration"][name] for name in ("slope", "breached")},
+        "ridge": figures(theirs),
+        "buy_and_hold": {name: ours["buy_and_hold"][name] for name in ("return", "sharpe")},
+    }
+
+
+def line(result: Run) -> list[str]:
+    def shown(name: str) -> str:
+        own = result[name]
+        return f"{wording.figure(own['return'])}, {wording.figure(own['sharpe'], 'sharpe')}"
+
+    edges = [name for name in ("agent", "ridge") if result[name]["edge"]]
+    return [
+        *(result["case"], result["test"], shown("agent")),
+        wording.interval([min(result["seeds"]), max(result["seeds"])]),
+        *(shown("ridge"), shown("buy_and_hold"), ", ".join(edges) or "none"),
+        f"{result['calibration']['breached']:.1%}",
     ]
-    findings = [": ".join(finding) for finding in wording.findings(metrics["verdict"])]
-    return "\n\n".join(
-        [
-            metrics["verdict"]["headline"],
-            "\n".join(f"- {line}" for line in [*findings, *metrics["flags"].values()]),
-            table(*wording.summary_table(metrics)),
-            table(["Test period", "Agent", "Range over seeds", "Buy-and-hold"], folds),
-        ]
-    )
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--jobs", default="none", help="agents trained at once")
+    parser = agent_runs.parser(__doc__)
+    parser.add_argument("folder")
     arguments = parser.parse_args()
-    name = arguments.file.name.split(".")[0]
-    folder = ROOT / f"runs/benchmarks/walk-forward-{name}"
-    command = ["walk-forward", str(arguments.file), "--fee", "0.0005", "--seeds", "5"]
-    command += ["--jobs", arguments.jobs, "--out", str(folder), "--resume"]
-    subprocess.run(
-        [sys.executable, "-m", "fox_agent.cli", *command], check=True, stdout=subprocess.DEVNULL
+    jobs = [{"case": case} for case in CASES]
+    results = agent_runs.complete(
+        "walk_forward", jobs, partial(measure, arguments.folder), arguments
     )
-    raw = (folder / "metrics.json").read_text()
-    results = ROOT / f"benchmarks/results/walk_forward_{name}.json"
-    results.parent.mkdir(exist_ok=True)
-    results.write_text(raw)
-    print(summary(json.loads(raw)))
+    header = ["Prices", "Tested on", "Agent", "Range over seeds", "Ridge", "Buy-and-hold"]
+    lines = [line(matching(results, case=case)[0]) for case in CASES]
+    header += ["Edge shown", "5% quantile breached"]
+    agent_runs.publish("walk-forward", header, lines, "counterfactuals.md")
 
 
 if __name__ == "__main__":
