@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from fox_agent.agent.c51 import C51
     from fox_agent.agent.model.heads import CategoricalHead, Head, Loss, ScalarHead
     from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
+    from fox_agent.agent.rollout.logs import Logs
     from fox_agent.agent.settings import C51Settings
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "EpsilonGreedy",
     "Exploration",
     "Head",
+    "Logs",
     "Loss",
     "Outcome",
     "ScalarHead",
@@ -27,6 +29,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "C51": "fox_agent.agent.c51",
     "C51Settings": "fox_agent.agent.settings",
+    "Logs": "fox_agent.agent.rollout.logs",
     **dict.fromkeys(
         ["CategoricalHead", "Head", "Loss", "ScalarHead"], "fox_agent.agent.model.heads"
     ),

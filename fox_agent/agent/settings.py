@@ -37,6 +37,10 @@ RELEASED_VALUES: dict[str, Any] = {
     "per_beta_annealing_steps": None,
     "counterfactual": False,
     "members": 5,
+    "action_mask": False,
+    "history": 1,
+    "eval_epsilon": 0.0,
+    "eval_time_share": None,
 }
 
 
@@ -110,6 +114,11 @@ class C51Settings:
         counterfactual: Learn from every action's reward at every step, in place of exploring.
             None does so if the env can tell them, as FoxTrading-v0 can.
         members: Models in the ensemble that learns from counterfactuals.
+        action_mask: Take only the actions that the env's info["action_mask"] allows.
+        history: Latest observations that the agent sees at once, for a partly observed env.
+        eval_epsilon: Share of actions that are random in validation and evaluation.
+        eval_time_share: Skip the Trainer's validations while they have taken more than this share
+            of the time. Those of under 2 seconds, and the last, always run. None skips none.
     """
 
     seed: int | None = ranged(None, at_least=0)
@@ -166,6 +175,10 @@ class C51Settings:
     per_signal: Literal["td", "surprise"] = "surprise"
     counterfactual: bool | None = None
     members: int = ranged(5, at_least=2, at_most=64)
+    action_mask: bool = False
+    history: int = ranged(1, at_least=1, at_most=1_024)
+    eval_epsilon: float = ranged(0.0, at_least=0, at_most=1)
+    eval_time_share: float | None = ranged(0.2, above=0, at_most=1)
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -52,7 +52,15 @@ _ALTERNATIVES = (
     {"validation_fraction", "validation_start"},
     {"test_fraction", "test_start"},
 )
-_ENV_ONLY = ("env_kwargs", "episodes", "eval_episodes", "eval_max_steps")
+_ENV_ONLY = (
+    "env_kwargs",
+    "episodes",
+    "eval_episodes",
+    "eval_max_steps",
+    "eval_epsilon",
+    "action_mask",
+    "history",
+)
 _BUILT_IN_FEATURES = 31  # written out, so that reading settings imports no env
 _BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
 
@@ -79,7 +87,15 @@ SETTINGS = {each.name: each for item in SECTIONS.items() for each in _settings_o
 # What may differ from the run's own settings when it is tested again, or asked to predict.
 _READING = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]
 EVALUATE_SETTINGS = (
-    *("env_kwargs", "episodes", "eval_max_steps", "cvar", "confidence", "test_start"),
+    *(
+        "env_kwargs",
+        "episodes",
+        "eval_max_steps",
+        "eval_epsilon",
+        "cvar",
+        "confidence",
+        "test_start",
+    ),
     *("fee", "spread", "slippage", "borrow_rate", "initial_capital", "features"),
     *_READING,
 )

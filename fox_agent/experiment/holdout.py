@@ -37,6 +37,7 @@ def judge_on_env(run: RunFolder, config: Config, seed: int = 0) -> Outcome:
                 env=config.run.env,
                 env_kwargs=config.run.env_kwargs,
                 eval_max_steps=config.agent.eval_max_steps,
+                eval_epsilon=config.agent.eval_epsilon,
             )
             returns = agent.evaluate(None, config.run.episodes, derived_seed(seed, "test"))
         figures = {f"{f.__name__}_return": float(f(returns)) for f in (np.mean, np.std, min, max)}

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
+from fox_agent import C51Settings
 from fox_agent.agent.rollout.env_source import EnvSource
 from fox_agent.agent.rollout.returns import discounted_returns
 from tests.agent.tiny import REGIME, Counting, Cue, small_agent, trained
@@ -38,13 +39,15 @@ def test_each_autoreset_mode_gives_the_same_real_transitions(mode):
     makers = [lambda: Counting(2, reuse=False), lambda: Counting(3, truncate=True, reuse=False)]
     env = SyncVectorEnv(makers, autoreset_mode=mode, copy=False)
     SyncVectorEnv(makers, autoreset_mode=AutoresetMode.NEXT_STEP)  # may share env's metadata
-    short, long = transitions(EnvSource(env).open(2), 9)
+    short, long = transitions(EnvSource(C51Settings(), env).open(2), 9)
     assert short[:6] == TWO_STEPS * 3
     assert long[:6] == THREE_STEPS * 2
 
 
 def test_an_env_that_reuses_its_array_keeps_its_observations_the_final_one_too():
-    assert transitions(EnvSource(Counting, {"truncate": True}).open(1), 6) == [THREE_STEPS * 2]
+    assert transitions(EnvSource(C51Settings(), Counting, {"truncate": True}).open(1), 6) == [
+        THREE_STEPS * 2
+    ]
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
@@ -93,7 +96,7 @@ def test_every_way_to_give_an_env_trains_and_validates(make, envs):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_envs_in_other_processes_give_the_same_transitions():
-    runner = EnvSource(Counting, {"length": 2}).open(2, asynchronous=True)
+    runner = EnvSource(C51Settings(), Counting, {"length": 2}).open(2, asynchronous=True)
     assert isinstance(runner.env, AsyncVectorEnv)
     assert transitions(runner, 4) == [TWO_STEPS * 2] * 2
     runner.close()

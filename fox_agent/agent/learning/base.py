@@ -39,9 +39,11 @@ class BaseLearner(nn.Module):
     """
     Attributes:
         rate_factor: The optimiser's step size, over the setting `learning_rate`.
+        next_action_mask: Of the batch whose loss is being computed, if actions are masked.
     """
 
     rate_factor = 1.0
+    next_action_mask: Tensor | None = None
 
     def __init__(self, policy: Policy, settings: C51Settings) -> None:
         super().__init__()

@@ -12,6 +12,7 @@ from fox_agent.agent.model.heads import Loss
 from fox_agent.agent.model.network import evaluating
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.masks import MASK
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 
@@ -80,6 +81,7 @@ class Learner(BaseLearner):
         # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
         # -shift / scale. Subtracting a constant from each reward would change the best policy.
         reward = (batch.reward - (1 - batch.discount) * units.shift) / units.scale
+        self.next_action_mask = batch.next_obs.get(MASK)
         batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
         # The cast weights must not be cached, because they change between updates.
         dtype = optimization.autocast
@@ -95,7 +97,7 @@ class Learner(BaseLearner):
         with torch.no_grad(), evaluating(policy.network):
             following = forward(batch.next_obs, target=True)
             chooser = forward(batch.next_obs) if self.settings.double_q else following
-            following = head.select(following, policy.best(chooser))
+            following = head.select(following, policy.best(chooser, mask=self.next_action_mask))
         return head.loss(
             taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )

@@ -13,6 +13,7 @@ from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.base import Loop, Optimization
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.learning.paths import Updater
+from fox_agent.agent.learning.pouring import pour
 from fox_agent.agent.learning.remap import follow_atoms
 from fox_agent.agent.learning.targets import feed_targets
 from fox_agent.agent.rollout.collector import Collector
@@ -39,7 +40,7 @@ class TrainingLoop(Loop):
         self._collector: Collector | None = None
         self._early_replay: TransitionReplay | None = None  # asked for before `open`
         self._warm_at = learner.settings.learning_starts
-        self._learning = False
+        self._learning = self._is_offline = False
         self._updater: Updater | None = None
         if (support := learner.policy.support) is not None:
             support.on_move(self._follow_atoms)
@@ -86,13 +87,15 @@ class TrainingLoop(Loop):
         planned_env_steps: int,
         is_customised: Callable[[], bool],
     ) -> None:
-        home, runner = replay_device(self.learner.device), envs.open_training()
-        try:
-            self._take_place(optimization.group, home, runner.count, planned_env_steps)
-        except BaseException:
-            runner.close()
-            raise
-        self.collector.open(runner, self.replay)
+        home, self._num_envs = replay_device(self.learner.device), envs.num_envs
+        self._is_offline = envs.is_offline
+        self._take_place(optimization.group, home, self._num_envs, planned_env_steps)
+        if envs.logs is not None and not len(self.replay):
+            pour(envs.logs, self._num_envs, self.collector, self.learner, self._group)
+            missing = 0 if self._is_offline else self._settings.learning_starts - len(envs.logs)
+            self._warm_at = self.env_steps + max(missing, 1)
+        if not self._is_offline:
+            self.collector.open(envs.open_training(), self.replay)
         self._learning = False
         self._param_groups = optimization.optimizer.param_groups
         self._updater = Updater(self.learner, optimization, is_customised)
@@ -108,7 +111,7 @@ class TrainingLoop(Loop):
         self._updater.choose()
         self.update_path = self._updater.path
         settings, collector, replay = self._settings, self.collector, self.replay
-        num_envs, updates_before = collector.runner.count, self.updates
+        num_envs, updates_before = self._num_envs, self.updates
         decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
         if not collector.returns.informed:
             decayed = 0.0  # no action has yet done better than another
@@ -119,7 +122,8 @@ class TrainingLoop(Loop):
         epsilon = self.epsilon if learning or self.updates else 1.0
         rate = self._updates_per_step(num_envs) * learning
         for _ in range(vector_steps):
-            collector.step(epsilon, replay)
+            if not self._is_offline:
+                collector.step(epsilon, replay)
             self._updates_due += rate
             while self._updates_due >= 1 - 1e-9:
                 self._updater()
@@ -127,7 +131,8 @@ class TrainingLoop(Loop):
                 self.updates += 1
         self.rounds += 1
         self.env_steps += vector_steps * num_envs * self._group.size
-        self.learner.policy.inputs.observe(collector.take_seen(), settings, self._group)
+        if not self._is_offline:
+            self.learner.policy.inputs.observe(collector.take_seen(), settings, self._group)
         if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
             self._feed_callbacks(progress, ends_epoch)
         if self.updates == updates_before:
@@ -162,7 +167,7 @@ class TrainingLoop(Loop):
         """Until there are targets worth following, the support gets the trajectories' returns."""
         assert self._updater is not None
         log, support = self.collector.returns, self.learner.policy.support
-        returns = log.feed_rewards(self.collector.runner.obs)
+        returns = None if self._is_offline else log.feed_rewards(self.collector.runner.obs)
         if log.informed and self._follows_targets():
             optimization = self._updater.optimization
             if not ends_epoch or feed_targets(self.learner, optimization, log.limit, progress):

@@ -76,6 +76,14 @@ class Extensible(_Module):
         return self._training.own_replay(self._envs)
 
     @property
+    def next_action_mask(self) -> Tensor | None:
+        """In `compute_loss`: (batch, branches, actions) true where legal at `batch.next_obs`.
+
+        None unless the agent has `action_mask`.
+        """
+        return self._learner.next_action_mask
+
+    @property
     def update_path(self) -> str | None:
         """How the latest updates were made: "fused", "cuda_graph", "plain" or "counterfactual".
 

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.counterfactual.loop import CounterfactualLoop
+from fox_agent.agent.learning.pouring import with_room_for
 from fox_agent.agent.learning.room import check_room
 from fox_agent.agent.lightning import compatibility
+from fox_agent.agent.lightning.allowance import Allowance
 from fox_agent.agent.lightning.assembly import assemble, levels_of, may_be_counterfactual
 from fox_agent.agent.lightning.checkpoint import WholeFiles
 from fox_agent.agent.lightning.pacing import Pacing, Ticks
@@ -32,6 +34,7 @@ from fox_agent.agent.model.queries import Queries
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
+from fox_agent.agent.rollout.logs import Logs
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings, with_settings_in_signature
 from fox_agent.errors import InvalidInputError, InvalidTypeError
@@ -44,7 +47,7 @@ class C51Mixin(SaveLoad, Queries):
     @with_settings_in_signature
     def __init__(
         self,
-        env: EnvLike,
+        env: EnvLike | Logs,
         *,
         env_kwargs: Mapping[str, Any] | None = None,
         eval_env: EnvLike | None = None,
@@ -52,11 +55,13 @@ class C51Mixin(SaveLoad, Queries):
         encoder: nn.Module | None = None,
         exploration: Exploration | None = None,
         validation: Callable[[Any], float] | None = None,
+        logs: Logs | None = None,
         **settings: Any,
     ) -> None:
         """
         Args:
-            env: An id, a function that makes an env, an `Env` or a `VectorEnv`.
+            env: An id, a function that makes an env, an `Env` or a `VectorEnv`. Or `Logs`, to
+                learn from with no env.
             env_kwargs: Keyword arguments for the id or the function.
             eval_env: Where to validate. By default, other envs like `env`.
             eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
@@ -64,6 +69,7 @@ class C51Mixin(SaveLoad, Queries):
             encoder: Maps a batch of observations to (batch, features), in place of the default.
             exploration: Chooses the actions of training, in place of epsilon-greedy.
             validation: Maps the agent to its score, in place of greedy episodes. More is better.
+            logs: Transitions that fill replay before the env's first step.
         """
         super().__init__()
         head = settings.pop("head") if isinstance(settings.get("head"), Head) else None
@@ -71,6 +77,8 @@ class C51Mixin(SaveLoad, Queries):
             raise InvalidTypeError(f"exploration must be an Exploration, not {exploration!r}.")
         if not (validation is None or callable(validation)):
             raise InvalidTypeError(f"validation must be a function, not {validation!r}.")
+        if not isinstance(logs, Logs | None):
+            raise InvalidTypeError(f"logs must be fox_agent.Logs, not a {type(logs).__name__}.")
         chosen = C51Settings.from_keywords(settings)
         self._given = chosen.chosen_among(settings)
         if chosen.seed is None:
@@ -80,16 +88,28 @@ class C51Mixin(SaveLoad, Queries):
             "an encoder": encoder is not None,
             "another head": head is not None or chosen.head != "categorical",
             "an exploration": exploration is not None,
+            "action_mask or history": chosen.action_mask or chosen.history > 1,
+            "logs": logs is not None,
             "a forward or compute_loss of your own": self._has_own_code(),
         }
         ask = may_be_counterfactual(chosen, self._own_parts)
         self._envs = AgentEnvs(
-            chosen, given, env_kwargs, eval_env, eval_env_kwargs, layout, validation is None, ask
+            chosen,
+            given,
+            env_kwargs,
+            eval_env,
+            eval_env_kwargs,
+            layout,
+            validation is None,
+            ask,
+            logs,
         )
         if layout is None:
             table = self._envs.counterfactuals() if chosen.counterfactual else self._envs.offered
             levels = levels_of(table, chosen)
         chosen = dataclasses.replace(chosen, counterfactual=levels is not None)
+        if self._envs.logs is not None:
+            chosen = with_room_for(self._envs.logs, chosen, "buffer_size" in self._given)
         self._adopt(assemble(self._envs.layout, chosen, levels, encoder, head, exploration))
         self._validation = validation
         self._fitting = 0
@@ -188,6 +208,7 @@ class C51Mixin(SaveLoad, Queries):
         optimization = optimization_of(self.trainer)._replace(compute_loss=self._loss_of)
         self._training.open(self._envs, optimization, planned_steps, self._is_customised)
         self._clock = time.perf_counter(), self.env_steps
+        self._allowance = Allowance(self.settings.eval_time_share)
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
         trainer: Any = self.trainer
@@ -276,7 +297,12 @@ class C51Mixin(SaveLoad, Queries):
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
         compatibility.check_loader(self.trainer.val_dataloaders, "the Trainer")
-        self._log_scores("val")
+        trainer: Any = self.trainer
+        if trainer.state.fn != "fit" or trainer.sanity_checking:
+            self._log_scores("val")
+        elif ProcessGroup.of(trainer).gather(self._allowance.allows(trainer))[0]:
+            with self._allowance.spending():
+                self._log_scores("val")
 
     def test_step(self, batch: int, batch_idx: int) -> None:
         compatibility.check_loader(self.trainer.test_dataloaders, "test")

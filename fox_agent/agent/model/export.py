@@ -17,6 +17,7 @@ class GreedyPolicy(nn.Module):
 
     padding: Tensor
     starts: Tensor
+    places: Tensor  # of each branch's actions, in a mask that joins the branches
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -27,13 +28,20 @@ class GreedyPolicy(nn.Module):
         # The head's units lead to the rest of the agent, and choosing an action needs none.
         self.head = copy.deepcopy(policy.head, {id(policy.normalizer): None})
         self.register_buffer("starts", torch.tensor(policy.layout.actions.starts))
+        self.register_buffer(
+            "places", (~policy.padding).flatten().cumsum(0).view_as(policy.padding) - 1
+        )
         self.requires_grad_(False).eval().cpu()
 
-    def forward(self, obs: Any) -> Tensor:
+    def forward(self, obs: Any, action_mask: Tensor | None = None) -> Tensor:
         fields = self.layout.observations.unnest(obs)
         ranked = scores(self.head, self.network(self.inputs(fields)), self.cvar)
         ranked = ranked.masked_fill(self.padding, -torch.inf)
         is_sound = (ranked < torch.inf).flatten(1).all(1)
+        if action_mask is not None:
+            legal = (action_mask[:, self.places] != 0) & ~self.padding
+            ranked = ranked.masked_fill(~legal, -torch.inf)
+            is_sound = is_sound & legal.any(-1).all(1)
         for values in filter(torch.is_floating_point, fields.values()):
             is_sound = is_sound & (values.abs() < torch.inf).unsqueeze(-1).flatten(1).all(1)
         actions = (ranked.argmax(-1) + self.starts).where(is_sound.unsqueeze(1), NO_ACTION)
@@ -44,6 +52,9 @@ def export(policy: Policy) -> torch.export.ExportedProgram:
     if any(weights.isnan().any() for weights in policy.parameters()):
         raise NotFiniteError
     observations, batch = policy.layout.observations, torch.export.Dim("batch")
-    example = observations.nest(observations.zeros())
-    shapes = observations.nest({name: {0: batch} for name in observations.leaves})
-    return torch.export.export(GreedyPolicy(policy), (example,), dynamic_shapes=(shapes,))
+    examples = [observations.nest(observations.zeros())]
+    shapes = [observations.nest({name: {0: batch} for name in observations.leaves})]
+    if policy.layout.masked:
+        examples.append(torch.ones(2, sum(policy.layout.actions.sizes), dtype=torch.bool))
+        shapes.append({0: batch})
+    return torch.export.export(GreedyPolicy(policy), tuple(examples), dynamic_shapes=tuple(shapes))

@@ -13,6 +13,7 @@ from fox_agent.agent.model.policy import Policy, sound
 from fox_agent.agent.model.shifted_head import ShiftedHead
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.agent.spaces.masks import MASK
 from fox_callbacks import Normalizer
 
 
@@ -42,7 +43,7 @@ class ForecastPolicy(Policy):
 
     @torch.no_grad()
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
-        if cvar or self.cvar:
+        if cvar or self.cvar or MASK in fields:
             return super().greedy(fields, cvar)
         _, values = self.network.values(self._parts(fields))  # the logits would cost as much again
         return sound(values.cpu().double().numpy()).argmax(-1)[:, None]

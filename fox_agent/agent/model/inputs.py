@@ -20,16 +20,21 @@ _SHORTEST_MEMORY = 10_000  # observations
 
 
 class Standardizer(nn.Module):
-    """Flattens vectors, and standardises them by the mean and deviation of those seen."""
+    """Flattens vectors, and standardises them by the mean and deviation of those seen.
+
+    A `history` of them is taken as the latest and the changes that led to it. Those are often tiny
+    beside the values themselves, and so need units of their own.
+    """
 
     count: Tensor
     mean: Tensor
     deviation: Tensor
     gain: Tensor
 
-    def __init__(self, leaf: Leaf, enabled: bool) -> None:
+    def __init__(self, leaf: Leaf, enabled: bool, history: int = 1) -> None:
         super().__init__()
         self.width = math.prod(leaf.shape)
+        self.step = self.width // history if enabled and history > 1 else 0
         self.enabled = enabled
         self.register_buffer("count", torch.tensor(0))
         self.register_buffer("mean", torch.zeros(self.width))
@@ -40,11 +45,18 @@ class Standardizer(nn.Module):
         values = values.reshape(-1, self.width)
         if not self.enabled:
             return values
+        if step := self.step:
+            values = torch.cat([values[:, step:] - values[:, :-step], values[:, -step:]], 1)
         return ((values - self.mean) * self.gain).clamp_(-CLIP, CLIP)
+
+    def rows(self, values: NDArray[Any]) -> NDArray[Any]:
+        """What `forward` standardises."""
+        rows, step = values.reshape(-1, self.width), self.step
+        return np.hstack([rows[:, step:] - rows[:, :-step], rows[:, -step:]]) if step else rows
 
     def moments(self, values: NDArray[Any], robust: bool) -> tuple[int, Floats, Floats]:
         """The count, mean and variance of some observations, for `merge`."""
-        rows = values.reshape(-1, self.width).astype(np.float64)
+        rows = self.rows(values).astype(np.float64)
         if robust:
             rows = rows.clip(*self._fences(rows))
         return len(rows), rows.mean(0), rows.var(0)
@@ -149,7 +161,9 @@ class Inputs(nn.Module):
     """Gives a list of tensors, one for each leaf. If `raw`, for a user's encoder, it gives the
     observations in their own structure and shape instead, with images as floats of at most 1."""
 
-    def __init__(self, layout: ObservationLayout, *, normalize: bool, raw: bool) -> None:
+    def __init__(
+        self, layout: ObservationLayout, *, normalize: bool, raw: bool, history: int = 1
+    ) -> None:
         super().__init__()
         self._layout = layout
         self._raw = raw
@@ -157,7 +171,7 @@ class Inputs(nn.Module):
         self.parts = nn.ModuleDict()
         for name, leaf in () if raw else layout.leaves.items():
             if leaf.kind == "vector":
-                self.parts[name] = Standardizer(leaf, normalize)
+                self.parts[name] = Standardizer(leaf, normalize, history)
             else:
                 self.parts[name] = Picture(leaf) if leaf.kind == "image" else Codes(leaf)
 

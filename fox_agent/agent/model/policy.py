@@ -13,6 +13,7 @@ from fox_agent.agent.model.inputs import Inputs
 from fox_agent.agent.model.network import DefaultEncoder, QNetwork, evaluating
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.agent.spaces.masks import MASK
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Normalizer, Support
 
@@ -45,7 +46,10 @@ class Policy(nn.Module):
         self.through: Callable[[Any], Tensor] | None = None
         self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None
         self.inputs = Inputs(
-            layout.observations, normalize=settings.normalize_observations, raw=encoder is not None
+            layout.observations,
+            history=layout.history,
+            normalize=settings.normalize_observations,
+            raw=encoder is not None,
         )
         self.network, self.normalizer, self.head = self._model(self.inputs, settings, encoder, head)
         self.head.attach(len(sizes), self.normalizer)
@@ -62,12 +66,14 @@ class Policy(nn.Module):
     def forward(self, fields: Mapping[str, Tensor]) -> Tensor:
         return self.network(self.inputs(fields))
 
-    def best(self, outputs: Tensor, cvar: float | None = None) -> Tensor:
-        """Each branch's best action, counted from 0: (batch, branches)."""
-        return self.without_padding(scores(self.head, outputs, cvar or self.cvar)).argmax(-1)
+    def best(self, outputs: Tensor, cvar: float | None = None, mask: Any = None) -> Tensor:
+        """Each branch's best legal action, counted from 0: (batch, branches)."""
+        return self.only_legal(scores(self.head, outputs, cvar or self.cvar), mask).argmax(-1)
 
-    def without_padding(self, values: Tensor) -> Tensor:
-        """Values with -inf for the actions that a shorter branch lacks."""
+    def only_legal(self, values: Tensor, mask: Any = None) -> Tensor:
+        """Values with -inf for the actions that a shorter branch lacks, or that `mask` forbids."""
+        if mask is not None:
+            return values.masked_fill(~torch.as_tensor(mask, device=values.device), -torch.inf)
         return values.masked_fill(self.padding, -torch.inf) if self._padded else values
 
     @torch.no_grad()
@@ -81,8 +87,8 @@ class Policy(nn.Module):
             return self.through(self.layout.observations.nest(tensors))
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
-        ranked = self.without_padding(scores(self.head, self.outputs(fields), cvar or self.cvar))
-        return sound(ranked.cpu().double().numpy()).argmax(-1)
+        ranked = scores(self.head, self.outputs(fields), cvar or self.cvar)
+        return sound(self.only_legal(ranked, fields.get(MASK)).cpu().double().numpy()).argmax(-1)
 
     def act(self, fields: Fields) -> NDArray[np.int64]:
         """`greedy`, for a loop that calls it again and again with the same number of rows."""
@@ -91,7 +97,8 @@ class Policy(nn.Module):
     def state_values(self, fields: Fields) -> NDArray[np.float64]:
         """The raw value of each branch's best action: (batch, branches)."""
         outputs = self.outputs(fields)
-        values = self.head.values(outputs).gather(2, self.best(outputs).unsqueeze(-1))
+        best = self.best(outputs, mask=fields.get(MASK))
+        values = self.head.values(outputs).gather(2, best.unsqueeze(-1))
         return self.to_raw(values.squeeze(-1))
 
     def to_raw(self, values: Tensor) -> NDArray[np.float64]:

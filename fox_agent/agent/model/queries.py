@@ -36,18 +36,24 @@ class Queries:
     def _policy(self) -> Policy:
         raise NotImplementedError
 
-    def predict(self, obs: Any, cvar: float | None = None) -> Any:
+    def predict(self, obs: Any, cvar: float | None = None, action_mask: Any = None) -> Any:
         """The greedy action, ready for `env.step`.
 
         Args:
             obs: One observation or a batch.
             cvar: Choose by the mean of this worst share of returns; 1 is the mean of all.
                 None follows the agent's own `cvar` setting.
+            action_mask: Which actions are legal, as in the env's `info["action_mask"]`.
         """
         policy = self._policy
+        if action_mask is None and policy.layout.masked:
+            raise InvalidInputError(
+                "This agent has never learned what an illegal action is worth, so it needs to know "
+                "which are legal: predict(obs, action_mask=info['action_mask'])."
+            )
         if cvar is not None:
             cvar = _LEVELS.checked("The CVaR level", float, float(cvar))
-        fields, single = policy.layout.observations.flatten_any(obs)
+        fields, single = policy.layout.fields(obs, action_mask)
         actions = policy.layout.actions.to_env(policy.greedy(fields, cvar))
         if not single:
             return actions
@@ -64,7 +70,7 @@ class Queries:
     def return_distribution(self, obs: Any) -> ReturnDistribution:
         """The atoms, in the env's own reward units, and each action's probabilities on them."""
         policy = self._policy
-        fields, single = policy.layout.observations.flatten_any(obs)
+        fields, single = policy.layout.fields(obs)
         points, probs = policy.head.distribution(outputs := policy.outputs(fields))
         if policy.support is None:
             return self._distribution(points, probs, single)
@@ -86,7 +92,7 @@ class Queries:
                 "Only an agent that learns from counterfactuals forecasts single rewards. Use "
                 "return_distribution."
             )
-        fields, single = policy.layout.observations.flatten_any(obs)
+        fields, single = policy.layout.fields(obs)
         return self._distribution(*policy.head.distribution(policy.forecast(fields)), single)
 
     def _distribution(self, points: Tensor, probs: Tensor, single: bool) -> ReturnDistribution:
@@ -100,7 +106,7 @@ class Queries:
 
     def _values(self, obs: Any, cvar: float | None) -> PerBranch:
         policy = self._policy
-        fields, single = policy.layout.observations.flatten_any(obs)
+        fields, single = policy.layout.fields(obs)
         values = scores(policy.head, policy.outputs(fields), cvar)
         return self._per_branch(policy.to_raw(values), single)
 

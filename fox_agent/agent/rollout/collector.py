@@ -11,9 +11,10 @@ from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
 from fox_agent.agent.rollout.returns import ReturnLog
-from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.rollout.runner import EnvRunner, Step
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.spaces.masks import MASK, are_legal
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 
@@ -75,18 +76,7 @@ class Collector:
             choices = self._checked(choices)
         exploratory = self._exploration.explored(decision, choices) if self._cuts_returns else None
         step = runner.step(choices)
-        replay.add(
-            step.obs,
-            choices,
-            step.reward,
-            step.next_obs,
-            step.terminated,
-            step.truncated,
-            step.valid,
-            exploratory,
-        )
-        self.returns.add(step)
-        self._seen.append(step.obs)
+        self.store(step, choices, exploratory, replay)
         self._totals += step.reward
         self._exploration.observe(outcome := Outcome(self._policy, step))
         if step.any_ended:
@@ -94,6 +84,18 @@ class Collector:
             self.episodes += int(ended.sum())
             self.recent_returns.extend(self._totals[ended].tolist())
             self._totals[ended] = 0
+
+    def store(
+        self,
+        step: Step,
+        choices: NDArray[np.int64],
+        exploratory: NDArray[np.bool_] | None,
+        replay: TransitionReplay,
+    ) -> None:
+        flags = step.terminated, step.truncated, step.valid, exploratory
+        replay.add(step.obs, choices, step.reward, step.next_obs, *flags)
+        self.returns.add(step)
+        self._seen.append(step.obs)
 
     def take_seen(self) -> list[Fields]:
         """The observations since the last call."""
@@ -145,5 +147,10 @@ class Collector:
             raise InvalidInputError(
                 f"{type(self._exploration).__name__}.act must return integers shaped {shape}, for "
                 f"envs and branches, from 0 to below {self._sizes}. It gave {array!r}."
+            )
+        if MASK in self.runner.obs and not are_legal(self.runner.obs[MASK], array).all():
+            raise InvalidInputError(
+                f"{type(self._exploration).__name__}.act chose an illegal action. Choose among "
+                "those that decision.action_mask allows."
             )
         return array.astype(np.int64)

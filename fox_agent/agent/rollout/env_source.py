@@ -16,9 +16,9 @@ from fox_agent.agent.rollout.wrappers import (
     offered_counterfactuals,
     warn_of_running_statistics,
 )
+from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.counterfactuals import Counterfactuals
-from fox_agent.agent.spaces.from_gymnasium import read_layout
-from fox_agent.agent.spaces.layout import Layout
+from fox_agent.agent.spaces.from_gymnasium import read_layout, text_entries
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
@@ -31,15 +31,21 @@ class EnvSource:
     """Opens vector envs on demand. An instance that the user made is used as it is, and left open.
 
     Attributes:
-        layout: The env's observations and actions.
+        layout: The env's observations and actions, as an agent with these settings sees them.
+        left_out: The observation's entries that it does not see.
         size: How many envs there are, if that is not the caller's to choose.
         counterfactuals: Those that the env offers, if `ask` was set.
     """
 
     def __init__(
-        self, env: EnvLike, kwargs: Mapping[str, Any] | None = None, *, ask: bool = False
+        self,
+        settings: C51Settings,
+        env: EnvLike,
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        ask: bool = False,
     ) -> None:
-        self.env = env
+        self.env, self._settings = env, settings
         self.kwargs = dict(kwargs or {})
         self.is_instance = isinstance(env, gym.Env | VectorEnv)
         if self.is_instance and self.kwargs:
@@ -51,9 +57,14 @@ class EnvSource:
                 "env must be an id, a function that makes an env, an Env or a VectorEnv, "
                 f"not a {type(env).__name__}."
             )
-        probe: Any = env if self.is_instance else self._make()
+        # A native vector env may have other spaces than its single one, as Atari's has.
+        probe: Any = env if self.is_instance else self._native()
+        self._is_native = isinstance(env, str) and probe is not None
+        probe = self._make() if probe is None else probe
         try:
-            self.layout: Layout = _layout_of(probe)
+            spaces = _spaces_of(probe)
+            self._own_layout, self.left_out = read_layout(*spaces), list(text_entries(spaces[0]))
+            self.layout = self._own_layout.seen_with(settings.history, settings.action_mask)
             warn_of_running_statistics(probe)
             given = offered_counterfactuals(probe) if ask else None
             self.counterfactuals = (
@@ -79,16 +90,17 @@ class EnvSource:
 
         With `single`, the caller needs only one episode of each env after each reset.
         """
-        env = self.env
+        env, view = self.env, (self._settings.history, self._settings.action_mask)
+
+        def runner(vector: VectorEnv, **options: bool) -> EnvRunner:
+            return EnvRunner(vector, self._own_layout, *view, **options)
+
         if isinstance(env, VectorEnv):
-            return EnvRunner(env, self.layout, owned=False)
+            return runner(env, owned=False)
         if self.size is not None:
-            return EnvRunner(self._make(), self.layout)
-        if isinstance(env, str):
-            spec = _find(env)
-            singly = asynchronous or not _MAKE_ARGUMENTS.isdisjoint(self.kwargs)
-            if spec.vector_entry_point is not None and not (singly and spec.entry_point):
-                return EnvRunner(gym.make_vec(env, count, **self.kwargs), self.layout)
+            return runner(self._make())
+        if isinstance(env, str) and self._is_native:
+            return runner(gym.make_vec(env, count, **self.kwargs))
         makers: list[Callable[[], Any]] = [self._make] * count
         if isinstance(env, gym.Env):
             envs = [env, *(_copy(env) for _ in range(count - 1))]
@@ -97,29 +109,43 @@ class EnvSource:
             makers = [functools.partial(_wrapped, make, OneEpisode) for make in makers]
         # DISABLED wastes no step, and lets the final observation be copied before the reset.
         if asynchronous:
-            check = functools.partial(CheckedShapes, layout=self.layout.observations)
+            check = functools.partial(CheckedShapes, layout=self._own_layout.observations)
             makers = [functools.partial(_wrapped, make, check) for make in makers]
-            return EnvRunner(Workers(makers), self.layout, resets_some=single)
+            return runner(Workers(makers), resets_some=single)
         vector = SyncVectorEnv(makers, autoreset_mode=AutoresetMode.DISABLED)
         vector.closed = self.is_instance  # or Gymnasium 1.2 closes the user's env as garbage
-        return EnvRunner(vector, self.layout, owned=not self.is_instance, resets_some=single)
+        return runner(vector, owned=not self.is_instance, resets_some=single)
 
     def separate(self, kwargs: Mapping[str, Any] | None) -> "EnvSource":
         """A source of other envs like these. Raises ValueError if they cannot be copied."""
         if self.is_instance and not kwargs:
-            return EnvSource(functools.partial(_copy, _copy(self.env)))
-        return EnvSource(self.env, self.kwargs | dict(kwargs)) if kwargs else self
+            return EnvSource(self._settings, functools.partial(_copy, _copy(self.env)))
+        return EnvSource(self._settings, self.env, self.kwargs | dict(kwargs)) if kwargs else self
+
+    def _native(self) -> VectorEnv | None:
+        """One of the id's own vector env, unless these settings need its single envs."""
+        if not isinstance(self.env, str) or (spec := _find(self.env)).vector_entry_point is None:
+            return None
+        singly = self._settings.async_envs or not _MAKE_ARGUMENTS.isdisjoint(self.kwargs)
+        if spec.entry_point is None:
+            return self._by_id(gym.make_vec)
+        try:
+            return None if singly else self._by_id(gym.make_vec)
+        except TypeError:  # a keyword that only the single env knows, or else it will say so too
+            return None
+
+    def _by_id(self, make: Callable[..., Any]) -> Any:
+        try:
+            return make(self.env, **self.kwargs)
+        except gym.error.DependencyNotInstalled as error:
+            raise InvalidInputError(
+                f"The env {self.env!r} needs another package: {error}"
+            ) from error
 
     def _make(self) -> Any:
         env: Any = self.env
         if isinstance(env, str):
-            make = gym.make if _find(env).entry_point is not None else gym.make_vec
-            try:
-                return make(env, **self.kwargs)
-            except gym.error.DependencyNotInstalled as error:
-                raise InvalidInputError(
-                    f"The env {env!r} needs another package: {error}"
-                ) from error
+            return self._by_id(gym.make)
         made = env(**self.kwargs)
         if not isinstance(made, gym.Env | VectorEnv):
             raise InvalidTypeError(
@@ -141,10 +167,10 @@ def _find(env_id: str) -> gym.envs.registration.EnvSpec:
         ) from None
 
 
-def _layout_of(env: gym.Env | VectorEnv) -> Layout:
+def _spaces_of(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
     if isinstance(env, VectorEnv):
-        return read_layout(env.single_observation_space, env.single_action_space)
-    return read_layout(env.observation_space, env.action_space)
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
 
 
 def _same(env: gym.Env) -> gym.Env:

@@ -11,6 +11,7 @@ from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.env_source import EnvLike, EnvSource
 from fox_agent.agent.rollout.env_state import is_plain
 from fox_agent.agent.rollout.evaluation import greedy_returns
+from fox_agent.agent.rollout.logs import CheckedLogs, Logs, layout_of
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import MOST_EPISODES, C51Settings
 from fox_agent.agent.spaces.counterfactuals import Counterfactuals
@@ -23,20 +24,30 @@ _MOST_EVAL_ENVS = 16
 
 
 class AgentEnvs:
-    """With a saved `layout`, no env is made until one is needed, so none need be available."""
+    """With a saved `layout`, no env is made until one is needed, so none need be available.
+
+    Attributes:
+        logs: Transitions to learn from first, or alone if there is no training env.
+    """
 
     def __init__(
         self,
         settings: C51Settings,
-        env: EnvLike | None,
+        env: EnvLike | Logs | None,
         env_kwargs: Mapping[str, Any] | None,
         eval_env: EnvLike | None,
         eval_env_kwargs: Mapping[str, Any] | None,
         layout: Layout | None = None,
         validates: bool = True,
         ask: bool = False,
+        logs: Logs | None = None,
     ) -> None:
         """With `ask`, the training env is asked for its counterfactuals."""
+        self.is_offline = isinstance(env, Logs)
+        if isinstance(env, Logs):
+            if logs is not None or env_kwargs:
+                raise InvalidInputError("Logs in place of an env take no logs= or env_kwargs.")
+            logs, env = env, None
         self._ask = ask
         self._validates = validates
         self._settings = settings
@@ -49,24 +60,41 @@ class AgentEnvs:
         self._training: EnvSource | None = None
         self._evaluation: EnvSource | None = None
         self._open: EnvRunner | None = None
+        if self.is_offline and eval_env is not None:
+            self._evaluation = EnvSource(settings, eval_env, eval_env_kwargs)
+            layout = layout or self._evaluation.layout
+        elif self.is_offline and logs is not None:
+            layout = layout or layout_of(logs).seen_with(settings.history, settings.action_mask)
         if layout is None and env is None:
             raise InvalidTypeError('C51 needs an env, such as C51("CartPole-v1").')
         if layout is None:
             assert env is not None
-            self._training = EnvSource(env, env_kwargs, ask=ask)
+            self._training = EnvSource(self._settings, env, env_kwargs, ask=ask)
             layout = self._training.layout
+            if left_out := self._training.left_out:
+                warnings.warn(
+                    f"The agent reads no text, and leaves out {', '.join(left_out)}. If the task "
+                    "depends on it, turn it into numbers with a gymnasium.ObservationWrapper.",
+                    stacklevel=3,
+                )
         self.layout = layout
         if self._training is not None:
             self._training.count(settings.num_envs, _DEFAULT_ENVS)
             self._prepare_evaluation()
+        elif self._evaluation is not None:
+            self._matching(self._evaluation, "eval_env")
+        self.logs = None if logs is None else CheckedLogs(logs, layout)
 
     @property
     def num_envs(self) -> int:
+        if self.is_offline:
+            return self._settings.num_envs or _DEFAULT_ENVS
         return self._training_source().count(self._settings.num_envs, _DEFAULT_ENVS)
 
     @property
     def can_evaluate(self) -> bool:
-        self._training_source()
+        if not self.is_offline:
+            self._training_source()
         return self._evaluation is not None
 
     @property
@@ -76,7 +104,7 @@ class AgentEnvs:
 
     @property
     def offered(self) -> Counterfactuals | None:
-        return self._training_source().counterfactuals
+        return None if self.is_offline else self._training_source().counterfactuals
 
     def counterfactuals(self) -> Counterfactuals:
         if (table := self.offered) is None:
@@ -102,7 +130,7 @@ class AgentEnvs:
             self._open = self._open_for(self._evaluation, episodes)
         if trial:
             return greedy_returns(policy, self._open, 1, seed, 5, warn=False)
-        return greedy_returns(policy, self._open, episodes, seed, self._settings.eval_max_steps)
+        return self._returns(policy, self._open, episodes, seed)
 
     def evaluate(
         self, policy: Policy, env: EnvLike | None, episodes: int, seed: int
@@ -111,14 +139,14 @@ class AgentEnvs:
             raise InvalidInputError(f"episodes must be at least 1, not {episodes}.")
         episodes = Range(at_most=MOST_EPISODES).checked("episodes", int, episodes)
         if env is not None:
-            source = self._matching(EnvSource(env), "env")
+            source = self._matching(EnvSource(self._settings, env), "env")
         elif self.can_evaluate and self._evaluation is not None:
             source = self._evaluation
         else:
             source = self._training_source().separate(self._given["eval_env_kwargs"])
         runner = self._open_for(source, episodes)
         try:
-            return greedy_returns(policy, runner, episodes, seed, self._settings.eval_max_steps)
+            return self._returns(policy, runner, episodes, seed)
         finally:
             runner.close()
 
@@ -127,18 +155,28 @@ class AgentEnvs:
         if runner is not None:
             runner.close()
 
+    def _returns(
+        self, policy: Policy, runner: EnvRunner, episodes: int, seed: int
+    ) -> NDArray[np.float64]:
+        most, epsilon = self._settings.eval_max_steps, self._settings.eval_epsilon
+        return greedy_returns(policy, runner, episodes, seed, most, epsilon)
+
     def _open_for(self, source: EnvSource, episodes: int) -> EnvRunner:
         count = source.count(None, min(episodes, _MOST_EVAL_ENVS))
         return source.open(count, asynchronous=self._settings.async_envs and count > 1, single=True)
 
     def _training_source(self) -> EnvSource:
         if self._training is None:
+            if self.is_offline:
+                raise InvalidInputError("This agent has only logs. To evaluate it, pass an env.")
             if self._given["env"] is None:
                 raise InvalidInputError(
                     "This agent's checkpoint could not hold its env. To train or evaluate it, "
                     "pass one: C51.load_from_checkpoint(path, env=...)."
                 )
-            source = EnvSource(self._given["env"], self._given["env_kwargs"], ask=self._ask)
+            source = EnvSource(
+                self._settings, self._given["env"], self._given["env_kwargs"], ask=self._ask
+            )
             self._training = self._matching(source, "env")
             self._prepare_evaluation()
         return self._training
@@ -152,7 +190,7 @@ class AgentEnvs:
                     "eval_env is the training env itself, whose episodes evaluation would cut "
                     "short. Pass another instance, or leave eval_env out."
                 )
-            self._evaluation = self._matching(EnvSource(env, kwargs), "eval_env")
+            self._evaluation = self._matching(EnvSource(self._settings, env, kwargs), "eval_env")
         elif kwargs:
             self._evaluation = self._matching(self._training.separate(kwargs), "eval_env_kwargs")
         elif self._settings.eval_episodes:

@@ -10,6 +10,7 @@ from fox_agent.agent.compiled import kernel
 from fox_agent.agent.model.policy import Policy, sound
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.spaces.masks import MASK, are_legal
 
 Integers = NDArray[np.int64]
 
@@ -37,6 +38,11 @@ class Decision:
         """The batch of observations, in the structure of their space."""
         return self._policy.layout.observations.nest(self._obs)
 
+    @property
+    def action_mask(self) -> NDArray[np.bool_] | None:
+        """(envs, branches, actions) true where legal. None unless the agent has `action_mask`."""
+        return self._obs.get(MASK)
+
     @functools.cached_property
     def greedy(self) -> Integers:
         """(envs, branches) best actions, counted from 0."""
@@ -44,9 +50,9 @@ class Decision:
 
     @functools.cached_property
     def q_values(self) -> NDArray[np.float64]:
-        """(envs, branches, actions) in reward units, with -inf for actions that a branch lacks."""
+        """(envs, branches, actions) in reward units, with -inf for those that cannot be taken."""
         policy = self._policy
-        values = policy.without_padding(policy.head.values(policy.outputs(self._obs)))
+        values = policy.only_legal(policy.head.values(policy.outputs(self._obs)), self.action_mask)
         return sound(policy.to_raw(values))
 
 
@@ -133,6 +139,11 @@ class EpsilonGreedy(Exploration):
         self._random = _perturb(
             choices, self._runs, self._sizes, start, self._thresholds, uniforms, self._counts
         )
+        if (mask := decision.action_mask) is not None:
+            # Drawn again among the legal ones, which leaves each of those as likely as the next.
+            illegal = ~are_legal(mask, choices)
+            draws = decision.random.random(mask.shape) + mask
+            choices[illegal], self._runs[illegal] = draws.argmax(-1)[illegal], 0
         return choices
 
     def explored(self, decision: Decision, actions: Integers) -> NDArray[np.bool_]:

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from fox_agent.agent.compiled import kernel
 from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.rollout.wrappers import bad_observation
+from fox_agent.agent.spaces.history import begun, pushed
 from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.agent.spaces.masks import MASK, masks_in
 from fox_agent.errors import InvalidInputError
 
 _LARGEST_REWARD = 1e30  # leaves float32 room for discounted sums
@@ -36,16 +38,26 @@ class EnvRunner:
     """Holds `obs`, the observations on which the envs await an action.
 
     Args:
+        layout: The env's own.
+        history: How many observations are stacked.
+        masked: Whether observations come with the env's action masks.
         resets_some: Whether envs that are left out of a `reset` stand still.
     """
 
     def __init__(
-        self, env: VectorEnv, layout: Layout, *, owned: bool = True, resets_some: bool = False
+        self,
+        env: VectorEnv,
+        layout: Layout,
+        history: int = 1,
+        masked: bool = False,
+        *,
+        owned: bool = True,
+        resets_some: bool = False,
     ) -> None:
         self.env = env
         self.count = env.num_envs
         self.obs: Fields = {}
-        self._layout = layout
+        self._layout, self._history, self._masked = layout, history, masked
         self._owned = owned
         self._resets_some = resets_some
         self._resetting = np.zeros(self.count, dtype=bool)
@@ -56,9 +68,12 @@ class EnvRunner:
     def reset(self, seed: int, needed: int | None = None) -> None:
         """Start new episodes, in the first `needed` envs at least."""
         options: dict[str, Any] = {}
+        wanted = np.ones(self.count, dtype=bool)
         if self._resets_some and self.obs and needed is not None:
-            options["options"] = {"reset_mask": np.arange(self.count) < needed}
-        self.obs = self._flatten(self._call(self.env.reset, seed=seed, **options)[0])
+            options["options"] = {"reset_mask": (wanted := np.arange(self.count) < needed)}
+        self.obs = self._reset(wanted, seed=seed, **options)
+        if self._history > 1:
+            self.obs = begun(self.obs, self._history)
         self._resetting = np.zeros(self.count, dtype=bool)
 
     def step(self, choices: NDArray[np.int64]) -> Step:
@@ -74,15 +89,27 @@ class EnvRunner:
         terminated, truncated, valid, ended = flags
         before = self.obs
         self.obs = after = self._flatten(raw)
+        resets_at_once = any_ended and self._mode is AutoresetMode.SAME_STEP
+        if self._masked:
+            is_over = ended & (not resets_at_once)
+            after[MASK] = masks_in(info, np.ones_like(ended), self._layout.actions.sizes, is_over)
+        is_first = ended
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-        elif any_ended and self._mode is AutoresetMode.SAME_STEP:
+            is_first, self._resetting = self._resetting, ended
+        elif resets_at_once:
             after = {name: array.copy() for name, array in after.items()}
             for index in np.flatnonzero(ended):
                 for name, final in self._final(info, index).items():
                     after[name][index] = final[0]
+            if self._masked:
+                after[MASK][ended] = self._final_masks(info, ended)[ended]
         elif any_ended:
-            self.obs = self._flatten(self._call(self.env.reset, options={"reset_mask": ended})[0])
+            self.obs = self._reset(ended, options={"reset_mask": ended})
+            if self._masked:
+                self.obs[MASK][~ended] = after[MASK][~ended]
+        if self._history > 1:
+            stacks = pushed(before, self.obs, is_first)
+            self.obs, after = stacks, stacks if after is self.obs else pushed(before, after)
         return Step(before, rewards, after, terminated, truncated, valid, any_ended)
 
     def close(self) -> None:
@@ -126,6 +153,19 @@ class EnvRunner:
         self.obs = {name: tensor.cpu().numpy() for name, tensor in state["obs"].items()}
         self._resetting = np.array(state["resetting"])
         return True
+
+    def _reset(self, wanted: NDArray[np.bool_], **options: Any) -> Fields:
+        obs, info = self._call(self.env.reset, **options)
+        fields = self._flatten(obs)
+        if self._masked:
+            fields[MASK] = masks_in(info, wanted, self._layout.actions.sizes, ~wanted)
+        return fields
+
+    def _final_masks(self, info: Any, ended: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        is_list = isinstance(info, list)
+        final = [each.get("final_info") for each in info] if is_list else info.get("final_info", {})
+        final = list(final) if isinstance(final, np.ndarray) else final
+        return masks_in(final, ended, self._layout.actions.sizes, ended)
 
     def _call(self, method: Callable[..., Any], *args: Any, **options: Any) -> Any:
         """If a wrong observation is why the envs fail, say so in place of NumPy."""

@@ -7,6 +7,7 @@ import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
 
 from fox_agent.agent.spaces.layout import ObservationLayout
+from fox_agent.agent.spaces.masks import MASK
 from fox_agent.errors import InvalidInputError
 
 # Running statistics are known by the names of their parts: a mean, and a count of what it has seen.
@@ -27,17 +28,25 @@ class OneEpisode(gym.Wrapper):
     """
 
     _last: Any = None
+    _mask: Any = None  # any will do while it stands still
     _is_over = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
         self._is_over = seed is None
-        return (self._last, {}) if self._is_over else self.env.reset(seed=seed, options=options)
+        if self._is_over:
+            return self._last, self._info()
+        obs, info = self.env.reset(seed=seed, options=options)
+        self._mask = info.get(MASK)
+        return obs, info
 
     def step(self, action: Any) -> Any:
         if self._is_over:
-            return self._last, 0.0, False, False, {}
+            return self._last, 0.0, False, False, self._info()
         self._last, *rest = self.env.step(action)
         return self._last, *rest
+
+    def _info(self) -> dict[str, Any]:
+        return {} if self._mask is None else {MASK: self._mask}
 
 
 class CheckedShapes(gym.ObservationWrapper):

@@ -1,5 +1,6 @@
 """Reads Gymnasium's spaces into a `Layout`, and refuses those that the agent cannot serve."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,21 @@ def read_layout(observation_space: spaces.Space[Any], action_space: spaces.Space
     return Layout(ObservationLayout(leaves, tree), actions)
 
 
+def text_entries(space: spaces.Space[Any], where: str = "observation") -> Iterator[str]:
+    """The entries of Dict observations that `read_layout` leaves out."""
+    if isinstance(space, spaces.Dict):
+        for key, part in space.items():
+            name = f"{where}[{key!r}]"
+            yield from [name] if _is_text(part) else text_entries(part, name)
+    elif isinstance(space, spaces.Tuple):
+        for index, part in enumerate(space.spaces):
+            yield from text_entries(part, f"{where}[{index}]")
+
+
+def _is_text(space: spaces.Space[Any]) -> bool:
+    return space.dtype is not None and space.dtype.kind == "U"
+
+
 def _read_actions(space: spaces.Space[Any]) -> ActionLayout:
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         return ActionLayout(*_sizes_and_starts(space), shape=_shape(space))
@@ -44,7 +60,8 @@ def _read_actions(space: spaces.Space[Any]) -> ActionLayout:
 def _read_tree(space: spaces.Space[Any], leaves: dict[str, Leaf]) -> Any:
     if isinstance(space, spaces.Dict):
         # In sorted order, because batching a Dict space may reorder its keys.
-        return {key: _read_tree(space[key], leaves) for key in sorted(space.spaces, key=str)}
+        keys = (key for key in sorted(space.spaces, key=str) if not _is_text(space[key]))
+        return {key: _read_tree(space[key], leaves) for key in keys}
     if isinstance(space, spaces.Tuple):
         return tuple(_read_tree(part, leaves) for part in space.spaces)
     name = f"part{len(leaves)}"

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fox_agent.agent.spaces.masks import MASK, read_masks, settled
 from fox_agent.errors import InvalidInputError
 
 Fields = dict[str, NDArray[Any]]
@@ -118,8 +119,61 @@ class ActionLayout:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
+    """
+    Attributes:
+        history: If above 1, each leaf is a stack of this many of the env's, oldest first.
+        masked: Whether the env tells which actions are legal.
+    """
+
     observations: ObservationLayout
     actions: ActionLayout
+    history: int = 1
+    masked: bool = False
+
+    def seen_with(self, history: int, masked: bool) -> "Layout":
+        """An env's layout, as an agent with these settings sees it."""
+        leaves = {
+            name: dataclasses.replace(
+                leaf,
+                shape=(history, *leaf.shape) if history > 1 else leaf.shape,
+                sizes=leaf.sizes * history,
+                starts=leaf.starts * history,
+            )
+            for name, leaf in self.observations.leaves.items()
+        }
+        observations = ObservationLayout(leaves, self.observations.tree)
+        return Layout(observations, self.actions, history, masked)
+
+    def single_observations(self) -> ObservationLayout:
+        """The env's own, before any stacking."""
+        leaves = {
+            name: dataclasses.replace(
+                leaf,
+                shape=leaf.shape[self.history > 1 :],
+                sizes=leaf.sizes[: len(leaf.sizes) // self.history],
+                starts=leaf.starts[: len(leaf.starts) // self.history],
+            )
+            for name, leaf in self.observations.leaves.items()
+        }
+        return ObservationLayout(leaves, self.observations.tree)
+
+    def fields(self, obs: Any, action_mask: Any = None) -> tuple[Fields, bool]:
+        """A user's observation or batch with its mask, and whether it was one."""
+        try:
+            fields, single = self.observations.flatten_any(obs)
+        except InvalidInputError as error:
+            if self.history == 1:
+                raise
+            raise InvalidInputError(
+                f"{error} With history={self.history}, it takes the last {self.history} "
+                "observations, oldest first, as Gymnasium's FrameStackObservation gives them."
+            ) from None
+        if action_mask is not None:
+            masks = settled(read_masks(action_mask, self.actions.sizes), self.actions.sizes)
+            if len(masks) != (rows := len(next(iter(fields.values())))):
+                raise InvalidInputError(f"There are {rows} observations and {len(masks)} masks.")
+            fields[MASK] = masks
+        return fields, single
 
     def to_plain(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -129,7 +183,8 @@ class Layout:
         observations = plain["observations"]
         leaves = {name: Leaf(**leaf) for name, leaf in observations["leaves"].items()}
         actions = ActionLayout(**plain["actions"])
-        return cls(ObservationLayout(leaves, observations["tree"]), actions)
+        view = plain.get("history", 1), plain.get("masked", False)
+        return cls(ObservationLayout(leaves, observations["tree"]), actions, *view)
 
     def __str__(self) -> str:
         leaves = {
@@ -138,7 +193,8 @@ class Layout:
             for name, leaf in self.observations.leaves.items()
         }
         first = f" from {self.actions.starts}" if any(self.actions.starts) else ""
-        return f"observations {self.observations.nest(leaves)}, actions {self.actions.sizes}{first}"
+        actions = f"{'masked ' * self.masked}actions {self.actions.sizes}{first}"
+        return f"observations {self.observations.nest(leaves)}, {actions}"
 
 
 def _walk(tree: Any, value: Any, where: str) -> Iterator[tuple[str, str, Any]]:

@@ -33,6 +33,8 @@ _FIXED = (
     "gamma",
     "counterfactual",
     "members",
+    "action_mask",
+    "history",
 )
 _ALWAYS_FINITE = (
     *("inputs.", "network.encoder.cnns.", "network.hidden.", "network.last."),

@@ -26,7 +26,7 @@ RESTRICTED: dict[str, tuple[Any, ...]] = {
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
-    "per_signal",
+    *("per_signal", "action_mask", "history"),
 }
 OUTSIDE_THE_UPDATE = {
     *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
@@ -37,6 +37,7 @@ OUTSIDE_THE_UPDATE = {
     *("per_window_share", "atom_warm_start", "popart", "curriculum", "curriculum_warmup_epochs"),
     *("eval_episodes", "eval_max_steps", "cuda_graph", "save_replay"),
     *("robust_observations", "atom_source", "cut_returns", "adaptive_repeat", "members"),
+    *("eval_epsilon", "eval_time_share"),
 }
 
 

@@ -43,16 +43,25 @@ def softmax(rows: Array) -> None:
 
 
 @kernel
-def best_actions(probs: Array, atoms: Array, sizes: Integers, cvar: float, out: Integers) -> bool:
+def best_actions(
+    probs: Array,
+    atoms: Array,
+    sizes: Integers,
+    legal: NDArray[np.bool_],
+    cvar: float,
+    out: Integers,
+) -> bool:
     """(B, D, A, N) probabilities to (B, D) actions, by the mean of the worst `cvar` share.
 
-    Tells whether all values were finite.
+    `legal` is (B, D, A), or has no rows if all are. Tells whether all values were finite.
     """
     finite = True
     for row in range(len(probs)):
         for branch in range(len(sizes)):
-            z, best = atoms[branch], ZERO
+            z, best, is_first = atoms[branch], ZERO, True
             for action in range(sizes[branch]):
+                if len(legal) and not legal[row, branch, action]:
+                    continue
                 p, value = probs[row, branch, action], ZERO
                 if cvar >= 1:
                     for i in range(len(z)):
@@ -62,8 +71,8 @@ def best_actions(probs: Array, atoms: Array, sizes: Integers, cvar: float, out: 
                     for i in range(len(z)):
                         value += min(p[i], left) * z[i]
                         left = max(left - p[i], ZERO)
-                if action == 0 or value > best:
-                    best, out[row, branch] = value, action
+                if is_first or value > best:
+                    best, out[row, branch], is_first = value, action, False
                 finite &= abs(value) + p[0] < np.inf
     return finite
 

@@ -52,7 +52,7 @@ class InputWriter:
             if isinstance(part, Standardizer):
                 clip = CLIP if part.enabled else np.inf
                 self._vectors.append(
-                    (name, part.mean.numpy(), part.gain.numpy(), clip, self._numbers)
+                    (name, part.rows, part.mean.numpy(), part.gain.numpy(), clip, self._numbers)
                 )
                 self._numbers += part.width
             else:
@@ -69,8 +69,8 @@ class InputWriter:
         rows = len(out.array)
         for name, offsets, entries in self._discrete:
             np.add(fields[name].reshape(rows, -1), offsets, out=out.codes[:, entries])
-        for name, mean, gain, clip, at in self._vectors:
-            layers.standardize(fields[name].reshape(rows, -1), mean, gain, clip, out.array, at)
+        for name, flat, mean, gain, clip, at in self._vectors:
+            layers.standardize(flat(fields[name]), mean, gain, clip, out.array, at)
 
 
 def _forward_steps(linear: nn.Linear, source: Buffer, weight: Tensor, out: Tensor) -> list[Step]:

@@ -12,10 +12,12 @@ from fox_agent.agent.learning.fused.network import Backward, Buffer, Forward, In
 from fox_agent.agent.learning.learner import Learner, Update
 from fox_agent.agent.model.policy import NotFiniteError, Policy
 from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.spaces.masks import MASK
 from fox_agent.replay.transitions import TransitionBatch
 from fox_kernels.cpu.projection import project
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_NO_MASK = np.zeros((0, 0, 0), np.bool_)
 
 
 class FusedGreedy:
@@ -33,13 +35,14 @@ class FusedGreedy:
             self._passes[rows] = Forward(self._policy.network, self.sizes, self.inputs.source(rows))
         forward = self._passes[rows]
         self.inputs.write(fields, forward.source)
-        return self.best(forward())
+        return self.best(forward(), fields)
 
-    def best(self, logits: layers.Array) -> layers.Integers:
+    def best(self, logits: layers.Array, fields: Fields) -> layers.Integers:
         """Overwrites `logits` with probabilities."""
         actions = np.empty(logits.shape[:2], np.int64)
         loss.softmax(logits.reshape(-1, logits.shape[-1]))
-        if not loss.best_actions(logits, self.atoms, self.sizes, self._policy.cvar or 1.0, actions):
+        legal, cvar = fields.get(MASK, _NO_MASK), self._policy.cvar or 1.0
+        if not loss.best_actions(logits, self.atoms, self.sizes, legal, cvar, actions):
             raise NotFiniteError
         return actions
 
@@ -102,8 +105,8 @@ class FusedUpdate:
         greedy, (probs, following), target = self.greedy, self._chosen, self._projected
         center, scale, fraction = (scalar[()] for scalar in self._scalars)
 
-        greedy.inputs.write(_arrays(batch.next_obs), self._target.source)
-        best = greedy.best(self._chooser())
+        greedy.inputs.write(next_obs := _arrays(batch.next_obs), self._target.source)
+        best = greedy.best(self._chooser(), next_obs)
         loss.of_actions(self._target(), best, following)
         greedy.inputs.write(_arrays(batch.obs), self._online.source)
         actions = batch.action.numpy().astype(np.int64, copy=False)

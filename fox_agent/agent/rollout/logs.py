@@ -1,0 +1,196 @@
+"""Logged transitions, and the steps of a vector env that would have given them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from numpy.typing import NDArray
+
+from fox_agent.agent.rollout.runner import Step
+from fox_agent.agent.spaces.from_gymnasium import read_layout
+from fox_agent.agent.spaces.history import pushed
+from fox_agent.agent.spaces.layout import ActionLayout, Fields, Layout, ObservationLayout
+from fox_agent.agent.spaces.masks import MASK, read_masks, settled
+from fox_agent.errors import InvalidInputError
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Logs:
+    """Transitions to learn from, a row for each. Give them to `C51` as `logs=`, or for its env.
+
+    A row goes on from the one before if its observation is that one's next observation. Any other
+    begins an episode, so shuffled rows work too.
+
+    Attributes:
+        observations: A batch, as a vector env gives it.
+        actions: As the env took them.
+        rewards: (rows,).
+        next_observations: What followed, so the final observation at an episode's end.
+        terminations: (rows,) true where the episode ended for good, and not by a time limit.
+        truncations: (rows,) true where it was cut short.
+        action_masks: For an agent with `action_mask`: the legal actions at each observation.
+        next_action_masks: And at each next one.
+        observation_space: Needed without an env, unless the observations are one array of numbers
+            or of images.
+        action_space: Without it or an env, actions run from 0 to the largest that was logged.
+    """
+
+    observations: Any
+    actions: Any
+    rewards: Any
+    next_observations: Any
+    terminations: Any
+    truncations: Any = None
+    action_masks: Any = None
+    next_action_masks: Any = None
+    observation_space: spaces.Space[Any] | None = None
+    action_space: spaces.Space[Any] | None = None
+
+    @classmethod
+    def from_minari(cls, dataset: Any) -> Logs:
+        """All the episodes of what `minari.load_dataset` gave."""
+        episodes = list(dataset.iterate_episodes())
+        if not episodes:
+            raise InvalidInputError("The Minari dataset has no episodes.")
+
+        def joined(name: str, rows: slice = slice(None)) -> Any:
+            return _joined([getattr(episode, name) for episode in episodes], rows)
+
+        masks: list[Any] = [None, None]
+        if all(MASK in (episode.infos or {}) for episode in episodes):
+            each = [episode.infos[MASK] for episode in episodes]
+            masks = [_joined(each, rows) for rows in (slice(-1), slice(1, None))]
+        return cls(
+            observations=joined("observations", slice(-1)),
+            next_observations=joined("observations", slice(1, None)),
+            **{n: joined(n) for n in ("actions", "rewards", "terminations", "truncations")},
+            action_masks=masks[0],
+            next_action_masks=masks[1],
+            observation_space=dataset.observation_space,
+            action_space=dataset.action_space,
+        )
+
+
+def _joined(parts: list[Any], rows: slice) -> Any:
+    if isinstance(parts[0], Mapping):
+        return {key: _joined([part[key] for part in parts], rows) for key in parts[0]}
+    if isinstance(parts[0], tuple):
+        return tuple(_joined(list(each), rows) for each in zip(*parts, strict=True))
+    return np.concatenate([part[rows] for part in parts])
+
+
+def layout_of(logs: Logs) -> Layout:
+    """By the spaces that the logs name, or else by their arrays."""
+    seen, taken = logs.observation_space, logs.action_space
+    if seen is None:
+        is_array = not isinstance(logs.observations, Mapping | tuple)
+        array = np.asarray(logs.observations if is_array else None)
+        if array.dtype.kind not in "bf" and not (array.dtype == np.uint8 and array.ndim > 2):
+            raise InvalidInputError(
+                "Give the Logs an observation_space: these observations do not tell what they are."
+            )
+        bounds = {"f": (-np.inf, np.inf), "b": (0, 1), "u": (0, 255)}[array.dtype.kind]
+        seen = spaces.Box(*bounds, array.shape[1:], array.dtype)
+    if taken is None:
+        counts = _numbers("actions", logs.actions).max(0, initial=1).astype(np.int64) + 1
+        taken = spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(counts)
+    return read_layout(seen, taken)
+
+
+class CheckedLogs:
+    """Logs that fit an agent's `layout`.
+
+    Attributes:
+        rows_needed: In replay, where the last observation of a cut episode takes a row too.
+    """
+
+    def __init__(self, logs: Logs, layout: Layout) -> None:
+        self._history = layout.history
+        self._rewards = _numbers("rewards", logs.rewards)
+        if self._rewards.ndim != 1 or not (count := len(self._rewards)):
+            raise InvalidInputError("The logs' rewards must be one number for each of some rows.")
+        self._terminated, truncated = (
+            _numbers(name, np.zeros(count) if flags is None else flags, (count,)) != 0
+            for name, flags in (
+                ("terminations", logs.terminations),
+                ("truncations", logs.truncations),
+            )
+        )
+        self._choices = _choices(logs.actions, layout.actions, count)
+        self._obs, self._next = (
+            _fields(name, getattr(logs, name), layout.single_observations(), count)
+            for name in ("observations", "next_observations")
+        )
+        self._ended = self._terminated | truncated
+        self._ended[-1] = True
+        for name, part in self._obs.items():
+            self._ended[:-1] |= (part[1:] != self._next[name][:-1]).any(tuple(range(1, part.ndim)))
+        begins = np.append(True, self._ended[:-1])
+        self._firsts = np.maximum.accumulate(np.arange(count) * begins)
+        self.rows_needed = count + int((self._ended & ~self._terminated).sum())
+        if layout.masked:
+            sizes = layout.actions.sizes
+            for fields, name in ((self._obs, "action_masks"), (self._next, "next_action_masks")):
+                if (given := getattr(logs, name)) is None or len(
+                    masks := read_masks(given, sizes)
+                ) != count:
+                    raise InvalidInputError(f"action_mask=True needs {name} for each logged row.")
+                fields[MASK] = settled(masks, sizes, self._ended if fields is self._next else None)
+
+    def __len__(self) -> int:
+        return len(self._rewards)
+
+    def steps(self, envs: int, rank: int, processes: int) -> Iterator[tuple[Step, NDArray[Any]]]:
+        """Each step and its actions, where every env of every process plays its own stretch."""
+        length = -(-len(self) // (envs * processes))
+        starts = (rank * envs + np.arange(envs)) * length
+        for step in range(length):
+            valid, rows = starts + step < len(self), np.minimum(starts + step, len(self) - 1)
+            terminated = valid & self._terminated[rows]
+            ended = valid & (self._ended[rows] | (step == length - 1))
+            obs, next_obs = self._seen(rows)
+            flags = terminated, ended & ~terminated, valid, bool(ended.any())
+            yield Step(obs, self._rewards[rows] * valid, next_obs, *flags), self._choices[rows]
+
+    def _seen(self, rows: NDArray[np.int64]) -> tuple[Fields, Fields]:
+        obs, after = ({n: part[rows] for n, part in x.items()} for x in (self._obs, self._next))
+        if self._history == 1:
+            return obs, after
+        earlier = (rows[:, None] + np.arange(1 - self._history, 1)).clip(self._firsts[rows, None])
+        obs |= {name: part[earlier] for name, part in self._obs.items() if name != MASK}
+        return obs, pushed(obs, after)
+
+
+def _numbers(name: str, given: Any, shape: tuple[int, ...] | None = None) -> NDArray[np.float64]:
+    array = np.asarray(given)
+    if array.dtype.kind not in "biuf" or not np.isfinite(array).all():
+        raise InvalidInputError(f"The logs' {name} must be finite numbers.")
+    if shape not in (None, array.shape):
+        raise InvalidInputError(f"The logs' {name} must be shaped {shape}, not {array.shape}.")
+    return array.astype(np.float64)
+
+
+def _choices(given: Any, actions: ActionLayout, count: int) -> NDArray[np.int64]:
+    choices = (
+        _numbers("actions", given, (count, *actions.shape)).reshape(count, -1) - actions.starts
+    )
+    if (wrong := ((choices < 0) | (choices >= actions.sizes) | (choices % 1 != 0)).any(1)).any():
+        raise InvalidInputError(
+            f"The logs' action in row {wrong.argmax()} is not one of the {actions.sizes} whole "
+            f"numbers from {actions.starts}."
+        )
+    return choices.astype(np.int64)
+
+
+def _fields(name: str, given: Any, layout: ObservationLayout, count: int) -> Fields:
+    try:
+        fields = layout.flatten(given)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"The logs' {name} do not fit: {error}") from None
+    if (rows := len(next(iter(fields.values())))) != count:
+        raise InvalidInputError(f"The logs have {rows:,} {name} and {count:,} rewards.")
+    return fields
