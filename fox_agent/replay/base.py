@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import secrets
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, SettingError
-from fox_agent.replay import limits, snapshot
+from fox_agent.replay import disk, files, limits, snapshot
 from fox_agent.replay.guard import Guarded
 from fox_agent.replay.memory import require_memory, require_room
 from fox_agent.replay.options import Options, real, whole
-from fox_agent.replay.storage import Storage
+from fox_agent.replay.storage import Layout, Storage
 from fox_agent.replay.values import as_errors, as_ids, is_ready
 from fox_kernels import replay_device
 from fox_kernels.dispatch import backend_for
@@ -48,11 +50,13 @@ class BaseReplay(Guarded):
         device: torch.device | str,
         seed: int | None,
         backend: Backend | None,
+        directory: str | os.PathLike[str] | None = None,
     ) -> None:
         self._capacity = whole("capacity", capacity, 1)
         seed = secrets.randbits(63) if seed is None else whole("seed", seed, 0)
         self._backend = backend or backend_for(replay_device(device, for_training=False))
         self._device = self._backend.device
+        self._directory = None if directory is None else disk.prepared(directory, self._device)
         by_mass = options.cooldown == "auto"
         require_memory(self._capacity, 0, self._device)
         if self._capacity > limits.CAPACITY:
@@ -64,6 +68,7 @@ class BaseReplay(Guarded):
         self._sampler = self._backend.sampler(self._settings, self._state)
         self._storage: Storage | None = None
         self._on_card = self._device.type == "cuda"
+        self._on_disk = directory is not None
         self._away = None if self._device.type == "cpu" else self._device
         self._head = 0
         self._size = 0
@@ -95,6 +100,11 @@ class BaseReplay(Guarded):
         return self._device
 
     @property
+    def nbytes(self) -> int:
+        """The bytes set aside for the items' fields, which is 0 before the first `add`."""
+        return 0 if self._storage is None else self._storage.nbytes
+
+    @property
     def beta(self) -> float:
         """The exponent of the weights now. On a GPU, reading it waits for the device."""
         self._catch_up()
@@ -105,6 +115,7 @@ class BaseReplay(Guarded):
 
         If an id is given twice, the last value wins. An id whose item has been overwritten is
         dropped, and a NaN or infinite error leaves the priority as it was; `metrics` counts both.
+        The id -1, which pads a sequence, is passed over.
         """
         if not (indices is self._drawn or is_ready(indices, torch.int64, self._away)):
             indices = as_ids(indices, self._device)
@@ -204,13 +215,51 @@ class BaseReplay(Guarded):
             self._prepare()
             self._surely(self._empty, self._state.counters[Counter.WINDOW] + 1)
 
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of everything, on the host. It loads with `torch.load(weights_only=True)`."""
+    def state_dict(self, *, copy: bool = True) -> dict[str, Any]:
+        """Everything, on the host. It loads with `torch.load(weights_only=True)`.
+
+        Args:
+            copy: If false, the state shares the items that are on the host, so that a large buffer
+                need not fit twice. Write it out before the next `add`.
+        """
         with self._lock:
             state = self._borrowed_state()
-            if self._storage is not None and not self._on_card:
-                state["storage"]["rows"] = state["storage"]["rows"].clone()
+            if copy and self._storage is not None and not self._on_card:
+                stored = state["storage"]
+                stacks = stored["frames"].values()
+                size = stored["rows"].numel() + sum(b.numel() for s in stacks for b in s["blocks"])
+                advice = "Use save, or state_dict(copy=False)."
+                require_room("A copy of the replay buffer", size, torch.device("cpu"), advice)
+                stored["rows"] = stored["rows"].clone()
+                for stack in stacks:
+                    stack["blocks"] = [block.clone() for block in stack["blocks"]]
             return state
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole buffer to a file. An existing file is replaced only once that is done."""
+        with self._lock, replacing(path) as file:
+            torch.save(self._borrowed_state(), file)
+
+    @classmethod
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        device: torch.device | str = "cpu",
+        *,
+        directory: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Read a buffer that `save` wrote, with its options. No code in the file is run.
+
+        A file that differs from what was written is refused, with its name. `device` and
+        `directory` are as for the constructor.
+        """
+        with files.naming(path):
+            state = files.read(path)
+            arguments = cls._saved_arguments(state)
+        replay = cls(**arguments, device=device, directory=directory)
+        with files.naming(path):
+            replay.load_state_dict(state)
+        return replay
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take over a state of the same capacity, from any device. This buffer keeps its options.
@@ -219,6 +268,8 @@ class BaseReplay(Guarded):
         """
         snapshot.check_header(state, self._FORMAT)
         with self._lock:
+            if self._on_disk:  # whose file a forked child must not write
+                self._prepare()
             self._settle()
             try:
                 if state["capacity"] != self._capacity:
@@ -232,17 +283,17 @@ class BaseReplay(Guarded):
                 counters = sampler["counters"].tolist()
                 used = min(counters[Counter.HEAD], self._capacity)
                 snapshot.check(self._state, sampler, used)
-                extra = self._parse_extra_state(state["extra"])
-                storage = None
+                extra = self._parse_extra_state(state)
+                storage = fill = None
                 if used or state["storage"] is not None:
-                    storage = Storage.for_state(
-                        state["storage"], used, self._capacity, self._device, self._storage
+                    place = self._capacity, self._device, self._directory
+                    storage, fill = Storage.for_state(
+                        state["storage"], used, place, self._storage, self._widened(extra)
                     )
             except (KeyError, IndexError, AttributeError, TypeError) as error:
                 raise InvalidInputError(f"The saved replay is damaged: {error!r}.") from error
 
-            rows = None if storage is None else state["storage"]["rows"]
-            self._surely(self._take_over, sampler, schedule, options, storage, rows, extra)
+            self._surely(self._take_over, sampler, schedule, options, storage, fill, extra)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"arguments": self._arguments(), "state": self.state_dict()}
@@ -264,13 +315,20 @@ class BaseReplay(Guarded):
             "options": dataclasses.asdict(self._options),
             "sampler": snapshot.capture(self._state, self._used),
             "schedule": [self._ranked_for, self._until_refresh, int(self._rehearsed)],
-            "storage": self._storage and self._storage.state_dict(self._used),
+            "storage": self._storage and self._storage.state_dict(self._head),
             "extra": self._extra_state(),
         }
 
     def _arguments(self) -> dict[str, Any]:
         """Constructor keywords beyond the capacity and the options."""
-        return {"device": str(self._device)}
+        return {"device": str(self._device), "directory": self._directory}
+
+    @classmethod
+    def _saved_arguments(cls, state: Mapping[str, Any]) -> dict[str, Any]:
+        """The constructor's arguments that a state fixes."""
+        snapshot.check_header(state, cls._FORMAT)
+        options = dataclasses.asdict(Options.from_saved(state["options"]))
+        return {"capacity": whole("capacity", state["capacity"], 1), **options}
 
     def _attach(self, storage: Storage | None) -> None:
         """Start using new storage. A subclass binds its readers first."""
@@ -279,8 +337,12 @@ class BaseReplay(Guarded):
     def _extra_state(self) -> dict[str, Any]:
         return {}
 
-    def _parse_extra_state(self, extra: Mapping[str, Any]) -> Any:
+    def _parse_extra_state(self, state: Mapping[str, Any]) -> Any:
         """Check what `_extra_state` gave and prepare it for `_adopt`, changing nothing."""
+
+    def _widened(self, extra: Any) -> Layout:
+        """Today's layout of the fields that earlier versions saved with fewer bytes."""
+        return {}
 
     def _adopt(self, storage: Storage | None, extra: Any) -> None:
         """Take over loaded storage and parsed extra state. This must not fail, and may repeat."""
@@ -295,6 +357,24 @@ class BaseReplay(Guarded):
         if self._unfinished:
             with self._lock:
                 self._settle()
+
+    def _stored(self, indices: Any) -> Tensor:
+        """The ids, if each is that of an item that could be drawn. The caller holds the lock."""
+        ids = as_ids(indices, self._device)
+        if len(missing := ids[self.priorities(ids) == 0]):
+            raise InvalidInputError(
+                f"No item with the id {int(missing[0])} is stored: it has been overwritten or "
+                "cleared, or is not complete yet. priorities(ids) is 0 for each such id."
+            )
+        if self._storage is None:
+            raise InvalidInputError("Cannot read from an empty replay buffer. Add items first.")
+        self._require_reading(ids.numel(), "Ask for fewer ids.")
+        return ids
+
+    def _require_reading(self, count: int, advice: str) -> None:
+        assert self._storage is not None
+        needed = count * (self._READS * self._storage.read_bytes + _DRAW_BYTES)
+        require_room(f"A batch of {count:,}", needed, self._device, advice)
 
     def _recount(self) -> None:
         counters = self._state.counters.tolist()
@@ -329,8 +409,7 @@ class BaseReplay(Guarded):
         if type(size) is not int or not 0 < size <= self._largest_batch:
             size = whole("batch_size", size, 1, limits.BATCH_SIZE)
             if self._storage is not None:
-                needed = size * (self._READS * self._storage.width + _DRAW_BYTES)
-                require_room(f"A batch of {size:,}", needed, self._device, "Lower batch_size.")
+                self._require_reading(size, "Lower batch_size.")
                 self._largest_batch = max(size, self._largest_batch)
         if not self._size:
             raise InvalidInputError("Cannot sample from an empty replay buffer. Add items first.")
@@ -410,6 +489,8 @@ class BaseReplay(Guarded):
         self._forget_window(window)
         self._sampler.rebuild()
         self._size, self._warned = 0, False
+        for frames in self._storage.frames.values() if self._storage else ():
+            frames.clear()
 
     def _take_over(
         self,
@@ -418,11 +499,11 @@ class BaseReplay(Guarded):
         schedule: list[int],
         options: Options,
         storage: Storage | None,
-        rows: Any,
+        fill: Callable[[], None] | None,
         extra: Any,
     ) -> None:
-        if storage is not None:
-            storage.rows[: len(rows)] = rows
+        if fill is not None:
+            fill()
         snapshot.restore(self._state, sampler)
         self._recount()
         self._ranked_for, self._until_refresh = schedule[:2]

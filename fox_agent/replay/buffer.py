@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
-from fox_agent.replay import files, snapshot
 from fox_agent.replay.base import BaseReplay
-from fox_agent.replay.options import Options, whole
+from fox_agent.replay.nesting import Nesting
+from fox_agent.replay.options import Options
 from fox_agent.replay.storage import Array, Storage, layout_of
 from fox_agent.replay.values import as_errors
 from fox_kernels.interface import Backend
@@ -28,13 +27,13 @@ class Batch(NamedTuple):
     """A sample of B items. Every tensor is new, and on the buffer's device.
 
     Attributes:
-        data: Each field, (B, ...).
+        data: Each field, (B, ...), in dicts as it was added.
         indices: (B,) int64 ids, for `update_priorities`.
         weights: (B,) float32 in (0, 1]. Multiply each item's loss by its weight.
         top: (B,) bool, true for the rows that top-K chose.
     """
 
-    data: dict[str, Tensor]
+    data: dict[str, Any]
     indices: Tensor
     weights: Tensor
     top: Tensor
@@ -67,6 +66,8 @@ class PrioritizedReplay(BaseReplay):
             `cooldown="auto"`, top-K ranks a small buffer sooner.
         normalize: Divide weights by the largest of the "batch" (of the previous window, if
             `cooldown` is a number above 1) or by the largest possible in the "buffer".
+        directory: Keep the items in a memory-mapped file in this folder, for a buffer that is
+            larger than the memory. The file goes with the buffer: `save` keeps its content.
         backend: Kernels to use in place of the device's own, for tests.
     """
 
@@ -90,6 +91,7 @@ class PrioritizedReplay(BaseReplay):
         window_share: float | None = None,
         refresh_interval: int = 50,
         normalize: str = "batch",
+        directory: str | os.PathLike[str] | None = None,
         backend: Backend | None = None,
     ) -> None:
         options = Options(
@@ -106,7 +108,8 @@ class PrioritizedReplay(BaseReplay):
             strategy=strategy,  # type: ignore[arg-type]
             normalize=normalize,  # type: ignore[arg-type]
         )
-        super().__init__(capacity, options, device, seed, backend)
+        super().__init__(capacity, options, device, seed, backend, directory)
+        self._nesting = Nesting([])
         prioritized = options.alpha > 0 or options.topk_fraction > 0
         self._may_sweep = prioritized and options.cooldown != "auto"
         self._since_growth = 0  # batches
@@ -118,18 +121,24 @@ class PrioritizedReplay(BaseReplay):
             priorities: One error for each item, as for `update_priorities`. Without them, new
                 items get the highest priority now in the buffer.
             **fields: Arrays or tensors that share a leading dimension, also for a single item.
+                A field may be a dict of them, to any depth.
         """
         if not fields:
             raise InvalidInputError("add needs at least one field, as in add(obs=..., reward=...).")
         with self._lock:
             if self._unfinished or self._forked:
                 self._prepare()
-            storage = self._storage or Storage(self._capacity, layout_of(fields), self._device)
-            values, count = storage.conform(fields)
+            storage = self._storage
+            nesting = Nesting.of(fields) if storage is None else self._nesting
+            flat = fields if nesting.is_flat else nesting.flatten(fields)
+            if storage is None:
+                layout = layout_of(flat)
+                storage = Storage(self._capacity, layout, self._device, None, self._directory)
+            values, count = storage.conform(flat)
             errors = None if priorities is None else self._checked_priorities(priorities, count)
             first = self._head
             if count:
-                self._surely(self._store, storage, first, count, values, errors)
+                self._surely(self._store, storage, nesting, first, count, values, errors)
         if self._on_card:
             return torch.arange(first, first + count, device=self._device)
         return torch.from_numpy(np.arange(first, first + count))
@@ -141,42 +150,30 @@ class PrioritizedReplay(BaseReplay):
             self._since_growth += 1
             if self._may_sweep and self._size <= 2 * self._settings.cooldown * int(batch_size):
                 self._warn_if_sweeping(int(batch_size))
-            return Batch(dict(zip(self._names, self._read(ids))), ids, weights, top)  # noqa: B905
+            return Batch(self._nesting.nest(self._read(ids)), ids, weights, top)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole buffer to a file. An existing file is replaced only once that is done."""
-        with self._lock, replacing(path) as file:
-            torch.save(self._borrowed_state(), file)
+    def get(self, indices: Any) -> dict[str, Any]:
+        """The fields of some items, as in `Batch.data`. Nothing counts as drawn.
 
-    @classmethod
-    def load(
-        cls, path: str | os.PathLike[str], device: torch.device | str = "cpu"
-    ) -> PrioritizedReplay:
-        """Read a buffer that `save` wrote, with its options. No code in the file is run.
-
-        A file that differs from what was written is refused, with its name.
+        An id that is not stored is refused. On a GPU that check waits for the device.
         """
-        with files.naming(path):
-            state = files.read(path)
-            snapshot.check_header(state, cls._FORMAT)
-            options = dataclasses.asdict(Options.from_saved(state["options"]))
-            capacity = whole("capacity", state["capacity"], 1)
-        replay = cls(capacity, device=device, **options)
-        with files.naming(path):
-            replay.load_state_dict(state)
-        return replay
+        with self._lock:
+            ids = self._stored(indices)
+            fields = [field.view(ids.shape + field.shape[1:]) for field in self._read(ids.view(-1))]
+            return self._nesting.nest(fields)
 
     def _store(
         self,
         again: bool,
         storage: Storage,
+        nesting: Nesting,
         first: int,
         count: int,
         values: dict[str, Array],
         errors: Tensor | None,
     ) -> None:
         if storage is not self._storage:
-            self._attach(storage)
+            self._adopt(storage, nesting)
         capacity = self._capacity
         while (start := self._head - first) < count:
             size, chunk, chunk_errors = count, values, errors
@@ -190,11 +187,18 @@ class PrioritizedReplay(BaseReplay):
         if self._size < capacity:
             self._size, self._since_growth = min(self._size + count, capacity), 0
 
-    def _attach(self, storage: Storage | None) -> None:
+    def _extra_state(self) -> dict[str, Any]:
+        return {"nesting": self._nesting.to_plain()}
+
+    def _parse_extra_state(self, state: Mapping[str, Any]) -> Nesting:
+        names = [] if state["storage"] is None else list(state["storage"]["layout"])
+        return Nesting.for_fields(state["extra"].get("nesting"), names)
+
+    def _adopt(self, storage: Storage | None, extra: Nesting) -> None:
+        self._nesting = extra
         if storage is not None:
-            self._names = tuple(storage.columns)
-            self._read = self._backend.reader(storage.rows, list(storage.columns.values()))
-        super()._attach(storage)
+            self._read = storage.reader(self._backend, extra.names)
+        self._attach(storage)
 
     def _warn_if_sweeping(self, batch_size: int) -> None:
         """Warn once if each window draws half of the items, and filling is not about to mend it."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from fox_agent.archive import is_damaged
-from fox_agent.errors import InvalidInputError
+from fox_agent.errors import DiskFullError, InvalidInputError
 
 
 def read(path: str | os.PathLike[str]) -> Any:
@@ -18,7 +19,11 @@ def read(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
         if is_damaged(file):
             raise ValueError("It does not match its checksums.")
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    # Nothing is written either way. But a private mapping counts in full as the process's memory,
+    # and torch opens the file of a shared one for writing.
+    shared = os.name == "posix" and os.access(path, os.W_OK)
+    with torch.serialization.set_default_mmap_options(mmap.MAP_SHARED) if shared else nullcontext():
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 @contextmanager
@@ -27,6 +32,8 @@ def naming(path: Any) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, IsADirectoryError, PermissionError, MemoryError, Warning):
+        raise
+    except DiskFullError:
         raise
     except InvalidInputError as error:
         raise InvalidInputError(f"{path}: {error}") from error

@@ -24,6 +24,7 @@ class Guarded:
     """Every call holds `_lock`, and begins with `_settle` or, if it writes, `_prepare`."""
 
     _on_card: bool
+    _on_disk: bool
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -65,9 +66,10 @@ class Guarded:
         raise NotImplementedError
 
     def _report_fork(self) -> None:
-        if self._on_card:
+        if self._on_card or self._on_disk:
+            where = "on a card" if self._on_card else "in its parent's file"
             raise InvalidInputError(
-                "This replay buffer is on a card, which a forked process cannot use. Send the "
+                f"This replay buffer is {where}, which a forked process cannot use. Send the "
                 "items to the process that made the buffer, for example through a queue."
             )
         warnings.warn(

@@ -34,8 +34,8 @@ def require_memory(capacity: int, row_bytes: int, device: torch.device, allocate
     if needed > free:
         what = f"{row_bytes:,} bytes of fields and {SAMPLER_BYTES} of priorities each"
         raise NotEnoughMemoryError(
-            f"A replay buffer of {capacity:,} items needs {_readable(needed)} "
-            f"({what if row_bytes else 'before any fields'}), but {_readable(free)} is available "
+            f"A replay buffer of {capacity:,} items needs {readable(needed)} "
+            f"({what if row_bytes else 'before any fields'}), but {readable(free)} is available "
             f"on {device}. Lower the capacity to less than "
             f"{free // (row_bytes + SAMPLER_BYTES):,}, or store smaller items."
             + (f" No capacity may be above {limits.CAPACITY:,}." * (capacity > limits.CAPACITY))
@@ -46,7 +46,7 @@ def require_room(what: str, needed: int, device: torch.device, advice: str) -> N
     """Check room for something other than the rows."""
     if needed > _NEGLIGIBLE and needed > (free := available_bytes(device)):
         raise NotEnoughMemoryError(
-            f"{what} needs {_readable(needed)}, but {_readable(free)} is available on {device}. "
+            f"{what} needs {readable(needed)}, but {readable(free)} is available on {device}. "
             f"{advice}"
         )
 
@@ -63,10 +63,12 @@ def available_bytes(device: torch.device) -> int:
         process = psutil.Process()
         if (cap := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:  # ulimit -v
             free = min(free, cap - process.memory_info().vms)
+        if (cap := process.rlimit(psutil.RLIMIT_DATA)[0]) != psutil.RLIM_INFINITY:  # ulimit -d
+            free = min(free, cap - process.memory_info().data)
     return max(free, 0)
 
 
-def _readable(size: float) -> str:
+def readable(size: float) -> str:
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if size < 1024:
             return f"{size:,.1f} {unit}"

@@ -19,12 +19,15 @@ from numpy.typing import NDArray
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.memory import require_room
 from fox_agent.replay.storage import carrier
-from fox_kernels.cpu.jit import kernel
-from fox_kernels.cpu.memory import f32, i64
+from fox_kernels.cpu.jit import kernel, routine
+from fox_kernels.cpu.memory import f32, i32, i64
 from fox_kernels.interface import Column
 
 LINK, REWARD, DISCOUNT, ACTION = 0, 8, 12, 16
 """Byte offsets in an outcome: int64, float32, float32, and then the action."""
+
+GAP_BYTES = 4
+"""An outcome ends in an int32: how many ids later its episode's next row comes, or else 0."""
 
 LARGEST_RETURN = float(np.finfo(np.float32).max)
 
@@ -48,10 +51,11 @@ class Windows:
 
     Write a step into `action`, `reward`, `valid`, `terminated`, `truncated` and `exploratory`, then
     `advance`. That and `cut` take the next of `turns`, and given it again only repeat their answer.
+    An env that has `jumped` to another observation since its last step is first cut.
     """
 
     def __init__(self, num_envs: int, n_steps: int, gamma: float, action: Column) -> None:
-        self.outcome_bytes = ACTION + -(-action.nbytes // 4) * 4
+        self.outcome_bytes = ACTION + -(-action.nbytes // 4) * 4 + GAP_BYTES
         self.column, self._gamma = action, gamma
         require_room(
             f"Keeping {n_steps:,} steps of each of {num_envs:,} envs",
@@ -70,8 +74,8 @@ class Windows:
 
         self.action = np.zeros((num_envs, *action.shape), carrier(action.dtype))
         self.reward = np.zeros(num_envs)
-        flags = np.zeros((4, num_envs), bool)
-        self.valid, self.terminated, self.truncated, self.exploratory = flags
+        flags = np.zeros((5, num_envs), bool)
+        self.valid, self.terminated, self.truncated, self.exploratory, self.jumped = flags
         self._arrays = (
             *(self._rows, self._rewards, self._actions, self._indices, self._outcomes),
             *(self.action.reshape(num_envs, -1).view(np.uint8), self.reward, flags, self._latest),
@@ -90,6 +94,10 @@ class Windows:
         """Close every window, as if each env had been truncated at its last step."""
         self.valid.fill(False)
         return self._step(*_advance(*self._arrays, self._gamma, turn, head, capacity, True))
+
+    def latest_rows(self) -> NDArray[np.int64]:
+        """The id of each env's latest observation, or -1 between episodes."""
+        return self._rows.max(axis=1)
 
     def clear(self) -> None:
         self._rows.fill(-1)
@@ -153,29 +161,38 @@ def _advance(
     capacity: int,
     cut: bool,
 ) -> tuple[int, int, int]:
-    """The rows of `flags` say which envs are valid, terminated, truncated and exploratory."""
+    """The rows of `flags`: which envs are valid, terminated, truncated, exploratory and jumped."""
     envs, n_steps = rewards.shape
     if latest[0] == turn:
         return latest[1], latest[2], latest[3]
     for env in range(envs):
         if flags[0, env] and LARGEST_RETURN / n_steps < abs(reward[env]) < np.inf:
             return -1, -1, -1
-    starting = continuing = complete = 0
+    starting = continuing = complete = np.int64(0)
     for env in range(envs):
-        if flags[0, env] and rows[env, 0] < 0:
-            rows[env, 0], indices[0, starting] = head + starting, env
+        if flags[0, env] and (rows[env, 0] < 0 or flags[4, env]):
+            indices[0, starting] = env
             starting += 1
         if flags[0, env] and not flags[1, env]:
             indices[1, continuing] = env
             continuing += 1
-    head += starting
-    oldest = head + continuing - capacity
+    oldest = head + starting + continuing - capacity
+    arrays = rows, rewards, actions, indices, outcomes
+
+    for env in indices[0, :starting]:
+        steps = _open_steps(rows, env)
+        for first in range(steps):
+            if rows[env, first] >= oldest:
+                _complete(arrays, complete, env, first, steps, gamma, capacity)
+                complete += 1
+        for k in range(n_steps + 1):
+            rows[env, k] = -1
+        rows[env, 0] = head
+        head += 1
 
     for env in range(envs):
         valid, terminal = flags[0, env], flags[0, env] and flags[1, env]
-        steps = 0
-        while rows[env, steps + 1] >= 0:
-            steps += 1
+        steps = _open_steps(rows, env)
         explored = steps if valid and flags[3, env] else 0  # the steps before an exploratory one
         if valid:
             rewards[env, steps] = reward[env]
@@ -189,23 +206,10 @@ def _advance(
         ended = cut or terminal or (valid and flags[2, env])
         closed = steps if ended else max(explored, int(steps == n_steps))
         for first in range(closed):
-            if rows[env, first] < oldest:  # overwritten while its env stood still
-                continue
-            last = explored if first < explored else steps
-            final = terminal and last == steps
-            total, discount = 0.0, 1.0
-            for k in range(first, last):
-                total += discount * rewards[env, k]
-                discount *= gamma
-            out = np.int64(outcomes[complete].ctypes.data)
-            i64(out + LINK)[0] = rows[env, first] if final else rows[env, last]
-            f32(out + REWARD)[0] = total
-            f32(out + DISCOUNT)[0] = 0.0 if final else discount
-            for byte in range(action.shape[1]):
-                outcomes[complete, ACTION + byte] = actions[env, first, byte]
-            indices[2, complete] = rows[env, first]
-            indices[3, complete] = rows[env, first] % capacity
-            complete += 1
+            if rows[env, first] >= oldest:  # or else it was overwritten while its env stood still
+                last = explored if first < explored else steps
+                _complete(arrays, complete, env, first, last, gamma, capacity)
+                complete += 1
 
         if ended:
             for k in range(n_steps + 1):
@@ -218,4 +222,33 @@ def _advance(
                 for byte in range(action.shape[1]):
                     actions[env, k, byte] = actions[env, k + closed, byte]
     latest[0], latest[1], latest[2], latest[3] = turn, starting, continuing, complete
-    return starting, continuing, complete
+    return latest[1], latest[2], latest[3]
+
+
+@routine
+def _open_steps(rows: Any, env: int) -> int:
+    steps = 0
+    while rows[env, steps + 1] >= 0:
+        steps += 1
+    return steps
+
+
+@routine
+def _complete(
+    arrays: Any, place: int, env: int, first: int, last: int, gamma: float, capacity: int
+) -> None:
+    """Write the outcome of the steps `first:last`. After a terminal one, `last` has no row."""
+    rows, rewards, actions, indices, outcomes = arrays
+    item, final = rows[env, first], rows[env, last] < 0
+    total, discount = 0.0, 1.0
+    for k in range(first, last):
+        total += discount * rewards[env, k]
+        discount *= gamma
+    out = np.int64(outcomes[place].ctypes.data)
+    i64(out + LINK)[0] = item if final else rows[env, last]
+    f32(out + REWARD)[0] = total
+    f32(out + DISCOUNT)[0] = 0.0 if final else discount
+    for byte in range(actions.shape[2]):
+        outcomes[place, ACTION + byte] = actions[env, first, byte]
+    i32(out + outcomes.shape[1] - GAP_BYTES)[0] = max(0, rows[env, first + 1] - item)
+    indices[2, place], indices[3, place] = item, item % capacity

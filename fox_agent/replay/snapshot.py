@@ -14,8 +14,9 @@ from torch import Tensor
 from fox_agent.errors import InvalidInputError
 from fox_kernels.state import FAN, LARGEST, UNRANKED, Counter, SamplerState
 
-VERSION = 2
-"""Version 2 added `previous` and the counters PREVIOUS and FRONTIER, for cooldown="auto"."""
+VERSION = 3
+"""Version 2 added `previous` and the counters PREVIOUS and FRONTIER, for cooldown="auto". Version 3
+added nested fields, frames, and each transition's gap to the next step."""
 
 
 def capture(state: SamplerState, used: int) -> dict[str, Tensor]:
@@ -29,7 +30,7 @@ def capture(state: SamplerState, used: int) -> dict[str, Tensor]:
 
 def migrated(saved: Mapping[str, Tensor], version: int) -> Mapping[str, Tensor]:
     """A snapshot of any version that `check_header` accepts, in the present layout."""
-    if version == VERSION:
+    if version > 1:
         return saved
     old, first = saved["counters"], Counter.PREVIOUS
     counters = torch.cat([old[:first], old.new_zeros(2), old[first:]])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,42 +15,90 @@ from torch import Tensor
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay import limits
-from fox_agent.replay.memory import SAMPLER_BYTES, require_memory
+from fox_agent.replay.disk import MappedFile, require_disk
+from fox_agent.replay.frames import Frames, Stacking
+from fox_agent.replay.memory import SAMPLER_BYTES, available_bytes, require_memory
 from fox_agent.replay.values import as_tensor, cast_tensor
-from fox_kernels.interface import Column
+from fox_kernels.interface import Backend, Column
 from fox_kernels.state import zeros
 from fox_kernels.tensors import has_memory
 
 Array = NDArray[Any] | Tensor
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 """The shape and dtype of one item of each field."""
+Reader = Callable[[Tensor], list[Tensor]]
 
+_PIECE = 2**24  # bytes that are loaded at a time
 _STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Storage:
-    """`capacity` rows on one device. The item with id i lives in row `i % capacity`."""
+    """`capacity` rows on one device. The item with id i lives in row `i % capacity`.
+
+    A field named in `stacks` holds the numbers of its `frames`. With a `directory`, rows and frames
+    are in files there.
+    """
 
     @torch.inference_mode(False)  # or else the rows could not be written outside that mode
-    def __init__(self, capacity: int, layout: Layout, device: torch.device) -> None:
-        self.capacity, self.layout = capacity, layout
-        sizes = {name: Column(0, *spec).nbytes for name, spec in layout.items()}
-        offsets, width = {}, 0
-        for name in sorted(sizes, key=lambda name: (-min(sizes[name] & -sizes[name], 16), name)):
-            offsets[name] = width  # the best aligned first, so that no padding is needed between
-            width += sizes[name]
-        self.columns = {name: Column(offsets[name], *spec) for name, spec in layout.items()}
-        self.width = max(4, -(-width // 4) * 4)
-        _check_row(self.width)
+    def __init__(
+        self,
+        capacity: int,
+        layout: Layout,
+        device: torch.device,
+        stacks: Mapping[str, Stacking] | None = None,
+        directory: Path | None = None,
+    ) -> None:
+        self.capacity, self.layout, self.stacks = capacity, layout, dict(stacks or {})
+        self.columns, self.width = packed(layout)
+        self.read_bytes = self.width + sum(s.depth * s.frame_bytes for s in self.stacks.values())
+        _check_row(self.read_bytes)
 
-        require_memory(capacity, self.width, device, allocated=capacity * SAMPLER_BYTES)
-        self.rows = zeros(capacity * self.width, torch.uint8, device).view(capacity, self.width)
+        stored = self.width + sum(stack.frame_bytes for stack in self.stacks.values())
+        size, self._file = capacity * self.width, None
+        files: dict[str, MappedFile] = {}
+        if directory is None:
+            require_memory(capacity, stored, device, allocated=capacity * SAMPLER_BYTES)
+            self.rows = zeros(size, torch.uint8, device).view(capacity, self.width)
+        else:
+            require_disk(directory, capacity * stored)
+            crowded = capacity * stored > available_bytes(device)
+            self._file = MappedFile(directory, size, crowded)
+            self.rows = self._file.claim(0, size).view(capacity, self.width)
+            for name, stack in self.stacks.items():
+                most = math.prod(stack.block_shape(capacity)) * stack.frame_bytes
+                files[name] = MappedFile(directory, most, crowded)
+        self.frames = {
+            name: Frames(stack, capacity, device, files.get(name))
+            for name, stack in self.stacks.items()
+        }
         self._host = self._views(self.rows.numpy()) if self.rows.is_cpu else None
         # An array that already has a field's dtype is taken as it is. NumPy has no bfloat16.
         self._expected = {
             name: (shape, carrier(dtype) if _carrier_dtype(dtype) == dtype else np.dtype("V1"))
             for name, (shape, dtype) in layout.items()
         }
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.numel() + sum(frames.nbytes for frames in self.frames.values())
+
+    def reader(self, backend: Backend, fields: Sequence[str | Column]) -> Reader:
+        """From ids to a tensor for each field, or part of one. Stacks are put together."""
+        columns = [self.columns[field] if isinstance(field, str) else field for field in fields]
+        gather, file, width = backend.reader(self.rows, columns), self._file, self.width
+        stacked = [(i, self.frames[f]) for i, f in enumerate(fields) if f in self.frames]
+        if file is None and not stacked:
+            return gather
+
+        def read(ids: Tensor) -> list[Tensor]:
+            if file is not None:
+                file.touch(len(ids), width)
+            tensors = gather(ids)
+            for i, frames in stacked:
+                tensors[i] = frames.read(backend, tensors[i])
+            return tensors
+
+        return read
 
     def conform(self, fields: Mapping[str, Any]) -> tuple[dict[str, Array], int]:
         """Check fields against the layout. Returns them as `write` takes them, and their length."""
@@ -81,6 +130,8 @@ class Storage:
             self.write(start, room, {name: value[:room] for name, value in values.items()})
             self.write(0, count - room, {name: value[room:] for name, value in values.items()})
         elif self._host is not None:
+            if self._file is not None:
+                self._file.touch(1, count * self.width)
             host, rows = self._host, slice(start, start + count)
             for name, value in values.items():
                 host[name][rows] = value
@@ -104,35 +155,76 @@ class Storage:
         copy = self._bytes_of(name, self.rows).cpu().numpy()
         return copy.view(carrier(dtype)).reshape(self.capacity, *shape)
 
-    def state_dict(self, used: int) -> dict[str, Any]:
-        """Rows that are on the host are not copied."""
+    def state_dict(self, head: int) -> dict[str, Any]:
+        """Rows and frames that are on the host are not copied."""
         layout = {
             name: [list(shape), str(dtype).removeprefix("torch.")]
             for name, (shape, dtype) in self.layout.items()
         }
-        # Through NumPy, or else torch.save would write the unused rows as well.
-        return {"layout": layout, "rows": torch.from_numpy(self.rows[:used].cpu().numpy())}
+        return {
+            "layout": layout,
+            # Through NumPy, or else torch.save would write the unused rows as well.
+            "rows": torch.from_numpy(self.rows[:head].cpu().numpy()),
+            "frames": {name: frames.state_dict(head) for name, frames in self.frames.items()},
+        }
 
     @classmethod
     def for_state(
-        cls, state: Mapping[str, Any], used: int, capacity: int, device: torch.device, old: Any
-    ) -> Storage:
-        """Where the saved rows will fit. Nothing is written yet.
+        cls,
+        state: Mapping[str, Any],
+        used: int,
+        place: tuple[int, torch.device, Path | None],
+        old: Storage | None,
+        widened: Layout,
+    ) -> tuple[Storage, Callable[[], None]]:
+        """Where the saved rows will fit, and the call that writes them, which may be repeated.
 
-        That is `old` if it has the same layout, since a captured graph knows its address.
+        That is `old` if it has the same layout, since a captured graph knows its address. `place`
+        is the capacity, device and directory. The `widened` fields have since gained some bytes at
+        their end, which become zeros.
         """
-        layout = {
+        saved = {
             name: (tuple(shape), getattr(torch, dtype))
             for name, (shape, dtype) in state["layout"].items()
         }
-        same = old is not None and list(old.layout.items()) == list(layout.items())
-        storage = old if same else cls(capacity, layout, device)
-        rows = state["rows"]
-        if rows.shape != (used, storage.width) or rows.dtype != torch.uint8 or not has_memory(rows):
+        (columns, width), rows, frames = packed(saved), state["rows"], state.get("frames", {})
+        layout = saved | widened
+        stacks = {name: Stacking.from_plain(part["stacking"]) for name, part in frames.items()}
+        if (
+            (rows.shape, rows.dtype) != ((used, width), torch.uint8)
+            or not has_memory(rows)
+            or any(layout[name] != stack.links for name, stack in stacks.items())
+        ):
             raise InvalidInputError(
                 "The saved replay is damaged: its rows do not match its fields."
             )
-        return storage
+        if old and (list(old.layout.items()), old.stacks) == (list(layout.items()), stacks):
+            storage = old
+        else:
+            storage = cls(place[0], layout, place[1], stacks, place[2])
+        latest = {name: storage.frames[name].parse(part) for name, part in frames.items()}
+
+        def fill() -> None:
+            storage._load_rows(rows, columns)
+            for name, part in frames.items():
+                storage.frames[name].load(part, latest[name])
+
+        return storage, fill
+
+    def _load_rows(self, rows: Tensor, columns: Mapping[str, Column]) -> None:
+        step = max(1, _PIECE // self.width)
+        for start in range(0, len(rows), step):
+            piece = rows[start : start + step]
+            target = self.rows[start : start + len(piece)]
+            if self._file is not None:
+                self._file.touch(1, target.numel())
+            if columns == self.columns:
+                target.copy_(piece)
+                continue
+            target.zero_()
+            for name, column in columns.items():
+                values = piece[:, column.offset : column.offset + column.nbytes]
+                self._bytes_of(name, target)[:, : column.nbytes] = values
 
     def _convert(self, name: str, value: Any) -> Array:
         """The value in the field's dtype: an array, unless it and the rows are both on a card."""
@@ -169,6 +261,17 @@ class Storage:
             .reshape(len(rows), *column.shape)
             for name, column in self.columns.items()
         }
+
+
+def packed(layout: Layout) -> tuple[dict[str, Column], int]:
+    """Where each field lies in a row, and the row's width."""
+    sizes = {name: Column(0, *spec).nbytes for name, spec in layout.items()}
+    offsets, width = {}, 0
+    for name in sorted(sizes, key=lambda name: (-min(sizes[name] & -sizes[name], 16), name)):
+        offsets[name] = width  # the best aligned first, so that no padding is needed between
+        width += sizes[name]
+    columns = {name: Column(offsets[name], *spec) for name, spec in layout.items()}
+    return columns, max(4, -(-width // 4) * 4)
 
 
 def layout_of(fields: Mapping[str, Any]) -> Layout:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,10 +14,13 @@ from torch import Tensor
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.replay import limits, n_step
 from fox_agent.replay.base import BaseReplay
+from fox_agent.replay.frames import FramePlan, find_stacking, stackings
+from fox_agent.replay.nesting import Nesting
 from fox_agent.replay.options import Options, real, whole
-from fox_agent.replay.storage import Storage, carrier, layout_of
+from fox_agent.replay.storage import Layout, Storage, carrier, layout_of
 from fox_agent.replay.values import as_array, as_ids, cast_array
 from fox_kernels.interface import Backend, Column
+from fox_kernels.state import PADDING
 
 _OUTCOME = "<outcome>"
 
@@ -30,27 +33,53 @@ class TransitionBatch(NamedTuple):
     """A sample of B transitions. The target is `reward + discount * value(next_obs)`.
 
     Attributes:
+        obs: A (B, ...) tensor, or dicts of them, as it was added.
         reward: (B,) the discounted sum of k <= n raw rewards.
         discount: (B,) `gamma ** k`, or 0 if the episode terminated.
         next_obs: The observation k steps later. Where `discount` is 0 it is just `obs` again.
         top: (B,) true for the rows that top-K chose.
     """
 
-    obs: dict[str, Tensor]
+    obs: Any
     action: Tensor
     reward: Tensor
     discount: Tensor
-    next_obs: dict[str, Tensor]
+    next_obs: Any
     indices: Tensor
     weights: Tensor
     top: Tensor
 
 
-class TransitionReplay(BaseReplay):
-    """The agent's replay. It takes the sampling options of `PrioritizedReplay`.
+class SequenceBatch(NamedTuple):
+    """B runs of L consecutive transitions, each as in `TransitionBatch`, so shaped (B, L, ...).
 
-    `capacity` counts observations. The last of a truncated episode, and those whose n-step window
-    is still open, take a row without being drawable, so `len` stays a little below the capacity.
+    Attributes:
+        indices: (B, L) ids, and -1 for padding, which `update_priorities` passes over.
+        weights: (B,) the weight of each sequence.
+        mask: (B, L) true for real steps. After its episode's end, or the newest transition, a
+            sequence is padded with copies of its last step.
+    """
+
+    obs: Any
+    action: Tensor
+    reward: Tensor
+    discount: Tensor
+    next_obs: Any
+    indices: Tensor
+    weights: Tensor
+    mask: Tensor
+
+
+class TransitionReplay(BaseReplay):
+    """Prioritized n-step transitions of several envs. Observations and frames are stored once.
+
+    Args:
+        capacity: The most observations it holds. The last of a truncated episode, and those whose
+            n-step window is still open, cannot be drawn, so `len` stays a little below it.
+        num_envs: How many envs each `add` holds a step of.
+        n_steps: The length of the returns.
+        gamma: Their discount.
+        **options: The sampling options of `PrioritizedReplay`. Its other arguments are the same.
     """
 
     _FORMAT = "TransitionReplay"
@@ -65,6 +94,7 @@ class TransitionReplay(BaseReplay):
         gamma: float = 0.99,
         device: torch.device | str = "cpu",
         seed: int | None = None,
+        directory: str | os.PathLike[str] | None = None,
         backend: Backend | None = None,
         **options: Any,
     ) -> None:
@@ -77,25 +107,25 @@ class TransitionReplay(BaseReplay):
                 f"A replay buffer for {num_envs} envs and {n_steps}-step returns needs a capacity "
                 f"of at least {least}, not {capacity}."
             )
-        super().__init__(capacity, Options.from_keywords(options), device, seed, backend)
+        super().__init__(capacity, Options.from_keywords(options), device, seed, backend, directory)
+        self._nesting = Nesting([])
+        self._expected: dict[str, bytes] | None = None  # each env's latest observation
         self._windows: n_step.Windows | None = None
         self._drawable = np.zeros(self._capacity, bool)  # so that len() never waits for a device
 
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any]) -> TransitionReplay:
         """The buffer that gave `state`, on the host."""
-        shape = {name: state["extra"][name] for name in ("num_envs", "n_steps", "gamma")}
-        options = dataclasses.asdict(Options.from_saved(state["options"]))
-        replay = cls(state["capacity"], **shape, **options)
+        replay = cls(**cls._saved_arguments(state))
         replay.load_state_dict(state)
         return replay
 
     def add(
         self,
-        obs: Mapping[str, NDArray[Any]],
+        obs: Any,
         action: NDArray[Any],
         reward: NDArray[Any],
-        next_obs: Mapping[str, NDArray[Any]],
+        next_obs: Any,
         terminated: NDArray[Any],
         truncated: NDArray[Any],
         valid: NDArray[Any] | None = None,
@@ -103,8 +133,9 @@ class TransitionReplay(BaseReplay):
     ) -> None:
         """Copy in one step of every env. All arrays have the envs as their leading dimension.
 
-        `next_obs` is the true successor, so the final observation at an episode's end. Within an
-        episode, `obs` is taken to be the previous `next_obs`: call `cut` before any other reset.
+        An observation is an array, or dicts of them. `next_obs` is the true successor, so the final
+        observation at an episode's end. If an env's `obs` is not its previous `next_obs`, that
+        episode counts as truncated there.
         An env whose `valid` is false made no transition, as on the step that only resets it.
         The returns of earlier steps stop before an action that is `exploratory`, and bootstrap.
         """
@@ -112,12 +143,12 @@ class TransitionReplay(BaseReplay):
             self._prepare()
             storage, windows = self._storage, self._windows
             if storage is None or windows is None:
-                storage, windows = self._allocate(obs, action)
-                kinds = self._kinds_of(storage)
+                nesting, layout, windows = self._first_sight(obs, action)
+                kinds = self._kinds_of(layout)
             else:
-                kinds = self._keys
-            obs = _observations("obs", obs, kinds)
-            next_obs = _observations("next_obs", next_obs, kinds)
+                nesting, kinds = self._nesting, self._kinds
+            obs = _observations("obs", nesting.flatten(obs), kinds)
+            next_obs = _observations("next_obs", nesting.flatten(next_obs), kinds)
             each, chosen = (self._num_envs,), windows.action
             chosen[...] = _fitted("action", action, chosen.shape, chosen.dtype)
             windows.reward[...] = _checked("reward", reward, each)
@@ -131,8 +162,15 @@ class TransitionReplay(BaseReplay):
                 windows.exploratory.fill(False)
             else:
                 windows.exploratory[...] = _checked("exploratory", exploratory, each)
-            turn = next(windows.turns)
-            if not self._surely(self._store, storage, windows, turn, self._head, obs, next_obs):
+            if storage is not None:
+                self._find_jumps(windows, obs)
+            elif windows.valid.any():
+                storage = self._allocate(layout, windows, obs, next_obs)
+            else:
+                return
+            plans = self._plan_frames(storage, windows, obs, next_obs) if storage.frames else {}
+            where = storage, nesting, windows, next(windows.turns), self._head
+            if not self._surely(self._store, *where, obs, next_obs, plans):
                 raise InvalidTypeError(
                     f"Returns are stored as float32, which cannot hold {self._n_steps} of the "
                     f"rewards {windows.reward}. Scale the rewards down."
@@ -149,6 +187,29 @@ class TransitionReplay(BaseReplay):
         """Draw a batch. If there are fewer transitions than that, they repeat."""
         with self._lock:
             return self._batch(*self._draw(batch_size))
+
+    def sample_sequences(self, batch_size: int, length: int) -> SequenceBatch:
+        """Draw transitions as `sample` does, each with the `length - 1` that follow it in its env.
+
+        A sequence never passes the end of its episode or the newest transition: see `mask`.
+        """
+        with self._lock:
+            size = self._checked_batch(batch_size)
+            if type(length) is not int or not 0 < size * length <= self._largest_batch:
+                length = whole("length", length, 1, limits.BATCH_SIZE // size)
+                self._require_reading(size * length, "Lower batch_size or length.")
+                self._largest_batch = max(size * length, self._largest_batch)
+            starts, weights, _ = self._draw(size)
+            ids, mask = self._backend.follow(*self._gaps, self._state.priority, starts, length)
+            return SequenceBatch(*self._shaped(ids), ids.where(mask, PADDING), weights, mask)
+
+    def get(self, indices: Any) -> TransitionBatch:
+        """The transitions with these ids, with weights of 1. Nothing counts as drawn.
+
+        An id that could not be drawn is refused. On a GPU that check waits for the device.
+        """
+        with self._lock:
+            return self._undrawn(self._stored(indices).clone())
 
     def outcomes(self) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
         """The slot, reward and discount of every transition that can be drawn, on the host."""
@@ -168,22 +229,26 @@ class TransitionReplay(BaseReplay):
             ids = as_ids(
                 newest - (newest - np.asarray(slots, np.int64)) % self._capacity, self._device
             )
-            weights = torch.ones(len(ids), device=self._device)
-            return self._batch(ids, weights, torch.zeros_like(ids, dtype=torch.bool))
+            return self._undrawn(ids)
+
+    def _undrawn(self, ids: Tensor) -> TransitionBatch:
+        weights = torch.ones_like(ids, dtype=torch.float32)
+        return TransitionBatch(*self._shaped(ids), ids, weights, weights == 0)
+
+    def _shaped(self, ids: Tensor) -> tuple[Any, Tensor, Tensor, Tensor, Any]:
+        """The first five fields of a batch, for ids of any shape."""
+        link, *fields = self._read(ids.view(-1))
+        fields = [
+            field.view(ids.shape + field.shape[1:]) for field in fields + self._read_obs(link)
+        ]
+        nest, middle = self._nesting.nest, 3 + len(self._kinds)
+        return nest(fields[3:middle]), fields[0], fields[1], fields[2], nest(fields[middle:])
 
     def _batch(self, ids: Tensor, weights: Tensor, top: Tensor) -> TransitionBatch:
         link, action, reward, discount, *obs = self._read(ids)
-        next_obs = self._read_obs(link)
-        return TransitionBatch(
-            dict(zip(self._keys, obs, strict=True)),
-            action,
-            reward,
-            discount,
-            dict(zip(self._keys, next_obs, strict=True)),
-            ids,
-            weights,
-            top,
-        )
+        nest = self._nesting.nest
+        next_obs = nest(self._read_obs(link))
+        return TransitionBatch(nest(obs), action, reward, discount, next_obs, ids, weights, top)
 
     def differences(self, state: Mapping[str, Any]) -> list[str]:
         """Why this buffer could not load a saved state, in words. Empty if it could."""
@@ -195,19 +260,25 @@ class TransitionReplay(BaseReplay):
         self,
         again: bool,
         storage: Storage,
+        nesting: Nesting,
         windows: n_step.Windows,
         turn: int,
         first: int,
         obs: Arrays,
         next_obs: Arrays,
+        plans: dict[str, FramePlan],
     ) -> bool:
         """False, and no change, if the rewards are too large."""
         step = windows.advance(turn, first, self._capacity)
         if step is None:
             return False
         if storage is not self._storage:
-            self._windows = windows
+            self._windows, self._nesting = windows, nesting
             self._attach(storage)
+        self._expect(next_obs, step.continuing)
+        for key, plan in plans.items():
+            storage.frames[key].write(plan)
+            obs, next_obs = obs | {key: plan.obs}, next_obs | {key: plan.next_obs}
         head = first
         for envs, source in ((step.starting, obs), (step.continuing, next_obs)):
             if count := len(envs):
@@ -217,6 +288,40 @@ class TransitionReplay(BaseReplay):
                 head += count
         self._commit(again, first, head, step)
         return True
+
+    def _find_jumps(self, windows: n_step.Windows, obs: Arrays) -> None:
+        """Bytes are compared, so that NaN equals itself."""
+        windows.jumped.fill(False)
+        if self._expected is None:  # after a load
+            rows = self._read_obs(as_ids(windows.latest_rows().clip(0), self._device))
+            self._expected = {
+                key: part.cpu().view(-1).view(torch.uint8).numpy().tobytes()
+                for key, part in zip(self._kinds, rows, strict=True)
+            }
+        for key, expected in self._expected.items():
+            if (seen := obs[key].tobytes()) != expected:
+                row = f"V{len(seen) // self._num_envs}"
+                windows.jumped |= np.frombuffer(seen, row) != np.frombuffer(expected, row)
+
+    def _expect(self, next_obs: Arrays, envs: NDArray[np.int64]) -> None:
+        expected = {}
+        for key, value in next_obs.items():
+            if self._expected is not None and len(envs) < self._num_envs:
+                merged = np.frombuffer(self._expected[key], value.dtype).reshape(value.shape).copy()
+                merged[envs] = value[envs]
+                value = merged
+            expected[key] = value.tobytes()
+        self._expected = expected
+
+    def _plan_frames(
+        self, storage: Storage, windows: n_step.Windows, obs: Arrays, next_obs: Arrays
+    ) -> dict[str, FramePlan]:
+        stepping = np.flatnonzero(windows.valid).tolist()
+        ending = set(np.flatnonzero(windows.terminated).tolist())
+        return {
+            key: frames.plan(self._head, obs[key], next_obs[key], stepping, ending)
+            for key, frames in storage.frames.items()
+        }
 
     def _cut(self, again: bool, windows: n_step.Windows, turn: int) -> None:
         self._commit(again, self._head, self._head, windows.cut(turn, self._head, self._capacity))
@@ -239,14 +344,25 @@ class TransitionReplay(BaseReplay):
         if self._windows is not None:
             self._windows.clear()
 
-    def _allocate(self, obs: Mapping[str, Any], action: Any) -> tuple[Storage, n_step.Windows]:
-        if not isinstance(obs, Mapping) or not obs:
-            raise InvalidTypeError("obs must be a dict of arrays, such as {'obs': array}.")
-        layout = layout_of({key: self._per_env("obs", value) for key, value in obs.items()})
+    def _first_sight(self, obs: Any, action: Any) -> tuple[Nesting, Layout, n_step.Windows]:
+        nesting = Nesting.of(obs)
+        fields = {key: self._per_env("obs", value) for key, value in nesting.flatten(obs).items()}
         column = Column(0, *layout_of({"action": self._per_env("action", action)})["action"])
         windows = n_step.Windows(self._num_envs, self._n_steps, self._gamma, column)
-        layout[_OUTCOME] = ((windows.outcome_bytes,), torch.uint8)
-        return Storage(self._capacity, layout, self._device), windows
+        return nesting, layout_of(fields), windows
+
+    def _allocate(
+        self, layout: Layout, windows: n_step.Windows, obs: Arrays, next_obs: Arrays
+    ) -> Storage:
+        """A terminal step's `next_obs` is never used, so it is judged only for want of another."""
+        going, stacks = windows.valid & ~windows.terminated, {}
+        envs = going if going.any() else windows.valid
+        for key, kind in layout.items():
+            ways = stackings(*kind, self._num_envs, self._capacity)
+            if ways and (way := find_stacking(ways, obs[key][envs], next_obs[key][envs])):
+                stacks[key] = way
+        layout = layout | {key: way.links for key, way in stacks.items()} | _outcome(windows)
+        return Storage(self._capacity, layout, self._device, stacks, self._directory)
 
     def _attach(self, storage: Storage | None) -> None:
         if storage is not None and self._windows is not None:
@@ -254,28 +370,34 @@ class TransitionReplay(BaseReplay):
         super()._attach(storage)
 
     def _bind(self, storage: Storage, action: Column) -> None:
-        obs = {key: column for key, column in storage.columns.items() if key != _OUTCOME}
-        self._keys = self._kinds_of(storage)
-        at = storage.columns[_OUTCOME].offset
+        obs = self._nesting.names
+        given = storage.layout | {key: (s.shape, s.dtype) for key, s in storage.stacks.items()}
+        self._kinds = self._kinds_of({key: given[key] for key in obs})
+        at, size = storage.columns[_OUTCOME].offset, storage.columns[_OUTCOME].nbytes
+        self._gaps = storage.rows, at + size - n_step.GAP_BYTES
         outcome = [
             Column(at + n_step.LINK, (), torch.int64),
             action._replace(offset=at + n_step.ACTION),
             Column(at + n_step.REWARD, (), torch.float32),
             Column(at + n_step.DISCOUNT, (), torch.float32),
         ]
-        self._read = self._backend.reader(storage.rows, [*outcome, *obs.values()])
-        self._read_outcome = self._backend.reader(storage.rows, outcome[2:])
-        self._read_obs = self._backend.reader(storage.rows, list(obs.values()))
+        self._read = storage.reader(self._backend, [*outcome, *obs])
+        self._read_outcome = storage.reader(self._backend, outcome[2:])
+        self._read_obs = storage.reader(self._backend, obs)
 
     def _per_env(self, name: str, value: Any) -> NDArray[Any]:
         return _checked(name, value, (self._num_envs, *np.shape(value)[1:]))
 
-    def _kinds_of(self, storage: Storage) -> Kinds:
+    def _kinds_of(self, layout: Layout) -> Kinds:
         return {
             key: ((self._num_envs, *shape), carrier(dtype))
-            for key, (shape, dtype) in storage.layout.items()
-            if key != _OUTCOME
+            for key, (shape, dtype) in layout.items()
         }
+
+    @classmethod
+    def _saved_arguments(cls, state: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = super()._saved_arguments(state)
+        return arguments | {name: state["extra"][name] for name in ("num_envs", "n_steps", "gamma")}
 
     def _arguments(self) -> dict[str, Any]:
         return super()._arguments() | self._shape()
@@ -288,9 +410,11 @@ class TransitionReplay(BaseReplay):
             return self._shape() | {"action": None}
         _, shape, dtype = self._windows.column
         action = [list(shape), str(dtype).removeprefix("torch.")]
-        return self._shape() | {"action": action, "windows": self._windows.state_dict()}
+        parts = {"windows": self._windows.state_dict(), "nesting": self._nesting.to_plain()}
+        return self._shape() | {"action": action} | parts
 
-    def _parse_extra_state(self, extra: Mapping[str, Any]) -> Any:
+    def _parse_extra_state(self, state: Mapping[str, Any]) -> Any:
+        extra = state["extra"]
         for name, value in self._shape().items():
             if extra[name] != value:
                 raise InvalidInputError(
@@ -298,18 +422,26 @@ class TransitionReplay(BaseReplay):
                     f"{name}={value}. Use the saved value, or start with an empty buffer."
                 )
         if extra["action"] is None:
-            return None
+            return None, Nesting([])
         action = Column(0, tuple(extra["action"][0]), getattr(torch, extra["action"][1]))
         windows = n_step.Windows(self._num_envs, self._n_steps, self._gamma, action)
         windows.load_state_dict(extra["windows"])
-        return windows
+        names = [name for name in state["storage"]["layout"] if name != _OUTCOME]
+        return windows, Nesting.for_fields(extra.get("nesting"), names)
+
+    def _widened(self, extra: Any) -> Layout:
+        return _outcome(extra[0])
 
     def _adopt(self, storage: Storage | None, extra: Any) -> None:
-        self._windows = extra
+        (self._windows, self._nesting), self._expected = extra, None
         self._attach(storage)
         self._drawable = (self._state.priority[: self._capacity] > 0).cpu().numpy()
         if self._windows is not None:
             self._windows.keep_sound(self._head, self._drawable)
+
+
+def _outcome(windows: n_step.Windows) -> Layout:
+    return {_OUTCOME: ((windows.outcome_bytes,), torch.uint8)}
 
 
 def _observations(name: str, obs: Mapping[str, Any], kinds: Kinds) -> Arrays:

@@ -20,7 +20,7 @@ def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidTypeError(
             f"{name!r} must be a rectangular array or tensor of numbers, but is a "
-            f"{type(value).__name__} that is not. Give each entry of a dict as a field of its own."
+            f"{type(value).__name__} that is not. The first add fixes which fields are dicts."
         ) from error
     if isinstance(value, Tensor) and not has_memory(tensor):
         raise InvalidTypeError(

@@ -9,7 +9,7 @@ import os
 import pickle
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from fox_agent.errors import InvalidInputError, Refusal
 from fox_agent.replay import files, limits, snapshot
 from fox_agent.replay.options import Options, real, whole
 from fox_agent.replay.values import as_array, cast_array
-from fox_agent.sb3 import seal
+from fox_agent.sb3 import seal, stock
 from fox_agent.sb3.steps import StepReplay
 from fox_kernels import replay_device
 
@@ -35,10 +35,11 @@ if TYPE_CHECKING:
     from fox_agent.sb3.hooks import GradientHooks
 
 _FORMAT = "PrioritizedReplayBuffer"
-_VERSION = 3  # which added the checksum
+_VERSION = 4  # 3 added the checksum, and 4 frames
 _ARGUMENTS = ["observation_space", "action_space", "n_envs", "n_steps", "gamma"]
 _ARGUMENTS += ["optimize_memory_usage", "handle_timeout_termination"]
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_SEARCHED = 1_000  # steps of a stock buffer, for one in which no episode ends
 _WINDOW_SHARE = 0.25  # or else a fixed 50 batches of 256 would sweep SAC's first 12,800 steps
 
 
@@ -153,6 +154,27 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def beta(self) -> float:
         return self._replay.beta
 
+    @property
+    def nbytes(self) -> int:
+        """The bytes set aside for the steps. The first `add` settles whether frames are shared."""
+        return self._replay.nbytes
+
+    @classmethod
+    def from_stock(cls, buffer: ReplayBuffer, **options: Any) -> Self:
+        """A buffer like one of SB3's own, with copies of its steps, all of one priority.
+
+        `options` are the constructor's, and take the place of the stock buffer's values.
+        """
+        own = cls(**stock.arguments_of(buffer) | options)
+        rows = stock.positions(buffer)
+        # With optimized memory, what follows an episode's last step is the next one's first.
+        ongoing = [row for row in rows[:_SEARCHED] if not buffer.dones[row].any()]
+        for step in stock.steps(buffer, ongoing[:1]):
+            own._replay.lay_out(*own._step(*step))
+        for step in stock.steps(buffer, rows):
+            own.add(*step)
+        return own
+
     def add(
         self,
         obs: Any,
@@ -163,6 +185,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every env, with the highest priority now in the buffer."""
+        self._replay.add(*self._step(obs, next_obs, action, reward, done, infos))
+
+    def _step(
+        self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
+    ) -> tuple[dict[str, NDArray[Any]], NDArray[np.bool_]]:
         column = (self.n_envs, 1)
         ended, terminal, timeout = self._running
         if type(done) is not np.ndarray or done.tolist() != self._none_done:
@@ -183,7 +210,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             values["next/"] = _shaped("next_obs", next_obs, shape, dtype)
         else:
             values |= self._entries("obs", "obs", obs) | self._entries("next", "next_obs", next_obs)
-        self._replay.add(values, ended)
+        return values, ended
 
     def sample(self, batch_size: int, env: VecNormalize | None = None) -> Any:
         """Draw a batch, as the same named tuple that SB3's own buffers return."""
@@ -254,6 +281,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         """Host data that names no private class, so that it loads on any device and release."""
         replay = self._replay._borrowed_state()
         rows = replay["storage"].pop("rows").numpy()  # pickled without a copy
+        stacks = replay["storage"]["frames"].values()
+        blocks = [block.numpy() for stack in stacks for block in stack.pop("blocks")]
         contents = {
             "arguments": {name: getattr(self, name) for name in _ARGUMENTS},
             "given": self._given,
@@ -261,24 +290,27 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "replay": replay,
             "others": {k: v for k, v in vars(self).items() if k not in self._own},
         }
-        return {"format": _FORMAT, "version": _VERSION} | seal.sealed(contents, rows, self)
+        return {"format": _FORMAT, "version": _VERSION} | seal.sealed(contents, rows, blocks, self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         path = seal.file_being_loaded()
         with contextlib.nullcontext() if path is None else files.naming(path):
             snapshot.check_header(state, _FORMAT, _VERSION)
             if state["version"] < 3:
-                self._restore(state, state["replay"]["storage"]["rows"])
+                self._restore(state, state["replay"]["storage"]["rows"], [])
             else:
-                self._restore(seal.unsealed(state, self), state["rows"])
+                self._restore(seal.unsealed(state, self), state["rows"], state.get("blocks", []))
 
-    def _restore(self, contents: dict[str, Any], rows: NDArray[np.uint8]) -> None:
+    def _restore(self, contents: dict[str, Any], rows: seal.Bytes, blocks: list[Any]) -> None:
         replay = contents["replay"]
         snapshot.check_header(replay, _FORMAT)
         options = dataclasses.asdict(Options.from_saved(replay["options"]))
         keywords = contents["arguments"] | options | {"device": "cpu", "seed": 0}
         PrioritizedReplayBuffer.__init__(self, replay["capacity"], **keywords)
         storage = replay["storage"] | {"rows": torch.from_numpy(rows)}
+        tensors = map(torch.from_numpy, blocks)
+        for stack in storage.get("frames", {}).values():
+            stack["blocks"] = [next(tensors) for _ in stack["kept"]]
         self._replay.load_state_dict(replay | {"storage": storage})
         self._given, self._beta_by_progress = dict(contents["given"]), contents["beta_by_progress"]
         vars(self).update(contents["others"])

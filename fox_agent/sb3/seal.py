@@ -1,6 +1,6 @@
 """A checksum over a pickled buffer, since pickle has none and reads most damage as data.
 
-All but the rows goes into one string of bytes, which is unpickled only once it has been checked.
+All but the rows and frames is one string of bytes, which is unpickled only once it is checked.
 """
 
 from __future__ import annotations
@@ -18,8 +18,12 @@ from stable_baselines3.common.save_util import load_from_pkl
 
 from fox_agent.errors import InvalidInputError
 
+Bytes = NDArray[np.uint8]
 
-def sealed(contents: dict[str, Any], rows: NDArray[np.uint8], owner: object) -> dict[str, Any]:
+
+def sealed(
+    contents: dict[str, Any], rows: Bytes, blocks: list[Bytes], owner: object
+) -> dict[str, Any]:
     """`contents` may refer to `owner`, the object that is being pickled."""
 
     class Pickler(pickle.Pickler):
@@ -28,7 +32,8 @@ def sealed(contents: dict[str, Any], rows: NDArray[np.uint8], owner: object) -> 
 
     file = io.BytesIO()
     Pickler(file, protocol=5).dump(contents)
-    return {"contents": (data := file.getvalue()), "rows": rows, "checksum": _checksum(data, rows)}
+    state = {"contents": file.getvalue(), "rows": rows, "blocks": blocks}
+    return state | {"checksum": _checksum(state)}
 
 
 def unsealed(state: dict[str, Any], owner: object) -> dict[str, Any]:
@@ -36,7 +41,7 @@ def unsealed(state: dict[str, Any], owner: object) -> dict[str, Any]:
         def persistent_load(self, name: Any) -> object:
             return owner
 
-    if state["checksum"] != _checksum(state["contents"], state["rows"]):
+    if state["checksum"] != _checksum(state):
         raise InvalidInputError(
             "The saved replay is damaged: it does not match its checksum. Use an earlier copy."
         )
@@ -52,5 +57,8 @@ def file_being_loaded() -> Any:
     return None
 
 
-def _checksum(contents: bytes, rows: NDArray[np.uint8]) -> int:
-    return zlib.crc32(rows.data, zlib.crc32(contents))
+def _checksum(state: dict[str, Any]) -> int:
+    total = zlib.crc32(state["contents"])
+    for array in (state["rows"], *state.get("blocks", ())):
+        total = zlib.crc32(array.data, total)
+    return total

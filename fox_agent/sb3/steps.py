@@ -15,8 +15,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.replay.base import BaseReplay
+from fox_agent.replay.frames import FramePlan, Stacking, find_stacking, stackings
+from fox_agent.replay.memory import require_room
 from fox_agent.replay.options import Options
-from fox_agent.replay.storage import Layout, Storage
+from fox_agent.replay.storage import Layout, Storage, carrier
 from fox_agent.replay.values import as_ids
 from fox_agent.sb3 import host
 from fox_kernels.interface import Backend
@@ -25,6 +27,7 @@ from fox_kernels.state import Counter
 Arrays = dict[str, NDArray[Any]]
 Rescale = Callable[[Tensor], Tensor] | None
 
+_PIECE = 256  # stacks that are put together at a time
 _SCALARS = ("terminal", "reward", "timeout")
 
 
@@ -45,6 +48,8 @@ class StepReplay(BaseReplay):
     If `compact`, a row's next observation is the observation of the row one step on, and the newest
     row holds only that. Where an episode was cut short and the next row starts another, the true
     next observation is kept aside, on the host.
+
+    Where observations are stacks, all of that is done with the numbers of their frames.
     """
 
     _FORMAT = "PrioritizedReplayBuffer"
@@ -74,11 +79,17 @@ class StepReplay(BaseReplay):
         self._ended = np.zeros((n_envs, 1), bool)  # which envs terminated on the newest step
         self._beta_steps = 0
 
-        scalar = ((1,), torch.float32)
-        layout = {"action": action, "terminal": scalar, "reward": scalar, "timeout": scalar}
-        for names in (self._obs_names, self._next_names):
-            layout |= dict(zip(names, observation.values(), strict=True))
-        self._attach(Storage(capacity, layout, self._device))
+        self._kinds = dict(zip(self._obs_names, observation.values(), strict=True))
+        self._action = action
+        self._ways = {
+            name: ways
+            for name, kind in self._kinds.items()
+            if (ways := stackings(*kind, n_envs, capacity))
+        }
+        # Until a step shows what they are, only a buffer that could not fit in any way is refused.
+        least = {name: max(ways, key=lambda way: way.depth) for name, ways in self._ways.items()}
+        self._attach(self._new_storage(least))
+        self._laid_out = False
 
     @property
     def steps(self) -> int:
@@ -94,11 +105,21 @@ class StepReplay(BaseReplay):
         """
         with self._lock:
             self._prepare()
-            if self._compact:
-                finals = self._new_finals(values)
-                self._surely(self._store_compact, self._head, values, ended, finals)
-            else:
-                self._surely(self._store, self._head, values, ended)
+            storage = self._rows
+            if not (self._head or self._laid_out):
+                storage = self._storage_for(values, ended)
+            plans = {}
+            for name, frames in storage.frames.items():
+                after = _next_of(name)
+                plan = frames.plan(self._head, values[name], values[after], range(self._envs))
+                plans[name], values = plan, values | {name: plan.obs, after: plan.next_obs}
+            finals = self._new_finals(values) if self._compact else None
+            self._surely(self._store, storage, plans, self._head, values, ended, finals)
+
+    def lay_out(self, values: Arrays, ended: NDArray[np.bool_]) -> None:
+        """Have this step, in place of the first one added, show an empty buffer its stacks."""
+        self._attach(self._storage_for(values, ended))
+        self._laid_out = True
 
     def cut(self) -> None:
         """End the running episodes as a time limit would, so that no n-step return passes them."""
@@ -127,7 +148,8 @@ class StepReplay(BaseReplay):
             if n_steps == 1 and not self._compact:
                 action, terminal, reward, *both = self._read_whole(ids)
                 reward = rescale(reward) if rescale else reward
-                return Steps(both[:count], action, both[count:], terminal, reward, None)
+                obs, next_obs = self._stacked(both[:count]), self._stacked(both[count:])
+                return Steps(obs, action, next_obs, terminal, reward, None)
 
             action, *obs = self._read_start(ids)
             newest = (self.steps - 1) * self._envs
@@ -137,13 +159,14 @@ class StepReplay(BaseReplay):
                 fields = [self._rows.on_host(name) for name in _SCALARS]
                 returns = host.n_step_returns(ids, fields, self._envs, newest, n_steps, gamma)
             last, terminal, reward, discount = returns
-            next_obs = self._next_obs(last)
+            obs, next_obs = self._stacked(obs), self._stacked(self._next_obs(last))
         return Steps(obs, action, next_obs, terminal, reward, discount if n_steps > 1 else None)
 
     def field(self, name: str) -> NDArray[Any]:
         """One field of all rows, as (steps, envs, ...): a view on the host, or else a copy."""
         self._catch_up()
-        values = self._rows.on_host(name)
+        stack = self._rows.stacks.get(_obs_of(name))
+        values = self._rows.on_host(name) if stack is None else self._whole_stacks(name, stack)
         return values.reshape(-1, self._envs, *values.shape[1:])
 
     def set_progress(self, fraction: float) -> None:
@@ -158,6 +181,40 @@ class StepReplay(BaseReplay):
         twin = StepReplay(self._capacity, **self._arguments(), **state["options"], device=device)
         twin.load_state_dict(state)
         return twin
+
+    def _storage_for(self, values: Arrays, ended: NDArray[np.bool_]) -> Storage:
+        """A terminal step's next observation is judged only for want of another."""
+        envs, stacks = ~ended[:, 0] | ended.all(), {}
+        for name, ways in self._ways.items():
+            if way := find_stacking(ways, values[name][envs], values[_next_of(name)][envs]):
+                stacks[name] = way
+        return self._rows if stacks == self._rows.stacks else self._new_storage(stacks)
+
+    def _new_storage(self, stacks: Mapping[str, Stacking]) -> Storage:
+        kinds = self._kinds | {name: way.links for name, way in stacks.items()}
+        layout = {"action": self._action} | dict.fromkeys(_SCALARS, ((1,), torch.float32))
+        for names in (self._obs_names, self._next_names):
+            layout |= dict(zip(names, kinds.values(), strict=True))
+        return Storage(self._capacity, layout, self._device, stacks)
+
+    def _whole_stacks(self, name: str, stack: Stacking) -> NDArray[Any]:
+        size, advice = stack.depth * stack.frame_bytes, "Use sample, which reads only its rows."
+        require_room("A copy of every stack", self._capacity * size, torch.device("cpu"), advice)
+        values = np.zeros((self._capacity, *stack.shape), carrier(stack.dtype))
+        with self._lock:
+            read = self._backend.reader(self._rows.rows, [self._rows.columns[name]])
+            for first in range(0, self._used, _PIECE):
+                slots = torch.arange(first, min(first + _PIECE, self._used), device=self._device)
+                stacks = self._rows.frames[_obs_of(name)].read(self._backend, *read(slots))
+                values[first : first + len(slots)] = stacks.cpu().numpy()
+        return values
+
+    def _stacked(self, parts: list[Tensor]) -> list[Tensor]:
+        """Observations as the rows hold them, with each stack put together."""
+        for name, frames in self._rows.frames.items():
+            index = self._obs_names.index(name)
+            parts[index] = frames.read(self._backend, parts[index])
+        return parts
 
     def _returns(
         self, ids: Tensor, newest: int, n_steps: int, gamma: float, rescale: Rescale
@@ -194,7 +251,23 @@ class StepReplay(BaseReplay):
         self._state.counters[Counter.HEAD] = self._head = 0
         self._finals, self._expected = {}, []
 
-    def _store(self, again: bool, first: int, values: Arrays, ended: Any) -> None:
+    def _store(
+        self,
+        again: bool,
+        storage: Storage,
+        plans: dict[str, FramePlan],
+        first: int,
+        values: Arrays,
+        ended: Any,
+        finals: dict[int, list[Tensor]] | None,
+    ) -> None:
+        if storage is not self._storage:
+            self._attach(storage)
+        for name, plan in plans.items():
+            storage.frames[name].write(plan)
+        if finals is not None:
+            self._store_compact(again, first, values, ended, finals)
+            return
         if self._head == first:
             self._rows.write(first, self._envs, values)
             self._sampler.add(self._envs)
@@ -208,7 +281,7 @@ class StepReplay(BaseReplay):
     ) -> None:
         """Complete the newest rows, which hold only observations, and start the next ones."""
         envs = self._envs
-        next_obs = {name: values[name.replace("obs", "next", 1)] for name in self._obs_names}
+        next_obs = {name: values[_next_of(name)] for name in self._obs_names}
         if not self._head:
             self._sampler.add(envs, None, True)
             self._head += envs
@@ -258,7 +331,7 @@ class StepReplay(BaseReplay):
 
     def _attach(self, storage: Storage | None) -> None:
         assert storage is not None
-        self._storage = self._rows = storage
+        self._rows = storage
 
         def reader(*names: str) -> Callable[[Tensor], list[Tensor]]:
             return self._backend.reader(storage.rows, [storage.columns[name] for name in names])
@@ -269,6 +342,7 @@ class StepReplay(BaseReplay):
         self._read_whole = reader(
             "action", "terminal", "reward", *self._obs_names, *self._next_names
         )
+        self._storage = storage
 
     def _arguments(self) -> dict[str, Any]:
         """Without the device, which `moved` supplies."""
@@ -281,10 +355,19 @@ class StepReplay(BaseReplay):
             "ended": torch.tensor(self._ended),
         }
 
-    def _parse_extra_state(self, extra: Mapping[str, Any]) -> Any:
+    def _parse_extra_state(self, state: Mapping[str, Any]) -> Any:
+        extra = state["extra"]
         expected = [part.numpy() for part in extra["expected"]]
         return dict(extra["finals"]), expected, extra["ended"].numpy().reshape(self._envs, 1)
 
     def _adopt(self, storage: Storage | None, extra: Any) -> None:
         super()._adopt(storage, extra)
         self._finals, self._expected, self._ended = extra
+
+
+def _next_of(name: str) -> str:
+    return "next/" + name.removeprefix("obs/")
+
+
+def _obs_of(name: str) -> str:
+    return "obs/" + name.removeprefix("next/") if name.startswith("next/") else name

@@ -71,7 +71,8 @@ class Sampler(Protocol):
 
         An entry adds to STALE if its id is not current or its slot's priority is 0, else to
         NON_FINITE if its error is, else to UPDATES. Only the last kind takes effect, and of those
-        with the same id, the last. A cooling slot stays cooling.
+        with the same id, the last. A cooling slot stays cooling. An entry whose id is PADDING
+        adds to nothing.
 
         Returns how many were non-finite if that is known without waiting, and 0 otherwise.
         """
@@ -206,5 +207,23 @@ class Backend(Protocol):
 
         The result maps B ids (int64, not negative) to one new contiguous (B, *shape) tensor per
         column, read from rows `id % capacity`. A column whose size is a multiple of 4 bytes starts
-        on one; no other alignment is promised. A column may have no bytes.
+        on one; no other alignment is promised. A column may have no bytes, and B may be 0.
+        """
+
+    def follow(
+        self, rows: Tensor, offset: int, priority: Tensor, ids: Tensor, length: int
+    ) -> tuple[Tensor, Tensor]:
+        """The (B, length) chains of ids that start at `ids`, and which steps are real (bool).
+
+        `rows` are as for `reader`, each with an int32 gap at `offset`, a multiple of 4. After id
+        i comes `i + gap`, if the gap and that slot's `priority` (float32) are both above 0.
+        Otherwise the chain has ended, and repeats i in steps that are not real.
+        """
+
+    def frames(self, blocks: Tensor, per_block: int, size: int, numbers: Tensor) -> Tensor:
+        """A new uint8 (count, size) tensor of the frames with these `numbers` (int32, any shape).
+
+        `blocks` (int64) holds the addresses of uint8 (per_block, size) tensors, and frame n is row
+        `n % per_block` of block `n // per_block`. It is zeros if there is no such block, or if the
+        block's address is 0. There may be no numbers.
         """

@@ -22,6 +22,9 @@ SMALLEST, LARGEST = 1e-30, 1e30
 RIVALS = 16
 """Entries at the ranking's frontier that an earlier one must match to be a top row again."""
 
+PADDING = -1
+"""The id of a sequence's steps beyond its end."""
+
 UNRANKED = 2**31 - 1
 MAX_CAPACITY = 2**31 - 2 * FAN
 

@@ -5,6 +5,7 @@ import pytest
 from tests.kernels import contract
 from tests.kernels.cuda.across_blocks import AcrossBlocks
 from tests.replay.contract import ReplayContract
+from tests.replay.transition_contract import TransitionContract
 
 pytestmark = pytest.mark.gpu
 
@@ -26,6 +27,10 @@ class TestSampler(contract.SamplerContract):
 
 
 class TestReplay(ReplayContract):
+    pass
+
+
+class TestTransitions(TransitionContract):
     pass
 
 

@@ -119,6 +119,25 @@ class ReaderContract:
                     tensor.cpu().view(-1).view(torch.uint8).numpy().tobytes() == expected.tobytes()
                 )
 
+    def test_a_chain_ends_at_a_gap_of_0_or_before_a_slot_without_priority(self, backend):
+        gaps = np.int32([[9, 2], [9, 0], [9, 1], [9, 3], [9, 1], [9, -1]])
+        rows = put(backend, gaps.view(np.uint8), torch.uint8)
+        priority = put(backend, np.float32([1, 1, 1, 1, 1, 0]), torch.float32)
+        starts = put(backend, np.array([6, 1, 4, 5]), torch.int64)
+        ids, real = backend.follow(rows, 4, priority, starts, 4)
+        assert ids.tolist() == [[6, 8, 9, 12], [1] * 4, [4] * 4, [5] * 4]
+        assert real.tolist() == [[True] * 4] + [[True, False, False, False]] * 3
+
+    @pytest.mark.parametrize("size", [3, 20, 4_096])
+    def test_frames_come_from_their_blocks_and_are_zeros_without_one(self, backend, size):
+        frames = np.random.default_rng(0).integers(1, 256, (2, 3, size), np.uint8)
+        first, third = (put(backend, block, torch.uint8) for block in frames)
+        table = put(backend, np.array([first.data_ptr(), 0, third.data_ptr()]), torch.int64)
+        numbers = put(backend, np.array([[8, 0, 7], [-1, 4, 9]]), torch.int32)
+        expected = [frames[1, 2], frames[0, 0], frames[1, 1], *np.zeros((3, size))]
+        np.testing.assert_array_equal(backend.frames(table, 3, size, numbers).cpu(), expected)
+        assert backend.frames(table, 3, size, numbers[:0]).shape == (0, size)
+
 
 class Pair:
     """A back end's sampler and the naive one, given the same calls and compared after each."""

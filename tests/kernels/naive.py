@@ -93,7 +93,7 @@ class NaiveSampler:
         for item, error in zip(ids, errors, strict=True):
             slot = item % capacity
             if not max(0, self.head - capacity) <= item < self.head or not self.priority[slot]:
-                self.counts["STALE"] += 1
+                self.counts["STALE"] += item != -1
             elif not math.isfinite(error):
                 self.counts["NON_FINITE"] += 1
             else:

@@ -160,6 +160,31 @@ class ReplayContract:
         largest = ours.max() if normalize == "batch" else weights.max()
         np.testing.assert_allclose(batch.weights.cpu(), ours / largest, rtol=1e-5)
 
+    def test_nested_fields_come_back_nested_from_a_draw_from_get_and_after_a_load(self, backend):
+        def fields(x):
+            return {"obs": {"eye": {0: x[..., None] * 2, "left": x > 4}, "x": x}, "reward": -x}
+
+        replay, loaded = (PrioritizedReplay(6, backend=backend, **OFF) for _ in range(2))
+        replay.add(**fields(np.arange(8)))
+        with pytest.raises(ValueError, match=r"obs\['eye'\]\[0\].*missing"):
+            replay.add(obs={"x": [8]}, reward=[-8])
+        loaded.load_state_dict(through_a_file(replay.state_dict()))
+        ids = loaded.add(**fields(torch.tensor([8, 9])))
+        batch = loaded.sample(6)
+        torch.testing.assert_close(batch.data, fields(batch.indices))
+        for wanted in (ids, ids[0], ids[:0], batch.indices.view(2, 3)):
+            torch.testing.assert_close(loaded.get(wanted), fields(wanted))
+        assert loaded.metrics()["samples"] == 6
+
+    def test_get_refuses_an_id_that_is_not_stored(self, backend):
+        replay = filled(backend, 6, capacity=4)
+        for item in (-1, 1, 6):
+            with pytest.raises(ValueError, match=f"No item with the id {item} "):
+                replay.get([3, item])
+        replay.clear()
+        with pytest.raises(ValueError, match="No item with the id 3 "):
+            replay.get([3])
+
     def test_alpha_zero_is_uniform(self, backend):
         replay = filled(backend, 20, log_normal(20, 5), alpha=0, **OFF)
         assert np.bincount(drawn(replay, 100)).tolist() == [5] * 20

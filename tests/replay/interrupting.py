@@ -63,6 +63,8 @@ def check_all_or_nothing(make, calls, look, rng):
     buffer, twin, scout, happened = make(), make(), make(), []
     for call in calls:
         lines = interrupted(functools.partial(call, scout))
+        if not any(happened[-3:]):  # a first `add` is longer than the scout's, which has had one
+            lines *= 3
         again = rng.integers(12) if rng.random() < 0.3 else None
         interrupted(functools.partial(call, buffer), rng.integers(1, lines + 1), again)
         seen = look(buffer)

@@ -79,9 +79,17 @@ def test_a_version_1_state_of_the_agents_replay_still_loads():
     assert (batch.reward.tolist(), batch.discount.tolist()) == ([1.5] * 5, [0.25] * 5)
 
 
+def test_a_version_3_file_still_opens():
+    """Step t of 6 led from frames t + 1 to t + 4, each filled with its number, one frame on."""
+    batch = TransitionReplay.load(FIXTURES / "transitions-v3.pt").sample_sequences(6, 2)
+    assert batch.indices.tolist() == [[0, 1], [1, 2], [2, 3], [3, 4], [4, 5], [5, -1]]
+    stacks = batch.next_obs["eye"]["stack"][:, 0, :, 3, 5]
+    assert stacks.tolist() == [[*range(t, t + 4)] for t in range(2, 8)]
+
+
 def test_a_file_from_a_newer_release_says_to_upgrade(tmp_path):
-    torch.save(filled(None, 5).state_dict() | {"version": 3}, tmp_path / "replay.pt")
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    torch.save(filled(None, 5).state_dict() | {"version": 4}, tmp_path / "replay.pt")
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         PrioritizedReplay.load(tmp_path / "replay.pt")
 
 
@@ -166,7 +174,7 @@ def test_other_files_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda s: s.update(version=3), "Upgrade"),
+        (lambda s: s.update(version=4), "Upgrade"),
         (lambda s: s.update(capacity=41), "capacity of 41"),
         (lambda s: s.pop("sampler"), "damaged"),
         (lambda s: s.update(storage=None), "damaged"),

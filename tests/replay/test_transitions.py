@@ -4,10 +4,17 @@ import numpy as np
 import pytest
 import torch
 
-from fox_agent.replay.transitions import TransitionReplay
+from fox_agent.replay import TransitionReplay
 from tests.replay.contract import through_a_file
+from tests.replay.transition_contract import TransitionContract, assert_same, counting
 
 UNIFORM = {"alpha": 0, "cooldown": 0, "topk_fraction": 0, "seed": 0}
+
+
+class TestOnTheCpu(TransitionContract):
+    @pytest.fixture
+    def backend(self):
+        return None
 
 
 def add(replay, obs, reward, next_obs, terminated=False, truncated=False, valid=None):
@@ -72,6 +79,44 @@ def test_counting_envs_give_the_same_transitions_with_and_without_reset_steps():
     assert play(True) == play(False) == expected
 
 
+@pytest.mark.parametrize("reload", [False, True])
+def test_an_observation_that_does_not_follow_starts_a_new_episode_in_its_env_alone(reload):
+    replay = TransitionReplay(99, num_envs=2, n_steps=3, gamma=0.5, **UNIFORM)
+    add(replay, [0, 10], 1, [1, 11])
+    add(replay, [1, 11], 1, [2, 12])
+    add(replay, [-5, -5], 1, -5, valid=[False, False])
+    if reload:
+        replay = pickle.loads(pickle.dumps(replay))
+    add(replay, [50, 12], [100, 1], [51, 13])
+    assert contents(replay) == [(0, 1.5, 0.25, 2), (1, 1, 0.5, 2), (10, 1.75, 0.125, 13)]
+
+
+def test_a_file_restores_the_transitions_and_how_they_were_made(tmp_path):
+    replay, _ = counting(None, 50, 3, alpha=0.9)
+    replay.save(tmp_path / "replay.pt")
+    loaded = TransitionReplay.load(tmp_path / "replay.pt")
+    assert_same(loaded.sample_sequences(9, 4), replay.sample_sequences(9, 4))
+
+
+@pytest.mark.parametrize(
+    ("length", "message"), [(0, "length"), (2.5, "length"), (None, "length"), (2**24, "at most")]
+)
+def test_a_bad_length_is_refused_before_anything_is_drawn(length, message):
+    replay, _ = counting(None, 50, 1, steps=5)
+    with pytest.raises(ValueError, match=message):
+        replay.sample_sequences(4, length)
+    assert replay.metrics()["samples"] == 0
+
+
+@pytest.mark.parametrize(
+    ("obs", "message"),
+    [({}, "empty dict"), ({"a": {}}, "'a' is an empty"), ({1.5: [0]}, "str or int")],
+)
+def test_dicts_that_cannot_be_stored_are_refused(obs, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        TransitionReplay(9).add(obs, [0], [0], obs, [False], [False])
+
+
 def test_an_env_may_reuse_its_arrays():
     replay, obs, after = TransitionReplay(99, n_steps=2, gamma=1, **UNIFORM), [0], [1]
     obs, after, action, reward = np.array(obs), np.array(after), np.array([0]), np.array([1.0])
@@ -131,10 +176,11 @@ def test_random_streams_with_cuts_and_reloads_match_a_naive_n_step(n_steps, capa
 
 def test_each_observation_is_stored_once():
     replay = TransitionReplay(100, num_envs=2, n_steps=3)
-    frame = {"image": np.zeros((2, 32, 32), np.uint8), "speed": np.zeros((2, 3), np.float32)}
+    image = np.random.default_rng(0).integers(0, 256, (2, 32, 32), np.uint8)
+    frame = {"image": image, "speed": np.zeros((2, 3), np.float32)}
     for _ in range(80):
         replay.add(frame, np.zeros((2, 4), np.int8), np.ones(2), frame, [0, 0], [0, 0])
-    assert replay.state_dict()["storage"]["rows"].shape == (100, 1024 + 12 + 20)
+    assert replay.state_dict()["storage"]["rows"].shape == (100, 1024 + 12 + 24)
     assert len(replay) == 100 - 2 * 3
     batch = replay.sample(8)
     assert (batch.next_obs["image"].shape, batch.action.dtype) == ((8, 32, 32), torch.int8)

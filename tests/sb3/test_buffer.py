@@ -303,9 +303,9 @@ def test_a_truncated_or_newer_pickle_is_refused_and_the_model_keeps_its_buffer(
     with pytest.raises(pickle.UnpicklingError, match="truncated"):
         model.load_replay_buffer(path)
     with monkeypatch.context() as newer:
-        newer.setattr("fox_agent.sb3.buffer._VERSION", 4)
+        newer.setattr("fox_agent.sb3.buffer._VERSION", 5)
         model.save_replay_buffer(path)
-    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format 5.*Upgrade"):
         model.load_replay_buffer(path)
     assert model.replay_buffer is replay
 
@@ -355,7 +355,7 @@ def test_an_algorithm_that_updates_priorities_itself_gets_no_warning():
 def test_bad_input_is_explained():
     with pytest.raises(TypeError, match="aplha"):
         PrioritizedReplayBuffer(12, VECTOR, CHOICE, aplha=1)
-    with pytest.raises(MemoryError, match="TiB"):
+    with pytest.raises(MemoryError, match="Lower the capacity"):
         PrioritizedReplayBuffer(10**6, spaces.Box(0, 255, (3, 999, 999), np.uint8), CHOICE)
     replay = PrioritizedReplayBuffer(12, DICT, CHOICE, "cpu")
     obs, after, *rest = next(stream(DICT, CHOICE, 1, 1))

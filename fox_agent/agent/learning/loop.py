@@ -158,7 +158,7 @@ class TrainingLoop(Loop):
     def _own(self, replay: bool) -> dict[str, Any]:
         return {
             "collector": self.collector.state_dict(),
-            "replay": self.replay.state_dict() if replay else None,
+            "replay": self.replay.state_dict(copy=False) if replay else None,
             # The module's own state dict holds those of rank 0.
             "pools": [pool.get_extra_state() for pool in self._pools() if self._group.rank],
         }

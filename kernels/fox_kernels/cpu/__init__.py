@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fox_kernels.cpu import projection, sorting
+from fox_kernels.cpu import links, projection, sorting
 from fox_kernels.cpu.rows import CpuReader
 from fox_kernels.cpu.sampler import CpuSampler
 from fox_kernels.interface import Backend, Column
@@ -36,6 +36,14 @@ class CpuBackend:
 
     def reader(self, rows: Tensor, columns: Sequence[Column]) -> CpuReader:
         return CpuReader(rows, columns)
+
+    def follow(
+        self, rows: Tensor, offset: int, priority: Tensor, ids: Tensor, length: int
+    ) -> tuple[Tensor, Tensor]:
+        return links.follow(rows, offset, priority, ids, length)
+
+    def frames(self, blocks: Tensor, per_block: int, size: int, numbers: Tensor) -> Tensor:
+        return links.frames(blocks, per_block, size, numbers)
 
 
 def load(device: torch.device) -> Backend:

@@ -19,7 +19,7 @@ from fox_kernels.cpu.tree import (
     summit,
     tree_at,
 )
-from fox_kernels.state import LARGEST, SMALLEST, UNRANKED, Counter
+from fox_kernels.state import LARGEST, PADDING, SMALLEST, UNRANKED, Counter
 
 _AHEAD = 32  # rows being fetched while one is updated
 
@@ -143,7 +143,7 @@ def update(address: int, ids: int, errors: int, count: int) -> int:
     slots, values = i64(tree.nodes), f64(tree.points)
     head, capacity = counters[Counter.HEAD.value], tree.capacity
     oldest, lap = max(0, head - capacity), head - head % capacity
-    applied = non_finite = 0
+    applied = non_finite = padding = 0
     for i in range(min(count, _AHEAD)):
         _prefetch_slot(tree, _slot_of(i64(ids)[i], lap, capacity))
     for first in range(0, count, CHUNK):
@@ -154,6 +154,7 @@ def update(address: int, ids: int, errors: int, count: int) -> int:
             item, error = i64(ids)[first + i], f32(errors)[first + i]
             slot = _slot_of(item, lap, capacity)
             if not oldest <= item < head or priority[slot] == 0:
+                padding += item == PADDING
                 continue
             if not math.isfinite(error):
                 non_finite += 1
@@ -169,5 +170,5 @@ def update(address: int, ids: int, errors: int, count: int) -> int:
         applied += int(kept)
     counters[Counter.UPDATES.value] += applied
     counters[Counter.NON_FINITE.value] += non_finite
-    counters[Counter.STALE.value] += count - applied - non_finite
+    counters[Counter.STALE.value] += count - applied - non_finite - padding
     return non_finite

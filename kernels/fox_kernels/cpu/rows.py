@@ -73,7 +73,7 @@ def _copy_item(target: int, source: int, size: int) -> None:
 def _gather(address: int, ids: int, count: int) -> None:
     plan, items = i64(address), i64(ids)
     rows, capacity, width, columns = plan[0], plan[1], plan[2], plan[3]
-    if columns == 0:
+    if columns == 0 or count == 0:
         return
     low, high = width, 0
     for at in range(_HEADER, _HEADER + 3 * columns, 3):

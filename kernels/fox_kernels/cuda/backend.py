@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from fox_kernels.cuda import sorting
-from fox_kernels.cuda.launch import Kernel
+from fox_kernels.cuda.launch import Kernel, blocks_for
 from fox_kernels.cuda.reader import CudaReader
 from fox_kernels.cuda.sampler import CudaSampler
 from fox_kernels.interface import Column
 from fox_kernels.state import SamplerSettings, SamplerState
 
 _project = Kernel("project.cu", "project")
+_follow = Kernel("links.cu", "follow")
+_frames = Kernel("links.cu", "frames")
 
 
 class CudaBackend:
@@ -41,3 +43,17 @@ class CudaBackend:
 
     def reader(self, rows: Tensor, columns: Sequence[Column]) -> CudaReader:
         return CudaReader(rows, columns)
+
+    def follow(
+        self, rows: Tensor, offset: int, priority: Tensor, ids: Tensor, length: int
+    ) -> tuple[Tensor, Tensor]:
+        count = ids.numel()
+        results = ids.new_empty((count, length)), ids.new_empty((count, length), dtype=torch.bool)
+        blocks = blocks_for(count, _follow.threads)
+        _follow(blocks, rows, *rows.shape, offset, priority, ids, count, length, *results)
+        return results
+
+    def frames(self, blocks: Tensor, per_block: int, size: int, numbers: Tensor) -> Tensor:
+        out = blocks.new_empty((numbers.numel(), size), dtype=torch.uint8)
+        _frames(len(out), blocks, len(blocks), per_block, size, numbers, out)
+        return out

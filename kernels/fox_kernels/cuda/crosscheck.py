@@ -100,6 +100,24 @@ def check_gather(backend: Backend) -> None:
         _compare("gathered rows", *pair)
 
 
+def check_links(backend: Backend) -> None:
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randint(9, (100, 3), dtype=torch.int32, generator=random).view(torch.uint8)
+    priority = torch.randint(9, (100,), generator=random).float()
+    ids = torch.randint(10**12, (300,), generator=random)
+    blocks = torch.randint(256, (3, 5 * 2_400), dtype=torch.uint8, generator=random)
+    numbers = torch.arange(-1, 21, dtype=torch.int32)
+
+    def results(each: Backend) -> list[Tensor]:
+        device, stored = each.device, blocks.to(each.device)
+        table = torch.tensor([0, *(block.data_ptr() for block in stored)], device=device)
+        frames = [each.frames(table, 5, size, numbers.to(device)) for size in (2_400, 600, 131)]
+        return [*each.follow(rows.to(device), 4, priority.to(device), ids.to(device), 7), *frames]
+
+    for pair in zip(results(backend), results(_cpu()), strict=True):
+        _compare("sequences and frames", *pair)
+
+
 def check_sampler(backend: Backend, top_share: float, **settings: Any) -> None:
     """A buffer that wraps round, with small and large batches, and repeated and stale ids."""
     random = torch.Generator().manual_seed(0)
@@ -130,6 +148,7 @@ CHECKS: dict[str, Callable[[Backend], None]] = {
     "sort with values": check_sort_by_key,
     "projection": check_projection,
     "row gather": check_gather,
+    "sequences and frames": check_links,
     "replay, proportional": partial(check_sampler, top_share=0.0, cooldown=0),
     "replay, diversity and top-K": partial(check_sampler, top_share=0.4, cooldown=3),
     "replay, automatic window": partial(check_sampler, top_share=0.2, mass_share=0.05),

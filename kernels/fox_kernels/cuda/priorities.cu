@@ -109,7 +109,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 update(Sampler s, i64 stages, i64 count, const i64* ids, const float* errors) {
     const int row = grid_thread();
     const bool active = row < count;
-    const i64 id = active ? ids[row] : -1, head = s.counters[HEAD];
+    const i64 id = active ? ids[row] : PADDING, head = s.counters[HEAD];
     const float error = active ? errors[row] : 0.0f;
     const bool current = greater(head - s.capacity, i64(0)) <= id && id < head;
     const int slot = current ? id % s.capacity : 0;
@@ -120,7 +120,7 @@ update(Sampler s, i64 stages, i64 count, const i64* ids, const float* errors) {
             atomicMax(cell, CLAIM | row);
             mark(s, slot);
         }
-        tally(s, STALE, active && !stored);
+        tally(s, STALE, id != PADDING && !stored);
         tally(s, NON_FINITE, stored && !is_finite(error));
         tally(s, UPDATES, stored && is_finite(error));
     }

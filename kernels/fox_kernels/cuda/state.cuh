@@ -4,6 +4,7 @@ constexpr int FAN = 16;
 constexpr int FAN_BITS = 4;
 constexpr u32 CHILDREN = 0xffffu;
 [[maybe_unused]] constexpr int RIVALS = 16;
+constexpr int PADDING = -1;
 constexpr int UNRANKED = 2147483647;
 constexpr double SMALLEST = 1e-30;
 constexpr double LARGEST = 1e30;

@@ -2,6 +2,7 @@
 
 from tests.kernels import contract
 from tests.replay.contract import ReplayContract
+from tests.replay.transition_contract import TransitionContract
 
 
 class TestSort(contract.SortContract):
@@ -21,4 +22,8 @@ class TestSampler(contract.SamplerContract):
 
 
 class TestReplay(ReplayContract):
+    pass
+
+
+class TestTransitions(TransitionContract):
     pass
