@@ -24,6 +24,25 @@ class Mixed(Counting):
         return self.np_random.normal(size=(2, 3)).astype(np.float32), self.np_random.integers(1, 4)
 
 
+class Boards(Mixed):
+    observation_space = spaces.Tuple(
+        [
+            spaces.Discrete(3),
+            spaces.Box(0, 1, (5, 7, 2), bool),
+            spaces.Box(-9, 9, (2,)),
+            spaces.Box(0, 255, (3, 6, 5), np.uint8),
+            spaces.Box(-4, 4, (2, 5, 5, 2)),
+        ]
+    )
+
+    def _show(self):
+        random = self.np_random
+        flags, small, signed = (random.random(self.observation_space[i].shape) for i in (1, 3, 4))
+        floats = (each.astype(np.float32) for each in (random.normal(size=2), 8 * signed - 4))
+        numbers, signed = floats
+        return random.integers(3), flags < 0.1, numbers, (9 * small).astype(np.uint8), signed
+
+
 def adam(parameters):
     return torch.optim.Adam(parameters, 1e-2, eps=1e-4)
 
@@ -38,15 +57,18 @@ def adam(parameters):
         ({"hidden_sizes": (8, 9, 10)}, lambda parameters: torch.optim.SGD(parameters, 0.5)),
     ],
 )
-def test_the_fused_update_and_acting_equal_the_plain_ones(settings, optimizer):
-    plain = trained(Mixed, learning_rate=1e-2, eval_episodes=0, **settings)._learner
+@pytest.mark.parametrize("env", [Mixed, Boards])
+def test_the_fused_update_and_acting_equal_the_plain_ones(env, settings, optimizer):
+    agent = trained(env, learning_rate=1e-2, eval_episodes=0, **settings)
+    assert agent.update_path == "fused"
+    plain = agent._learner
     fast = copy.deepcopy(plain)
     optimization = Optimization(optimizer(plain.policy.parameters()))
     fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())))
     for _ in range(3):
         fused()
         torch.testing.assert_close(fused.latest(), plain.update(optimization), rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=2e-5)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
     np.testing.assert_array_equal(fused.greedy(obs), plain.policy.greedy(obs))

@@ -132,16 +132,16 @@ class Picture(nn.Module):
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.holds_bytes:
-            return self._planes(values) / self.peak
+            return self.planes(values) / self.peak
         peaks = torch.where(self.seen > 0, self.seen, self.peak)
-        return (self._planes(values) / peaks).clamp_(max=CLIP)
+        return (self.planes(values) / peaks).clamp_(max=CLIP)
 
     def peaks(self, values: NDArray[Any]) -> Tensor:
         """Each channel's largest value, leaving out the brightest twentieth of the images."""
-        brightest = self._planes(torch.from_numpy(values)).amax((2, 3)).sort(0).values
+        brightest = self.planes(torch.from_numpy(values)).amax((2, 3)).sort(0).values
         return brightest[-1 - len(brightest) // 20].clamp(min=1).view(-1, 1, 1)
 
-    def _planes(self, values: Tensor) -> Tensor:
+    def planes(self, values: Tensor) -> Tensor:
         if self.channels_last:
             values = values.movedim(-1, -3)
         return values.reshape(-1, self.channels, *self.sides)

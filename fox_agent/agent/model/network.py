@@ -12,6 +12,8 @@ from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.sizes import checked_size
 from fox_agent.agent.settings import C51Settings
 
+GRID_FILTERS = 16
+
 
 class DefaultEncoder(nn.Module):
     """Passes each image through a small CNN, and joins the results with the other inputs.
@@ -60,7 +62,7 @@ def _cnn(picture: Picture) -> nn.Module:
     if side >= 36:
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
     else:
-        plan = [(16, 4, 2), (32, 3, 1)] if side >= 16 else [(16, min(3, side), 1)]
+        plan = [(16, 4, 2), (32, 3, 1)] if side >= 16 else [(GRID_FILTERS, min(3, side), 1)]
     layers: list[nn.Module] = []
     width = picture.channels
     for channels, kernel, stride in plan:

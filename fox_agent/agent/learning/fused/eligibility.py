@@ -10,9 +10,9 @@ from fox_agent.agent.learning.base import BaseLearner
 from fox_agent.agent.learning.customisation import is_stock
 from fox_agent.agent.learning.learner import Learner
 from fox_agent.agent.model.heads import CategoricalHead
-from fox_agent.agent.model.inputs import Codes, Inputs, Standardizer
+from fox_agent.agent.model.inputs import Codes, Inputs, Picture, Standardizer
 from fox_agent.agent.model.lookup import LookupLinear
-from fox_agent.agent.model.network import DefaultEncoder, QNetwork
+from fox_agent.agent.model.network import GRID_FILTERS, DefaultEncoder, QNetwork
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
 from fox_callbacks import LossWeighter, Normalizer, Support
@@ -42,7 +42,7 @@ OUTSIDE_THE_UPDATE = {
 
 
 def can_fuse(learner: BaseLearner) -> bool:
-    """Whether it is the default model for vectors and discrete values, wherever it now lives."""
+    """Whether it is the default model for vectors, discrete values and small grids, anywhere."""
     policy = learner.policy
     parts: list[tuple[Any, type]] = [
         (learner, Learner),
@@ -57,7 +57,9 @@ def can_fuse(learner: BaseLearner) -> bool:
         isinstance(learner, Learner)
         and _knows(learner.settings)
         and all(is_stock(part, kind) for part, kind in parts)
-        and all(is_stock(part, Standardizer, Codes) for part in policy.inputs.parts.values())
+        and all(
+            is_stock(part, Standardizer, Codes, Picture) for part in policy.inputs.parts.values()
+        )
         and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))
         and all(p.requires_grad and p.dtype == torch.float32 for p in policy.parameters())
     )
@@ -73,17 +75,25 @@ def _knows(settings: C51Settings) -> bool:
 
 def _is_default(network: QNetwork, settings: C51Settings) -> bool:
     block = [nn.Linear, nn.LayerNorm, nn.ReLU] if settings.layer_norm else [nn.Linear, nn.ReLU]
-    kinds = [QNetwork, DefaultEncoder, nn.ModuleDict, nn.Sequential]
-    kinds += [*block * len(settings.hidden_sizes), nn.Linear]
+    linears = [*block * len(settings.hidden_sizes), nn.Linear]
     if network.looks_up:
-        kinds[4] = LookupLinear
+        linears[0] = LookupLinear
+    grids = len(network.encoder.cnns) if isinstance(network.encoder, DefaultEncoder) else 0
+    kinds = [QNetwork, DefaultEncoder, nn.ModuleDict]
+    kinds += [*[nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten] * grids, nn.Sequential, *linears]
     # A layer that stands twice is listed once, and so is a shared parameter.
     modules = list(network.modules())
-    weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm)]
+    weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm | nn.Conv2d)]
     return (
         len(modules) == len(kinds)
         and len(network.hidden) == len(block) * len(settings.hidden_sizes)
         and all(map(is_stock, modules, kinds))
         and sum(p.is_contiguous() for p in network.parameters()) == 2 * len(weighted)
         and all(getattr(each, "eps", 1e-5) == 1e-5 for each in weighted)
+        and all(_is_for_a_grid(each) for each in weighted if isinstance(each, nn.Conv2d))
     )
+
+
+def _is_for_a_grid(layer: nn.Conv2d) -> bool:
+    build = layer.out_channels, layer.stride, layer.padding, layer.dilation, layer.groups
+    return build == (GRID_FILTERS, (1, 1), (0, 0), (1, 1), 1) and len(set(layer.kernel_size)) == 1

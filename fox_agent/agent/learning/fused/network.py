@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.learning.fused import layers
+from fox_agent.agent.learning.fused.grids import Cells, Grid
 from fox_agent.agent.learning.fused.products import product
-from fox_agent.agent.model.inputs import CLIP, Inputs, Standardizer
+from fox_agent.agent.model.inputs import CLIP, Picture, Standardizer
 from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.network import QNetwork
+from fox_agent.agent.model.policy import Policy
 
 Step = Callable[[], object]
 
@@ -40,16 +42,24 @@ class Source(Buffer):
     def __init__(self, rows: int, numbers: int, codes: int) -> None:
         super().__init__(torch.zeros(rows, numbers, dtype=torch.float32))
         self.codes = np.zeros((rows, codes), np.int64)
+        self.cells: list[Cells] = []  # of each grid, for its gradient
 
 
 class InputWriter:
-    """Does what `Inputs` and `DefaultEncoder` do for vectors and discrete values."""
+    """Does what `Inputs` and a network's `DefaultEncoder` do."""
 
-    def __init__(self, inputs: Inputs) -> None:
-        self._numbers = self._codes = 0
+    def __init__(self, policy: Policy, network: QNetwork) -> None:
+        self._numbers = self._codes = columns = 0
         self._vectors, self._discrete = [], []
-        for name, part in inputs.parts.items():
-            if isinstance(part, Standardizer):
+        # Each with its first place among the numbers, and among the first layer's columns.
+        self.grids: list[tuple[str, Grid, int, int]] = []
+        for index, (name, part) in enumerate(policy.inputs.parts.items()):
+            if isinstance(part, Picture):
+                convolution = cast(nn.Conv2d, network.get_submodule(f"encoder.cnns.{index}.0"))
+                grid = Grid(part, policy.layout.observations.leaves[name].shape, convolution)
+                self.grids.append((name, grid, self._numbers, self._numbers + columns))
+                self._numbers += grid.width
+            elif isinstance(part, Standardizer):
                 clip = CLIP if part.enabled else np.inf
                 self._vectors.append(
                     (name, part.rows, part.mean.numpy(), part.gain.numpy(), clip, self._numbers)
@@ -61,6 +71,7 @@ class InputWriter:
                     (name, offsets, slice(self._codes, self._codes + len(offsets)))
                 )
                 self._codes += len(offsets)
+                columns += cast(int, part.width)
 
     def source(self, rows: int) -> Source:
         return Source(rows, self._numbers, self._codes)
@@ -71,6 +82,10 @@ class InputWriter:
             np.add(fields[name].reshape(rows, -1), offsets, out=out.codes[:, entries])
         for name, flat, mean, gain, clip, at in self._vectors:
             layers.standardize(flat(fields[name]), mean, gain, clip, out.array, at)
+        if self.grids:
+            out.cells = [
+                grid.write(fields[name], out.array, at) for name, grid, at, _ in self.grids
+            ]
 
 
 def _forward_steps(linear: nn.Linear, source: Buffer, weight: Tensor, out: Tensor) -> list[Step]:
@@ -182,7 +197,7 @@ class Forward:
 class Backward:
     """Fills `gradients`, all views of `flat`, once a pass's logits hold their own gradient."""
 
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, inputs: InputWriter) -> None:
         parameters = list(forward.network.parameters())
         self.flat = torch.zeros(sum(map(Tensor.numel, parameters)), dtype=torch.float32)
         parts = self.flat.split([parameter.numel() for parameter in parameters])
@@ -217,6 +232,17 @@ class Backward:
                 *_gradient_steps(layer.linear, layer.source, grad.tensor, weight),
             ]
             above, weight_above = grad.tensor, layer.weight
+        if inputs.grids:
+            grad = Buffer.zeros(len(above), weight_above.shape[1])
+            self._steps += [
+                product(above, weight_above, grad.tensor),
+                partial(self._through_grids, inputs, forward.source, grad.array),
+            ]
+
+    def _through_grids(self, inputs: InputWriter, source: Source, grad: layers.Array) -> None:
+        for (_, grid, at, column), cells in zip(inputs.grids, source.cells, strict=True):
+            own = (self.gradients[each].numpy() for each in grid.convolution.parameters())
+            grid.backward(cells, source.array, at, grad, column, *own)
 
     def __call__(self) -> None:
         for step in self._steps:

@@ -23,7 +23,7 @@ _NO_MASK = np.zeros((0, 0, 0), np.bool_)
 class FusedGreedy:
     def __init__(self, policy: Policy) -> None:
         assert policy.support is not None
-        self.inputs = InputWriter(policy.inputs)
+        self.inputs = InputWriter(policy, policy.network)
         self.sizes = np.array(policy.layout.actions.sizes, np.int64)
         self.atoms = Buffer(policy.support.atoms).array
         self._policy = policy
@@ -61,8 +61,11 @@ class FusedUpdate:
         self._target = Forward(learner.target, greedy.sizes, later)
         self._chooser = self._target
         if settings.double_q:
-            self._chooser = Forward(policy.network, greedy.sizes, later)
-        self._backward = Backward(self._online)
+            # Grids have weights, so each network has features of its own.
+            own = greedy.inputs.source(rows) if greedy.inputs.grids else later
+            self._chooser = Forward(policy.network, greedy.sizes, own)
+        self._target_inputs = InputWriter(policy, learner.target)
+        self._backward = Backward(self._online, greedy.inputs)
         # The taken action's probabilities and the next one's, then the target before and after
         # its projection.
         self._chosen = np.zeros((2, rows, *greedy.atoms.shape), np.float32)
@@ -105,7 +108,9 @@ class FusedUpdate:
         greedy, (probs, following), target = self.greedy, self._chosen, self._projected
         center, scale, fraction = (scalar[()] for scalar in self._scalars)
 
-        greedy.inputs.write(next_obs := _arrays(batch.next_obs), self._target.source)
+        self._target_inputs.write(next_obs := _arrays(batch.next_obs), self._target.source)
+        if self._chooser.source is not self._target.source:
+            greedy.inputs.write(next_obs, self._chooser.source)
         best = greedy.best(self._chooser(), next_obs)
         loss.of_actions(self._target(), best, following)
         greedy.inputs.write(_arrays(batch.obs), self._online.source)
