@@ -13,6 +13,7 @@ import json
 import sys
 from pathlib import Path
 
+import agent_runs
 import numpy as np
 import pandas as pd
 
@@ -60,32 +61,15 @@ def run_case(work: Path, kind: str, seed: int) -> dict:
         "annual_return": metrics["agent"]["annual_return"],
         "sharpe": metrics["agent"]["sharpe"],
         "buy_and_hold_annual_return": metrics["buy_and_hold"]["annual_return"],
+        "cpu": agent_runs.cpu_name(),
     }
 
 
-def summary(cases: list[dict]) -> str:
-    lines = [
-        "| Prices | Edge claimed | Better than buy-and-hold | Better than flat | Worse than flat "
-        "| Return a year, median (range) |",
-        "|---|---|---|---|---|---|",
-    ]
-    for kind in KINDS:
-        rows = [case for case in cases if case["kind"] == kind]
-        counts = [
-            sum(row["against"][baseline]["result"] == result for row in rows)
-            for baseline, result in (
-                ("buy_and_hold", "better"),
-                ("flat", "better"),
-                ("flat", "worse"),
-            )
-        ]
-        low, median, high = np.quantile([row["annual_return"] for row in rows], [0, 0.5, 1])
-        lines.append(
-            f"| {kind} | {sum(row['edge'] for row in rows)} of {len(rows)} | "
-            + " | ".join(map(str, counts))
-            + f" | {median:+.1%} ({low:+.1%} to {high:+.1%}) |"
-        )
-    return "\n".join(lines)
+def line(kind: str, cases: list[dict]) -> list[str]:
+    rows = agent_runs.matching(cases, kind=kind)
+    claimed = f"{sum(row['edge'] for row in rows)} of {len(rows)}"
+    returns = agent_runs.spread([row["annual_return"] for row in rows], "+.1%")
+    return [kind.replace("-", " "), f"{KINDS[kind][0]:g}", claimed, returns]
 
 
 def main() -> None:
@@ -101,7 +85,8 @@ def main() -> None:
     results = ROOT / "benchmarks/results/edge.json"
     results.parent.mkdir(exist_ok=True)
     results.write_text(json.dumps(cases, indent=1) + "\n")
-    print(summary(cases))
+    header = ["Prices", "Share carried", "Edge claimed", "Return a year, median (range)"]
+    agent_runs.publish("edge", header, [line(kind, cases) for kind in KINDS], "trading.md")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ RELEASED_VALUES: dict[str, Any] = {
     "history": 1,
     "eval_epsilon": 0.0,
     "eval_time_share": None,
+    "replay_save_minutes": None,
 }
 
 
@@ -107,8 +108,8 @@ class C51Settings:
         curriculum_warmup_epochs: Epochs for which the default curriculum stays easy.
         eval_episodes: Greedy episodes in each validation. 0 turns validation off.
         eval_max_steps: Steps after which an evaluation episode is cut.
-        fused: On the CPU, update the default network for vectors without autograd, which is
-            several times faster. A network that was changed or hooked takes the plain path.
+        fused: On the CPU, update the default network without autograd, which is several times
+            faster. One for large images, or that was changed or hooked, takes the plain path.
         cuda_graph: Replay the update as a CUDA graph when replay lives on the GPU.
         save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
         counterfactual: Learn from every action's reward at every step, in place of exploring.
@@ -119,6 +120,8 @@ class C51Settings:
         eval_epsilon: Share of actions that are random in validation and evaluation.
         eval_time_share: Skip the Trainer's validations while they have taken more than this share
             of the time. Those of under 2 seconds, and the last, always run. None skips none.
+        replay_save_minutes: How often a replay of over 256 MiB is saved, in a checkpoint of its
+            own. None keeps it in every checkpoint.
     """
 
     seed: int | None = ranged(None, at_least=0)
@@ -179,6 +182,7 @@ class C51Settings:
     history: int = ranged(1, at_least=1, at_most=1_024)
     eval_epsilon: float = ranged(0.0, at_least=0, at_most=1)
     eval_time_share: float | None = ranged(0.2, above=0, at_most=1)
+    replay_save_minutes: float | None = ranged(30.0, above=0)
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -5,6 +5,7 @@ import signal
 from typing import Any
 
 from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.lightning.large_replay import save_whole
 from fox_agent.agent.lightning.signals import StopRequest
 from fox_callbacks.driver import Callback
 
@@ -34,7 +35,7 @@ class Interruptions(Callback):
         # A signal reaches each process at its own moment, and all must save at the same step.
         elif number := max(ProcessGroup.of(trainer).gather(self._request.signal)):
             path = os.path.join(self._folder, _FILE)
-            trainer.save_checkpoint(path, weights_only=False)
+            save_whole(trainer, path)
             trainer.print(f"\nInterrupted. To go on: trainer.fit(agent, ckpt_path={path!r})")
             self._release()
             signal.raise_signal(number)

@@ -4,12 +4,14 @@ import dataclasses
 import importlib.util
 import inspect
 import os
+import warnings
 from typing import IO, Any, NamedTuple, NoReturn, Self
 
 import pytorch_lightning
 import torch
 
 from fox_agent.agent.distributed import ProcessGroup
+from fox_agent.agent.lightning import large_replay
 from fox_agent.agent.lightning.assembly import assemble, may_be_counterfactual
 from fox_agent.agent.lightning.checkpoint import WholeFiles
 from fox_agent.agent.lightning.extending import Extensible
@@ -88,8 +90,11 @@ class SaveLoad(Extensible):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         replay = "optimizer_states" in checkpoint and self.settings.save_replay
-        training = self._training.state_dict(ProcessGroup.of(self.trainer), replay=replay)
-        checkpoint[stored.KEY] = self._description() | {"training": training}
+        is_left_out = replay and large_replay.leaves_replay_out(self.trainer)
+        group = ProcessGroup.of(self.trainer)
+        training = self._training.state_dict(group, replay=replay and not is_left_out)
+        part = {"training": training, "replay_left_out": is_left_out}
+        checkpoint[stored.KEY] = self._description() | part
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         is_running = self._trainer is not None and self.trainer.state.status == "running"
@@ -121,6 +126,13 @@ class SaveLoad(Extensible):
         if part["training"] is not None:
             if "seed" not in self._given:  # the run keeps its seed, and so its validation episodes
                 self._change_settings(seed=saved["seed"])
+            is_resuming = self._trainer is not None and self.trainer.state.fn == "fit"
+            if is_resuming and part.get("replay_left_out"):
+                warnings.warn(
+                    "Replay was too large for this checkpoint, and has to fill again. To keep it, "
+                    f"resume from the run's {large_replay.FILE}, if it has one yet.",
+                    stacklevel=2,
+                )
             stored.follow_learning_rate(checkpoint, self.settings)
             self._training.load_state_dict(part["training"])
             return

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.base import Optimization
 from fox_agent.agent.lightning.interruptions import Interruptions
+from fox_agent.agent.lightning.large_replay import LargeReplay
 from fox_agent.agent.settings import C51Settings
 from fox_callbacks import AtomWarmStart, Curriculum, RobustPopArt
 
@@ -21,6 +22,7 @@ def missing_callbacks(trainer: Any, settings: C51Settings, has_atoms: bool) -> l
     """The default callbacks, less those of a type that the Trainer has: they would replace it."""
     defaults = [
         (True, Interruptions()),
+        (True, LargeReplay()),
         (settings.popart, RobustPopArt()),
         (settings.atom_warm_start and has_atoms, AtomWarmStart()),
         (settings.curriculum, Curriculum(settings.curriculum_warmup_epochs)),
