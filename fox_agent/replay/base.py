@@ -307,7 +307,8 @@ class BaseReplay(Guarded):
 
     def _borrowed_state(self) -> dict[str, Any]:
         """The state, sharing rows that are on the host: a full buffer may not fit there twice."""
-        self._catch_up()
+        with self._lock:
+            self._prepare_to_read()
         return {
             "format": self._FORMAT,
             "version": snapshot.VERSION,
@@ -360,6 +361,7 @@ class BaseReplay(Guarded):
 
     def _stored(self, indices: Any) -> Tensor:
         """The ids, if each is that of an item that could be drawn. The caller holds the lock."""
+        self._prepare_to_read()
         ids = as_ids(indices, self._device)
         if len(missing := ids[self.priorities(ids) == 0]):
             raise InvalidInputError(

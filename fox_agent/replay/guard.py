@@ -61,6 +61,12 @@ class Guarded:
         if self._unfinished:
             self._settle()
 
+    def _prepare_to_read(self) -> None:
+        """Before rows are read. A forked child has no copy of a file, which its parent rewrites."""
+        if self._forked and self._on_disk:
+            self._report_fork()
+        self._settle()
+
     def _recount(self) -> None:
         """Set the host's counts from the kernels', since each kernel runs whole or not at all."""
         raise NotImplementedError

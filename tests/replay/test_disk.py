@@ -87,6 +87,18 @@ def test_a_forked_child_cannot_write_over_its_parents_rows(tmp_path):
     assert sorted(drawn(replay, 4)) == [0, 1, 2, 3]
 
 
+@ON_LINUX
+def test_nor_read_rows_that_its_parent_may_have_replaced(tmp_path):
+    def read():
+        for call in (lambda: replay.get([0]), replay.state_dict, lambda: replay.save(path)):
+            with pytest.raises(ValueError, match="parent's file"):
+                call()
+
+    replay, path = filled(None, 4, directory=tmp_path, **OFF), tmp_path / "replay.pt"
+    in_a_fork(read)
+    assert not path.exists()
+
+
 def test_a_place_that_cannot_take_the_rows_is_refused_at_once(tmp_path):
     (tmp_path / "file").write_text("mine")
     for directory in (tmp_path / "file", True):
