@@ -214,7 +214,7 @@ class TransitionReplay(BaseReplay):
     def outcomes(self) -> tuple[NDArray[np.int64], NDArray[np.float32], NDArray[np.float32]]:
         """The slot, reward and discount of every transition that can be drawn, on the host."""
         with self._lock:
-            self._settle()
+            self._prepare_to_read()
             slots = np.flatnonzero(self._drawable)
             if self._storage is None:
                 return slots, np.zeros(0, np.float32), np.zeros(0, np.float32)
@@ -224,12 +224,13 @@ class TransitionReplay(BaseReplay):
     def peek(self, slots: NDArray[np.int64]) -> TransitionBatch:
         """The transitions in some of those slots, with weights of 1. Nothing counts as drawn."""
         with self._lock:
-            self._settle()
+            self._prepare_to_read()
+            slots = as_ids(slots, torch.device("cpu")).numpy()
+            inside = ((slots >= 0) & (slots < self._capacity)).all()
+            if self._storage is None or not (inside and self._drawable[slots].all()):
+                raise InvalidInputError("peek takes only slots that outcomes() now gives.")
             newest = self._head - 1
-            ids = as_ids(
-                newest - (newest - np.asarray(slots, np.int64)) % self._capacity, self._device
-            )
-            return self._undrawn(ids)
+            return self._undrawn(as_ids(newest - (newest - slots) % self._capacity, self._device))
 
     def _undrawn(self, ids: Tensor) -> TransitionBatch:
         weights = torch.ones_like(ids, dtype=torch.float32)
@@ -386,7 +387,14 @@ class TransitionReplay(BaseReplay):
         self._read_obs = storage.reader(self._backend, obs)
 
     def _per_env(self, name: str, value: Any) -> NDArray[Any]:
-        return _checked(name, value, (self._num_envs, *np.shape(value)[1:]))
+        """A first value, in the dtype to store: its own, or float32 for Python's floats."""
+        if isinstance(value, Mapping):
+            raise InvalidTypeError(f"{name} must be one array, not a dict. Concatenate its parts.")
+        array = as_array(name, value)
+        array = _checked(name, array, (self._num_envs, *array.shape[1:]))
+        if array.dtype == np.float64 and not hasattr(value, "dtype"):
+            return cast_array(name, array, np.dtype(np.float32))
+        return array
 
     def _kinds_of(self, layout: Layout) -> Kinds:
         return {

@@ -65,7 +65,15 @@ def as_errors(name: str, errors: Any, device: torch.device) -> Tensor:
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
     """An array on the host, which may share memory with `value`."""
-    return _numpy(as_tensor(name, value).cpu()) if isinstance(value, Tensor) else np.asarray(value)
+    if isinstance(value, Tensor):
+        return _numpy(as_tensor(name, value).cpu())
+    try:
+        return np.asarray(value)
+    except ValueError as error:
+        raise InvalidTypeError(
+            f"{name} must be a rectangular array, but is a {type(value).__name__} whose parts "
+            "differ in shape. Give an observation of several parts as a dict."
+        ) from error
 
 
 def cast_array(name: str, array: NDArray[Any], dtype: np.dtype) -> NDArray[Any]:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from fox_agent.errors import Refusal
 from fox_agent.replay import TransitionReplay
 from tests.replay.contract import through_a_file
 from tests.replay.transition_contract import TransitionContract, assert_same, counting
@@ -115,6 +116,27 @@ def test_a_bad_length_is_refused_before_anything_is_drawn(length, message):
 def test_dicts_that_cannot_be_stored_are_refused(obs, message):
     with pytest.raises((ValueError, TypeError), match=message):
         TransitionReplay(9).add(obs, [0], [0], obs, [False], [False])
+
+
+@pytest.mark.parametrize(
+    ("obs", "action", "message"),
+    [
+        ((np.zeros((1, 3)), np.zeros(1)), [0], "several parts as a dict"),
+        ([0], {"move": [0]}, "action must be one array"),
+    ],
+)
+def test_a_tuple_of_observations_and_a_dict_of_actions_are_explained(obs, action, message):
+    with pytest.raises(Refusal, match=message):
+        TransitionReplay(9).add(obs, action, [0], obs, [False], [False])
+
+
+def test_python_floats_are_stored_as_float32_and_arrays_keep_their_dtype():
+    replay, obs = TransitionReplay(9), {"list": [[0.1]], "array": np.zeros((1, 1))}
+    for _ in range(2):
+        replay.add(obs, [0.1], [0], obs, [False], [False])
+    batch = replay.get([0, 1])
+    assert batch.obs["list"].dtype == batch.action.dtype == torch.float32
+    assert batch.obs["array"].dtype == torch.float64
 
 
 def test_an_env_may_reuse_its_arrays():
@@ -275,3 +297,12 @@ def test_peeking_gives_what_a_draw_would_after_a_wrap_and_draws_nothing():
         sorted(zip(b.indices.tolist(), b.obs["o"].tolist(), strict=True)) for b in (peeked, drawn)
     ]
     assert pairs[0] == pairs[1]
+
+
+@pytest.mark.parametrize(("steps", "slot"), [(0, 0), (3, 3), (3, 15), (3, 16), (3, -16)])
+def test_peeking_at_a_slot_without_a_transition_is_refused(steps, slot):
+    replay = TransitionReplay(16)
+    for t in range(steps):
+        add(replay, t, t, t + 1)
+    with pytest.raises(Refusal, match="only slots that outcomes"):
+        replay.peek([slot])
