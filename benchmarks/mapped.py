@@ -4,7 +4,7 @@
 
 The cap is `ulimit -d` on the whole process, torch included. The system does not count a file's
 pages towards it, so the peak resident size while filling and sampling is reported too. Every row
-that is drawn is checked. The folder needs 4 GiB.
+that is drawn is checked. Times are CPU time, without waits for the disk. The folder needs 4 GiB.
 """
 
 import json
@@ -16,13 +16,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from agent_runs import cpu_name
+from agent_runs import cpu_name, publish
 
 from fox_agent.replay import PrioritizedReplay
 
 CAP, ROW, BATCH, CHUNK, CYCLES = 2**30, 2**13, 256, 1_024, 200
 CAPACITY = 2 * CAP // ROW
 RESULTS = Path(__file__).parent / "results" / "mapped.json"
+LINES = {
+    "cap_mib": ("Memory allowed", "MiB"),
+    "buffer_mib": ("Rows", "MiB"),
+    "peak_resident_mib": ("Peak resident size", "MiB"),
+    "add_mib_per_s": ("Filling", "MiB/s"),
+    "cycle_ms": (f"Sample and update {BATCH}", "ms"),
+}
 
 
 def rows(ids: np.ndarray) -> np.ndarray:
@@ -73,7 +80,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else ".") as folder:
         result = {"cpu": cpu_name(), **measure(Path(folder))}
     RESULTS.write_text(json.dumps(result, indent=1) + "\n")
-    print(result)
+    lines = [[label, f"{result[key]:,} {unit}"] for key, (label, unit) in LINES.items()]
+    publish("mapped", [f"On {result['cpu']}", "Measured"], lines, "replay.md")
 
 
 if __name__ == "__main__":

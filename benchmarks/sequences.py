@@ -22,7 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 import torchrl.data
-from agent_runs import cpu_name
+from agent_runs import cpu_name, publish
 from tensordict import TensorDict
 
 from fox_agent.replay import TransitionReplay
@@ -135,10 +135,13 @@ def main() -> None:
     about = {"cpu": cpu_name(), "versions": {"python": platform.python_version()} | versions}
     RESULTS.write_text(json.dumps(about | {"cycles": result}, indent=1) + "\n")
     fastest = min(result[peer]["cycle_ms"] for peer in PEERS)
-    print("| Buffer | Sample and update | Real steps |\n|---|---:|---:|")
+    lines = []
     for name, row in result.items():
         ratio = f" ({fastest / row['cycle_ms']:.1f}x)" * (name in MODES)
-        print(f"| {name} | {row['cycle_ms']:.2f} ms{ratio} | {row['real_steps']:.0%} |")
+        label = name.replace("TorchRL", f"TorchRL {versions['torchrl']}")
+        lines.append([label, f"{row['cycle_ms']:.2f} ms{ratio}", f"{row['real_steps']:.0%}"])
+    header = [f"Buffer, on {about['cpu']}", "Sample and update", "Real steps"]
+    publish("sequences", header, lines, "replay.md")
 
 
 if __name__ == "__main__":
