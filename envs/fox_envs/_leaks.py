@@ -29,6 +29,9 @@ EXPLAINED, ADDED_BY_LATER = 0.5, 0.15
 # A signal is sometimes wrong, even when it is strongest.
 NEVER_WRONG = 0.95
 CHANCE = 1e-7
+# A column that changes on at most this share of bars moves in steps. A slow real signal can
+# correlate with the return over more than STEP_HORIZON bars after its steps.
+STEPPING, STEP_HORIZON = 0.55, 10
 # Periods that bars are resampled to, longest first: in months, and then in minutes.
 MONTHS, MINUTES = (12, 3, 1), (10_080, 1_440, 720, 480, 360, 240, 120, 60, 30, 15, 10, 5, 1)
 ON_THE_CLOCK = 0.8
@@ -97,7 +100,7 @@ def _reason(
         scores = _scores(form)
         if scores.any() and (reason := returns.shifted(scores) or returns.summed(scores)):
             return reason
-    return returns.never_wrong(values)
+    return returns.never_wrong(values) or returns.after_steps(change)
 
 
 class _Returns:
@@ -145,16 +148,40 @@ class _Returns:
             two_sided = added > ADDED_BY_LATER and by_earlier + added > EXPLAINED
             if not two_sided and (horizon > SHORT_HORIZON or abs(correlation) <= CORRELATION):
                 continue
-            # What holding the column for the horizon would gain on each bar. Unlike overlapping
-            # sums, these gains are uncorrelated, however slow an honest column is.
-            gains = _sum(own, -horizon, 0) * self.news
-            if abs(gains.sum()) > STANDARD_ERRORS * math.sqrt(gains @ gains):
-                span = "bar's" if horizon == 1 else f"{horizon} bars'"
+            if self._pays(own, horizon):
                 return (
-                    f"beyond what earlier returns explain, its correlation with the next {span} "
-                    f"return is {correlation:.2f}"
+                    "beyond what earlier returns explain, its correlation with the "
+                    f"{_next_return(horizon)} is {correlation:.2f}"
                 )
         return None
+
+    def after_steps(self, change: np.ndarray) -> str | None:
+        """Whether a column that seldom changes does so just ahead of the move that explains it.
+
+        A signal that is a bar early is honest on every other bar, and those hide it.
+        """
+        sides = np.sign(np.nan_to_num(change))
+        steps = np.flatnonzero(sides)
+        if not 0 < len(steps) <= STEPPING * self.count:
+            return None
+        for horizon, later in zip(self.horizons, self.later.T, strict=True):
+            if horizon > STEP_HORIZON:
+                break
+            correlation = _cosine(sides[steps], later[steps])
+            if abs(correlation) > CORRELATION and self._pays(sides, horizon):
+                return (
+                    f"on the {len(steps):,} bars where it changes, the direction's correlation "
+                    f"with the {_next_return(horizon)} is {correlation:.2f}"
+                )
+        return None
+
+    def _pays(self, values: np.ndarray, horizon: int) -> bool:
+        """Whether holding `values` for the horizon gains or loses more than chance allows.
+
+        Unlike overlapping sums, each bar's gains are uncorrelated, however slow an honest column.
+        """
+        gains = _sum(values, -horizon, 0) * self.news
+        return bool(abs(gains.sum()) > STANDARD_ERRORS * math.sqrt(gains @ gains))
 
     def never_wrong(self, values: np.ndarray) -> str | None:
         """Whether a rare signal, which no correlation shows, always calls the next bar."""
@@ -176,7 +203,7 @@ def _steps_early(values: np.ndarray, logs: np.ndarray, index: pd.DatetimeIndex) 
     """Whether the column steps at the start of a period whose later bars explain the step."""
     filled = pd.Series(values).ffill().to_numpy()
     steps = np.flatnonzero(np.abs(np.diff(filled)) > 0) + 1
-    if not 5 <= len(steps) <= 0.55 * np.count_nonzero(~np.isnan(filled)):
+    if not 5 <= len(steps) <= STEPPING * np.count_nonzero(~np.isnan(filled)):
         return None
     for starts in _period_starts(index, steps):
         starts = starts[(starts >= steps[0]) & (starts <= steps[-1])][-BARS_CHECKED:]
@@ -249,6 +276,10 @@ def _beyond_chance(target: np.ndarray, own: list[np.ndarray], known: list[np.nda
     left = after @ after / (before @ before)
     unlikely = special.betainc(freedom / 2, len(own) / 2, left) < CHANCE
     return math.sqrt(1 - left) if unlikely and 1 - left > CORRELATION**2 else 0.0
+
+
+def _next_return(horizon: int) -> str:
+    return "next bar's return" if horizon == 1 else f"next {horizon} bars' return"
 
 
 def _scores(values: np.ndarray) -> np.ndarray:
