@@ -204,6 +204,8 @@ def _logs(accounts: Sequence[pd.DataFrame]) -> np.ndarray:
 def _relaxed(costs: Mapping[str, float], own: Mapping[str, float]) -> list[str]:
     if not any(costs.values()):
         return ["no costs"]
+    if not any(cost for name, cost in costs.items() if name != "borrow_rate"):
+        return ["no cost to trade"]
     lower = [name for name, cost in costs.items() if cost < own[name]]
     return [f"{name.replace('_', ' ')} {costs[name]:g} in place of {own[name]:g}" for name in lower]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,6 +16,8 @@ from fox_envs import Ledger
 _SAME = 0.01
 # By chance, a coarse tick makes some opens equal the last close.
 _COPIED_SHARE = 0.2
+# Opens that were made from the closes in some other way are so on nearly every bar.
+_ALTERED_SHARE, _DECIMALS = 0.8, 6
 # A trace of a fault is tested for, but not worth a reader's attention.
 _NOTED_SHARE = 0.01
 # Traded prices have autocorrelations near 0. Averaging two bars gives 0.5.
@@ -80,7 +83,7 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
         return
     sizes = np.abs(moves)
     usual = sizes.sum() / moving
-    copied = np.abs(gaps) <= _SAME * usual
+    copied = _copied(prices[0][1:], prices[3][:-1], gaps, _SAME * usual)
     copied_share = np.count_nonzero(copied & (moves != 0)) / moving
 
     if _computed(moves, gaps, (close - opening)[:-1], copied_share):
@@ -113,6 +116,15 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
             closed=padded,
             informed=interpolated[:-1],
         )
+    one_price = prices[1][1:] == prices[2][1:]
+    # Where most bars are so, the file just has no highs and lows.
+    if (locked := one_price & ~padded).any() and one_price[moves != 0].mean() < 0.5:
+        note = (
+            f"{locked.mean():.0%} of bars have a single price, as when a market is locked at its "
+            "limit or hardly trades. An edge must hold without trading on them."
+        )
+        reason = "the gain needs fills on bars that were locked at one price"
+        yield Doubt("locked", reason, note * int(locked.mean() >= _NOTED_SHARE), closed=locked)
     if copied_share > _COPIED_SHARE:
         # A market that never shuts does open at about its last close, give or take the bounce.
         # Without highs and lows, nothing shows that it traded between the closes at all.
@@ -136,6 +148,28 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
             "may be an unadjusted split or a bad price, so an edge must hold without those bars.",
             ignored=jumps,
         )
+
+
+def _copied(opens: np.ndarray, closes: np.ndarray, gaps: np.ndarray, same: float) -> np.ndarray:
+    """Which ``opens`` are the ``closes`` before them: as they are, rounded, or plus a spread."""
+    plain, sample = np.abs(gaps) <= same, slice(None, None, -(-len(gaps) // _BARS_CORRELATED))
+    if plain.mean() > 0.5:
+        return plain
+    ratio, spread = np.median(gaps[sample]), np.median(opens[sample] - closes[sample])
+
+    def altered(rows: slice) -> Iterator[np.ndarray]:
+        yield closes[rows] * np.exp(ratio)
+        yield closes[rows] + spread
+        yield from (closes[rows].round(places) for places in range(_DECIMALS))
+
+    def matches(rows: slice, copies: np.ndarray) -> np.ndarray:
+        return np.abs(copies - opens[rows]) <= same * opens[rows]
+
+    shares = [matches(sample, copies).mean() for copies in altered(sample)]
+    if max(shares) <= _ALTERED_SHARE:
+        return plain
+    copies = next(itertools.islice(altered(slice(None)), int(np.argmax(shares)), None))
+    return plain | matches(slice(None), copies)
 
 
 def _fades(orders: np.ndarray, rises: np.ndarray) -> bool:

@@ -26,7 +26,8 @@ def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]
     )
     share, costs = agent["share_of_bars_traded"], metrics["costs"]
     years = metrics["test"]["bars"] / metrics["test"]["bars_per_year"]
-    yearly_costs = agent["turnover"] * (costs["fee"] + costs["spread"] + costs["slippage"])
+    cost_rate = costs["fee"] + costs["spread"] + costs["slippage"]
+    yearly_costs = agent["turnover"] * cost_rate
     if share > CHURN_SHARE or yearly_costs * min(years, 1) > CHURN_COSTS:
         flags["churn"] = (
             f"Churn: the agent trades on {share:.0%} of bars, so its result rests on the costs "
@@ -43,7 +44,7 @@ def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]
         flags["never_traded"] = "The agent stayed flat throughout."
     if ruined:
         flags["ruin"] = f"An account lost everything, with seed {', '.join(map(str, ruined))}."
-    if not any(costs.values()):
+    if not cost_rate:
         flags["no_costs"] = "Trading was free in this test, which it is nowhere else."
     if (tries := metrics["verdict"]["tries"]) > 1:
         flags["tries"] = (

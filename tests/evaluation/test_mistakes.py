@@ -205,3 +205,33 @@ def test_the_late_result_and_the_break_even_fee_are_those_of_trading_so():
     assert even == pytest.approx(0, abs=1e-3)
     losing = judged(MOMENTUM, -targets).metrics
     assert wording.summary_table(losing)[1][-1][:2] == ["Break-even fee", "n/a"]
+
+
+@pytest.mark.parametrize("copy", [lambda c: c.round(1), lambda c: c * 1.0005, lambda c: c + 0.05])
+def test_bounce_is_no_edge_where_opens_are_the_last_close_rounded_or_plus_a_spread(copy):
+    bars = from_closes(bouncing(WALK["close"]), 0.003)
+    bars["open"] = copy(bars["open"])
+    bars["high"], bars["low"] = bars[PRICES].max(axis=1), bars[PRICES].min(axis=1)
+    assert verdict(bars, -follow(bars))["unproven"] == "copied_opens"
+
+
+def test_a_market_that_is_locked_at_its_limit_cannot_be_chased():
+    # Each piece of news takes three bars to be priced in, and nobody will trade on the second.
+    news, stage = np.resize(np.repeat([1, -1], 40), COUNT), np.arange(COUNT) % 40
+    bars = WALK.copy()
+    bars[PRICES] = bars[PRICES].mul(np.exp((0.1 * news * np.isin(stage, [5, 6, 7])).cumsum()), 0)
+    bars.loc[stage == 6, PRICES] = bars["close"][stage == 6].to_numpy()[:, None].repeat(4, axis=1)
+    metrics = judged(bars, news * (stage == 5) + news * (stage == 6)).metrics
+    assert metrics["agent"]["return"] > 5
+    assert (metrics["verdict"]["edge"], metrics["verdict"]["unproven"]) == (False, "locked")
+    assert "single price" in metrics["flags"]["locked"]
+
+
+def test_a_borrowing_rate_does_not_make_free_trading_a_test_after_costs():
+    costs = COSTS | {"fee": 0.0, "borrow_rate": 0.01}
+    market = Market({"a": MOMENTUM}, costs, 1000.0, {"positions": (-1.0, 0.0, 1.0)})
+    orders = {0: {"a": follow(MOMENTUM).fillna(0.0).to_numpy()[:-1]}}
+    period = Period(MOMENTUM.index[1], MOMENTUM.index[-1])
+    metrics = assess_orders(market, [period], orders, confidence=0.95).metrics
+    assert metrics["verdict"]["headline"].endswith("only on relaxed terms (no cost to trade)")
+    assert "no_costs" in metrics["flags"]
