@@ -57,6 +57,11 @@ def checked_values(
         except Exception as error:  # It may need more history than an early cut leaves.
             failures.append(error)
             continue
+        if 2 * last < len(bars) and _reaches(answer, bars.index[-1]):
+            raise InvalidInputError(
+                f"{name} gives values for bars that it was not given, so it cannot be checked for "
+                "looking ahead: compute it from its argument, not from a table outside it"
+            )
         cut = _rows(answer, part.index, name)
         if (place := _first_difference(whole[: last + 1], cut)) is None:
             continue
@@ -73,6 +78,11 @@ def checked_values(
             "checked for looking ahead: compute it from the bars that it is given"
         ) from failures[-1]
     return whole
+
+
+def _reaches(answer: Any, time: pd.Timestamp) -> bool:
+    index = getattr(answer, "index", None)
+    return isinstance(index, pd.DatetimeIndex) and time in index
 
 
 def _rows(answer: Any, index: pd.DatetimeIndex, name: str) -> np.ndarray:

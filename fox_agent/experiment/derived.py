@@ -14,7 +14,7 @@ import pandas as pd
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
 from fox_agent.evaluation.lookahead import checked_values
 from fox_agent.experiment import checksums, user_code
-from fox_agent.experiment.failures import describe
+from fox_agent.experiment.failures import describe, naming_columns
 from fox_agent.experiment.joining import joined
 from fox_agent.experiment.messages import Message
 from fox_agent.experiment.user_code import STORED, Function
@@ -129,7 +129,8 @@ def _column(function: Function, bars: pd.DataFrame, name: str, check: bool = Fal
         return _aligned(function(part), part.index, label)
 
     try:
-        values = checked_values(aligned, bars, label)[:, 0] if check else aligned(bars.copy())
+        with naming_columns(label, bars.columns):
+            values = checked_values(aligned, bars, label)[:, 0] if check else aligned(bars.copy())
     except Refusal:
         raise
     except Exception as error:

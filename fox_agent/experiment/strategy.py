@@ -17,6 +17,7 @@ from fox_agent.evaluation.report import render_report
 from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Period, make_folds, shared_timeline
 from fox_agent.evaluation.tables import tables
 from fox_agent.experiment.config import Config
+from fox_agent.experiment.failures import naming_columns
 from fox_agent.experiment.results import Outcome
 from fox_agent.experiment.settings import EvaluationSettings
 from fox_envs import suspected_leak
@@ -99,6 +100,13 @@ def judge(
         fold |= periods
     if strategy.leak:
         found.metrics["flags"] = {"leak": strategy.leak, **found.metrics["flags"]}
+    # Only a function has training periods, and only a function can be run on fewer bars.
+    if found.metrics["verdict"]["edge"] and "train" not in strategy.folds[0]:
+        found.metrics["flags"]["unchecked"] = (
+            "The positions came ready-made, so only a strong leak would show. A model that was "
+            "fitted on these bars gives a false edge. Give the strategy as a function to have it "
+            "walked forward and checked for looking ahead."
+        )
     found.metrics.update(
         kind="backtest", best_seed=0, cvar=None, calibration=None, data_warnings=list(data_warnings)
     )
@@ -124,7 +132,8 @@ def _walked(
     periods = [(Period(fold.train.first, fold.validation.last), fold.test) for fold in folds]
     targets = {}
     for name, bars in series.items():
-        parts = [_fold_targets(name, bars, function, *fold) for fold in periods]
+        with naming_columns("the strategy", bars.columns):
+            parts = [_fold_targets(name, bars, function, *fold) for fold in periods]
         # The last close of a test period is decided by the next fold's policy.
         targets[name] = pd.concat([*(part.iloc[:-1] for part in parts), parts[-1].iloc[-1:]])
     return targets, [{"train": train.to_dict(), "test": test.to_dict()} for train, test in periods]

@@ -129,3 +129,38 @@ def test_the_example_model_finds_planted_momentum():
     run = runpy.run_path(str(EXAMPLES / "scikit_learn_model.py"))["main"](BARS)
     assert len(run.metrics["folds"]) == 4
     assert run.metrics["verdict"]["edge"]
+
+
+def above(close, span):
+    return np.sign(close - close.rolling(span).mean()).fillna(0.0)
+
+
+@pytest.mark.parametrize(
+    ("signal", "lead"),
+    [
+        (lambda close: above(close, 20), 1),
+        (lambda close: np.sign(close.rolling(2).mean() - close.rolling(10).mean()), 1),
+        (lambda close: above(close.resample("4h").last(), 10).reindex(close.index).ffill(), 0),
+    ],
+)
+def test_a_slow_signal_that_changes_early_is_no_fair_test(signal, lead):
+    hours = make_bars(4000, freq="h")
+    early = signal(hours["close"]).shift(-lead).fillna(0.0)
+    assert judged(early, hours).metrics["verdict"]["headline"].startswith("Not a fair test")
+    assert "leak" not in judged(early.shift(lead or 3), hours).metrics["flags"]
+
+
+def test_a_function_that_hands_back_a_table_from_outside_is_refused():
+    with pytest.raises(Refusal, match="bars that it was not given"):
+        judged(lambda bars: SIDES)
+
+
+def test_an_edge_of_ready_made_positions_says_that_they_were_not_checked():
+    assert "unchecked" in judged(SIDES).metrics["flags"]
+    assert "unchecked" not in judged(lambda bars: np.sign(bars["close"].diff())).metrics["flags"]
+
+
+@pytest.mark.parametrize("rule", [lambda b: b["Close"], lambda b: b.Close, lambda b: b["rsi"]])
+def test_a_column_that_was_renamed_or_left_out_is_explained(rule):
+    with pytest.raises(Refusal, match=r"open, high, low, close, volume\. Name any other in"):
+        judged(rule, BARS.rename(columns=str.title).assign(rsi=1.0))
