@@ -162,9 +162,10 @@ def _read_targets(path: Path, zone: Any) -> pd.DataFrame:
     except Refusal:
         raise
     except Exception as error:  # pandas lets through the errors of pytz, Arrow and each codec.
+        reason = str(error).partition("\n")[0].removesuffix(" You might want to try:")
         raise InvalidInputError(
             f"{path} must be a CSV or Parquet file with times such as 2021-06-30 09:30 in its "
-            f"first column, and a column of targets for each series: {str(error).splitlines()[0]}"
+            f"first column, and a column of targets for each series: {reason}"
         ) from error
     return table.sort_index()
 

@@ -230,7 +230,7 @@ def _checked(targets: pd.Series, notes: list[str]) -> pd.Series:
             "to go flat"
         )
     if warm_up:
-        notes.append(f"the first {warm_up:,} targets are missing, and count as flat")
+        notes.append(f"the targets before {targets.index[warm_up]} are missing, and count as flat")
     if (sizes := targets.abs()).max() > MAX_LEVERAGE:
         raise InvalidInputError(
             f"the position at {sizes.idxmax()} is {targets[sizes.idxmax()]:g}, beyond the limit of "

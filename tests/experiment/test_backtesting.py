@@ -27,7 +27,7 @@ def test_the_command_takes_positions_or_a_function_and_its_folder_opens():
         assert outcome["verdict"]["tries"] == 1
     opened = Run.open(outcome["folder"])
     assert len(opened.metrics["folds"]) == 4
-    assert opened.equity.index.equals(BARS.index[199:])
+    assert opened.equity.index.tolist() == BARS.index[199:].tolist()
     assert len(opened.round_trips) == np.count_nonzero(TARGETS[199:-1].diff())
     assert (opened.path / "round_trips.csv").is_file()
     for words in ("predict", "evaluate", "refit"):

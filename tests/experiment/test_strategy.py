@@ -29,7 +29,7 @@ def judged(positions, bars=BARS, **settings):
 
 def test_a_target_is_filled_at_the_next_open_and_holds_until_the_next_target():
     run = judged(pd.Series([0.5, 0.0, 0.0], BARS.index[[10, 20, 30]]), fee=0, initial_capital=100)
-    assert run.equity.index.equals(BARS.index[10:31])
+    assert run.equity.index.tolist() == BARS.index[10:31].tolist()
     assert run.trades["time"].tolist() == BARS.index[[11, 21]].tolist()
     gain = 50 * (BARS["open"].iloc[21] / BARS["open"].iloc[11] - 1)
     assert run.equity["agent"].iloc[-1] == pytest.approx(100 + gain)
