@@ -16,7 +16,7 @@ from fox_agent.evaluation.files import write_json
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
-from fox_agent.experiment import checksums, user_code
+from fox_agent.experiment import checksums, ready_made, user_code
 from fox_agent.experiment.config import SETTINGS, Config
 from fox_agent.experiment.derived import Derived
 from fox_agent.experiment.folder import RunFolder, bars_file
@@ -72,9 +72,13 @@ class Dataset:
             test_start=split.test_start,
         )
         market, features = _fitted(config, series, folds)
-        leaks = leaks_in(series)
-        cautions += [Note((text,)) for text in leaks]
-        return cls(market, folds, features, notes, cautions, any(leaks), derived)
+        return cls(market, folds, features, notes, cautions, False, derived).screened()
+
+    def screened(self) -> Dataset:
+        """With any leak in these bars named. A newer file's columns may have been made anew."""
+        leaks = leaks_in(self.market.series)
+        cautions = self.cautions + [Note((text,)) for text in leaks]
+        return dataclasses.replace(self, cautions=cautions, leaks=self.leaks or any(leaks))
 
     def refitted(self, config: Config, folds: list[Fold]) -> Dataset:
         """The same bars under other settings."""
@@ -195,7 +199,13 @@ class Dataset:
                 notes.append(f"{name}: times without a zone are taken as UTC")
             if own.tz and str(series[name].index.tz) == "UTC":  # as epochs are, in any market
                 series[name] = series[name].tz_convert(own.tz)
-        doubts = self.derived.add_to_new(series, self.market.series, source.functions)
+        given = [each for each in self.features[-1].columns if each not in self.derived.history]
+        doubts = [
+            doubt
+            for name, bars in series.items()
+            for doubt in ready_made.doubts(name, bars, self.market.series.values(), given)
+        ]
+        doubts += self.derived.add_to_new(series, self.market.series, source.functions)
         cautions += [Note((doubt,)) for doubt in doubts]
         return dataclasses.replace(
             self, market=market_of(config, series), notes=notes, cautions=cautions

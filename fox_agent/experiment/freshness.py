@@ -8,6 +8,8 @@ from fox_agent.experiment.joining import spacing_of
 
 # The share of gaps that count as usual: weekends and nights do, and most holidays do not.
 _USUAL = 0.95
+# A gap is a hole if it is this many times the longest known, which leaves room for a holiday.
+_HOLE = 2
 
 
 def now() -> pd.Timestamp:
@@ -29,6 +31,18 @@ def doubts(name: str, last: pd.Timestamp, history: pd.DatetimeIndex) -> list[str
     if age >= _usual_gap(last, history) + length:
         return [f"{name} is old: it ends at {last}, and a later bar should have closed by now"]
     return []
+
+
+def holes(name: str, latest: pd.DatetimeIndex, history: pd.DatetimeIndex) -> list[str]:
+    """Whether bars are missing among the ``latest``, as when a feed was down."""
+    gaps = latest[1:] - latest[:-1]
+    if not len(gaps) or gaps.max() <= _HOLE * (history[1:] - history[:-1]).max():
+        return []
+    row = gaps.argmax()
+    return [
+        f"{name} has no bars between {latest[row]} and {latest[row + 1]}, and the features take "
+        "that for one bar's move: fill them in"
+    ]
 
 
 def _usual_gap(last: pd.Timestamp, history: pd.DatetimeIndex) -> pd.Timedelta:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.market import Market
-from fox_agent.experiment import checksums, freshness
+from fox_agent.experiment import checksums, freshness, ready_made
 from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import merge, resolve
 from fox_agent.experiment.dataset import Dataset
@@ -27,8 +27,6 @@ _SHOWN_CVAR = 0.05
 _OTHER_PRICES = 0.1
 # Prices move a position by less than this factor. Below this share of the smallest, it is flat.
 _DRIFT, _DUST = 2.0, 0.01
-# A column with more gaps than this share has taught the agent what a gap means.
-_SPARSE = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +85,7 @@ def _observe(
         *_missing(name, bars, history, features.columns),
         *_doubts(name, bars["close"], own.market),
         *freshness.doubts(name, bars.index[-1], history.index),
+        *freshness.holes(name, bars.index[-features.lookback - 1 :], history.index),
     ]
     if len(bars) < features.bars_needed:
         doubts.append(
@@ -120,8 +119,7 @@ def _missing(
     doubts = []
     for column in (each for each in columns if not np.isfinite(bars[each].iloc[-1])):
         problem = f"{name} has no value of {column!r} on its last bar ({bars.index[-1]})"
-        known = np.isfinite(history[column].to_numpy())
-        if 1 - known[known.argmax() :].mean() <= _SPARSE:
+        if not ready_made.is_sparse(history[column]):
             raise InvalidInputError(
                 f"{problem}, and the agent decides by it: fill it in, or give the history that it "
                 "is computed from"

@@ -112,7 +112,7 @@ def _with_newer(own: Dataset, config: Config, source: Source) -> Dataset:
         for name, given in zip(ours, names, strict=True)
     }
     market = dataclasses.replace(read.market, series=series)
-    return dataclasses.replace(read, market=market)
+    return dataclasses.replace(read, market=market).screened()
 
 
 def _extended(own: pd.DataFrame, bars: pd.DataFrame, name: str, given: str) -> pd.DataFrame:

@@ -7,6 +7,7 @@ import pytest
 
 from fox_agent.experiment import Interrupted, Run, train
 from fox_agent.experiment.folder import RunFolder
+from fox_envs import BarsWarning
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY
@@ -73,3 +74,13 @@ def test_the_default_budget_covers_the_bars_and_a_stored_run_keeps_its_own(monke
     assert train(ALL, progress=False).settings["steps"] == 40_000
     monkeypatch.setattr("fox_agent.experiment.settings.PRICE_STEPS", 10**6)
     assert train(resume=made.path, progress=False).settings["steps"] == 64_000
+
+
+def test_a_column_that_leaks_only_in_the_newer_bars_is_named():
+    moves = ALL["close"].pct_change()
+    run = train(ALL.assign(x=moves)[:400], extra=["x"], progress=False, **TINY | {"epochs": 1})
+    newer = ALL.assign(x=moves.shift(-1))
+    with pytest.warns(BarsWarning, match="'x' seems to know the future"):
+        assert "Not a fair test" in run.evaluate(newer).metrics["verdict"]["headline"]
+    with pytest.warns(BarsWarning, match="'x' seems to know the future"):
+        run.refit(newer, progress=False)
