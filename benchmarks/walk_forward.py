@@ -35,7 +35,8 @@ def ridge_positions(bars: pd.DataFrame, folds: list[Any], fee: float) -> pd.Seri
         first, last = (bars.index.get_loc(pd.Timestamp(each)) for each in fold["test"].values())
         decided = baselines.positions(baselines.ridge, bars[:last], first, fee)
         parts.append(pd.Series(decided, bars.index[first - 1 : last]))
-    return pd.concat(parts)
+    # A backtest ends with its positions' last bar.
+    return pd.concat(parts).reindex(bars.index[bars.index >= parts[0].index[0]], method="ffill")
 
 
 def figures(metrics: Run) -> Run:
