@@ -9,9 +9,13 @@ from fox_agent import EpsilonGreedy
 GREEDY = -1
 
 
+def decided(epsilon, greedy, random):
+    return SimpleNamespace(epsilon=epsilon, greedy=greedy, random=random, action_mask=None)
+
+
 def explored(epsilon, longest, sizes=(1000,), steps=500, envs=200):
     exploration, greedy = EpsilonGreedy(longest), np.full((envs, len(sizes)), GREEDY)
-    decision = SimpleNamespace(epsilon=epsilon, greedy=greedy, random=np.random.default_rng(0))
+    decision = decided(epsilon, greedy, np.random.default_rng(0))
     exploration.reset(envs, sizes)
     return np.stack([exploration.act(decision) for _ in range(steps)])
 
@@ -41,9 +45,7 @@ def held(unchanged, reward_at, epsilon=1.0):
     greedy, random = np.full((envs, 1), GREEDY), np.random.default_rng(0)
     exploration.reset(envs, (10**9,))
     for step in range(300):
-        choices.append(
-            exploration.act(SimpleNamespace(epsilon=epsilon, greedy=greedy, random=random))
-        )
+        choices.append(exploration.act(decided(epsilon, greedy, random)))
         rewards, ended = np.full(envs, reward_at(step)), np.zeros(envs, bool)
         exploration.observe(SimpleNamespace(rewards=rewards, ended=ended, unchanged=unchanged))
     return np.stack(choices)[..., 0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fox_kernels.interface import Column
-from fox_kernels.state import UNRANKED, Counter, Gauge, SamplerSettings, SamplerState
+from fox_kernels.state import PADDING, UNRANKED, Counter, Gauge, SamplerSettings, SamplerState
 from tests.kernels import naive
 
 SPECIALS = [0.0, -0.0, math.inf, -math.inf, math.nan, -math.nan, 1.0, 1.0, -1.0, 3e38, 1e-42]
@@ -325,8 +325,17 @@ class SamplerContract:
     def test_ids_far_out_of_range_are_stale(self, backend):
         pair = Pair(backend, 10)
         pair.add(10)
-        pair.update([-1, 10, 2**32, 2**63 - 1, -(2**63)], [5] * 5)
+        pair.update([-2, 10, 2**32, 2**63 - 1, -(2**63)], [5] * 5)
         assert int(pair.state.counters[Counter.STALE]) == 5
+
+    def test_a_sequences_padding_is_neither_updated_nor_stale(self, backend):
+        pair = Pair(backend, 10)
+        pair.add(10)
+        pair.update([3, PADDING, PADDING], [5] * 3)
+        assert [int(pair.state.counters[each]) for each in (Counter.UPDATES, Counter.STALE)] == [
+            1,
+            0,
+        ]
 
     def test_a_batch_is_distinct_even_if_each_item_dwarfs_the_next(self, backend):
         pair = Pair(backend, 40, **(PLAIN | {"cooldown": 1}))

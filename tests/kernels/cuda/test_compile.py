@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from fox_kernels.cuda import source
-from fox_kernels.state import FAN, LARGEST, RIVALS, SMALLEST, UNRANKED, Counter, Gauge
+from fox_kernels.state import FAN, LARGEST, PADDING, RIVALS, SMALLEST, UNRANKED, Counter, Gauge
 
 # What CuPy adds to a RawModule's options.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
@@ -75,7 +75,7 @@ def test_the_kernels_number_the_state_as_python_does(python):
 def test_the_kernels_share_pythons_constants():
     found = dict(re.findall(r"constexpr (?:int|double) (\w+) = (.+);", source.text("state.cuh")))
     expected = {"FAN": FAN, "UNRANKED": UNRANKED, "SMALLEST": SMALLEST, "LARGEST": LARGEST}
-    expected |= {"RIVALS": RIVALS}
+    expected |= {"RIVALS": RIVALS, "PADDING": PADDING}
     assert {name: float(found[name]) for name in expected} == expected
 
 
