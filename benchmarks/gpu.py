@@ -42,6 +42,27 @@ class TorchBuffer:
         self.mass[ids] = (errors.abs() + 1e-6) ** self.alpha
 
 
+class TorchRlBuffer:
+    """TorchRL's prioritized buffer, with its storage and its trees on the card."""
+
+    def __init__(self, fields, errors):
+        from tensordict import TensorDict
+        from torchrl.data import LazyTensorStorage, PrioritizedReplayBuffer
+
+        storage = LazyTensorStorage(len(errors), device=errors.device)
+        self.buffer = PrioritizedReplayBuffer(
+            alpha=0.6, beta=0.4, storage=storage, sampler_device=errors.device
+        )
+        self.buffer.update_priority(self.buffer.extend(TensorDict(fields, [len(errors)])), errors)
+
+    def sample(self, size):
+        batch, info = self.buffer.sample(size, return_info=True)
+        return batch, info["index"]
+
+    def update_priorities(self, ids, errors):
+        self.buffer.update_priority(ids, errors)
+
+
 class Bench:
     """A rehearsal takes every step at a small size, on the emulator, and reports no time."""
 
@@ -89,7 +110,7 @@ class Bench:
         assert torch.equal(sort_by_key(keys, values)[1], torch.sort(keys, stable=True).indices)
         return self.compare(partial(sort_by_key, keys, values), partial(torch.sort, keys))
 
-    def replay_cycle(self, size, **options):
+    def replay_cycle(self, size, rival=TorchBuffer, **options):
         capacity, size = self.scaled(2**20), self.scaled(size)
         normal = partial(torch.randn, device=self.device)
         fields = {
@@ -108,8 +129,10 @@ class Bench:
         def cycle(buffer):
             buffer.update_priorities(buffer.sample(size)[1], errors)
 
-        peer = TorchBuffer(fields, first_errors)
-        return self.compare(partial(cycle, ours), partial(cycle, peer), ours.before_replay)
+        sides = partial(cycle, ours), partial(cycle, rival(fields, first_errors))
+        if rival is TorchRlBuffer:  # which a graph cannot capture
+            return dict(zip(("ms", "peer_ms"), self.time(*sides), strict=True))
+        return self.compare(*sides, ours.before_replay)
 
     def whole_update(self, size):
         from tests.gpu.rig import Rig  # Needs Lightning, which the other cases do without.
@@ -123,14 +146,33 @@ class Bench:
 
     def whole_fit(self, **peer):
         """A default agent's second and third epochs, with the env, acting and the callbacks."""
-        if self.rehearsal:
-            from tests.emulator.machine import emulated_accelerator
-
-        with emulated_accelerator() if self.rehearsal else nullcontext("gpu") as card:
+        with self._accelerator() as card:
             sides = [{"accelerator": card}, {"accelerator": card} | peer]
             rounds = [[self._fit(**side) for side in sides] for _ in range(min(self.rounds, 3))]
         times = [statistics.median(times) for times in zip(*rounds, strict=True)]
         return dict(zip(("ms", "peer_ms"), times, strict=True))
+
+    def original_scale(self):
+        """Per 1,000 env steps. The CPU gets an eighth of an epoch."""
+        import original_scale
+
+        small = {"num_envs": 8, "batch_size": 16, "learning_starts": 32, "steps_per_epoch": 160}
+        with self._accelerator() as card:
+            sizes = (
+                [small] * 3 if self.rehearsal else [{"steps_per_epoch": 2**n} for n in (19, 22, 19)]
+            )
+            speeds = [
+                original_scale.steps_per_second(where, **size)
+                for where, size in zip((card, card, "cpu"), sizes, strict=True)
+            ]
+        return {"ms": 1e6 / speeds[1], "peer_ms": 1e6 / speeds[2]}
+
+    def _accelerator(self):
+        if not self.rehearsal:
+            return nullcontext("gpu")
+        from tests.emulator.machine import emulated_accelerator
+
+        return emulated_accelerator()
 
     def _fit(self, accelerator, **settings):
         from pytorch_lightning.callbacks import LambdaCallback
@@ -150,6 +192,11 @@ class Bench:
         return (end - start) * 1e3 / (steps - steps_before)
 
 
+def needing(package, measure):
+    """The package's name stands in for the measure if it is missing."""
+    return measure if importlib.util.find_spec(package) else package
+
+
 def cases(bench):
     """Each is the work, its peer, how to measure it, and the H100 targets: most ms, least ratio."""
     yield "Sort 4M floats", "torch.sort", partial(bench.sort, 2**22), 1.0, 0.5
@@ -165,11 +212,13 @@ def cases(bench):
             yield f"Sample and update, batch {size:,}, {name}", "cumsum buffer", measure, None, 3.0
     measure = partial(bench.whole_update, 256)
     yield "Whole update as a graph, batch 256", "no graph", measure, None, 3.0
-    if importlib.util.find_spec("gymnasium") is None:
-        print("Gymnasium is not installed, so a whole fit is not timed.")
-        return
+    for size in (256, 16_384):
+        measure = needing("torchrl", partial(bench.replay_cycle, size, TorchRlBuffer))
+        yield f"Sample and update, batch {size:,}, defaults", "TorchRL", measure, None, None
+    measure = needing("gymnasium", bench.original_scale)
+    yield "The original scale, per 1,000 env steps", "one CPU core", measure, 1.0, None
     for peer, settings in (("no graph", {"cuda_graph": False}), ("CPU", {"accelerator": "cpu"})):
-        measure = partial(bench.whole_fit, **settings)
+        measure = needing("gymnasium", partial(bench.whole_fit, **settings))
         yield "Fit C51 on CartPole, per env step", peer, measure, None, None
 
 
@@ -178,20 +227,25 @@ def run(bench, output):
     results = []
     for work, peer, measure, most_ms, least_ratio in cases(bench):
         result = {"work": work, "peer": peer, "most_ms": most_ms, "least_ratio": least_ratio}
-        try:
-            torch.manual_seed(0)
-            with warnings.catch_warnings():
-                # Either would time something other than what the row says.
-                warnings.filterwarnings("error", ".*(without a CUDA graph|stays on the host)")
-                times = measure()
-        except Exception:
-            result["error"] = traceback.format_exc()
+        if isinstance(measure, str):
+            result |= {"skipped": f"{work} needs {measure}", "optional": peer == "TorchRL"}
         else:
-            if not bench.rehearsal:
-                result |= judged(times, most_ms, least_ratio)
+            try:
+                times = strictly(measure)
+                result |= {} if bench.rehearsal else judged(times, most_ms, least_ratio)
+            except Exception:
+                result["error"] = traceback.format_exc()
         results.append(result)
         output.write_text(json.dumps(results, indent=1))
     return results
+
+
+def strictly(measure):
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        # Either would time something other than what the row says.
+        warnings.filterwarnings("error", ".*(without a CUDA graph|stays on the host)")
+        return measure()
 
 
 def judged(times, most_ms, least_ratio):

@@ -1,7 +1,7 @@
 """Runs the GPU benchmark and the GPU tests in under 8 minutes, and writes one JSON file.
 
 It installs nothing and needs no network: a checkout and a Python with torch, CuPy, Numba, psutil,
-pytest and Lightning are enough. With Gymnasium, it also tests and times whole fits.
+pytest and Lightning. Without Gymnasium and Stable-Baselines3 too, the check is "incomplete".
 """
 
 import argparse
@@ -18,9 +18,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-FORMAT_VERSION = 1
+TESTS = ROOT / "tests/gpu"
+FORMAT_VERSION = 2
 # Seconds from the start by which each part is stopped, and what it then gets to write its report.
-DEADLINES = {"machine": 100, "benchmark": 240, "tests": 465}
+DEADLINES = {"machine": 100, "tests": 330, "benchmark": 465}
+# The graphs and whole fits go first, since they are what a card alone can show.
+FIRST = ["test_update.py", "test_overlap.py", "test_front_ends.py"]
+EXCUSED = {"needs two cards", "this card has no bfloat16"}
 GRACE = 5
 
 # In a process of its own, like the other parts: a driver that crashes still leaves a report.
@@ -86,7 +90,7 @@ def read_tests(path):
         if faults:
             failed[f"{case.get('classname')}.{case.get('name')}"] = (faults[0].text or "")[-2_000:]
         elif (skip := case.find("skipped")) is not None:
-            skipped[skip.get("message")] += 1
+            skipped[skip.get("message") if case.get("classname") else skip.text] += 1
         else:
             passed += 1
     return {"passed": passed, "skipped": dict(skipped), "failed": failed}
@@ -98,22 +102,41 @@ def check(folder, rehearse):
     machine = read_json(folder / "machine.json", {})
     if "problem" in machine:
         runner.problems.append(machine["problem"])
+    files = dict.fromkeys([*FIRST, *sorted(each.name for each in TESTS.glob("test_*.py"))])
+    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={folder / 'tests.xml'}"]
+    options.append("--continue-on-collection-errors")
+    runner.python("tests", "-m", "pytest", *(TESTS / name for name in files), *options)
     if rehearse or "cupy" in machine:
         flags = ["--rehearse"] if rehearse else []
         runner.python("benchmark", "benchmarks/gpu.py", folder / "benchmark.json", *flags)
-    options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={folder / 'tests.xml'}"]
-    runner.python("tests", "-m", "pytest", "tests/gpu", "--continue-on-collection-errors", *options)
-
-    status = "rehearsed" if rehearse else "passed" if machine.get("card") else "no card"
+    tests, benchmark = read_tests(folder / "tests.xml"), read_json(folder / "benchmark.json", [])
     return {
         "version": FORMAT_VERSION,
-        "status": "failed" if runner.problems else status,
-        "problems": runner.problems,
+        **judged(runner.problems, machine, tests, benchmark, rehearse),
         "seconds": round(time.monotonic() - runner.start),
         "machine": machine,
-        "tests": read_tests(folder / "tests.xml"),
-        "benchmark": read_json(folder / "benchmark.json", []),
+        "tests": tests,
+        "benchmark": benchmark,
     }
+
+
+def judged(problems, machine, tests, benchmark, rehearse=False):
+    """The status is the first of these that applies."""
+    not_run = [reason for reason in tests["skipped"] if reason not in EXCUSED]
+    not_run += [row["skipped"] for row in benchmark if "skipped" in row and not row["optional"]]
+    if not (tests["passed"] and benchmark):
+        not_run.append("no test passed, or nothing was timed")
+    missed = [row["work"] for row in benchmark if row.get("target_met") is False]
+    reasons = {
+        "failed": problems or tests["failed"],
+        "rehearsed": rehearse,
+        "no card": not machine.get("card"),
+        "incomplete": not_run,
+        "targets missed": missed,
+        "passed": True,
+    }
+    status = next(name for name, applies in reasons.items() if applies)
+    return {"status": status, "problems": problems, "not_run": not_run, "missed_targets": missed}
 
 
 def main():
@@ -129,8 +152,11 @@ def main():
     partial = arguments.output.with_name(arguments.output.name + ".tmp")
     partial.write_text(json.dumps(report, indent=1) + "\n")
     partial.replace(arguments.output)
-    print(*report["problems"], f"{report['status']}: see {arguments.output}", sep="\n")
-    return int(report["status"] == "failed")
+    for key in ("problems", "not_run", "missed_targets"):
+        for each in report[key]:
+            print(f"{key.replace('_', ' ')}: {each}")
+    print(f"{report['status']}: see {arguments.output}")
+    return int(report["status"] in ("failed", "incomplete", "targets missed"))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ class Normalizer(nn.Module):
         gamma: If the network predicts discounted sums of the observed values, the discount.
             The shift is then `center / (1 - gamma)`, and 0 for a gamma of 1.
         window: How many of the latest observed values, of each column, the statistics come from.
+            None is the latest 65,536, or if an epoch has more, that many sampled from all of it.
     """
 
     center: Tensor
@@ -41,7 +42,7 @@ class Normalizer(nn.Module):
         *outputs: nn.Linear | Rescalable,
         columns: int = 1,
         gamma: float = 0.0,
-        window: int = 65_536,
+        window: int | None = None,
     ) -> None:
         super().__init__()
         if not 0 <= gamma <= 1:

@@ -1,36 +1,42 @@
-"""The most recent values that a module was fed, kept until a callback sorts them."""
+"""The values that a module was fed, kept until a callback sorts them."""
 
 from typing import Any
 from weakref import WeakValueDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from fox_kernels import sort
 
+USUAL_CAPACITY = 65_536
 _POOLS: "WeakValueDictionary[int, Pool]" = WeakValueDictionary()
 
 
 class Pool(nn.Module):
     """A ring of the last `capacity` rows of `width` values.
 
+    With a capacity of None, it is the usual one. Once that many have come since the pool was last
+    read, it holds an even sample of all those (Vitter's reservoir), and so stands for an epoch.
+
     The rows are extra state and not a buffer: each process collects its own, and
     DistributedDataParallel would overwrite a buffer with rank 0's.
     """
 
-    def __init__(self, capacity: int, width: int = 1) -> None:
+    def __init__(self, capacity: int | None, width: int = 1) -> None:
         super().__init__()
-        if capacity < 1:
+        if capacity is not None and capacity < 1:
             raise ValueError(f"window must be at least 1, not {capacity}.")
-        self._capacity = capacity
+        self.window = capacity
+        self._capacity = capacity or USUAL_CAPACITY
         self._ring = torch.empty(0, width)
         self._added = 0
         self._unread = 0
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"window": state["_capacity"]} | state)
         self._register()  # or a copy's compiled code would feed the original
 
     @torch.inference_mode(False)
@@ -47,7 +53,10 @@ class Pool(nn.Module):
 
     @torch.inference_mode(False)  # a ring made in inference mode could not be written outside it
     def _append(self, rows: Tensor) -> None:
-        rows = rows.detach()[-self._capacity :]
+        rows, room = rows.detach(), max(self._capacity - self._unread, 0)
+        rows, beyond = (
+            (rows[-self._capacity :], rows[:0]) if self.window else (rows[:room], rows[room:])
+        )
         if len(self._ring) == 0:
             self._ring = torch.zeros(self._capacity, self._ring.shape[1], dtype=torch.float32)
         if self._ring.device != rows.device:
@@ -57,11 +66,24 @@ class Pool(nn.Module):
         self._ring[start : start + before_wrap] = rows[:before_wrap]
         self._ring[: len(rows) - before_wrap] = rows[before_wrap:]
         self._added += len(rows)
-        self._unread = min(self._unread + len(rows), self._capacity)
+        self._unread += len(rows)
+        if len(beyond):
+            self._sample(beyond)
+
+    def _sample(self, rows: Tensor) -> None:
+        """The n-th row replaces a random one with the chance capacity / n. Seeded, for resuming."""
+        numbers = self._unread + 1 + np.arange(len(rows))
+        places = (np.random.default_rng(self._unread).random(len(rows)) * numbers).astype(np.int64)
+        kept = np.flatnonzero(places < self._capacity)[::-1]
+        places, latest = np.unique(places[kept], return_index=True)
+        pairs = np.stack([(self._added + places) % self._capacity, kept[latest]])
+        slots, chosen = torch.from_numpy(pairs).to(rows.device)
+        self._ring[slots] = rows[chosen].float()
+        self._unread += len(rows)
 
     def sorted_columns(self, device: torch.device) -> list[Tensor]:
         """Each column's finite values from all processes, sorted on `device`."""
-        rows = _from_all_processes(self.rows()).to(device)
+        rows, self._unread = _from_all_processes(self.rows()).to(device), 0
         return [sort(column) for column in finite_columns(rows)]
 
     def has_scale(self, columns: Tensor) -> bool:
@@ -72,7 +94,7 @@ class Pool(nn.Module):
     def take_unread(self) -> list[Tensor]:
         """Each column's finite values, from all processes, that were added since the last call."""
         rows = self.rows()
-        rows = _from_all_processes(rows[len(rows) - self._unread :])
+        rows = _from_all_processes(rows[max(len(rows) - self._unread, 0) :])
         self._unread = 0
         return finite_columns(rows)
 
@@ -96,10 +118,10 @@ class Pool(nn.Module):
                 f"The saved values do not make rows of {width}. "
                 "Build the module with the columns or branches that it was saved with."
             )
-        self._added = 0
+        self.clear()
         if len(state) > 1:
             self.add(state[1:].reshape(-1, width))
-        self._unread = min(int(state[0]), self._added)
+        self._unread = int(state[0])
 
 
 # Traced, the ring's position would be a constant of the graph, and each step would recompile. The

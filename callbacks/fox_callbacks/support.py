@@ -26,7 +26,8 @@ class Support(nn.Module):
         normalizer: If given, the atoms are held in its units and follow its changes. Values
             given to `observe` and `place` are raw all the same. If it has several columns, each
             branch is in the units of its own column.
-        window: How many of the latest observed values the atoms are placed from.
+        window: How many of the latest observed values the atoms are placed from. None is the
+            latest 65,536, or if an epoch has more, a sample of that many from all of it.
     """
 
     atoms: Tensor
@@ -38,7 +39,7 @@ class Support(nn.Module):
         branches: int = 1,
         *,
         normalizer: Normalizer | None = None,
-        window: int = 65_536,
+        window: int | None = None,
     ) -> None:
         super().__init__()
         if num_atoms < 2 or branches < 1:

@@ -76,7 +76,8 @@ class C51Settings:
         atom_learning_rate: Step size of the SGD that refines the atoms. 0 turns it off.
         gamma: Discount factor.
         n_steps: Rewards summed before bootstrapping.
-        cut_returns: Bootstrap before an exploratory action, in place of summing past it.
+        cut_returns: Bootstrap before an exploratory action, in place of summing past it. With
+            logs and no env, it is off unless given.
         double_q: Let the online network choose the action that the target network values.
         batch_size: Transitions in an update, in each process.
         learning_rate: Adam's step size at the start.
@@ -108,9 +109,9 @@ class C51Settings:
         curriculum_warmup_epochs: Epochs for which the default curriculum stays easy.
         eval_episodes: Greedy episodes in each validation. 0 turns validation off.
         eval_max_steps: Steps after which an evaluation episode is cut.
-        fused: On the CPU, update the default network without autograd, which is several times
-            faster. One for large images, or that was changed or hooked, takes the plain path.
-        cuda_graph: Replay the update as a CUDA graph when replay lives on the GPU.
+        fused: Update with the agent's own kernels, which is several times faster. A network that
+            was changed after its encoder, or hooked, takes the plain path.
+        cuda_graph: Replay acting and the update as CUDA graphs when replay lives on the GPU.
         save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
         counterfactual: Learn from every action's reward at every step, in place of exploring.
             None does so if the env can tell them, as FoxTrading-v0 can.

@@ -21,6 +21,7 @@ from fox_agent.replay.memory import require_room
 from fox_kernels.interface import Backend
 from fox_kernels.state import zeros
 from fox_kernels.tensors import has_memory
+from fox_kernels.transfers import Parcel, Uploads
 
 _SMALLEST_FRAME = 128  # bytes; below this a row's other parts outweigh what could be saved
 _DEEPEST = 32
@@ -122,8 +123,14 @@ class Frames:
     """
 
     def __init__(
-        self, stacking: Stacking, capacity: int, device: torch.device, file: MappedFile | None
+        self,
+        stacking: Stacking,
+        capacity: int,
+        device: torch.device,
+        file: MappedFile | None,
+        uploads: Uploads,
     ) -> None:
+        self._on_card, self._uploads = device.type != "cpu", uploads
         self.stacking, self._capacity, self._device, self._file = stacking, capacity, device, file
         most, self._per_block = stacking.block_shape(capacity)
         self._size = stacking.frame_bytes
@@ -178,12 +185,14 @@ class Frames:
         """This cannot fail, and may be repeated."""
         if self._file is not None:
             self._file.touch(1, len(plan.fresh) * self._size)
+        parcels: list[Parcel] = []
         for number, frame in plan.fresh:
             block, place = divmod(number, self._per_block)
-            if self._device.type == "cpu":
-                self._blocks[block].numpy()[place] = np.frombuffer(frame, np.uint8)
+            if self._on_card:
+                parcels.append((np.frombuffer(frame, np.uint8), self._blocks[block][place].copy_))
             else:
-                self._blocks[block][place] = torch.frombuffer(bytearray(frame), dtype=torch.uint8)
+                self._blocks[block].numpy()[place] = np.frombuffer(frame, np.uint8)
+        self._uploads.post(*parcels)
         self._until[plan.blocks] = plan.until
         self._cursor, self._latest = plan.cursor, plan.latest
 
@@ -302,5 +311,5 @@ class Frames:
             block = zeros(size, torch.uint8, self._device)
         else:
             block = self._file.claim(index * size, size)
-        self._addresses[index] = block.data_ptr()
+        self._addresses[index].fill_(block.data_ptr())
         self._blocks.append(block.view(self._per_block, self._size))

@@ -37,6 +37,7 @@ class Step(NamedTuple):
 
     New rows are the observations of the envs in `starting`, then the next observations of those in
     `continuing`. The rows `ids`, in `slots`, are complete, with the bytes in `outcomes`.
+    `numbers` is `ids` as an array.
     """
 
     starting: NDArray[np.int64]
@@ -44,6 +45,7 @@ class Step(NamedTuple):
     ids: torch.Tensor
     slots: NDArray[np.int64]
     outcomes: NDArray[np.uint8]
+    numbers: NDArray[np.int64]
 
 
 class Windows:
@@ -125,8 +127,8 @@ class Windows:
 def _step_of(
     indices: NDArray[np.int64], outcomes: NDArray[np.uint8], starting: int, going: int, whole: int
 ) -> Step:
-    ids, slots = torch.from_numpy(indices[2, :whole]), indices[3, :whole]
-    return Step(indices[0, :starting], indices[1, :going], ids, slots, outcomes[:whole])
+    (numbers, slots), envs = indices[2:, :whole], (indices[0, :starting], indices[1, :going])
+    return Step(*envs, torch.from_numpy(numbers), slots, outcomes[:whole], numbers)
 
 
 @kernel

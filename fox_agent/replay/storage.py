@@ -22,6 +22,7 @@ from fox_agent.replay.values import as_tensor, cast_tensor
 from fox_kernels.interface import Backend, Column
 from fox_kernels.state import zeros
 from fox_kernels.tensors import has_memory
+from fox_kernels.transfers import Uploads
 
 Array = NDArray[Any] | Tensor
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -49,7 +50,13 @@ class Storage:
         directory: Path | None = None,
     ) -> None:
         self.capacity, self.layout, self.stacks = capacity, layout, dict(stacks or {})
-        self.columns, self.width = packed(layout)
+        self._on_card, self.uploads = device.type != "cpu", Uploads(device)
+        self.columns, self._saved_width = packed(layout)
+        # A card gathers 16 bytes at a time where a field and every row are aligned for that.
+        is_wide = self._on_card and any(
+            c.nbytes and c.nbytes % 16 == 0 for c in self.columns.values()
+        )
+        self.width = -(-self._saved_width // 16) * 16 if is_wide else self._saved_width
         self.read_bytes = self.width + sum(s.depth * s.frame_bytes for s in self.stacks.values())
         _check_row(self.read_bytes)
 
@@ -68,10 +75,10 @@ class Storage:
                 most = math.prod(stack.block_shape(capacity)) * stack.frame_bytes
                 files[name] = MappedFile(directory, most, crowded)
         self.frames = {
-            name: Frames(stack, capacity, device, files.get(name))
+            name: Frames(stack, capacity, device, files.get(name), self.uploads)
             for name, stack in self.stacks.items()
         }
-        self._host = self._views(self.rows.numpy()) if self.rows.is_cpu else None
+        self._host = None if self._on_card else self._views(self.rows.numpy())
         # An array that already has a field's dtype is taken as it is. NumPy has no bfloat16.
         self._expected = {
             name: (shape, carrier(dtype) if _carrier_dtype(dtype) == dtype else np.dtype("V1"))
@@ -143,9 +150,11 @@ class Storage:
         if self._host is not None:
             self._host[name][slots] = values
         else:
-            device = self.rows.device
-            field = self._bytes_of(name, self.rows)
-            field[torch.from_numpy(slots).to(device)] = _as_bytes(torch.tensor(values)).to(device)
+            field, where = self._bytes_of(name, self.rows), list[Tensor]()
+            data = np.ascontiguousarray(values).reshape(len(slots), -1).view(np.uint8)
+            self.uploads.post(
+                (slots, where.append), (data, lambda moved: field.index_copy_(0, where[0], moved))
+            )
 
     def on_host(self, name: str) -> NDArray[Any]:
         """One field of every row: a view if the rows are on the host, and otherwise a copy."""
@@ -164,7 +173,9 @@ class Storage:
         return {
             "layout": layout,
             # Through NumPy, or else torch.save would write the unused rows as well.
-            "rows": torch.from_numpy(self.rows[:head].cpu().numpy()),
+            "rows": torch.from_numpy(
+                self.rows[:head, : self._saved_width].contiguous().cpu().numpy()
+            ),
             "frames": {name: frames.state_dict(head) for name, frames in self.frames.items()},
         }
 
@@ -219,7 +230,7 @@ class Storage:
             if self._file is not None:
                 self._file.touch(1, target.numel())
             if columns == self.columns:
-                target.copy_(piece)
+                target[:, : piece.shape[1]] = piece
                 continue
             target.zero_()
             for name, column in columns.items():
@@ -240,15 +251,22 @@ class Storage:
     def _upload(self, rows: Tensor, values: Mapping[str, Array]) -> None:
         """Host fields travel in one copy; fields that are on the device never leave it."""
         on_host = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
-        if on_host:
-            packed = np.zeros(tuple(rows.shape), np.uint8)
-            views = self._views(packed)
-            for name, array in on_host.items():
-                views[name][:] = array
-            rows.copy_(torch.from_numpy(packed))
-        for name, value in values.items():
-            if isinstance(value, Tensor):
-                self._bytes_of(name, rows).copy_(_as_bytes(value))
+
+        def fill(moved: Tensor | None) -> None:
+            if moved is not None:
+                rows.copy_(moved)
+            for name, value in values.items():
+                if isinstance(value, Tensor):
+                    self._bytes_of(name, rows).copy_(_as_bytes(value))
+
+        if not on_host:
+            fill(None)
+            return
+        packed = np.zeros(tuple(rows.shape), np.uint8)
+        views = self._views(packed)
+        for name, array in on_host.items():
+            views[name][:] = array
+        self.uploads.post((packed, fill))
 
     def _bytes_of(self, name: str, rows: Tensor) -> Tensor:
         column = self.columns[name]

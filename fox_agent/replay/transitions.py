@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,10 +22,13 @@ from fox_agent.replay.storage import Layout, Storage, carrier, layout_of
 from fox_agent.replay.values import as_array, as_ids, cast_array
 from fox_kernels.interface import Backend, Column
 from fox_kernels.state import PADDING
+from fox_kernels.transfers import Parcel
 
 _OUTCOME = "<outcome>"
 
 Arrays = dict[str, NDArray[Any]]
+Flags = tuple[Any, Any, Any, Any]
+"""Which envs are terminated, truncated, valid and exploratory."""
 Kinds = dict[str, tuple[tuple[int, ...], np.dtype]]
 """The shape and dtype of one step's array of each observation."""
 
@@ -139,6 +143,41 @@ class TransitionReplay(BaseReplay):
         An env whose `valid` is false made no transition, as on the step that only resets it.
         The returns of earlier steps stop before an action that is `exploratory`, and bootstrap.
         """
+        self._add(obs, action, reward, next_obs, (terminated, truncated, valid, exploratory), ())
+
+    def _add_own(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        flags: Flags,
+        cargo: Sequence[Parcel],
+    ) -> None:
+        """The agent's `add`. Its `cargo` may travel to a card with the step.
+
+        Tensors are trusted to be well formed, on the device, and to follow on from the last step.
+        """
+        storage, windows = self._storage, self._windows
+        is_resident = isinstance(next(iter(obs.values())), Tensor)
+        if not is_resident or storage is None or windows is None or storage.frames:
+            self._add(obs, action, reward, next_obs, flags, cargo)
+            return
+        with self._lock:
+            self._prepare()
+            self._fill(windows, action, reward, *flags)
+            windows.jumped.fill(False)
+            self._advance(storage, self._nesting, windows, obs, next_obs, {}, cargo)
+
+    def _add(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        flags: Flags,
+        cargo: Sequence[Parcel],
+    ) -> None:
         with self._lock:
             self._prepare()
             storage, windows = self._storage, self._windows
@@ -149,19 +188,7 @@ class TransitionReplay(BaseReplay):
                 nesting, kinds = self._nesting, self._kinds
             obs = _observations("obs", nesting.flatten(obs), kinds)
             next_obs = _observations("next_obs", nesting.flatten(next_obs), kinds)
-            each, chosen = (self._num_envs,), windows.action
-            chosen[...] = _fitted("action", action, chosen.shape, chosen.dtype)
-            windows.reward[...] = _checked("reward", reward, each)
-            windows.terminated[...] = _checked("terminated", terminated, each)
-            windows.truncated[...] = _checked("truncated", truncated, each)
-            if valid is None:
-                windows.valid.fill(True)
-            else:
-                windows.valid[...] = _checked("valid", valid, each)
-            if exploratory is None:
-                windows.exploratory.fill(False)
-            else:
-                windows.exploratory[...] = _checked("exploratory", exploratory, each)
+            self._fill(windows, action, reward, *flags)
             if storage is not None:
                 self._find_jumps(windows, obs)
             elif windows.valid.any():
@@ -169,12 +196,33 @@ class TransitionReplay(BaseReplay):
             else:
                 return
             plans = self._plan_frames(storage, windows, obs, next_obs) if storage.frames else {}
-            where = storage, nesting, windows, next(windows.turns), self._head
-            if not self._surely(self._store, *where, obs, next_obs, plans):
-                raise InvalidTypeError(
-                    f"Returns are stored as float32, which cannot hold {self._n_steps} of the "
-                    f"rewards {windows.reward}. Scale the rewards down."
-                )
+            self._advance(storage, nesting, windows, obs, next_obs, plans, cargo)
+
+    def _fill(self, windows: n_step.Windows, action: Any, reward: Any, *flags: Any) -> None:
+        terminated, truncated, valid, exploratory = flags
+        each, chosen = (self._num_envs,), windows.action
+        chosen[...] = _fitted("action", action, chosen.shape, chosen.dtype)
+        windows.reward[...] = _checked("reward", reward, each)
+        windows.terminated[...] = _checked("terminated", terminated, each)
+        windows.truncated[...] = _checked("truncated", truncated, each)
+        if valid is None:
+            windows.valid.fill(True)
+        else:
+            windows.valid[...] = _checked("valid", valid, each)
+        if exploratory is None:
+            windows.exploratory.fill(False)
+        else:
+            windows.exploratory[...] = _checked("exploratory", exploratory, each)
+
+    def _advance(
+        self, storage: Storage, nesting: Nesting, windows: n_step.Windows, *step: Any
+    ) -> None:
+        where = storage, nesting, windows, next(windows.turns), self._head
+        if not self._surely(self._store, *where, *step):
+            raise InvalidTypeError(
+                f"Returns are stored as float32, which cannot hold {self._n_steps} of the "
+                f"rewards {windows.reward}. Scale the rewards down."
+            )
 
     def cut(self) -> None:
         """Close all open windows as if truncated, because the envs are about to be reset."""
@@ -268,6 +316,7 @@ class TransitionReplay(BaseReplay):
         obs: Arrays,
         next_obs: Arrays,
         plans: dict[str, FramePlan],
+        cargo: Sequence[Parcel],
     ) -> bool:
         """False, and no change, if the rewards are too large."""
         step = windows.advance(turn, first, self._capacity)
@@ -276,19 +325,46 @@ class TransitionReplay(BaseReplay):
         if storage is not self._storage:
             self._windows, self._nesting = windows, nesting
             self._attach(storage)
-        self._expect(next_obs, step.continuing)
+        head = first + len(step.starting) + len(step.continuing)
+        if not self._on_card:
+            self._write(storage, step, first, obs, next_obs, plans)
+            self._commit(again, first, head, step, step.ids)
+            return True
+        ids: list[Tensor] = []
+        with storage.uploads.together():
+            self._write(storage, step, first, obs, next_obs, plans)
+            storage.uploads.post((step.numbers, ids.append), *cargo)
+        self._commit(again, first, head, step, ids[0])
+        return True
+
+    def _write(
+        self,
+        storage: Storage,
+        step: n_step.Step,
+        head: int,
+        obs: Arrays,
+        next_obs: Arrays,
+        plans: dict[str, FramePlan],
+    ) -> None:
+        """The new rows' observations, and the outcomes of the rows that are now complete."""
+        is_resident = isinstance(next(iter(obs.values())), Tensor)
+        if is_resident:
+            self._expected = None
+        else:
+            self._expect(next_obs, step.continuing)
         for key, plan in plans.items():
             storage.frames[key].write(plan)
             obs, next_obs = obs | {key: plan.obs}, next_obs | {key: plan.next_obs}
-        head = first
         for envs, source in ((step.starting, obs), (step.continuing, next_obs)):
-            if count := len(envs):
-                if count < self._num_envs:
-                    source = {key: value.take(envs, 0) for key, value in source.items()}
-                storage.write(head, count, source)
-                head += count
-        self._commit(again, first, head, step)
-        return True
+            if len(envs) == self._num_envs:
+                storage.write(head, len(envs), source)
+            elif len(envs) and is_resident:
+                storage.uploads.post((envs, functools.partial(_write_some, storage, head, source)))
+            elif len(envs):
+                _write_some(storage, head, source, envs)
+            head += len(envs)
+        if len(step.slots):
+            storage.scatter(_OUTCOME, step.slots, step.outcomes)
 
     def _find_jumps(self, windows: n_step.Windows, obs: Arrays) -> None:
         """Bytes are compared, so that NaN equals itself."""
@@ -325,18 +401,19 @@ class TransitionReplay(BaseReplay):
         }
 
     def _cut(self, again: bool, windows: n_step.Windows, turn: int) -> None:
-        self._commit(again, self._head, self._head, windows.cut(turn, self._head, self._capacity))
-
-    def _commit(self, again: bool, first: int, head: int, step: n_step.Step) -> None:
-        """Hold the new rows, which cannot be drawn yet, and release those that are complete."""
         assert self._storage is not None
+        step = windows.cut(turn, self._head, self._capacity)
+        if len(step.slots):
+            self._storage.scatter(_OUTCOME, step.slots, step.outcomes)
+        self._commit(again, self._head, self._head, step, step.ids.to(self._device))
+
+    def _commit(self, again: bool, first: int, head: int, step: n_step.Step, ids: Tensor) -> None:
+        """Hold the new rows, which cannot be drawn yet, and release those that are complete."""
         if self._head < head:
             self._sampler.add(head - first, None, True)
             self._head = head
-        if len(step.slots):
-            self._storage.scatter(_OUTCOME, step.slots, step.outcomes)
-            if not (again and self._state.priority[step.slots[0]] > 0):
-                self._sampler.release(step.ids.to(self._device) if self._on_card else step.ids)
+        if len(step.slots) and not (again and self._state.priority[step.slots[0]] > 0):
+            self._sampler.release(ids)
         self._size += n_step.tally(self._drawable, first, head - first, step.slots)
 
     def _empty(self, again: bool, window: Tensor) -> None:
@@ -446,6 +523,10 @@ class TransitionReplay(BaseReplay):
         self._drawable = (self._state.priority[: self._capacity] > 0).cpu().numpy()
         if self._windows is not None:
             self._windows.keep_sound(self._head, self._drawable)
+
+
+def _write_some(storage: Storage, head: int, source: Mapping[str, Any], envs: Any) -> None:
+    storage.write(head, len(envs), {key: value[envs] for key, value in source.items()})
 
 
 def _outcome(windows: n_step.Windows) -> Layout:

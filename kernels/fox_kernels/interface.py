@@ -16,6 +16,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fox_kernels.loss import Head, Outputs, Result, Rows
 from fox_kernels.state import SamplerSettings, SamplerState
 
 
@@ -198,6 +199,9 @@ class Backend(Protocol):
         order; the result (B, D, N). A target is clamped to the support and split linearly, which
         keeps the mean. A NaN target makes its row hold a NaN, and never an index out of range.
         """
+
+    def categorical_loss(self, head: Head, outputs: Outputs, rows: Rows) -> Result:
+        """What `fox_kernels.loss.categorical_loss` gives, to float32's rounding."""
 
     def sampler(self, settings: SamplerSettings, state: SamplerState) -> Sampler:
         """Bind to an empty state. After filling the state by other means, call `rebuild`."""

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from torch import nn
 
 from fox_agent.agent.learning.base import Optimization
-from fox_agent.agent.learning.fused import products
-from fox_agent.agent.learning.fused.loss import softmax
+from fox_agent.agent.learning.fused import head, layers, loss
 from fox_agent.agent.learning.fused.update import FusedUpdate
+from fox_agent.agent.model.policy import scores
+from fox_callbacks import LossWeighter
 from tests.agent.tiny import Counting, trained
 
 
@@ -43,6 +45,10 @@ class Boards(Mixed):
         return random.integers(3), flags < 0.1, numbers, (9 * small).astype(np.uint8), signed
 
 
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.5)
+
+
 def adam(parameters):
     return torch.optim.Adam(parameters, 1e-2, eps=1e-4)
 
@@ -53,46 +59,121 @@ def adam(parameters):
         ({"hidden_sizes": (24, 17)}, adam),
         ({"hidden_sizes": (24, 17), "cvar": 0.3, "curriculum": False, "per_signal": "td"}, adam),
         ({"dueling": False, "double_q": False, "layer_norm": False}, adam),
-        ({"hidden_sizes": (), "normalize_observations": False}, adam),
-        ({"hidden_sizes": (8, 9, 10)}, lambda parameters: torch.optim.SGD(parameters, 0.5)),
+        ({"hidden_sizes": (300, 260), "batch_size": 430, "num_atoms": 7}, sgd),
+        ({"hidden_sizes": (8, 9, 10)}, sgd),
     ],
 )
 @pytest.mark.parametrize("env", [Mixed, Boards])
 def test_the_fused_update_and_acting_equal_the_plain_ones(env, settings, optimizer):
     agent = trained(env, learning_rate=1e-2, eval_episodes=0, **settings)
     assert agent.update_path == "fused"
+    assert_equal_to_plain(agent, optimizer)
+
+
+class Vectors(Mixed):
+    observation_space = spaces.Box(-9, 9, (6,))
+
+    def _show(self):
+        return self.np_random.normal(size=6).astype(np.float32)
+
+
+class Screens(Mixed):
+    observation_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 255, (16, 17), np.uint8)])
+
+    def _show(self):
+        return self.np_random.integers(3), self.np_random.integers(
+            256, size=(16, 17), dtype=np.uint8
+        )
+
+
+class Awkward(nn.Module):
+    """With running statistics, a frozen layer, and a weight that no gradient reaches."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.unused = nn.Linear(6, 5).requires_grad_(False), nn.Linear(2, 2)
+        self.rest = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 9), nn.Tanh())
+
+    def forward(self, obs):
+        return self.rest(self.frozen(obs))
+
+
+@pytest.mark.parametrize("optimizer", [adam, lambda each: torch.optim.AdamW(each, eps=1e-4)])
+@pytest.mark.parametrize(
+    ("env", "encoder", "settings", "path"),
+    [
+        (Vectors, nn.Identity, {}, "fused_head"),
+        (Vectors, Awkward, {"hidden_sizes": (12,)}, "fused_head"),
+        (Vectors, Awkward, {"hidden_sizes": (), "double_q": False}, "fused_head"),
+        (Screens, lambda: None, {"hidden_sizes": (12,)}, "fused_head"),
+        (Vectors, lambda: None, {"hidden_sizes": (), "normalize_observations": False}, "fused"),
+    ],
+)
+def test_any_encoder_keeps_the_rest_fused(env, encoder, settings, path, optimizer):
+    torch.manual_seed(0)
+    agent = trained(env, encoder=encoder(), eval_episodes=0, **settings)
+    assert agent.update_path == path
+    assert_equal_to_plain(agent, optimizer)
+
+
+def assert_equal_to_plain(agent, optimizer):
     plain = agent._learner
-    fast = copy.deepcopy(plain)
+    fast, encoded = copy.deepcopy(plain), agent.update_path == "fused_head"
     optimization = Optimization(optimizer(plain.policy.parameters()))
-    fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())))
+    fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())), encoded)
+    # Among many rows, some action or unit is so near a tie that rounding decides it.
+    close = dict.fromkeys(["rtol", "atol"], 1e-3 if agent.settings.batch_size > 128 else 1e-4)
     for _ in range(3):
         fused()
-        torch.testing.assert_close(fused.latest(), plain.update(optimization), rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(fused.latest(), plain.update(optimization), **close)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **close)
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
-    np.testing.assert_array_equal(fused.greedy(obs), plain.policy.greedy(obs))
+    policy = plain.policy
+    values = policy.only_legal(scores(policy.head, policy.outputs(obs), policy.cvar))
+    chosen = values.gather(2, torch.from_numpy(fused.greedy(obs)).unsqueeze(2))
+    torch.testing.assert_close(chosen.squeeze(2), values.amax(2), rtol=1e-6, atol=1e-5)
 
 
-@pytest.mark.parametrize("transposed", ["neither", "left", "right"])
-def test_products_equal_torchs_at_every_edge_and_write_nothing_else(transposed, monkeypatch):
-    monkeypatch.setattr(products, "_has_avx512", lambda: True)  # LLVM splits the wide vectors
-    random = torch.Generator().manual_seed(0)
-    for rows, inner, columns in torch.randint(1, 90, (60, 3), generator=random).tolist():
-        left = torch.randn(rows, inner, generator=random)
-        right = torch.randn(inner, columns, generator=random)
-        left = left.t().contiguous().t() if transposed == "left" else left
-        right = right.t().contiguous().t() if transposed == "right" else right
-        room = torch.full((rows + 2, columns), 7.0)
-        products.product(left, right, room[1:-1])()
-        torch.testing.assert_close(room[1:-1], left @ right, rtol=1e-4, atol=1e-4)
-        assert (room[[0, -1]] == 7).all()
+def test_a_layer_equals_torchs_at_every_edge_and_writes_nothing_else():
+    random, none = torch.Generator().manual_seed(0), np.zeros(0, np.float32)
+    for rows, inner, columns in [
+        [1, 1, 1],
+        *torch.randint(1, 300, (40, 3), generator=random).tolist(),
+    ]:
+        shapes = (rows, inner), (columns, inner), (columns,), (rows, columns)
+        x, weight, bias, grad = (torch.randn(shape, generator=random) for shape in shapes)
+        rooms = [torch.full((shape[0] + 2, *shape[1:]), 7.0) for shape in shapes]
+        d_x, d_weight, d_bias, out = (room[1:-1].numpy() for room in rooms)
+        given = x.numpy(), weight.numpy()
+        layers.forward(*given, bias.numpy(), none, none, out, none, out)
+        above = grad.numpy().copy()
+        layers.backward(*given, none, out, none, out, above, d_weight, d_bias, none, none, d_x)
+        grad *= torch.from_numpy(out) > 0
+        expected = grad @ weight, grad.T @ x, grad.sum(0), (x @ weight.T + bias).relu()
+        for room, each in zip(rooms, expected, strict=True):
+            torch.testing.assert_close(room[1:-1], each, rtol=1e-4, atol=1e-4)
+            assert (room[[0, -1]] == 7).all()
 
 
-def test_softmax_equals_torchs_on_extreme_rows_and_keeps_nan():
+def test_probabilities_equal_torchs_on_extreme_rows_and_keep_nan():
     rows = torch.randn(6, 51, generator=torch.Generator().manual_seed(0))
     rows = rows * torch.tensor([[0], [1], [30], [1e4], [1], [1]]) - 50 * torch.arange(6)[:, None]
     rows[5, 7] = torch.nan
-    expected = rows.softmax(-1)
-    softmax(rows.numpy())
-    torch.testing.assert_close(rows, expected, rtol=1e-5, atol=1e-20, equal_nan=True)
+    identity, out = np.eye(51, dtype=np.float32), torch.zeros(6, 1, 51)
+    room, actions = np.zeros((2, 4, 51), np.float32), np.zeros((6, 1), np.int64)
+    head.probabilities(
+        rows.numpy(), identity, 0 * identity[0], *room, np.array([1]), actions, out.numpy()
+    )
+    torch.testing.assert_close(out[:, 0], rows.softmax(-1), rtol=1e-5, atol=1e-20, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 7, 128, 16_384])
+def test_the_fused_curriculum_equals_the_weighter_with_ties_and_kept_rows(rows):
+    random, weighter = torch.Generator().manual_seed(rows), LossWeighter()
+    weighter.fraction.fill_(0.2)
+    for kept in (0, 0.3, 0.31, 1):
+        errors = torch.rand(rows, generator=random).round(decimals=1)
+        keep, weights = torch.rand(rows, generator=random) < kept, torch.ones(rows)
+        loss.curriculum(errors.numpy(), keep.numpy(), 0.2, weights.numpy())
+        torch.testing.assert_close(weights, weighter(errors, keep))

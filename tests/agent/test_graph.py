@@ -134,8 +134,8 @@ def test_the_update_needs_no_value_and_repeats_the_same_steps_as_replay_fills(no
     assert trace(rig.update) == first
 
     names = {name for name, _ in first}
-    assert {"gather", "pairs_sort", "linalg_vector_norm", "_fused_adam_", "update"} <= names
-    assert ("project" in names) == (rig.policy.support is not None)
+    assert {"gather", "linalg_vector_norm", "_fused_adam_", "update"} <= names
+    assert ("pairs_sort" if rig.policy.support is None else "compare") in names
     assert not names & {"sort", "argsort", "topk", "searchsorted"}
     assert "sort" not in {name for name, _ in trace(rig.replay.refresh)}
 

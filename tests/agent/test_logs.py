@@ -43,7 +43,11 @@ def logs_of(env, count=60):
 
 
 def test_without_an_env_it_finds_the_best_policy_in_random_logs():
-    agent = trained(logs_of(Corridor()), epochs=20, gamma=0.9, learning_rate=1e-2)
+    settings = {"epochs": 20, "gamma": 0.9, "learning_rate": 1e-2}
+    cautious = trained(logs_of(Corridor()), **settings)
+    assert cautious.evaluate(Corridor, episodes=1).tolist() == [7]
+    agent = trained(logs_of(Corridor()), cut_returns=True, **settings)
+    assert cautious.q_values(0)[0] < agent.q_values(0)[0] - 0.3
     np.testing.assert_allclose(agent.q_values(np.arange(3)), Corridor().q_values(0.9), atol=0.3)
     logged = agent.trainer.callback_metrics
     assert logged["atoms/min"] < 2.5 < 6 < logged["atoms/max"] < 10
@@ -70,7 +74,9 @@ def test_every_row_is_stored_as_it_was_logged(shuffled):
     logs = logs_of(Counting(5, truncate=True), 7)
     order = np.random.default_rng(0).permutation(35) if shuffled else np.arange(35)
     names = ("observations", "actions", "rewards", "next_observations", "terminations")
-    replay = trained(Logs(*(getattr(logs, name)[order] for name in names)), epochs=1).replay
+    replay = trained(
+        Logs(*(getattr(logs, name)[order] for name in names)), epochs=1, n_steps=1
+    ).replay
     batch = replay.peek(replay.outcomes()[0])
     assert sorted(batch.reward.tolist()) == sorted(logs.rewards)
     assert batch.reward.equal(batch.obs["part0"][:, 0] + 1)
@@ -78,7 +84,7 @@ def test_every_row_is_stored_as_it_was_logged(shuffled):
 
 
 def test_a_history_stays_within_its_episode():
-    replay = trained(logs_of(Counting(3, truncate=True), 7), epochs=1, history=3).replay
+    replay = trained(logs_of(Counting(3, truncate=True), 7), epochs=1, history=3, n_steps=1).replay
     batch = replay.peek(replay.outcomes()[0])
     stacks = [[[0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3]][int(n) - 1 :] for n in batch.reward]
     assert batch.obs["part0"][..., 0].tolist() == [each[0] for each in stacks]

@@ -27,7 +27,7 @@ class BrokenCaptureError(Exception):
 
 class Graph:
     def __init__(self):
-        self.operations = []
+        self.operations, self.memory = [], []
 
     def replay(self):
         with torch.no_grad():
@@ -38,7 +38,7 @@ class Graph:
 class _Recorder(TorchDispatchMode):
     def __init__(self, graph):
         super().__init__()
-        self._record = graph.operations.append
+        self._graph, self._record = graph, graph.operations.append
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         run = partial(func, *args, **(kwargs or {}))
@@ -50,7 +50,10 @@ class _Recorder(TorchDispatchMode):
             self._record(run)
             return run.keywords.get("out", args[0]) if func._schema.returns else None
         outputs = tree_map_only(torch.Tensor, _allocate, _shapes_of(run))
-        self._record(partial(_run_into, run, outputs))
+        if "empty" in func.__name__:  # an allocation is no node, but the graph owns its memory
+            self._graph.memory.append(outputs)
+        else:
+            self._record(partial(_run_into, run, outputs))
         return outputs
 
 

@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from fox_agent.replay.base import BaseReplay
+from fox_agent.replay.frames import Frames
 from fox_agent.replay.storage import Storage
 from fox_kernels import dispatch
 from tests.emulator.card import emulated_card
@@ -23,7 +24,8 @@ def emulated_machine():
         emulated_graphs(),
         mock.patch.object(dispatch, "_load", return_value=card.backend),
         _pinned(BaseReplay, "_on_card", True),
-        _pinned(Storage, "_host", None),
+        _pinned(Storage, "_on_card", True),
+        _pinned(Frames, "_on_card", True),
     ):
         yield card.backend
 
@@ -33,5 +35,5 @@ def emulated_accelerator():
     """Inside `emulated_machine`: a name for the Trainer, on which C51 updates as on a card."""
     from fox_agent.agent.learning import paths
 
-    with mock.patch.multiple(paths, replay_is_on_a_card=lambda _: True, can_fuse=lambda _: False):
+    with mock.patch.object(paths, "replay_is_on_a_card", return_value=True):
         yield "cpu"

@@ -28,6 +28,8 @@ class Rig:
         encoder=None,
         autocast=None,
         refresh_interval=50,
+        fused=True,
+        clip=True,
         **settings,
     ):
         settings = C51Settings(seed=0, **settings)
@@ -53,12 +55,13 @@ class Rig:
 
         self.optimizer = torch.optim.Adam(self.policy.network.parameters(), eps=1e-6, fused=True)
         prepare_optimizer(self.optimizer, backend.device, graph)
-        clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=0.5)
+        clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=0.5) if clip else None
+        fused = fused and self.policy.support is not None
         optimization = Optimization(self.optimizer, clip, autocast)
         if graph:
-            self.update = GraphedUpdate(self.learner, optimization)
+            self.update = GraphedUpdate(self.learner, optimization, fused)
         else:
-            self.update = partial(self.learner.update, optimization)
+            self.update = partial(self.learner.update, optimization, fused)
 
     def step_envs(self):
         random, following = self._random, self._observe()

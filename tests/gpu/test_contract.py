@@ -18,6 +18,10 @@ class TestProject(contract.ProjectContract):
     pass
 
 
+class TestLoss(contract.LossContract):
+    pass
+
+
 class TestReader(contract.ReaderContract):
     pass
 

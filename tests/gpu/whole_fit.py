@@ -10,7 +10,7 @@ import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 import fox_agent
-from fox_agent.agent.learning.learner import Learner
+from fox_agent.replay import TransitionReplay
 from tests.trainers import quiet_trainer
 
 SMALL = {
@@ -32,7 +32,8 @@ def fit(accelerator, steps, *, resume=None, trainer=None, **settings):
     """Returns the agent, its Trainer, and how often the learner's Python ran."""
     agent = fox_agent.C51("CartPole-v1", **SMALL | settings)
     trainer = quiet_trainer(accelerator=accelerator, devices=1, max_steps=steps, **trainer or {})
-    with mock.patch.object(Learner, "update", autospec=True, side_effect=Learner.update) as update:
+    real = TransitionReplay.sample
+    with mock.patch.object(TransitionReplay, "sample", autospec=True, side_effect=real) as update:
         trainer.fit(agent, ckpt_path=resume)
     return agent, trainer, update.call_count
 

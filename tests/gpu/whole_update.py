@@ -55,14 +55,25 @@ class ReadsAValue(torch.nn.Module):
 class WholeUpdate:
     @pytest.mark.parametrize(
         "settings",
-        [{"batch_size": 32}, {"batch_size": 600}, {"batch_size": 32, "head": "scalar"}],
-        ids=["small batch", "large batch", "scalar head"],
+        [
+            {"batch_size": 32},
+            {"batch_size": 600, "num_atoms": 11},
+            {
+                "batch_size": 32,
+                "cvar": 0.3,
+                "dueling": False,
+                "double_q": False,
+                "per_signal": "td",
+            },
+            {"batch_size": 32, "head": "scalar"},
+        ],
+        ids=["small batch", "large batch", "other settings", "scalar head"],
     )
     def test_the_graph_learns_as_the_plain_update_does_while_all_around_it_changes(
         self, backend, settings
     ):
         graphed = Rig(backend, graph=True, **SMALL, **settings)
-        plain = Rig(backend, graph=False, **SMALL, **settings)
+        plain = Rig(backend, graph=False, fused=False, **SMALL, **settings)
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".*(without a CUDA graph|capturable=True)")
             for turn in range(12):
@@ -104,7 +115,7 @@ class WholeUpdate:
                     loss.item()
 
     def test_all_four_users_of_the_sort_launch_the_bitonic_kernels(self, backend):
-        rig = Rig(backend, graph=False, **SMALL, batch_size=32)
+        rig = Rig(backend, graph=False, fused=False, **SMALL, batch_size=32)
         support, normalizer = rig.policy.support, rig.policy.normalizer
         support.observe(torch.arange(500.0))
         normalizer.observe(torch.arange(500.0))

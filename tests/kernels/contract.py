@@ -1,11 +1,14 @@
 """What every back end must do. Subclass each as `Test...` beside a `backend` fixture."""
 
+import functools
 import math
 
 import numpy as np
 import pytest
 import torch
 
+from fox_kernels import loss
+from fox_kernels.cuda.crosscheck import check_loss
 from fox_kernels.interface import Column
 from fox_kernels.state import PADDING, UNRANKED, Counter, Gauge, SamplerSettings, SamplerState
 from tests.kernels import naive
@@ -91,6 +94,38 @@ class ProjectContract:
         out = self.project(backend, [[0, 1, 2]], [[[math.nan]], [[0.5]]], np.ones((2, 1, 1)))
         assert np.isnan(out[0]).any()
         np.testing.assert_array_equal(out[1, 0], [0.5, 0.5, 0])
+
+
+class LossContract:
+    def test_a_row_worked_by_hand(self, backend):
+        """The second action is best next, and puts all on the atom 2, so the target is 0.5."""
+        tensor = functools.partial(torch.tensor, device=backend.device)
+        units = tensor(0.0), tensor(2.0), 1.0
+        head = loss.Head(tensor([[0.0, 1, 2]]), tensor([2]), False, 1.0, *units, tensor(0.5))
+        following = tensor([[[[99.0, 0, 0], [0, 0, 99]]]])
+        outputs = loss.Outputs(0 * following, following, following)
+        outcome = tensor([-1.0]), tensor([0.5]), tensor([3.0]), tensor([False])
+        found = backend.categorical_loss(head, outputs, loss.Rows(tensor([[0]]), None, *outcome))
+        assert float(found.loss) == pytest.approx(3 * math.log(3))
+        assert found.gradient.flatten().tolist() == pytest.approx([-0.5, -0.5, 1, 0, 0, 0])
+        assert found.points.flatten().tolist() == [-0.5, 0, 0.5]
+        assert (float(found.td_errors), float(found.surprises)) == pytest.approx((0.5, 1))
+        outputs.target[0, 0, 1, 0] = math.nan
+        found = backend.categorical_loss(head, outputs, loss.Rows(tensor([[0]]), None, *outcome))
+        assert found.loss.isnan()
+
+    @pytest.mark.parametrize(
+        ("count", "sizes", "n_atoms", "options"),
+        [
+            (1, (1,), 2, {}),
+            (2, (2, 5, 1), 32, {"cvar": 1.0, "masked": False}),
+            (7, (3,), 101, {"dueling": False, "fraction": 0.9}),
+            (300, (2,), 5, {"fraction": 0.0, "cvar": 1.0}),
+            (8, (4, 4), 51, {"fraction": 0.5, "masked": False}),
+        ],
+    )
+    def test_it_equals_its_definition(self, backend, count, sizes, n_atoms, options):
+        check_loss(backend, count, sizes, n_atoms, **options)
 
 
 class ReaderContract:

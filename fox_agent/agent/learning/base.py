@@ -28,6 +28,11 @@ class Optimization(NamedTuple):
     group: ProcessGroup = ProcessGroup()
     compute_loss: Callable[[TransitionBatch], Loss] | None = None  # in place of the learner's own
 
+    def casting(self, device: torch.device) -> torch.autocast:
+        """The cast weights must not be cached, because they change between updates."""
+        enabled = self.autocast is not None
+        return torch.autocast(device.type, self.autocast, enabled, cache_enabled=False)
+
     def step(self, parameters: list[Tensor]) -> None:
         self.group.average_gradients(parameters)
         if self.before_step is not None:

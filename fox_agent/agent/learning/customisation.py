@@ -36,7 +36,7 @@ def _methods(kind: type) -> frozenset[str]:
 @functools.lru_cache(64)
 def _are_ours(methods: tuple[Any, ...]) -> bool:
     functions = filter(inspect.isfunction, methods)
-    return all(function.__globals__["__name__"].startswith(_OURS) for function in functions)
+    return all(function.__globals__.get("__name__", "").startswith(_OURS) for function in functions)
 
 
 def has_hooks(model: nn.Module) -> bool:

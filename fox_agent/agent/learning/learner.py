@@ -15,6 +15,8 @@ from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
+from fox_kernels import loss as kernel_loss
+from fox_kernels.dispatch import backend_for
 
 
 class Update(NamedTuple):
@@ -56,24 +58,58 @@ class Learner(BaseLearner):
         if self.replay is not None and gain != 1 and not unit_free:
             self.replay.scale_priorities(gain)
 
-    def update(self, optimization: Optimization) -> Update:
+    def update(self, optimization: Optimization, fused: bool = False) -> Update:
+        """With `fused`, the loss is the default one, and the back end's kernels compute it."""
         replay = self.replay
         assert replay is not None
         batch = replay.sample(self.settings.batch_size)
-        local = self.local(batch)
-
-        losses, td_errors, points, probs, deviations = self.loss(local, optimization)
-        loss = (losses * (local.weights * self.weighter(td_errors, local.top))).mean()
-
         for parameter in self._trained(optimization):
             parameter.grad = None
-        loss.backward()
+        if fused:
+            update, priorities = self._backward_by_kernels(batch, optimization)
+        else:
+            update, priorities = self._backward(self.local(batch), optimization)
         self.apply_gradients(optimization)
+        self.report(batch, priorities)
+        return update
+
+    def _backward(
+        self, batch: TransitionBatch, optimization: Optimization
+    ) -> tuple[Update, Tensor]:
+        """Set the gradients. Also gives the rows' new priorities."""
+        losses, td_errors, points, probs, deviations = self.loss(batch, optimization)
+        loss = (losses * (batch.weights * self.weighter(td_errors, batch.top))).mean()
+        loss.backward()
         priorities = td_errors
         if self.settings.per_signal == "surprise" and deviations is not None:
             priorities = surprise(td_errors, deviations)
-        self.report(batch, priorities)
-        return Update(loss.detach(), points, probs)
+        return Update(loss.detach(), points, probs), priorities
+
+    def _backward_by_kernels(
+        self, batch: TransitionBatch, optimization: Optimization
+    ) -> tuple[Update, Tensor]:
+        policy, network, units = self.policy, self.policy.network, self.policy.normalizer
+        assert policy.support is not None
+        with optimization.casting(self.device):
+            taken = network.lines(policy.inputs(batch.obs))
+            with torch.no_grad(), evaluating(network), evaluating(self.target):
+                target = self.target.lines(following := policy.inputs(batch.next_obs))
+                chooser = network.lines(following) if self.settings.double_q else target
+        outputs = kernel_loss.Outputs(
+            *(each.detach().contiguous() for each in (taken, chooser, target))
+        )
+        choice = policy.support.atoms, network.sizes, network.dueling, policy.cvar or 1.0
+        head = kernel_loss.Head(
+            *choice, units.center, units.scale, units.horizon, self.weighter.fraction
+        )
+        outcome = batch.reward, batch.discount, batch.weights, batch.top
+        rows = kernel_loss.Rows(batch.action.long(), batch.next_obs.get(MASK), *outcome)
+        result = backend_for(self.device).categorical_loss(head, outputs, rows)
+        taken.backward(result.gradient)
+        priorities = (
+            result.surprises if self.settings.per_signal == "surprise" else result.td_errors
+        )
+        return Update(result.loss, result.points, result.probs), priorities
 
     def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
         """The loss of a batch as replay gives it, once it is `local`."""
@@ -83,9 +119,7 @@ class Learner(BaseLearner):
         reward = (batch.reward - (1 - batch.discount) * units.shift) / units.scale
         self.next_action_mask = batch.next_obs.get(MASK)
         batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
-        # The cast weights must not be cached, because they change between updates.
-        dtype = optimization.autocast
-        with torch.autocast(self.device.type, dtype, dtype is not None, cache_enabled=False):
+        with optimization.casting(self.device):
             if optimization.compute_loss is None:
                 return self.compute_loss(batch, self.outputs)
             return _checked(optimization.compute_loss(batch), len(reward))
@@ -138,6 +172,9 @@ class Learner(BaseLearner):
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate
         )
+        self.copy_buffers()
+
+    def copy_buffers(self) -> None:
         for name in self._saved_buffers:
             self.target.get_buffer(name).copy_(self.policy.network.get_buffer(name))
 

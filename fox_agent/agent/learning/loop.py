@@ -1,5 +1,6 @@
 """The training loop between two Trainer steps: collect, update, and follow the schedules."""
 
+import functools
 import math
 import warnings
 from collections.abc import Callable
@@ -121,14 +122,11 @@ class TrainingLoop(Loop):
         # An untrained network's choices are arbitrary, so the warm-up acts at random.
         epsilon = self.epsilon if learning or self.updates else 1.0
         rate = self._updates_per_step(num_envs) * learning
-        for _ in range(vector_steps):
-            if not self._is_offline:
-                collector.step(epsilon, replay)
-            self._updates_due += rate
-            while self._updates_due >= 1 - 1e-9:
-                self._updater()
-                self._updates_due -= 1
-                self.updates += 1
+        if self._is_offline:
+            self._update(rate * vector_steps)
+        else:
+            after_step = functools.partial(self._update, rate)
+            collector.collect(vector_steps, epsilon, replay, self._updater.actor, after_step)
         self.rounds += 1
         self.env_steps += vector_steps * num_envs * self._group.size
         if not self._is_offline:
@@ -150,6 +148,14 @@ class TrainingLoop(Loop):
         super().load_state_dict(state)
         self._warm_at = state["warm_at"]
         self.learner.replay = self._early_replay = None
+
+    def _update(self, due: float) -> None:
+        assert self._updater is not None
+        self._updates_due += due
+        while self._updates_due >= 1 - 1e-9:
+            self._updater()
+            self._updates_due -= 1
+            self.updates += 1
 
     def _own_metrics(self) -> dict[str, float]:
         metrics = {"train/episodes": float(self.collector.episodes), "train/epsilon": self.epsilon}

@@ -111,31 +111,43 @@ def _rebin(network: QNetwork, mixing: Tensor, log_mass: Tensor) -> None:
 def _fitted_change(
     network: QNetwork, features: Tensor, wanted: Tensor, atoms: Tensor, real: Tensor
 ) -> Tensor:
-    """(features + 1, outputs) to add to the layer. The features are whitened for the fit."""
-    start = torch.nn.functional.linear(features, network.last.weight, network.last.bias)
-    change = start.new_zeros(features.shape[1] + 1, start.shape[1])
-    shares = real.unsqueeze(-1) / (len(wanted) * real.sum())
+    """(features + 1, outputs) to add to the layer. The features are whitened for the fit.
+
+    The states go last, where a softmax over a few dozen atoms is several times quicker.
+    """
+    last = torch.nn.functional.linear(features, network.last.weight, network.last.bias)
+    change = last.new_zeros(features.shape[1] + 1, last.shape[1])
+    start, wanted = (
+        each.permute(1, 2, 3, 0).contiguous() for each in (network.combine(last), wanted)
+    )
+    shares = real[..., None, None] / (len(features) * real.sum())
     # On a range of 1, so that nothing here depends on the values' size.
-    atoms = ((atoms - atoms[:, :1]) / (atoms[:, -1:] - atoms[:, :1])).unsqueeze(1)
-    weights, means = wanted * shares, (wanted * atoms).sum(-1, keepdim=True)
+    atoms = ((atoms - atoms[:, :1]) / (atoms[:, -1:] - atoms[:, :1]))[:, None, :, None]
+    weights, means = wanted * shares, atoms.mT @ wanted
     variance = (weights * (atoms - means).square()).sum() + _CLOSE**2
-
-    def drift(probs: Tensor) -> Tensor:
-        return (shares * ((probs * atoms).sum(-1, keepdim=True) - means).square()).sum()
-
-    if drift(network.combine(start).softmax(-1)) < _CLOSE**2:
+    if (shares * (atoms.mT @ start.softmax(2) - means).square()).sum() < _CLOSE**2:
         return change
     inputs = torch.cat([features, torch.ones_like(features[:, :1])], 1).cpu().double()
     gram = inputs.T @ inputs / len(inputs)
     gram += _RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
     whitening = torch.linalg.inv(torch.linalg.cholesky(gram)).T
     white, whitening = (inputs @ whitening).to(features), whitening.to(features)
+    pull = _MEAN_WEIGHT * shares / variance
 
     def misfit() -> Tensor:
-        log_probs = network.combine(torch.addmm(start, white, change)).log_softmax(-1)
-        loss = _MEAN_WEIGHT * drift(log_probs.exp()) / variance - (weights * log_probs).sum()
-        (change.grad,) = torch.autograd.grad(loss, change)
-        return loss.detach()
+        """The cross-entropy plus the means' drift. Autograd would take three times as long."""
+        combined = network.combine(change).flatten(1)
+        with torch.no_grad():
+            logits = torch.addmm(start.flatten(0, 2), combined.T, white.T).view_as(start)
+            log_probs = logits.log_softmax(2)
+            probs = log_probs.exp()
+            drift = (found := atoms.mT @ probs) - means
+            slope = 2 * pull * drift
+            grad = torch.addcmul(shares - slope * found, slope, atoms).mul_(probs).sub_(weights)
+            loss = (pull * drift.square()).sum() - weights.flatten() @ log_probs.flatten()
+        (change.grad,) = torch.autograd.grad(combined, change, (grad.flatten(0, 2) @ white).T)
+        change.grad = change.grad.contiguous()
+        return loss
 
     optimizer = torch.optim.LBFGS(
         [change.requires_grad_()], max_iter=_ITERATIONS, line_search_fn="strong_wolfe"

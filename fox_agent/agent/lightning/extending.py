@@ -87,12 +87,12 @@ class Extensible(_Module):
     def update_path(self) -> str | None:
         """How the latest updates were made: "fused", "cuda_graph", "plain" or "counterfactual".
 
-        None before a fit.
+        Or "fused_head", where autograd runs the first part of the network. None before a fit.
         """
         return self._training.update_path
 
     def fusable(self, precision: str = "32-true") -> bool:
-        """Whether a fit on the CPU would take the fused path, which a GPU does not beat."""
+        """Whether a fit on the CPU would be fused throughout, which a GPU does not beat."""
         return precision == "32-true" and not self._is_customised() and can_fuse(self._learner)
 
     def forward(self, obs: Any, target: bool = False) -> Tensor:

@@ -110,6 +110,9 @@ class C51Mixin(SaveLoad, Queries):
         chosen = dataclasses.replace(chosen, counterfactual=levels is not None)
         if self._envs.logs is not None:
             chosen = with_room_for(self._envs.logs, chosen, "buffer_size" in self._given)
+        if self._envs.is_offline and "cut_returns" not in self._given:
+            # With no env to correct them, one-step values drift up until all actions look alike.
+            chosen = dataclasses.replace(chosen, cut_returns=False)
         self._adopt(assemble(self._envs.layout, chosen, levels, encoder, head, exploration))
         self._validation = validation
         self._fitting = 0

@@ -97,7 +97,9 @@ class CategoricalHead(Head):
         super().__init__(num_atoms)
 
     def attach(self, branches: int, normalizer: Normalizer) -> None:
-        self.support = Support(self.outputs, branches, normalizer=normalizer)
+        self.support = Support(
+            self.outputs, branches, normalizer=normalizer, window=normalizer.pool.window
+        )
 
     def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.support.atoms.unsqueeze(1), outputs.softmax(-1)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.settings import C51Settings
-from fox_agent.agent.spaces.layout import Fields, Leaf, ObservationLayout
+from fox_agent.agent.spaces.layout import Fields, Leaf, ObservationLayout, joined
 
 Floats = NDArray[np.float64]
 
@@ -45,23 +45,26 @@ class Standardizer(nn.Module):
         values = values.reshape(-1, self.width)
         if not self.enabled:
             return values
-        if step := self.step:
-            values = torch.cat([values[:, step:] - values[:, :-step], values[:, -step:]], 1)
-        return ((values - self.mean) * self.gain).clamp_(-CLIP, CLIP)
+        return ((self._changes(values) - self.mean) * self.gain).clamp_(-CLIP, CLIP)
+
+    def _changes(self, rows: Tensor) -> Tensor:
+        step = self.step
+        return torch.cat([rows[:, step:] - rows[:, :-step], rows[:, -step:]], 1) if step else rows
 
     def rows(self, values: NDArray[Any]) -> NDArray[Any]:
         """What `forward` standardises."""
         rows, step = values.reshape(-1, self.width), self.step
         return np.hstack([rows[:, step:] - rows[:, :-step], rows[:, -step:]]) if step else rows
 
-    def moments(self, values: NDArray[Any], robust: bool) -> tuple[int, Floats, Floats]:
+    def moments(self, values: Tensor, robust: bool) -> tuple[int, Floats, Floats]:
         """The count, mean and variance of some observations, for `merge`."""
-        rows = self.rows(values).astype(np.float64)
+        rows = self._changes(values.reshape(-1, self.width)).to(torch.float64, copy=True)
         if robust:
-            rows = rows.clip(*self._fences(rows))
-        return len(rows), rows.mean(0), rows.var(0)
+            rows.clamp_(*torch.from_numpy(np.stack(self._fences(rows))).to(rows.device))
+        mean = rows.mean(0)
+        return len(rows), mean.cpu().numpy(), rows.sub_(mean).square_().mean(0).cpu().numpy()
 
-    def _fences(self, rows: Floats) -> tuple[Floats, Floats]:
+    def _fences(self, rows: Tensor) -> tuple[Floats, Floats]:
         """The statistics see values as the network does: clipped.
 
         So outliers that make up less than 1 / CLIP ** 2 of the rows cannot raise the deviation
@@ -71,9 +74,10 @@ class Standardizer(nn.Module):
         center, gain = self.mean.cpu().numpy(), self.gain.cpu().numpy()
         reach = CLIP / gain.astype(np.float64)
         if (new := ~_varies(center, self.deviation.cpu().numpy())).any():
-            low, median, high = np.quantile(
-                rows[:, new], [0.25, 0.5, 0.75], axis=0, method="nearest"
-            )
+            columns = rows[:, torch.from_numpy(new)]
+            ranks = [1 + round(level * (len(rows) - 1)) for level in (0.25, 0.5, 0.75)]
+            quartiles = torch.stack([columns.kthvalue(rank, 0).values for rank in ranks])
+            low, median, high = quartiles.cpu().numpy()
             center = center.astype(np.float64)
             center[new], reach[new] = median, CLIP * np.where(high > low, high - low, 1.0)
         return center - reach, center + reach
@@ -136,10 +140,10 @@ class Picture(nn.Module):
         peaks = torch.where(self.seen > 0, self.seen, self.peak)
         return (self.planes(values) / peaks).clamp_(max=CLIP)
 
-    def peaks(self, values: NDArray[Any]) -> Tensor:
+    def peaks(self, values: Tensor) -> Tensor:
         """Each channel's largest value, leaving out the brightest twentieth of the images."""
-        brightest = self.planes(torch.from_numpy(values)).amax((2, 3)).sort(0).values
-        return brightest[-1 - len(brightest) // 20].clamp(min=1).view(-1, 1, 1)
+        brightest = self.planes(values).amax((2, 3)).sort(0).values
+        return brightest[-1 - len(brightest) // 20].clamp(min=1).view(-1, 1, 1).cpu()
 
     def planes(self, values: Tensor) -> Tensor:
         if self.channels_last:
@@ -179,15 +183,16 @@ class Inputs(nn.Module):
         """Take the latest observations of every process into the statistics."""
         robust = settings.robust_observations
         memory = max(settings.buffer_size, _SHORTEST_MEMORY) if robust else math.inf
+
+        def values(name: str) -> Tensor:
+            return joined([{name: each[name]} for each in seen])[name]
+
         for name, part in self.parts.items():
             if isinstance(part, Standardizer) and part.enabled:
-                own = part.moments(np.concatenate([fields[name] for fields in seen]), robust)
-                for moments in group.gather(own):
+                for moments in group.gather(part.moments(values(name), robust)):
                     part.merge(*moments, memory)
             elif isinstance(part, Picture) and part.holds_bytes and robust and self._normalize:
-                for peaks in group.gather(
-                    part.peaks(np.concatenate([each[name] for each in seen]))
-                ):
+                for peaks in group.gather(part.peaks(values(name))):
                     part.seen.copy_(part.seen.maximum(peaks.to(part.seen)))
 
     def forward(self, fields: Mapping[str, Tensor]) -> Any:

@@ -75,6 +75,7 @@ class QNetwork(nn.Module):
     """Gives (batch, branches, actions, outputs). A branch with fewer actions is padded."""
 
     shares: Tensor
+    sizes: Tensor
 
     def __init__(
         self,
@@ -117,9 +118,14 @@ class QNetwork(nn.Module):
         advantages = (torch.arange(max(sizes)) < counts) / -counts
         shares = torch.cat([torch.ones(len(sizes), 1), advantages], 1).unsqueeze(-1)
         self.register_buffer("shares", shares, persistent=False)
+        self.register_buffer("sizes", torch.tensor(sizes), persistent=False)
 
     def forward(self, inputs: Any) -> Tensor:
-        return self.combine(self.last(self.hidden(self.encoder(inputs))))
+        return self.combine(self.lines(inputs))
+
+    def lines(self, inputs: Any) -> Tensor:
+        """What the last layer gives: (batch, *shape)."""
+        return self.last(self.hidden(self.encoder(inputs))).float().reshape(-1, *self.shape)
 
     def combine(self, last: Tensor) -> Tensor:
         """The outputs, from what the last layer gave."""

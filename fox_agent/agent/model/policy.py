@@ -16,6 +16,9 @@ from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Normalizer, Support
+from fox_callbacks.pool import USUAL_CAPACITY
+
+_MOST_SORTED = 2**22  # of an epoch's rewards. A longer epoch is sampled.
 
 
 class Policy(nn.Module):
@@ -77,10 +80,10 @@ class Policy(nn.Module):
         return values.masked_fill(self.padding, -torch.inf) if self._padded else values
 
     @torch.no_grad()
-    def outputs(self, fields: Fields) -> Tensor:
-        """The network's outputs on host arrays, with dropout and the like off."""
+    def outputs(self, fields: Mapping[str, Any]) -> Tensor:
+        """The network's outputs on arrays or tensors, with dropout and the like off."""
         device = self.padding.device
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
+        tensors = {name: torch.as_tensor(part).to(device) for name, part in fields.items()}
         with evaluating(self.network):
             if self.through is None:
                 return self(tensors)
@@ -94,7 +97,7 @@ class Policy(nn.Module):
         """`greedy`, for a loop that calls it again and again with the same number of rows."""
         return (self.fast_greedy or self.greedy)(fields)
 
-    def state_values(self, fields: Fields) -> NDArray[np.float64]:
+    def state_values(self, fields: Mapping[str, Any]) -> NDArray[np.float64]:
         """The raw value of each branch's best action: (batch, branches)."""
         outputs = self.outputs(fields)
         best = self.best(outputs, mask=fields.get(MASK))
@@ -115,7 +118,9 @@ class Policy(nn.Module):
             encoder.width if isinstance(encoder, DefaultEncoder) else self._count_features(encoder)
         )
         network = QNetwork(encoder, features, self.layout.actions.sizes, head.outputs, settings)
-        return network, Normalizer(gamma=settings.gamma), head
+        steps = settings.steps_per_epoch
+        window = steps if USUAL_CAPACITY < steps <= _MOST_SORTED else None
+        return network, Normalizer(gamma=settings.gamma, window=window), head
 
     @torch.no_grad()
     def _count_features(self, encoder: nn.Module) -> int:

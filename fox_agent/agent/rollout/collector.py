@@ -2,14 +2,17 @@
 
 import warnings
 from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.card_actor import CardActor
 from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
+from fox_agent.agent.rollout.resident import ResidentRound
 from fox_agent.agent.rollout.returns import ReturnLog
 from fox_agent.agent.rollout.runner import EnvRunner, Step
 from fox_agent.agent.settings import C51Settings
@@ -17,6 +20,7 @@ from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
+from fox_kernels.transfers import Parcel
 
 _RECENT_EPISODES = 20
 
@@ -68,22 +72,31 @@ class Collector:
             finally:
                 runner.close()
 
-    def step(self, epsilon: float, replay: TransitionReplay) -> None:
-        runner = self.runner
-        decision = Decision(self._policy, runner.obs, epsilon, self._random)
-        choices = self._exploration.act(decision)
-        if type(self._exploration) is not EpsilonGreedy:
-            choices = self._checked(choices)
-        exploratory = self._exploration.explored(decision, choices) if self._cuts_returns else None
-        step = runner.step(choices)
-        self.store(step, choices, exploratory, replay)
-        self._totals += step.reward
-        self._exploration.observe(outcome := Outcome(self._policy, step))
-        if step.any_ended:
-            ended = outcome.ended
-            self.episodes += int(ended.sum())
-            self.recent_returns.extend(self._totals[ended].tolist())
-            self._totals[ended] = 0
+    def collect(
+        self,
+        steps: int,
+        epsilon: float,
+        replay: TransitionReplay,
+        actor: CardActor | None,
+        after_step: Callable[[], object],
+    ) -> None:
+        """Make a round of steps. There is an `actor` if replay is on a card."""
+        exploration = self._exploration
+        stays = self.runner.can_stay_on_device and self.runner.device == replay.device
+        if actor is not None and stays and type(exploration) is EpsilonGreedy:
+            seed = int(self._random.integers(2**63))
+            resident = ResidentRound(self.runner, self._policy.layout, exploration, epsilon, seed)
+            try:
+                for _ in range(steps):
+                    resident.step(actor)
+                    after_step()
+            finally:
+                self._store_resident(resident, replay)
+        else:
+            for left in reversed(range(steps)):
+                self._step(epsilon, replay, actor, goes_on=left > 0)
+                after_step()
+        self.returns.settle()
 
     def store(
         self,
@@ -91,11 +104,48 @@ class Collector:
         choices: NDArray[np.int64],
         exploratory: NDArray[np.bool_] | None,
         replay: TransitionReplay,
+        cargo: Sequence[Parcel] = (),
     ) -> None:
         flags = step.terminated, step.truncated, step.valid, exploratory
-        replay.add(step.obs, choices, step.reward, step.next_obs, *flags)
+        replay._add_own(step.obs, choices, step.reward, step.next_obs, flags, cargo)
         self.returns.add(step)
         self._seen.append(step.obs)
+
+    def _step(
+        self, epsilon: float, replay: TransitionReplay, actor: CardActor | None, goes_on: bool
+    ) -> None:
+        runner = self.runner
+        decision = Decision(self._policy, runner.obs, epsilon, self._random, actor)
+        choices = self._exploration.act(decision)
+        if type(self._exploration) is not EpsilonGreedy:
+            choices = self._checked(choices)
+        exploratory = self._exploration.explored(decision, choices) if self._cuts_returns else None
+        step = runner.step(choices)
+        # Not across a round's end, where callbacks change the policy and a run may be resumed.
+        if actor is not None and goes_on and "greedy" in vars(decision):
+            self.store(step, choices, exploratory, replay, actor.parcels(runner.obs))
+            actor.start(runner.obs)
+        else:
+            self.store(step, choices, exploratory, replay)
+        self._exploration.observe(Outcome(self._policy, step))
+        self._tally(step)
+
+    def _store_resident(self, resident: ResidentRound, replay: TransitionReplay) -> None:
+        try:
+            for step, choices, random in resident.finish():
+                self.store(step, choices, random if self._cuts_returns else None, replay)
+                self._tally(step)
+        except BaseException:
+            replay.cut()  # the envs have gone on beyond what was stored
+            raise
+
+    def _tally(self, step: Step) -> None:
+        self._totals += step.reward
+        if step.any_ended:
+            ended = step.terminated | step.truncated
+            self.episodes += int(ended.sum())
+            self.recent_returns.extend(self._totals[ended].tolist())
+            self._totals[ended] = 0
 
     def take_seen(self) -> list[Fields]:
         """The observations since the last call."""

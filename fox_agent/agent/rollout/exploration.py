@@ -1,6 +1,7 @@
 """How actions are chosen in training. Any `Exploration` can replace the default."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,15 @@ class Decision:
     """
 
     def __init__(
-        self, policy: Policy, obs: Fields, epsilon: float, random: np.random.Generator
+        self,
+        policy: Policy,
+        obs: Fields,
+        epsilon: float,
+        random: np.random.Generator,
+        act: Callable[[Fields], Integers] | None = None,
     ) -> None:
         self.epsilon, self.random = epsilon, random
-        self._policy, self._obs = policy, obs
+        self._policy, self._obs, self._act = policy, obs, act or policy.act
 
     @property
     def obs(self) -> Any:
@@ -46,7 +52,7 @@ class Decision:
     @functools.cached_property
     def greedy(self) -> Integers:
         """(envs, branches) best actions, counted from 0."""
-        return self._policy.act(self._obs)
+        return self._act(self._obs)
 
     @functools.cached_property
     def q_values(self) -> NDArray[np.float64]:
@@ -132,10 +138,7 @@ class EpsilonGreedy(Exploration):
     def act(self, decision: Decision) -> Integers:
         epsilon = decision.epsilon
         choices = decision.greedy.copy() if epsilon < 1 else np.zeros_like(self._runs[..., 0])
-        length = self._counts[1] / self._counts[0] if self._adaptive else self._planned_length
-        # Runs start just often enough to fill that share of all steps.
-        start = epsilon / (epsilon + (1 - epsilon) * length)
-        uniforms = decision.random.random((*choices.shape, 3))
+        start, uniforms = self._start_chance(epsilon), decision.random.random((*choices.shape, 3))
         self._random = _perturb(
             choices, self._runs, self._sizes, start, self._thresholds, uniforms, self._counts
         )
@@ -165,6 +168,17 @@ class EpsilonGreedy(Exploration):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._runs = np.array(state["runs"], np.int64)
         self._paid, self._counts = state.get("paid", self._paid), state.get("counts", self._counts)
+
+    def _start_chance(self, epsilon: float) -> float:
+        """Runs start just often enough to fill that share of all steps."""
+        length = self._counts[1] / self._counts[0] if self._adaptive else self._planned_length
+        return float(epsilon / (epsilon + (1 - epsilon) * length))
+
+    def _count(self, runs: int, steps: int) -> None:
+        """What `_perturb` does to the counts, if the random steps lie evenly among the new runs."""
+        fade = _FADE**runs
+        kept = (1 - fade) / (runs * (1 - _FADE)) if runs else 1.0
+        self._counts = fade * self._counts + kept * np.array([runs, steps])
 
 
 @kernel

@@ -11,7 +11,7 @@ from fox_agent.agent.compiled import kernel
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.outliers import RewardLimit
 from fox_agent.agent.rollout.runner import Step
-from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.spaces.layout import Fields, joined
 
 
 class ReturnLog:
@@ -35,26 +35,44 @@ class ReturnLog:
         # A row for each step, (envs, 3 + branches): reward, valid, ended, then the value that
         # follows an end, which is NaN where the stand-in applies.
         self._rows: list[NDArray[np.float64]] = []
+        self._unvalued: list[tuple[NDArray[np.float64], Step]] = []
 
     def add(self, step: Step) -> None:
         row = np.zeros((len(step.reward), 3 + self._branches))
         row[:, 0], row[:, 1], row[:, 2] = step.reward, step.valid, step.terminated | step.truncated
         if step.any_ended and step.truncated.any():
-            row[step.truncated, 3:] = self._values(step.next_obs)[step.truncated]
+            row[step.truncated, 3:] = np.nan
+            if self._trusts_values():
+                self._unvalued.append((row, step))
         self._rows.append(row)
+
+    def settle(self) -> None:
+        """Value the episodes that were truncated since the last call, all in one pass."""
+        unvalued, self._unvalued = self._unvalued, []
+        if not unvalued:
+            return
+        steps = [step for _, step in unvalued]
+        cut = torch.from_numpy(np.concatenate([step.truncated for step in steps]))
+        obs = joined([step.next_obs for step in steps])
+        values = self._policy.state_values({name: part[cut] for name, part in obs.items()})
+        ends = np.cumsum([step.truncated.sum() for step in steps])
+        for (row, step), own in zip(unvalued, np.split(values, ends[:-1]), strict=True):
+            row[step.truncated, 3:] = own
 
     def clear(self) -> None:
         """Forget the log, because the envs restart and its trajectories will not go on."""
-        self._rows = []
+        self._rows, self._unvalued = [], []
 
     def feed_rewards(self, obs: Fields) -> Tensor | None:
         """Empty the log, and give its returns if there are atoms to place from them.
 
         `obs` is where the running trajectories have got to.
         """
+        self.settle()
         last = self._rows[-1]
         running = last[:, 2] == 0
-        last[running, 3:] = self._values(obs)[running]
+        values = self._policy.state_values(obs)[running] if self._trusts_values() else np.nan
+        last[running, 3:] = values
         rows, self._rows = np.stack(self._rows), []
         valid = rows[..., 1] > 0
         rewards = rows[..., 0][valid]
@@ -100,10 +118,8 @@ class ReturnLog:
             self.limit.load_state_dict(state["limit"])
         self._rows = list(state["rows"].cpu().numpy().copy())
 
-    def _values(self, obs: Fields) -> NDArray[np.float64]:
-        if self.informed and self._policy.support is not None:
-            return self._policy.state_values(obs)
-        return np.full((len(next(iter(obs.values()))), self._branches), np.nan)
+    def _trusts_values(self) -> bool:
+        return self.informed and self._policy.support is not None
 
 
 @kernel

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fox_agent.agent.compiled import kernel
+from fox_agent.agent.rollout import tensor_envs
 from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.rollout.wrappers import bad_observation
 from fox_agent.agent.spaces.history import begun, pushed
@@ -42,6 +44,10 @@ class EnvRunner:
         history: How many observations are stacked.
         masked: Whether observations come with the env's action masks.
         resets_some: Whether envs that are left out of a `reset` stand still.
+
+    Attributes:
+        device: Where the env takes its actions, if it takes them as tensors.
+        can_stay_on_device: Whether `step_on_device` serves this env.
     """
 
     def __init__(
@@ -57,6 +63,8 @@ class EnvRunner:
         self.env = env
         self.count = env.num_envs
         self.obs: Fields = {}
+        self.device: torch.device | None = None
+        self.can_stay_on_device = False
         self._layout, self._history, self._masked = layout, history, masked
         self._owned = owned
         self._resets_some = resets_some
@@ -77,25 +85,24 @@ class EnvRunner:
         self._resetting = np.zeros(self.count, dtype=bool)
 
     def step(self, choices: NDArray[np.int64]) -> Step:
-        raw, reward, terminated, truncated, info = self._call(
-            self.env.step, self._layout.actions.to_env(choices)
-        )
-        rewards = np.array(reward, np.float64).reshape(self.count)
-        flags = np.empty((4, self.count), np.bool_)
-        flags[0], flags[1] = terminated, truncated
-        any_ended, all_fit = _settle(rewards, flags, self._resetting)
-        if not all_fit:
-            raise _bad_reward(rewards)
+        actions: Any = self._layout.actions.to_env(choices)
+        if self.device is not None:
+            actions = torch.from_numpy(actions).to(self.device)
+        raw, *outcome, info = self._call(self.env.step, actions)
+        if self.device is not None:
+            outcome, info = tensor_envs.on_host(outcome), tensor_envs.masks_on_host(info)
+        was_resetting = self._resetting
+        rewards, flags, any_ended = self.settle(*outcome)
         terminated, truncated, valid, ended = flags
         before = self.obs
-        self.obs = after = self._flatten(raw)
+        self.obs = after = self.flatten(raw)
         resets_at_once = any_ended and self._mode is AutoresetMode.SAME_STEP
         if self._masked:
             is_over = ended & (not resets_at_once)
             after[MASK] = masks_in(info, np.ones_like(ended), self._layout.actions.sizes, is_over)
         is_first = ended
         if self._mode is AutoresetMode.NEXT_STEP:
-            is_first, self._resetting = self._resetting, ended
+            is_first = was_resetting
         elif resets_at_once:
             after = {name: array.copy() for name, array in after.items()}
             for index in np.flatnonzero(ended):
@@ -111,6 +118,35 @@ class EnvRunner:
             stacks = pushed(before, self.obs, is_first)
             self.obs, after = stacks, stacks if after is self.obs else pushed(before, after)
         return Step(before, rewards, after, terminated, truncated, valid, any_ended)
+
+    def step_on_device(self, actions: Tensor) -> tuple[Any, ...]:
+        """A step that reads no value. Its reward and flags must later go through `settle`.
+
+        Gives the new observations, those that followed the actions, and the reward and flags.
+        """
+        raw, reward, terminated, truncated, info = self.env.step(actions)
+        observations = self._layout.observations
+        obs = after = tensor_envs.copied(observations, raw, self.count)
+        reward = reward.to(torch.float64, copy=True).view(self.count)
+        flags = [
+            each.to(torch.bool, copy=True).view(self.count) for each in (terminated, truncated)
+        ]
+        if self._mode is AutoresetMode.SAME_STEP:
+            final = tensor_envs.copied(observations, info["final_obs"], self.count)
+            after = tensor_envs.where(flags[0] | flags[1], final, obs)
+        return obs, after, reward, *flags
+
+    def settle(self, reward: Any, terminated: Any, truncated: Any) -> tuple[Any, Any, bool]:
+        """The rewards, the flags (terminated, truncated, valid, ended), and whether any ended."""
+        rewards = np.array(reward, np.float64).reshape(self.count)
+        flags = np.empty((4, self.count), np.bool_)
+        flags[0], flags[1] = terminated, truncated
+        any_ended, all_fit = _settle(rewards, flags, self._resetting)
+        if not all_fit:
+            raise _bad_reward(rewards)
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = flags[3]
+        return rewards, flags, any_ended
 
     def close(self) -> None:
         if self._owned:
@@ -133,7 +169,7 @@ class EnvRunner:
             return None
         return {
             "envs": states,
-            "obs": {name: torch.tensor(array) for name, array in self.obs.items()},
+            "obs": {name: torch.as_tensor(part).cpu().clone() for name, part in self.obs.items()},
             "resetting": self._resetting.tolist(),
         }
 
@@ -156,10 +192,38 @@ class EnvRunner:
 
     def _reset(self, wanted: NDArray[np.bool_], **options: Any) -> Fields:
         obs, info = self._call(self.env.reset, **options)
-        fields = self._flatten(obs)
+        fields = self.flatten(obs)
         if self._masked:
+            info = tensor_envs.masks_on_host(info)
             fields[MASK] = masks_in(info, wanted, self._layout.actions.sizes, ~wanted)
+        if not self.obs and (device := tensor_envs.device_of(self._layout.observations, obs)):
+            self.obs = fields
+            self._try_tensors(device)
+            return self._reset(wanted, **options)
         return fields
+
+    def _try_tensors(self, device: torch.device) -> None:
+        """Nothing declares what an env that gives tensors takes, so it is asked with one step."""
+        layout, legal = self._layout, self.obs.get(MASK)
+        shape = self.count, len(layout.actions.sizes)
+        choices = np.zeros(shape, np.int64) if legal is None else legal.argmax(-1)
+        actions = torch.from_numpy(layout.actions.to_env(choices)).to(device)
+        try:
+            _, *outcome, info = self.env.step(actions)
+        except Exception:  # it takes arrays; or else the first real step will fail too
+            return
+        self.device = device
+        resets_itself = self._mode is AutoresetMode.NEXT_STEP or (
+            self._mode is AutoresetMode.SAME_STEP
+            and isinstance(info, dict)
+            and tensor_envs.device_of(layout.observations, info.get("final_obs")) == device
+        )
+        self.can_stay_on_device = (
+            resets_itself
+            and all(isinstance(each, Tensor) and each.device == device for each in outcome)
+            and not (self._masked or self._history > 1)
+            and all(leaf.kind != "discrete" for leaf in layout.observations.leaves.values())
+        )
 
     def _final_masks(self, info: Any, ended: NDArray[np.bool_]) -> NDArray[np.bool_]:
         is_list = isinstance(info, list)
@@ -182,7 +246,7 @@ class EnvRunner:
                     raise bad_observation(vector.envs[index], error) from failure
             raise
 
-    def _flatten(self, batch: Any) -> Fields:
+    def flatten(self, batch: Any) -> Fields:
         try:
             fields = self._layout.observations.flatten(batch)
         except InvalidInputError as error:
@@ -193,15 +257,22 @@ class EnvRunner:
 
     def _final(self, info: Any, index: Any) -> Fields:
         """The last observation of an env that has reset in the same step."""
+        observations = self._layout.observations
         try:
-            final = info[index]["final_obs"] if isinstance(info, list) else info["final_obs"][index]
+            if isinstance(info, list):
+                final = info[index]["final_obs"]
+            elif self.device is not None and tensor_envs.device_of(observations, info["final_obs"]):
+                parts = observations.unnest(info["final_obs"])
+                final = observations.nest({name: part[index] for name, part in parts.items()})
+            else:
+                final = info["final_obs"][index]
         except KeyError:
             raise InvalidInputError(
                 "The vector env resets in the same step, but its info has no 'final_obs'. Keep "
                 "that key, or use another autoreset mode."
             ) from None
         try:
-            return self._layout.observations.flatten_any(final)[0]
+            return observations.flatten_any(final)[0]
         except InvalidInputError as error:
             raise bad_observation(self.env, error) from None
 

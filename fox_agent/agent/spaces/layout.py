@@ -114,7 +114,8 @@ class ActionLayout:
 
     def to_env(self, choices: NDArray[np.int64]) -> NDArray[np.int64]:
         """Turn (batch, branches) choices, counted from 0, into a batch of the env's actions."""
-        return (choices + self.starts).reshape(len(choices), *self.shape)
+        actions = choices + self.starts if any(self.starts) else choices.copy()
+        return actions.reshape(len(choices), *self.shape)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -195,6 +196,16 @@ class Layout:
         first = f" from {self.actions.starts}" if any(self.actions.starts) else ""
         actions = f"{'masked ' * self.masked}actions {self.actions.sizes}{first}"
         return f"observations {self.observations.nest(leaves)}, {actions}"
+
+
+def joined(batches: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    """Batches of arrays, or of tensors on one device, as one."""
+    return {
+        name: torch.cat([each[name] for each in batches])
+        if isinstance(first, torch.Tensor)
+        else torch.from_numpy(np.concatenate([each[name] for each in batches]))
+        for name, first in batches[0].items()
+    }
 
 
 def _walk(tree: Any, value: Any, where: str) -> Iterator[tuple[str, str, Any]]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fox_kernels import loss
 from fox_kernels.cpu import links, projection, sorting
 from fox_kernels.cpu.rows import CpuReader
 from fox_kernels.cpu.sampler import CpuSampler
@@ -30,6 +31,11 @@ class CpuBackend:
         out = np.zeros((len(targets), *atoms.shape), np.float32)
         projection.project(atoms.numpy(), targets.numpy(), probs.numpy(), out)
         return torch.from_numpy(out)
+
+    def categorical_loss(
+        self, head: loss.Head, outputs: loss.Outputs, rows: loss.Rows
+    ) -> loss.Result:
+        return loss.categorical_loss(head, outputs, rows)
 
     def sampler(self, settings: SamplerSettings, state: SamplerState) -> CpuSampler:
         return CpuSampler(settings, state)

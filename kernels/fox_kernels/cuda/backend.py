@@ -7,11 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fox_kernels.cuda import sorting
+from fox_kernels.cuda import loss, sorting
 from fox_kernels.cuda.launch import Kernel, blocks_for
 from fox_kernels.cuda.reader import CudaReader
 from fox_kernels.cuda.sampler import CudaSampler
 from fox_kernels.interface import Column
+from fox_kernels.loss import Head, Outputs, Result, Rows
 from fox_kernels.state import SamplerSettings, SamplerState
 
 _project = Kernel("project.cu", "project")
@@ -37,6 +38,9 @@ class CudaBackend:
         result = atoms.new_empty((size, branches, n_atoms))
         _project(size * branches, atoms, targets, probs, result, branches, n_atoms, n_targets)
         return result
+
+    def categorical_loss(self, head: Head, outputs: Outputs, rows: Rows) -> Result:
+        return loss.categorical_loss(head, outputs, rows)
 
     def sampler(self, settings: SamplerSettings, state: SamplerState) -> CudaSampler:
         return CudaSampler(settings, state)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fox_kernels import cpu
 from fox_kernels.interface import Backend, Column
+from fox_kernels.loss import Head, Outputs, Result, Rows
 from fox_kernels.state import Counter, SamplerSettings, SamplerState
 
 
@@ -86,6 +87,44 @@ def check_projection(backend: Backend) -> None:
     _compare("the projection", found, _cpu().project(atoms, targets, probs), slack=1e-6)
 
 
+def check_loss(
+    backend: Backend,
+    count: int = 9,
+    sizes: tuple[int, ...] = (3, 2),
+    n_atoms: int = 37,
+    *,
+    dueling: bool = True,
+    cvar: float = 0.4,
+    fraction: float = 0.2,
+    masked: bool = True,
+) -> None:
+    random, branches = torch.Generator().manual_seed(count), len(sizes)
+    uniform, tensor = partial(torch.rand, generator=random), torch.tensor
+    atoms = (uniform(branches, n_atoms) + 0.01).cumsum(1) * (10 / n_atoms) - 3
+    head = Head(
+        atoms, tensor(sizes), dueling, cvar, tensor(0.1), tensor(2.0), 5.0, tensor(fraction)
+    )
+    outputs = Outputs(*6 * uniform(3, count, branches, dueling + max(sizes), n_atoms))
+    action = (uniform(count, branches) * head.sizes).long()
+    every = torch.arange(max(sizes))
+    legal = (uniform(count, branches, max(sizes)) < 0.5) & (every < head.sizes.unsqueeze(1))
+    legal |= every == action.unsqueeze(2)
+    reward, discount = 8 * uniform(count) - 4, uniform(count).round(decimals=1)
+    rows = Rows(action, legal if masked else None, reward, discount, uniform(count), reward > 2)
+
+    def moved(parts: Any) -> Any:
+        return parts._make(
+            each.to(backend.device) if torch.is_tensor(each) else each for each in parts
+        )
+
+    found = backend.categorical_loss(moved(head), moved(outputs), moved(rows))
+    expected = _cpu().categorical_loss(head, outputs, rows)
+    for name, ours, theirs in zip(Result._fields, found, expected, strict=True):
+        _compare(
+            f"the loss's {name}", ours, theirs, slack=1e-5 / (count if name == "gradient" else 1)
+        )
+
+
 def check_gather(backend: Backend) -> None:
     random = torch.Generator().manual_seed(0)
     rows = torch.randint(256, (100, 48), dtype=torch.uint8, generator=random)
@@ -147,6 +186,7 @@ CHECKS: dict[str, Callable[[Backend], None]] = {
     "sort": check_sort,
     "sort with values": check_sort_by_key,
     "projection": check_projection,
+    "loss": check_loss,
     "row gather": check_gather,
     "sequences and frames": check_links,
     "replay, proportional": partial(check_sampler, top_share=0.0, cooldown=0),

@@ -59,10 +59,17 @@ class CounterfactualLearner(BaseLearner):
         # Freak rewards stay in the distribution. Raw, since the units may move.
         self._rewards = torch.from_numpy(table.rewards - table.rewards.mean(0)).float().to(device)
         self._means = torch.from_numpy(table.rewards.mean(0))
+        self.follow_units()
         self._goes_on = torch.from_numpy(~table.ends).to(device)
         generator = torch.Generator().manual_seed(seed)
         self._judged = torch.randperm(len(table), generator=generator)[:_ROWS_JUDGED].to(device)
         self._shape_judged = self._judged[self._folds[self._judged] == 0]
+
+    def follow_units(self) -> None:
+        """Read the units once for a round, so that no update has to."""
+        units = self.policy.normalizer
+        means = (self._means - float(units.shift)) / float(units.scale)
+        self._normal_means = means.to(self.network.base)
 
     @torch.no_grad()
     def feed_support(self) -> None:
@@ -160,9 +167,8 @@ class CounterfactualLearner(BaseLearner):
     def _noise_of(self, rows: Tensor, world: World) -> Tensor:
         """Each reward less its regression, brought to the usual size: (rows, actions)."""
         network, units = self.network, self.policy.normalizer
-        means = ((self._means - float(units.shift)) / float(units.scale)).to(network.base)
         signal = network.trust_regression * world.signal.mean(0) @ network.loadings
-        noise = self._rewards[rows] / units.scale + (means - network.base) - signal
+        noise = self._rewards[rows] / units.scale + (self._normal_means - network.base) - signal
         return noise / (world.noise * network.spreads.clamp(min=1e-6))
 
     def _on_atoms(self, rows: Tensor, world: World) -> Tensor:

@@ -16,6 +16,7 @@ from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.buffer import PrioritizedReplay
 from fox_callbacks.pool import Pool
+from fox_kernels.dispatch import find_backend
 
 _REWARDS_FED = 16_384
 
@@ -49,7 +50,7 @@ class CounterfactualLoop(Loop):
 
     def own_replay(self, envs: AgentEnvs) -> PrioritizedReplay:
         if self._replay is None:
-            self._replay = self._new_replay(len(envs.counterfactuals()), None)
+            self._replay = self._new_replay(len(envs.counterfactuals()), None, torch.device("cpu"))
         return self._replay
 
     def open(
@@ -71,11 +72,20 @@ class CounterfactualLoop(Loop):
                 "Each process's env gave other counterfactuals. Give them all the same data, or "
                 "pass counterfactual=False."
             )
+        home = (
+            backend.device
+            if (backend := find_backend(self.learner.device))
+            else torch.device("cpu")
+        )
         if self._replay is None or group != self._group or fingerprint != self._fingerprint:
-            self._replay = self._new_replay(len(table), planned_env_steps, group.rank)
+            self._replay = self._new_replay(len(table), planned_env_steps, home, group.rank)
             own = dict(enumerate(self._saved)).get(group.rank, {})
             if fingerprint == self._fingerprint and own.get("replay") is not None:
                 self._replay.load_state_dict(own["replay"])
+        elif self._replay.device != home:
+            held = self._replay.state_dict()
+            self._replay = self._new_replay(len(table), planned_env_steps, home, group.rank)
+            self._replay.load_state_dict(held)
         self._is_new = self._is_new or fingerprint != self._fingerprint
         if self._is_new:
             policy.normalizer.pool.clear()
@@ -103,6 +113,7 @@ class CounterfactualLoop(Loop):
         settings, atoms, loss = learner.settings, learner.policy.head.support.atoms, None
         if self._counted is None:
             learner.take(table)
+        learner.follow_units()
         if self._counted is None or not torch.equal(self._counted, atoms):
             learner.count_atoms()
             self._counted = atoms.clone()
@@ -154,11 +165,12 @@ class CounterfactualLoop(Loop):
         }
 
     def _new_replay(
-        self, rows: int, planned_env_steps: int | None, rank: int = 0
+        self, rows: int, planned_env_steps: int | None, device: torch.device, rank: int = 0
     ) -> PrioritizedReplay:
         settings = self.learner.settings
         replay = PrioritizedReplay(
             rows,
+            device=device,
             seed=derived_seed(settings.seed, "replay", rank),
             **self._replay_options((planned_env_steps or 0) // settings.batch_size),
         )

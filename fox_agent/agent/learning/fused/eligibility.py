@@ -44,25 +44,44 @@ OUTSIDE_THE_UPDATE = {
 def can_fuse(learner: BaseLearner) -> bool:
     """Whether it is the default model for vectors, discrete values and small grids, anywhere."""
     policy = learner.policy
+    return (
+        isinstance(learner, Learner)
+        and can_fuse_head(learner)
+        and is_stock(policy.inputs, Inputs)
+        and all(
+            is_stock(part, Standardizer, Codes, Picture) for part in policy.inputs.parts.values()
+        )
+        and all(_has_default_encoder(each) for each in (policy.network, learner.target))
+        and _are_plain(policy.network.encoder)
+    )
+
+
+def can_fuse_head(learner: BaseLearner) -> bool:
+    """Whether all that follows the encoder is the default model's."""
+    policy = learner.policy
+    return (
+        isinstance(learner, Learner)
+        and has_default_loss(learner)
+        and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))
+        and _are_plain(policy.network.hidden, policy.network.last)
+        and all(each.dtype == torch.float32 for each in policy.network.encoder.parameters())
+    )
+
+
+def has_default_loss(learner: Learner) -> bool:
+    """Whether all that follows the last layer is."""
+    policy = learner.policy
     parts: list[tuple[Any, type]] = [
         (learner, Learner),
         (learner.weighter, LossWeighter),
         (policy, Policy),
-        (policy.inputs, Inputs),
+        (policy.network, QNetwork),
+        (learner.target, QNetwork),
         (policy.head, CategoricalHead),
         (policy.support, Support),
         (policy.normalizer, Normalizer),
     ]
-    return (
-        isinstance(learner, Learner)
-        and _knows(learner.settings)
-        and all(is_stock(part, kind) for part, kind in parts)
-        and all(
-            is_stock(part, Standardizer, Codes, Picture) for part in policy.inputs.parts.values()
-        )
-        and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))
-        and all(p.requires_grad and p.dtype == torch.float32 for p in policy.parameters())
-    )
+    return _knows(learner.settings) and all(is_stock(part, kind) for part, kind in parts)
 
 
 def _knows(settings: C51Settings) -> bool:
@@ -75,22 +94,44 @@ def _knows(settings: C51Settings) -> bool:
 
 def _is_default(network: QNetwork, settings: C51Settings) -> bool:
     block = [nn.Linear, nn.LayerNorm, nn.ReLU] if settings.layer_norm else [nn.Linear, nn.ReLU]
-    linears = [*block * len(settings.hidden_sizes), nn.Linear]
-    if network.looks_up:
-        linears[0] = LookupLinear
-    grids = len(network.encoder.cnns) if isinstance(network.encoder, DefaultEncoder) else 0
-    kinds = [QNetwork, DefaultEncoder, nn.ModuleDict]
-    kinds += [*[nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten] * grids, nn.Sequential, *linears]
-    # A layer that stands twice is listed once, and so is a shared parameter.
-    modules = list(network.modules())
-    weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm | nn.Conv2d)]
+    kinds = [nn.Sequential, *block * len(settings.hidden_sizes), nn.Linear]
+    if network.looks_up and settings.hidden_sizes:
+        kinds[1] = LookupLinear
+    # A layer that stands twice is listed once.
+    modules = [*network.hidden.modules(), *network.last.modules()]
+    weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm)]
+    # And so is a shared parameter.
+    own = len([*network.parameters()]) - len([*network.encoder.parameters()])
+    return (
+        len(modules) == len(kinds) == len(network.hidden) + 2
+        and all(map(is_stock, modules, kinds))
+        and own == 2 * len(weighted)
+        and all(getattr(each, "eps", 1e-5) == 1e-5 for each in weighted)
+    )
+
+
+def _has_default_encoder(network: QNetwork) -> bool:
+    encoder = network.encoder
+    if not isinstance(encoder, DefaultEncoder):
+        return False
+    grid = [nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten]
+    kinds, modules = (
+        [DefaultEncoder, nn.ModuleDict, *grid * len(encoder.cnns)],
+        [*encoder.modules()],
+    )
     return (
         len(modules) == len(kinds)
-        and len(network.hidden) == len(block) * len(settings.hidden_sizes)
         and all(map(is_stock, modules, kinds))
-        and sum(p.is_contiguous() for p in network.parameters()) == 2 * len(weighted)
-        and all(getattr(each, "eps", 1e-5) == 1e-5 for each in weighted)
-        and all(_is_for_a_grid(each) for each in weighted if isinstance(each, nn.Conv2d))
+        and len([*encoder.parameters()]) == 2 * len(encoder.cnns)
+        and all(_is_for_a_grid(each) for each in modules if isinstance(each, nn.Conv2d))
+    )
+
+
+def _are_plain(*modules: nn.Module) -> bool:
+    return all(
+        each.requires_grad and each.is_contiguous() and each.dtype == torch.float32
+        for module in modules
+        for each in module.parameters()
     )
 
 

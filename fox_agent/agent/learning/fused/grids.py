@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import nn
 
-from fox_agent.agent.compiled import kernel
+from fox_agent.agent.learning.fused.jit import kernel
 from fox_agent.agent.learning.fused.layers import ZERO, Array, Integers
 from fox_agent.agent.model.inputs import CLIP, Picture
 from fox_agent.agent.model.network import GRID_FILTERS

@@ -1,9 +1,21 @@
-"""Numba kernels for the network's layers and its optimiser. Arrays are contiguous float32."""
+"""Numba kernels for the inputs and the hidden layers. Arrays are contiguous float32."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fox_agent.agent.compiled import kernel
+from fox_agent.agent.learning.fused.jit import kernel, routine
+from fox_agent.agent.learning.fused.products import BLOCK, multiply, rows_of, transposed
+from fox_agent.agent.learning.fused.vectors import (
+    LANES,
+    address,
+    larger,
+    load,
+    load_or,
+    spread,
+    store,
+    total,
+    where_positive,
+)
 
 Array = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -42,147 +54,125 @@ def column_gradients(grad: Array, codes: Integers, out: Array) -> None:
 
 
 @kernel
-def normalize(rows: Array, bias: Array, norm: bool, inverse: Array) -> None:
-    """Add the bias, and for a layer norm standardise each row and keep 1 / deviation."""
-    share = ONE / np.float32(len(bias))
-    for row in range(len(rows)):
-        x, total, squares = rows[row], ZERO, ZERO
-        for i in range(len(x)):
-            x[i] += bias[i]
-            total += x[i]
-        if norm:
-            mean = total * share
-            for i in range(len(x)):
-                x[i] -= mean
-                squares += x[i] * x[i]
-            inverse[row] = squares
-    if norm:  # in loops of their own, so that no row waits for its square root
-        for row in range(len(rows)):
-            inverse[row] = ONE / np.sqrt(inverse[row] * share + np.float32(1e-5))
-        for row in range(len(rows)):
-            x, scale = rows[row], inverse[row]
-            for i in range(len(x)):
-                x[i] *= scale
-
-
-@kernel
-def activate(rows: Array, gain: Array, offset: Array, norm: bool) -> None:
-    """A layer norm's gain and offset, then ReLU."""
-    for row in range(len(rows)):
-        x = rows[row]
-        for i in range(len(x)):
-            value = x[i] * gain[i] + offset[i] if norm else x[i]
-            x[i] = ZERO if value < ZERO else value
-
-
-@kernel
-def relu_backward(grad: Array, out: Array) -> None:
-    g, y = grad.reshape(-1), out.reshape(-1)
-    for i in range(len(g)):
-        g[i] *= np.float32(y[i] > ZERO)
-
-
-@kernel
-def norm_backward(
-    grad: Array, z: Array, gain: Array, inverse: Array, d_gain: Array, d_offset: Array
-) -> None:
-    """Turn the gradient of a layer norm's output into that of its input. `z` is standardised."""
-    share = ONE / np.float32(len(gain))
-    for i in range(len(gain)):
-        d_gain[i] = d_offset[i] = ZERO
-    for row in range(len(grad)):
-        g, x, total, along = grad[row], z[row], ZERO, ZERO
-        for i in range(len(g)):
-            d_gain[i] += g[i] * x[i]
-            d_offset[i] += g[i]
-        for i in range(len(g)):
-            total += g[i] * gain[i]
-            along += g[i] * gain[i] * x[i]
-        total, along, scale = total * share, along * share, inverse[row]
-        for i in range(len(g)):
-            g[i] = (g[i] * gain[i] - total - x[i] * along) * scale
-
-
-@kernel
-def add_to_rows(rows: Array, vector: Array) -> None:
-    for row in range(len(rows)):
-        for i in range(len(vector)):
-            rows[row, i] += vector[i]
-
-
-@kernel
-def sum_rows(rows: Array, out: Array) -> None:
-    for i in range(len(out)):
-        out[i] = ZERO
-    for row in range(len(rows)):
-        for i in range(len(out)):
-            out[i] += rows[row, i]
-
-
-@kernel
-def fold_dueling(rows: Array, sizes: Integers, out: Array) -> None:
-    """Value + advantage - mean advantage is linear, so apply it to the last layer's parameters.
-
-    `rows` is (branches, 1 + actions, n) and `out` is (branches, actions, n).
-    """
-    for branch in range(len(rows)):
-        base = out[branch, 0]
-        for i in range(len(base)):
-            base[i] = rows[branch, 0, i]
-        share = ONE / np.float32(sizes[branch])
-        for action in range(sizes[branch]):
-            source = rows[branch, 1 + action]
-            for i in range(len(base)):
-                base[i] -= share * source[i]
-        for action in range(1, out.shape[1]):
-            source, target = rows[branch, 1 + action], out[branch, action]
-            for i in range(len(base)):
-                target[i] = base[i] + source[i]
-        for i in range(len(base)):
-            base[i] += rows[branch, 1, i]
-
-
-@kernel
-def unfold_dueling(grad: Array, sizes: Integers, out: Array) -> None:
-    """The transpose of `fold_dueling`. Padded actions are never taken, and keep a zero gradient."""
-    for branch in range(len(grad)):
-        total = out[branch, 0]
-        for i in range(len(total)):
-            total[i] = ZERO
-        share = ONE / np.float32(sizes[branch])
-        for action in range(sizes[branch]):
-            source = grad[branch, action]
-            for i in range(len(total)):
-                total[i] += source[i]
-        for action in range(sizes[branch]):
-            source, target = grad[branch, action], out[branch, 1 + action]
-            for i in range(len(total)):
-                target[i] = source[i] - share * total[i]
-
-
-@kernel
-def adam_and_target(
+def forward(
+    x: Array,
     weight: Array,
-    grad: Array,
-    mean: Array,
-    square: Array,
-    steps: Array,
-    trailing: Array,
-    options: tuple[float, ...],
+    bias: Array,
+    gain: Array,
+    offset: Array,
+    z: Array,
+    inverse: Array,
+    out: Array,
 ) -> None:
-    """One Adam step of a flat parameter, after which its copy in the target network follows."""
-    rate, beta1, beta2, eps, follow = options
-    steps[0] += 1
-    size = np.float32(rate / (1 - beta1 ** np.float64(steps[0])))
-    unbias = np.float32(1 / np.sqrt(1 - beta2 ** np.float64(steps[0])))
-    new1, new2 = np.float32(1 - beta1), np.float32(1 - beta2)
-    floor, share, tiny = np.float32(eps), np.float32(follow), np.float32(1e-30)
-    for i in range(len(weight)):
-        m = mean[i] + new1 * (grad[i] - mean[i])
-        v = square[i] + new2 * (grad[i] * grad[i] - square[i])
-        # A dead unit's moments would decay into denormals, which are very slow.
-        mean[i] = ZERO if abs(m) < tiny else m
-        square[i] = ZERO if v < tiny else v
-        weight[i] -= size * m / (np.sqrt(v) * unbias + floor)
-    for i in range(len(weight)):
-        trailing[i] += share * (weight[i] - trailing[i])
+    """A linear layer, a layer norm unless `gain` is empty, and a ReLU. `out` may be `z`.
+
+    If `x` has no rows, `z` already holds its product. For `backward`, a layer norm leaves the
+    standardised rows in `z` and 1 / deviation in `inverse`.
+    """
+    width, b, g, o = len(bias), address(bias, 0), address(gain, 0), address(offset, 0)
+    for first in range(0, len(z), BLOCK):
+        count = min(BLOCK, len(z) - first)
+        if len(x):
+            stored = transposed(rows_of(weight, 0, width))
+            multiply(rows_of(x, first, count), stored, rows_of(z, first, count), b, np.int64(0))
+        else:
+            for row in range(first, first + count):
+                add_row(address(z, row), b, width)
+        if len(gain):
+            _center(z, first, count, inverse)
+        for row in range(first, first + count):
+            source, target = address(z, row), address(out, row)
+            for i in range(0, width, LANES):
+                value = load(source, i, width - i)
+                if len(gain):
+                    value *= inverse[row]
+                    store(source, i, width - i, value)
+                    value = value * load(g, i, width - i) + load(o, i, width - i)
+                store(target, i, width - i, larger(value, ZERO))
+
+
+@routine
+def add_row(target: int, source: int, width: int) -> None:
+    for i in range(0, width, LANES):
+        store(target, i, width - i, load(target, i, width - i) + load(source, i, width - i))
+
+
+@routine
+def _center(z: Array, first: int, count: int, inverse: Array) -> None:
+    """Each step has a loop of its own, so that no row waits for its sum or its square root."""
+    width = z.shape[1]
+    share = ONE / np.float32(width)
+    for row in range(first, first + count):
+        x, sums = address(z, row), spread(ZERO)
+        for i in range(0, width, LANES):
+            sums += load(x, i, width - i)
+        inverse[row] = total(sums) * share
+    for row in range(first, first + count):
+        x, squares, mean = address(z, row), spread(ZERO), inverse[row]
+        for i in range(0, width, LANES):
+            value = load_or(x, i, width - i, mean) - mean
+            squares += value * value
+            store(x, i, width - i, value)
+        inverse[row] = total(squares)
+    for row in range(first, first + count):
+        inverse[row] = ONE / np.sqrt(inverse[row] * share + np.float32(1e-5))
+
+
+@kernel
+def backward(
+    x: Array,
+    weight: Array,
+    gain: Array,
+    z: Array,
+    inverse: Array,
+    out: Array,
+    grad: Array,
+    d_weight: Array,
+    d_bias: Array,
+    d_gain: Array,
+    d_offset: Array,
+    d_x: Array,
+) -> None:
+    """Turn `grad`, the gradient of `forward`'s `out`, into that of the product, and set the rest.
+
+    If `x` has no rows, `d_weight` and `d_x` are left to the caller. `d_x` may have none too.
+    """
+    width = len(d_bias)
+    d_bias[:] = d_gain[:] = d_offset[:] = ZERO
+    for first in range(0, len(z), BLOCK):
+        count = min(BLOCK, len(z) - first)
+        for row in range(first, first + count):
+            g, y = address(grad, row), address(out, row)
+            for i in range(0, width, LANES):
+                store(g, i, width - i, where_positive(load(y, i, width - i), load(g, i, width - i)))
+            if len(gain):
+                sums = address(d_gain, 0), address(d_offset, 0)
+                _through_norm(g, address(z, row), address(gain, 0), width, inverse[row], sums)
+            add_row(address(d_bias, 0), g, width)
+        if len(x):
+            above, summed = rows_of(grad, first, count), rows_of(d_weight, 0, width)
+            so_far = summed[0] if first else np.int64(0)
+            multiply(transposed(above), rows_of(x, first, count), summed, so_far, summed[3])
+            if len(d_x):
+                none = np.int64(0)
+                multiply(above, rows_of(weight, 0, width), rows_of(d_x, first, count), none, none)
+
+
+@routine
+def _through_norm(
+    grad: int, z: int, gain: int, width: int, inverse: float, sums: tuple[int, int]
+) -> None:
+    d_gain, d_offset = sums
+    means = alongs = spread(ZERO)
+    for i in range(0, width, LANES):
+        left = width - i
+        g, x = load(grad, i, left), load(z, i, left)
+        store(d_gain, i, left, load(d_gain, i, left) + g * x)
+        store(d_offset, i, left, load(d_offset, i, left) + g)
+        g *= load(gain, i, left)
+        store(grad, i, left, g)
+        means, alongs = means + g, alongs + g * x
+    mean, along = total(means) / np.float32(width), total(alongs) / np.float32(width)
+    for i in range(0, width, LANES):
+        left = width - i
+        store(grad, i, left, (load(grad, i, left) - mean - load(z, i, left) * along) * inverse)

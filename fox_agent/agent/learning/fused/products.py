@@ -1,129 +1,162 @@
-"""Products of small matrices.
+"""Products of small matrices, for kernels to call on a block of rows while it is in the cache.
 
-BLAS libraries pack their operands first, which does not pay at these sizes, and torch's leaves
-half of an AMD processor's vector width unused. So where the processor has AVX-512 and the right
-operand fits in its cache, a register-tiled loop does the work. Everywhere else torch does.
+The right operand is copied a panel at a time, which then stays in the nearest cache while tiles
+of the result are summed in registers. A matrix is its address, its rows and columns, and the
+bytes from one row to the next and from one column to the next.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import torch
 from llvmlite import binding, ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from torch import Tensor
 
-from fox_agent.agent.compiled import kernel
-from fox_agent.agent.learning.fused.layers import Array
+from fox_agent.agent.learning.fused.jit import routine
+from fox_agent.agent.learning.fused.vectors import (
+    FLOATS,
+    INT64,
+    LANES,
+    address,
+    call,
+    load,
+    read,
+    repeat,
+    shuffle,
+    store,
+    write,
+)
 
-_MOST_ELEMENTS = 1 << 16  # of the right operand
-_ROWS, _LANES = 4, 16
-_INT32, _INT64 = ir.IntType(32), ir.IntType(64)
-_VECTOR, _MASK = ir.VectorType(ir.FloatType(), _LANES), ir.VectorType(ir.IntType(1), _LANES)
-
-
-def product(left: Tensor, right: Tensor, out: Tensor) -> Callable[[], object]:
-    """A function that sets `out` to `left @ right`. Either operand may be a transposed view."""
-    if right.numel() > _MOST_ELEMENTS or not _has_avx512():
-        return functools.partial(torch.mm, left, right, out=out)
-    if right.is_contiguous():
-        return functools.partial(_multiply, left.numpy(), right.numpy(), out.numpy())
-    if len(left) <= 4 * _ROWS:  # too few rows to repay a transposed copy
-        return functools.partial(torch.mm, left, right, out=out)
-    arrays = left, right.t(), torch.empty(right.shape, dtype=right.dtype), out
-    return functools.partial(_multiply_transposed, *(tensor.numpy() for tensor in arrays))
+Matrix = tuple[int, int, int, int, int]
 
 
-@functools.cache
 def _has_avx512() -> bool:
+    if config.CPU_FEATURES is not None:
+        return "+avx512f" in config.CPU_FEATURES
     try:
         return bool(binding.get_host_cpu_features().get("avx512f"))
     except RuntimeError:  # LLVM cannot read this processor's features
         return False
 
 
-class _Matrix:
-    """Emits loads and stores on a two-dimensional array."""
+BLOCK = 192
+"""Rows that a kernel should multiply at once: enough to repay the copy of the right operand."""
 
-    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        array = context.make_array(kind)(context, builder, value)
-        self.builder = builder
-        self.data = array.data
-        self.rows, self.columns = cgutils.unpack_tuple(builder, array.shape)
-        self.strides = cgutils.unpack_tuple(builder, array.strides)
-
-    def at(self, row: Any, column: Any) -> Any:
-        b = self.builder
-        offset = b.add(b.mul(row, self.strides[0]), b.mul(column, self.strides[1]))
-        return b.bitcast(b.gep(b.bitcast(self.data, cgutils.voidptr_t), [offset]), self.data.type)
-
-    def mask(self, column: Any) -> Any:
-        """Which of the lanes from `column` on lie inside the matrix."""
-        b = self.builder
-        inside = _spread(b, b.trunc(b.sub(self.columns, column), _INT32))
-        return b.icmp_signed("<", ir.Constant(inside.type, list(range(_LANES))), inside)
-
-    def load(self, row: Any, column: Any, mask: Any) -> Any:
-        arguments = [self._vector_at(row, column), _INT32(4), mask, _VECTOR(None)]
-        return _call(self.builder, "llvm.masked.load.v16f32.p0", _VECTOR, arguments)
-
-    def store(self, row: Any, column: Any, mask: Any, vector: Any) -> None:
-        arguments = [vector, self._vector_at(row, column), _INT32(4), mask]
-        _call(self.builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), arguments)
-
-    def row(self, first: Any, offset: int) -> Any:
-        """A row past the end repeats the last, whose result is then merely written twice."""
-        b = self.builder
-        row, last = b.add(first, _INT64(offset)), b.sub(self.rows, _INT64(1))
-        return b.select(b.icmp_signed("<", row, last), row, last)
-
-    def _vector_at(self, row: Any, column: Any) -> Any:
-        """The cast is for older versions of LLVM, whose pointers have types."""
-        return self.builder.bitcast(self.at(row, column), _VECTOR.as_pointer())
+# A tile takes 24 of AVX-512's 32 registers, and 12 of AVX2's 16.
+_ROWS, _VECTORS = 6, 4 if _has_avx512() else 1
+_WIDTH, _DEPTH = _VECTORS * LANES, 128
 
 
-def _call(builder: Any, name: str, result: Any, arguments: list[Any]) -> Any:
-    kind = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+@routine
+def rows_of(array: Any, first: int, count: int) -> Matrix:
+    """Some rows of a two-dimensional array."""
+    return address(array, first), count, array.shape[1], array.strides[0], array.strides[1]
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, _LANES)(lanes))
+@routine
+def transposed(matrix: Matrix) -> Matrix:
+    return matrix[0], matrix[2], matrix[1], matrix[4], matrix[3]
 
 
-def _spread(builder: Any, value: Any) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, _LANES)(None), value, _INT32(0))
-    return _shuffle(builder, vector, vector, [0] * _LANES)
+@routine
+def multiply(left: Matrix, right: Matrix, out: Matrix, start: int, start_step: int) -> None:
+    """Set `out` to `left @ right`, plus rows that lie `start_step` bytes apart from `start` on.
+
+    So `start` can be a bias, `out` itself, or 0 for nothing. The rows of `out` are contiguous, and
+    either the rows or the columns of `right`.
+    """
+    panel = _room()
+    for column in range(0, right[2], _WIDTH):
+        width, target = min(_WIDTH, right[2] - column), out[0] + 4 * column
+        before, before_step = start + 4 * column if start else 0, start_step
+        for first in range(0, right[1], _DEPTH):
+            depth, corner = min(_DEPTH, right[1] - first), right[0] + first * right[3]
+            _pack((corner + column * right[4], depth, width, right[3], right[4]), panel)
+            for row in range(0, left[1], _ROWS):
+                corner = left[0] + row * left[3] + first * left[4]
+                factor = corner, left[1] - row, depth, left[3], left[4]
+                into = target + row * out[3], out[3], width
+                onto = before + row * before_step if before else 0, before_step
+                if _VECTORS == 1 or width <= LANES:
+                    _tile_1(factor, panel, into, onto)
+                elif width <= 2 * LANES:
+                    _tile_2(factor, panel, into, onto)
+                elif width <= 3 * LANES:
+                    _tile_3(factor, panel, into, onto)
+                else:
+                    _tile_4(factor, panel, into, onto)
+            before, before_step = target, out[3]
+
+
+@routine
+def _pack(part: Matrix, panel: int) -> None:
+    corner, depth, width, row_step, column_step = part
+    if column_step == 4:
+        for k in range(depth):
+            for i in range(0, width, LANES):
+                store(panel, k * _WIDTH + i, LANES, load(corner + k * row_step, i, width - i))
+    else:
+        for i in range(0, width, LANES):
+            for k in range(0, depth, LANES):
+                source, target = corner + i * column_step + 4 * k, panel + 4 * (k * _WIDTH + i)
+                _flip(source, column_step, width - i, depth - k, target)
+
+
+@intrinsic
+def _room(typing: Any) -> Any:
+    """The address of a panel on the stack."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        room = cgutils.alloca_once(builder, FLOATS, size=_DEPTH * _VECTORS)
+        room.align = 64
+        return builder.ptrtoint(room, INT64)
+
+    return types.int64(), generate
+
+
+def _row(builder: Any, first: Any, step: Any, index: int, count: Any) -> Any:
+    """A row past the end repeats the last, whose result is then merely written twice."""
+    is_inside = builder.icmp_signed("<", INT64(index), count)
+    row = builder.select(is_inside, INT64(index), builder.sub(count, INT64(1)))
+    return builder.add(first, builder.mul(row, step))
 
 
 def _tile(vectors: int) -> Any:
-    """Computes 4 rows and `vectors` * 16 columns of a product, all held in registers."""
-
     @intrinsic
-    def tile(typing: Any, left: Any, right: Any, out: Any, row: Any, column: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            a, b, c = (_Matrix(context, builder, signature.args[i], args[i]) for i in range(3))
-            rows = [a.row(args[3], i) for i in range(_ROWS)]
-            columns = [builder.add(args[4], _INT64(j * _LANES)) for j in range(vectors)]
-            masks = [_MASK([1] * _LANES)] * (vectors - 1) + [b.mask(columns[-1])]
-            places = list(zip(columns, masks, strict=True))
-            zero = _VECTOR(None)
-            sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
-            with cgutils.for_range(builder, b.rows) as loop:
-                factors = [b.load(loop.index, *place) for place in places]
-                for at, totals in zip(rows, sums, strict=True):
-                    scale = _spread(builder, builder.load(a.at(at, loop.index)))
-                    for factor, total in zip(factors, totals, strict=True):
-                        terms = [scale, factor, builder.load(total)]
-                        builder.store(_call(builder, "llvm.fma.v16f32", _VECTOR, terms), total)
-            for at, totals in zip(rows, sums, strict=True):
-                for place, total in zip(places, totals, strict=True):
-                    c.store(at, *place, builder.load(total))
+    def tile(typing: Any, factor: Any, panel: Any, into: Any, onto: Any) -> Any:
+        def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+            left, rows, depth, row_step, column_step = cgutils.unpack_tuple(b, args[0])
+            out, out_step, width = cgutils.unpack_tuple(b, args[2])
+            start, start_step = cgutils.unpack_tuple(b, args[3])
+            counts = [None] * (vectors - 1) + [b.sub(width, INT64((vectors - 1) * LANES))]
+            sums = {
+                (i, j): cgutils.alloca_once_value(b, FLOATS(None))
+                for i in range(_ROWS)
+                for j in range(vectors)
+            }
 
-        return types.none(left, right, out, types.int64, types.int64), generate
+            def place(first: Any, step: Any, i: int, j: int) -> Any:
+                return b.add(_row(b, first, step, i, rows), INT64(4 * LANES * j))
+
+            with b.if_then(b.icmp_signed("!=", start, INT64(0))):
+                for (i, j), total in sums.items():
+                    b.store(read(b, place(start, start_step, i, j), counts[j]), total)
+            lefts = [_row(b, left, row_step, i, rows) for i in range(_ROWS)]
+            with cgutils.for_range(b, depth) as loop:
+                line = b.add(args[1], b.mul(loop.index, INT64(4 * _WIDTH)))
+                factors = [read(b, b.add(line, INT64(4 * LANES * j))) for j in range(vectors)]
+                for i, row in enumerate(lefts):
+                    entry = b.add(row, b.mul(loop.index, column_step))
+                    scale = repeat(b, b.load(b.inttoptr(entry, ir.FloatType().as_pointer())))
+                    for j, each in enumerate(factors):
+                        terms = [scale, each, b.load(sums[i, j])]
+                        b.store(call(b, "llvm.fmuladd.v16f32", FLOATS, terms), sums[i, j])
+            for (i, j), total in sums.items():
+                write(b, place(out, out_step, i, j), b.load(total), counts[j])
+
+        whole = types.int64
+        tuples = [types.UniTuple(whole, length) for length in (5, 3, 2)]
+        return types.none(tuples[0], whole, *tuples[1:]), generate
 
     return tile
 
@@ -132,45 +165,21 @@ _tile_1, _tile_2, _tile_3, _tile_4 = map(_tile, range(1, 5))
 
 
 @intrinsic
-def _flip(typing: Any, source: Any, out: Any, row: Any, column: Any) -> Any:
+def _flip(typing: Any, source: Any, step: Any, rows: Any, columns: Any, target: Any) -> Any:
     """Transposes a block of 16 by 16: interleaving its two halves four times over does that."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        a, b = (_Matrix(context, builder, signature.args[i], args[i]) for i in range(2))
-        row, column, half = args[2], args[3], _LANES // 2
-        block = [a.load(a.row(row, i), column, a.mask(column)) for i in range(_LANES)]
-        low = [lane for i in range(half) for lane in (i, _LANES + i)]
+        source, step, rows, columns, target = args
+        half = LANES // 2
+        block = [read(builder, _row(builder, source, step, i, rows), columns) for i in range(LANES)]
+        low = [lane for i in range(half) for lane in (i, LANES + i)]
         for _ in range(4):
             block = [
-                _shuffle(builder, block[i], block[half + i], [start + lane for lane in low])
+                shuffle(builder, block[i], block[half + i], [start + lane for lane in low])
                 for i in range(half)
                 for start in (0, half)
             ]
-        for i in reversed(range(_LANES)):  # so that the real last row overwrites its repeats
-            b.store(b.row(column, i), row, b.mask(row), block[i])
+        for i, line in enumerate(block):
+            write(builder, builder.add(target, INT64(4 * _WIDTH * i)), line)
 
-    return types.none(source, out, types.int64, types.int64), generate
-
-
-@kernel
-def _multiply(left: Array, right: Array, out: Array) -> None:
-    for column in range(0, out.shape[1], 4 * _LANES):
-        width = out.shape[1] - column
-        for row in range(0, len(out), _ROWS):
-            if width > 3 * _LANES:
-                _tile_4(left, right, out, row, column)
-            elif width > 2 * _LANES:
-                _tile_3(left, right, out, row, column)
-            elif width > _LANES:
-                _tile_2(left, right, out, row, column)
-            else:
-                _tile_1(left, right, out, row, column)
-
-
-@kernel
-def _multiply_transposed(left: Array, stored: Array, right: Array, out: Array) -> None:
-    """`right` is room for the transpose of `stored`."""
-    for row in range(0, len(stored), _LANES):
-        for column in range(0, len(right), _LANES):
-            _flip(stored, right, row, column)
-    _multiply(left, right, out)
+    return types.none(*[types.int64] * 5), generate

@@ -7,156 +7,153 @@ import torch
 from torch import Tensor
 
 from fox_agent.agent.learning.base import Optimization
-from fox_agent.agent.learning.fused import layers, loss
-from fox_agent.agent.learning.fused.network import Backward, Buffer, Forward, InputWriter
+from fox_agent.agent.learning.fused import loss
+from fox_agent.agent.learning.fused.adam import FusedAdam
+from fox_agent.agent.learning.fused.inputs import Buffer, Encoded, InputWriter
+from fox_agent.agent.learning.fused.layers import Integers
+from fox_agent.agent.learning.fused.network import Last, Trunk
 from fox_agent.agent.learning.learner import Learner, Update
-from fox_agent.agent.model.policy import NotFiniteError, Policy
+from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.replay.transitions import TransitionBatch
-from fox_kernels.cpu.projection import project
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
-_NO_MASK = np.zeros((0, 0, 0), np.bool_)
 
 
 class FusedGreedy:
-    def __init__(self, policy: Policy) -> None:
-        assert policy.support is not None
-        self.inputs = InputWriter(policy, policy.network)
-        self.sizes = np.array(policy.layout.actions.sizes, np.int64)
-        self.atoms = Buffer(policy.support.atoms).array
-        self._policy = policy
-        self._passes: dict[int, Forward] = {}
+    def __init__(self, policy: Policy, inputs: InputWriter | Encoded, last: Last) -> None:
+        self._policy, self._inputs, self._last = policy, inputs, last
+        self._trunks: dict[int, Trunk] = {}
 
-    def __call__(self, fields: Fields) -> layers.Integers:
+    def __call__(self, fields: Fields) -> Integers:
         rows = len(next(iter(fields.values())))
-        if rows not in self._passes:
-            self._passes[rows] = Forward(self._policy.network, self.sizes, self.inputs.source(rows))
-        forward = self._passes[rows]
-        self.inputs.write(fields, forward.source)
-        return self.best(forward(), fields)
-
-    def best(self, logits: layers.Array, fields: Fields) -> layers.Integers:
-        """Overwrites `logits` with probabilities."""
-        actions = np.empty(logits.shape[:2], np.int64)
-        loss.softmax(logits.reshape(-1, logits.shape[-1]))
-        legal, cvar = fields.get(MASK, _NO_MASK), self._policy.cvar or 1.0
-        if not loss.best_actions(logits, self.atoms, self.sizes, legal, cvar, actions):
-            raise NotFiniteError
-        return actions
+        if rows not in self._trunks:
+            self._trunks[rows] = Trunk(self._policy.network, self._inputs.source(rows))
+        trunk = self._trunks[rows]
+        self._inputs.write(fields, trunk.source)
+        self._last.fold()
+        return self._last.best(trunk(), fields.get(MASK), self._policy.cvar)
 
 
 class FusedUpdate:
-    """Call it to make one update. `latest` then describes it."""
+    """Call it to make one update. `latest` then describes it.
 
-    def __init__(self, learner: Learner, optimization: Optimization) -> None:
+    Args:
+        encoded: Leave the encoder to torch.
+    """
+
+    def __init__(self, learner: Learner, optimization: Optimization, encoded: bool = False) -> None:
         policy, settings = learner.policy, learner.settings
-        self.greedy = greedy = FusedGreedy(policy)
-        self._learner = learner
-        self._optimization = optimization
+        assert policy.support is not None
+        self._learner, self._optimization = learner, optimization
         self._rows = rows = settings.batch_size
-        now, later = greedy.inputs.source(rows), greedy.inputs.source(rows)
-        self._online = Forward(policy.network, greedy.sizes, now, for_backward=True)
-        self._target = Forward(learner.target, greedy.sizes, later)
-        self._chooser = self._target
+        self._atoms = atoms = Buffer(policy.support.atoms).array
+        sizes, networks = np.array(policy.layout.actions.sizes), (policy.network, learner.target)
+        writer = Encoded if encoded else InputWriter
+        self._inputs, self._target_inputs = (writer(policy, each) for each in networks)
+        self._last, self._target_last = (Last(each, sizes, atoms, rows) for each in networks)
+        self.greedy = FusedGreedy(policy, self._inputs, self._last)
+
+        source = self._inputs.source
+        self._online = Trunk(policy.network, source(rows), for_backward=True)
+        self._target = Trunk(learner.target, source(rows))
+        self._chooser = None
         if settings.double_q:
-            # Grids have weights, so each network has features of its own.
-            own = greedy.inputs.source(rows) if greedy.inputs.grids else later
-            self._chooser = Forward(policy.network, greedy.sizes, own)
-        self._target_inputs = InputWriter(policy, learner.target)
-        self._backward = Backward(self._online, greedy.inputs)
-        # The taken action's probabilities and the next one's, then the target before and after
-        # its projection.
-        self._chosen = np.zeros((2, rows, *greedy.atoms.shape), np.float32)
-        self._points, self._projected = np.zeros_like(self._chosen)
-        self._td_errors = Buffer.zeros(rows)
-        self._priorities = (
-            Buffer.zeros(rows) if settings.per_signal == "surprise" else self._td_errors
+            own = source(rows) if encoded or self._inputs.learns else self._target.source
+            self._chooser = Trunk(policy.network, own, self._target.room)
+
+        self._trained = [each for each in policy.network.parameters() if each.requires_grad]
+        counts = [each.numel() for each in self._trained]
+        self._flat = torch.zeros(sum(counts), dtype=torch.float32)
+        parts = zip(self._trained, self._flat.split(counts), strict=True)
+        self._gradients: dict[Tensor, Tensor] = {each: part.view_as(each) for each, part in parts}
+        top, self._backward_steps, self._d_source = self._online.backward_steps(
+            self._target.room, self._inputs.learns, self._gradients
         )
-        self._weights = np.zeros(rows, np.float32)
+        self._last_backward = self._last.backward(self._online.features, top.array, self._gradients)
+        self._in_encoder = set(policy.network.encoder.parameters())
+        self._adam = None
+        if FusedAdam.serves(learner, optimization):
+            self._adam = FusedAdam(learner, optimization, self._gradients)
+        self._parameters = list(policy.network.parameters())
+
+        # The taken action's probabilities, the next one's, and their projection.
+        self._probs, self._following, self._projected = Buffer.zeros(3, rows, *atoms.shape).array
+        self._origins, self._discounts, self._weights = np.zeros((3, rows), np.float32)
+        self._td_errors, self._surprises = Buffer.zeros(rows), Buffer.zeros(rows)
+        self._priorities = self._surprises if settings.per_signal == "surprise" else self._td_errors
         units = policy.normalizer
-        self._scalars = [t.numpy() for t in (units.center, units.scale, learner.weighter.fraction)]
-        self._horizon = np.float32(units.horizon)
-        self._adam = self._adam_arrays()
+        scalars = units.center, units.scale, learner.weighter.fraction
+        self._scalars = [each.view(1).numpy().data for each in scalars]
+        self._horizon = units.horizon
 
     def __call__(self) -> None:
         learner, replay = self._learner, self._learner.replay
         assert replay is not None
         batch = replay.sample(self._rows)
-        self._compute_gradients(batch)
-        if self._adam:
-            self._optimization.group.average(self._backward.flat)
-            (group,) = self._optimization.optimizer.param_groups
-            rate = learner.settings.target_update_rate
-            options = tuple(map(float, (group["lr"], *group["betas"], group["eps"], rate)))
-            for arrays in self._adam:
-                layers.adam_and_target(*arrays, options)
-        else:
-            for parameter, gradient in self._backward.gradients.items():
-                parameter.grad = gradient
-            learner.apply_gradients(self._optimization)
+        self._backward(batch, self._forward(batch))
+        self._step()
         learner.report(batch, self._priorities.tensor)
 
     def latest(self) -> Update:
         """The loss is wanted far less often than its gradient, so it is only computed here."""
-        losses = -(self._projected * np.log(self._chosen[0])).sum(-1).mean(-1)
-        parts = np.mean(losses * self._weights), self._points, self._chosen[1]
+        losses = -(self._projected * np.log(self._probs)).sum(-1).mean(-1)
+        points = self._origins[:, None, None] + self._discounts[:, None, None] * self._atoms
+        parts = np.mean(losses * self._weights), points, self._following
         return Update(*map(torch.as_tensor, parts))
 
-    def _compute_gradients(self, batch: TransitionBatch) -> None:
-        greedy, (probs, following), target = self.greedy, self._chosen, self._projected
-        center, scale, fraction = (scalar[()] for scalar in self._scalars)
-
-        self._target_inputs.write(next_obs := _arrays(batch.next_obs), self._target.source)
-        if self._chooser.source is not self._target.source:
-            greedy.inputs.write(next_obs, self._chooser.source)
-        best = greedy.best(self._chooser(), next_obs)
-        loss.of_actions(self._target(), best, following)
-        greedy.inputs.write(_arrays(batch.obs), self._online.source)
-        actions = batch.action.numpy().astype(np.int64, copy=False)
-        loss.of_actions(self._online(), actions, probs)
-        loss.softmax(self._chosen.reshape(-1, probs.shape[-1]))
-
-        reward, discount, shift = (
-            batch.reward.numpy(),
-            batch.discount.numpy(),
-            center * self._horizon,
+    def _forward(self, batch: TransitionBatch) -> Integers:
+        """Set the probabilities and their target. Gives the actions taken."""
+        actions, next_obs = (
+            batch.action.numpy().astype(np.int64, copy=False),
+            _arrays(batch.next_obs),
         )
-        loss.target_points(reward, discount, shift, scale, greedy.atoms, self._points)
-        target.fill(0)
-        project(greedy.atoms, self._points, following, target)
-        loss.mean_errors(target, probs, greedy.atoms, self._td_errors.array)
-        if self._priorities is not self._td_errors:
-            loss.surprises(self._td_errors.array, probs, greedy.atoms, self._priorities.array)
+        choice = next_obs.get(MASK), self._learner.policy.cvar
+        # An encoder's running statistics move before the other passes read them, as in torch's.
+        self._inputs.write(_arrays(batch.obs), self._online.source, for_backward=True)
+        self._target_inputs.write(next_obs, self._target.source)
+        self._last.fold()
+        if self._chooser is not None:
+            if self._chooser.source is not self._target.source:
+                self._inputs.write(next_obs, self._chooser.source)
+            best = self._last.best(self._chooser(), *choice)
+        self._target_last.fold()
+        features = self._target()
+        if self._chooser is None:
+            best = self._target_last.best(features, *choice)
+        self._target_last.probabilities(features, best, self._following)
+        self._last.probabilities(self._online(), actions, self._probs)
 
-        self._weights[:] = batch.weights.numpy()
+        center, scale, _ = self._scalars
+        self._discounts = batch.discount.numpy()
+        outcome = batch.reward.numpy(), self._discounts, center[0] * self._horizon, scale[0]
+        loss.project(*outcome, self._atoms, self._following, self._origins, self._projected)
+        return actions
+
+    def _backward(self, batch: TransitionBatch, actions: Integers) -> None:
+        td_errors, fraction = self._td_errors.array, self._scalars[2][0]
+        loss.errors(self._projected, self._probs, self._atoms, td_errors, self._surprises.array)
+        self._weights = batch.weights.numpy()
         if fraction != 0.5:
-            loss.curriculum(self._td_errors.array, batch.top.numpy(), fraction, self._weights)
-        loss.gradient(target, probs, self._weights, actions, self._online.logits.array)
-        self._backward()
+            loss.curriculum(td_errors, batch.top.numpy(), fraction, self._weights)
+        self._last_backward(actions, self._probs, self._projected, self._weights)
+        for step in self._backward_steps:
+            step()
+        if self._inputs.learns and self._d_source is not None:
+            self._inputs.backward(self._online.source, self._d_source, self._gradients)
 
-    def _adam_arrays(self) -> list[tuple[layers.Array, ...]]:
-        """Views of the optimiser's own state, or none if its `step` has to be called."""
-        optimizer, learner = self._optimization.optimizer, self._learner
-        group, online = optimizer.param_groups[0], list(learner.policy.network.parameters())
-        if (
-            type(optimizer) is not torch.optim.Adam
-            or self._optimization.before_step is not None
-            or "step" in vars(optimizer)  # a scheduler has wrapped it
-            or any(group[option] for option in ("weight_decay", "amsgrad", "maximize"))
-            or len(optimizer.param_groups) > 1
-            or set(map(id, group["params"])) != set(map(id, online))
-        ):
-            return []
-        views = []
-        for weight, trailing in zip(online, learner.target.parameters(), strict=True):
-            state, gradient = optimizer.state[weight], self._backward.gradients[weight]
-            steps = state.setdefault("step", torch.zeros((), dtype=torch.float32))
-            moments = [state.setdefault(key, torch.zeros_like(weight)) for key in _MOMENTS]
-            tensors = (weight, gradient, *moments, steps, trailing)
-            views.append(tuple(tensor.detach().view(-1).numpy() for tensor in tensors))
-        return views
+    def _step(self) -> None:
+        learner, inputs = self._learner, self._inputs
+        idle = self._in_encoder - inputs.reached if isinstance(inputs, Encoded) else ()
+        if self._adam is None:
+            for parameter, gradient in self._gradients.items():
+                parameter.grad = None if parameter in idle else gradient
+            learner.apply_gradients(self._optimization)
+            return
+        if isinstance(inputs, Encoded):
+            self._adam.stepped[:] = [each not in idle for each in self._parameters]
+            learner.copy_buffers()
+        self._optimization.group.average(self._flat)
+        self._adam()
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> Fields:

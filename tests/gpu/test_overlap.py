@@ -1,0 +1,13 @@
+"""On a card, the cases that `tests/agent/test_overlap.py` runs on the emulator."""
+
+import pytest
+
+pytest.importorskip("gymnasium", reason="a whole fit needs Gymnasium")
+
+from tests.gpu.overlap import Overlap
+
+pytestmark = pytest.mark.gpu
+
+
+class TestOverlap(Overlap):
+    pass
