@@ -25,6 +25,7 @@ import numpy as np
 import tianshou.data
 import torch
 import torchrl.data
+from agent_runs import cpu_name
 from tensordict import TensorDict
 
 from fox_agent.replay import PrioritizedReplay
@@ -198,7 +199,9 @@ def main() -> None:
     packages = ("cpprb", "tianshou", "torchrl", "torch", "numpy", "numba")
     versions = {"python": platform.python_version()} | {name: version(name) for name in packages}
     RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps({"versions": versions, **result}, indent=1) + "\n")
+    RESULTS.write_text(
+        json.dumps({"versions": versions, "cpu": cpu_name(), **result}, indent=1) + "\n"
+    )
     print(tables(result))
 
 

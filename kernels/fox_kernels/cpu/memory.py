@@ -37,17 +37,24 @@ i64 = address_as(types.CPointer(types.int64))
 u8 = address_as(types.CPointer(types.uint8))
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
-    """Start loading the cache line of `pointer[index]`. Any address is allowed."""
+def _prefetcher(locality: int) -> Any:
+    @intrinsic
+    def fetch(typing: Any, pointer: Any, index: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
+            function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+            address = builder.bitcast(builder.gep(args[0], [args[1]]), _BYTES)
+            builder.call(function, [address, _INT32(0), _INT32(locality), _INT32(1)])
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _INT32, _INT32, _INT32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        address = builder.bitcast(builder.gep(args[0], [args[1]]), _BYTES)
-        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])
+        return types.void(pointer, types.int64), generate
 
-    return types.void(pointer, types.int64), generate
+    return fetch
+
+
+prefetch = _prefetcher(3)
+"""Start loading the cache line of `pointer[index]`. Any address is allowed."""
+prefetch_once = _prefetcher(0)
+"""The same for a line that is read once, and should not push the trees out of the cache."""
 
 
 @intrinsic

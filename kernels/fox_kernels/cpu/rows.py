@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fox_kernels.cpu.jit import inlined, kernel
-from fox_kernels.cpu.memory import copy, i64, prefetch, u8
+from fox_kernels.cpu.memory import copy, i64, prefetch_once, u8
 from fox_kernels.interface import Column
 
 _HEADER = 4  # a plan is: rows' address, capacity, width, columns; then offset, size, output of each
@@ -86,7 +86,7 @@ def _gather(address: int, ids: int, count: int) -> None:
         if ahead < count:
             row = rows + width * _slot(items[ahead], lap, capacity)
             for line in range((row + low) & -64, row + high, 64):
-                prefetch(u8(line), 0)
+                prefetch_once(u8(line), 0)
         i = ahead - _AHEAD
         if i >= 0:
             row = rows + width * _slot(items[i], lap, capacity)
