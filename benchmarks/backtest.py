@@ -23,7 +23,8 @@ from backtesting import Backtest, Strategy
 from backtesting.lib import crossover
 from random_walks import random_walk
 
-from fox_agent.evaluation.backtest import account_of, round_trips_of, settle
+from fox_agent.evaluation.backtest import RECORDED, account_of, settle
+from fox_agent.evaluation.fills import DETAILS, round_trips_of
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.metrics import bars_per_year, measure
 from fox_agent.evaluation.splits import Period
@@ -51,9 +52,10 @@ def ours(bars: pd.DataFrame, targets: pd.Series, folder: Path):
 def ours_without_verdict(bars: pd.DataFrame, targets: pd.Series, folder: Path):
     costs = dict.fromkeys(COSTS, 0.0) | {"fee": FEE}
     market = Market({"bars": load_bars(bars)}, costs, CAPITAL, {"positions": ()})
-    record = settle(market, "bars", Period(bars.index[1], bars.index[-1]), targets.to_numpy()[:-1])
+    period, orders = Period(bars.index[1], bars.index[-1]), targets.to_numpy()[:-1]
+    record = settle(market, "bars", period, orders, (*RECORDED, *DETAILS))
     measure([account_of(record)], bars_per_year(record.index))
-    round_trips = round_trips_of(record, FEE)
+    round_trips = round_trips_of(record)
     return lambda: (record["equity"], round_trips["profit"].iloc[:-1])
 
 

@@ -1,17 +1,22 @@
 """Trading envs that never flatter a result, and a reader for price files. Needs no torch.
 
-Importing this package registers FoxTrading-v0, FoxBracketTrading-v0 and FoxRegime-v0.
+Importing this package registers FoxTrading-v0, FoxBracketTrading-v0, FoxPortfolio-v0 and
+FoxRegime-v0.
 """
 
 import gymnasium as gym
 
+from fox_envs._bars import above_zero
 from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
 from fox_envs._features import Features
 from fox_envs._leaks import suspected_leak
+from fox_envs._portfolio import PortfolioEnv, PortfolioVectorEnv
+from fox_envs._prices.assets import load_assets
 from fox_envs._prices.load import demo_bars, load_bars
 from fox_envs._prices.zones import first_at, shared_zone
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
-from fox_envs._settling import Ledger
+from fox_envs._settling import Ledger, PortfolioLedger
+from fox_envs._standing import standing_names, with_standing
 from fox_envs._trading import (
     BracketTradingEnv,
     BracketTradingVectorEnv,
@@ -31,21 +36,28 @@ __all__ = [
     "Ledger",
     "Note",
     "Option",
+    "PortfolioEnv",
+    "PortfolioLedger",
+    "PortfolioVectorEnv",
     "Refusal",
     "RegimeEnv",
     "RegimeVectorEnv",
     "TradingEnv",
     "TradingVectorEnv",
+    "above_zero",
     "demo_bars",
     "first_at",
     "latest_observation",
+    "load_assets",
     "load_bars",
     "run_actions",
     "shared_zone",
+    "standing_names",
     "suspected_leak",
+    "with_standing",
 ]
 
-for _name in ("Trading", "BracketTrading", "Regime"):
+for _name in ("Trading", "BracketTrading", "Portfolio", "Regime"):
     gym.register(
         f"Fox{_name}-v0",
         entry_point=f"fox_envs:{_name}Env",

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -37,6 +37,16 @@ def integer(name: str, value: Any, low: int, limit: float = math.inf) -> int:
     if int(value) > limit:
         raise InvalidInputError(f"{name} must be at most {limit:,}, got {value!r}")
     return int(value)
+
+
+def check_names(settings: Iterable[str], *takers: Callable[..., Any]) -> None:
+    known = [name for each in takers for name in each.__kwdefaults__ or ()]
+    for name in settings:
+        if name not in known:
+            # Not a TypeError, to which gym.make would append all the bars.
+            raise InvalidInputError(
+                f"there is no setting {name!r}; the settings are {', '.join(known)}"
+            )
 
 
 def choices(name: str, values: Any) -> tuple[Any, ...]:

@@ -1,5 +1,7 @@
 """The simulation behind the trading envs: a market, a menu of orders and one account per row."""
 
+import dataclasses
+import itertools
 import math
 import zlib
 from collections import deque
@@ -9,12 +11,13 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from fox_envs import _ledger
+from fox_envs import _holding, _ledger
 from fox_envs._arguments import number
 from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._features import Features
 from fox_envs._market import Market
 from fox_envs._simulation import OBSERVATION_LIMIT, SHAPED_BAR_SHARE, Simulation
+from fox_envs._terms import CASH_RATE, MULTIPLIER, check_volume, check_whole, cost_rate_of, terms_of
 
 Reward = str | Callable[[dict[str, Any]], float]
 
@@ -35,7 +38,7 @@ class Broker(Simulation):
         bars: Any,
         /,
         *,
-        fee: float = 5e-4,
+        fee: float | None = None,
         spread: float = 0.0,
         slippage: float = 0.0,
         borrow_rate: float = 0.0,
@@ -46,6 +49,12 @@ class Broker(Simulation):
         reward: Reward = "log_return",
         render_mode: str | None = None,
         loading: Mapping[str, Any] | None = None,
+        contract: Mapping[str, float] | None = None,
+        session: Mapping[str, Any] | None = None,
+        funding: str | None = None,
+        cash_rate: float = 0.0,
+        max_leverage: float | None = None,
+        impact: float = 0.0,
     ) -> None:
         if not (callable(reward) or reward in ("log_return", "shaped")):
             raise InvalidInputError(
@@ -53,34 +62,45 @@ class Broker(Simulation):
             )
         if render_mode not in (None, "rgb_array"):
             raise InvalidInputError(f"render_mode must be None or 'rgb_array', got {render_mode!r}")
-        if not isinstance(features, Features | None):
-            raise InvalidTypeError(
-                f"features must be made by Features.fit(training_bars, columns), got {features!r}"
-            )
-        self.capital = number("initial_capital", initial_capital)
-        if self.capital <= 0:
-            raise InvalidInputError(f"initial_capital must be above 0, got {initial_capital!r}")
+        features, self.capital = checked_features(features), checked_capital(initial_capital)
         leverage = max(float(np.abs(orders[:, 0]).max()), 1.0)
-        costs = {"fee": fee, "spread": spread, "slippage": slippage}
-        cost_rate = sum(number(name, value, 0) for name, value in costs.items())
-        if cost_rate * leverage >= 1:
-            raise InvalidInputError(
-                f"fee + spread + slippage is {cost_rate:g}, so one trade would take all equity: "
-                "costs are fractions of traded value (5 basis points are 5e-4)"
-            )
-        bar_share = SHAPED_BAR_SHARE if reward == "shaped" else 1.0
-        borrow_rate = number("borrow_rate", borrow_rate, 0)
-
         self.orders, self.reward, self.render_mode = orders, reward, render_mode
-        self.terms = np.array([cost_rate, borrow_rate, bar_share, OBSERVATION_LIMIT])
-        self.market = Market(bars, features or Features(), start, episode_length, loading)
+        self.terms = terms_of(
+            cost_rate_of(fee, spread, slippage, contract, leverage),
+            borrow_rate,
+            bar_share=SHAPED_BAR_SHARE if reward == "shaped" else 1.0,
+            cash_rate=cash_rate,
+            impact=impact,
+            max_leverage=max_leverage,
+            contract=contract,
+        )
+        check_whole(orders[:, 0], self.terms)
+        if contract and features.points is None and not features.means:
+            features = dataclasses.replace(features, points=self.capital / self.terms[MULTIPLIER])
+        if not contract and features.points is not None:
+            raise InvalidInputError("features with points are for a contract: give one")
+        if not contract and max_leverage and np.abs(orders[:, 0]).max() > max_leverage:
+            raise InvalidInputError(
+                f"max_leverage is {max_leverage:g}, and a position on offer is "
+                f"{np.abs(orders[:, 0]).max():g}: raise the one, or leave out the other"
+            )
+        self.market = Market(bars, features, start, episode_length, loading, session, funding)
+        if (not contract or features.points is None) and self.market.bars[
+            :, _holding.LOW
+        ].min() <= 0:
+            raise InvalidInputError(
+                "prices at or below zero need a contract, and any fitted features need points"
+            )
+        for first, stop in itertools.pairwise(self.market.offsets):
+            check_volume(self.market.bars[first:stop, _holding.VOLUME], self.terms)
         high = [OBSERVATION_LIMIT] * self.market.features.shape[1] + [leverage]
         if shows_trade or reward == "shaped":
             high.append(OBSERVATION_LIMIT)
         bound = np.array(high, np.float32)
         super().__init__(rows, spaces.Box(-bound, bound), action_space)
+        self._carries = bool(cash_rate) or funding is not None
         self.cursors = np.zeros((rows, 3), np.int64)  # current row, last row, series
-        self.accounts = np.zeros((rows, _ledger.FIELDS))
+        self.accounts = np.zeros((rows, _holding.FIELDS))
         self.histories: list[deque[dict[str, Any]]] = [
             deque(maxlen=BARS_DRAWN) for _ in range(rows if render_mode else 0)
         ]
@@ -90,9 +110,9 @@ class Broker(Simulation):
         self.cursors[row] = first, _, _ = market.episode(rng, options)
         account[:] = self.observations[row] = self.rewards[row] = 0
         self.terminated[row] = self.truncated[row] = False
-        account[_ledger.EQUITY] = account[_ledger.CASH] = self.capital
-        account[_ledger.FILL_PRICE] = market.bars[first, _ledger.OPEN]
-        account[_ledger.PRICE] = market.bars[first, _ledger.CLOSE]
+        account[_holding.EQUITY] = account[_holding.CASH] = self.capital
+        account[_holding.FILL_PRICE] = market.bars[first, _holding.OPEN]
+        account[_holding.PRICE] = market.bars[first, _holding.CLOSE]
         self.observations[row, : market.features.shape[1]] = market.features[first]
         if self.histories:
             self.histories[row].clear()
@@ -118,25 +138,34 @@ class Broker(Simulation):
                 if self.histories:
                     self.histories[row].append(self.info(row))
                 if callable(self.reward):
-                    self.rewards[row] = _checked_reward(self.reward, self.info(row))
+                    self.rewards[row] = checked_reward(self.reward, self.info(row))
 
     def info(self, row: int) -> dict[str, Any]:
-        info = dict(zip(_ledger.REPORTED, self.accounts[row].tolist(), strict=False))
+        info = dict(zip(_holding.REPORTED, self.accounts[row].tolist(), strict=False))
+        if self._carries:
+            info["carry"] = self.accounts.item(row, _holding.CARRY)
         now, _, info["series"] = self.cursors[row].tolist()
         info["time"] = self.market.time(now, info["series"])
         return info
 
     def infos(self) -> dict[str, Any]:
-        infos: dict[str, Any] = dict(zip(_ledger.REPORTED, self.accounts.T.copy(), strict=False))
+        fields = self.accounts.T[: _holding.CASH].copy()
+        infos: dict[str, Any] = dict(zip(_holding.REPORTED, fields, strict=True))
+        if self._carries:
+            infos["carry"] = self.accounts[:, _holding.CARRY].copy()
         infos["series"] = self.cursors[:, 2].copy()
         infos["time"] = self.market.times[self.cursors[:, 0]]
         return infos
 
     def identity(self) -> str:
         market, settings = self.market, 0
-        for part in (self.orders, self.terms, [self.capital, market.length, *market.firsts]):
+        # Terms that are not in use are left out, so that states saved before them still fit.
+        terms = np.r_[self.terms[:CASH_RATE], np.trim_zeros(self.terms[CASH_RATE:], "b")]
+        timed = market.bars[:, _holding.FUNDING :]
+        lengths = [self.capital, market.length, *market.firsts]
+        for part in (self.orders, terms, lengths, *[timed] * bool(timed.any())):
             settings = zlib.crc32(np.array(part, float).data, settings)
-        prices = np.ascontiguousarray(market.bars[:, : _ledger.TRADED])
+        prices = np.ascontiguousarray(market.bars[:, : _holding.TRADED])
         return (
             f"{self.rows} x trading, {len(market.bars)} bars, "
             f"{self.observations.shape[1]} observed values, "
@@ -144,13 +173,11 @@ class Broker(Simulation):
         )
 
     def restore(self, state: dict[str, Any]) -> None:
-        # Compiled code does not check bounds, so a damaged cursor must not reach it.
-        cursors = np.array(state["cursors"], np.int64).reshape(self.cursors.shape)
-        running = ~np.logical_or(state["terminated"], state["truncated"])
-        now, last = cursors[:, 0], cursors[:, 1]
-        if ((now < 0) | (last >= len(self.market.bars)) | (now + running > last.clip(1))).any():
-            raise InvalidInputError("this env state is damaged: it points outside the bars")
-        super().restore(state)
+        check_cursors(state, self.cursors.shape, len(self.market.bars))
+        accounts = np.array(state["accounts"], float).reshape(self.rows, -1)
+        if accounts.shape[1] == _holding.CARRY:  # of version 1
+            accounts = np.pad(accounts, [(0, 0), (0, _holding.FIELDS - _holding.CARRY)])
+        super().restore(state | {"accounts": accounts})
         for row, history in enumerate(self.histories):
             history.clear()
             history.append(self.info(row))
@@ -163,7 +190,30 @@ class Broker(Simulation):
         return draw(self.histories[row] or [self.info(row)])
 
 
-def _checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str, Any]) -> float:
+def checked_features(features: Any) -> Features:
+    if not isinstance(features, Features | None):
+        raise InvalidTypeError(
+            f"features must be made by Features.fit(training_bars, columns), got {features!r}"
+        )
+    return features or Features()
+
+
+def checked_capital(capital: Any) -> float:
+    if number("initial_capital", capital) <= 0:
+        raise InvalidInputError(f"initial_capital must be above 0, got {capital!r}")
+    return float(capital)
+
+
+def check_cursors(state: dict[str, Any], shape: tuple[int, ...], bars: int) -> None:
+    """Compiled code does not check bounds, so a damaged cursor must not reach it."""
+    cursors = np.array(state["cursors"], np.int64).reshape(shape)
+    running = ~np.logical_or(state["terminated"], state["truncated"])
+    now, last = cursors[:, 0], cursors[:, 1]
+    if ((now < 0) | (last >= bars) | (now + running > last.clip(1))).any():
+        raise InvalidInputError("this env state is damaged: it points outside the bars")
+
+
+def checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str, Any]) -> float:
     time, reward = info["time"], function(info)
     try:
         if math.isfinite(reward):

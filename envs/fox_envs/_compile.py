@@ -7,10 +7,16 @@ import pickle
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+# Numba notices a change only in a function's own file, and both ledgers use these too.
+_SHARED = [
+    zlib.crc32(Path(__file__).with_name(n).read_bytes()) for n in ("_holding.py", "_terms.py")
+]
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -41,7 +47,7 @@ class _Cache(FunctionCache):
     def __init__(self, function: Any) -> None:
         super().__init__(function)
         # The stamp keeps these entries and Numba's plain ones from being taken for each other.
-        stamp = "checked", self._impl.locator.get_source_stamp()
+        stamp = "checked", self._impl.locator.get_source_stamp(), _SHARED
         self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:

@@ -1,42 +1,87 @@
 """What every position would have earned at every bar. No order moves the price, so one history
 tells them all."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fox_envs._broker import Broker
-from fox_envs._ledger import CLOSE, OPEN, RUIN_SHARE, TRADED, YEARS
+from fox_envs._holding import CLOSE, CLOSING, FUNDING, OPEN, RUIN_SHARE, TRADED, VOLUME, YEARS
+from fox_envs._terms import BORROW_RATE, CASH_RATE, COMMISSION, COST_RATE, IMPACT, MULTIPLIER
+
+if TYPE_CHECKING:
+    from fox_envs._broker import Broker
 
 
-def counterfactuals_of(broker: Broker) -> dict[str, Any] | None:
+def counterfactuals_of(broker: "Broker") -> dict[str, Any] | None:
     """None with brackets, or a shaped or custom reward, which depend on the path taken.
 
-    A decision earns from its fill to the next one, so an overnight gap counts for the decision
-    that held through it. One that cannot be filled earns nothing.
+    Contracts and impact are valued on the opening capital. Margin and the cap are left out.
     """
-    market = broker.market
+    market, positions = broker.market, broker.orders[:, 0]
     if broker.reward != "log_return" or broker.observations.shape[1] > market.features.shape[1] + 1:
         return None
-    positions, (cost_rate, borrow_rate) = broker.orders[:, 0], broker.terms[:2]
-    borrowed = np.maximum(-positions, 0) + np.maximum(positions - 1, 0)
-    rows, rewards = [], []
+    rows, rewards, cost = [], [], _cost(market.bars, broker.terms, broker.capital)
     for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
         bars = market.bars[offset + first + 1 : stop]
-        fills = np.flatnonzero(bars[:, TRADED])
-        prices = np.append(bars[fills, OPEN], bars[-1, CLOSE])
-        years = np.diff(np.append(0, bars[:, YEARS].cumsum())[np.append(fills, len(bars))])
-        gains = np.outer(prices[1:] / prices[:-1] - 1, positions)
-        gains -= np.outer(years * borrow_rate, borrowed)
+        fills, gains = holding_gains(bars, positions, broker.terms, broker.capital)
+        gains -= np.outer(_ends_flat(bars, fills), cost * np.abs(positions))
         rewards.append(np.zeros((len(bars), len(positions))))
         rewards[-1][fills] = np.log1p(gains.clip(RUIN_SHARE - 1))
         rows.append(np.arange(offset + first, stop - 1))
     decisions = np.concatenate(rows)
+    # Where orders wait, a choice that costs nothing would hide that a session starts flat.
+    kept = (market.bars[decisions + 1, TRADED] > 0) | (not market.bars[:, CLOSING].any())
+    ends = (np.diff(decisions, append=0) != 1) | (market.bars[decisions + 1, CLOSING] > 0)
+    ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]
     return {
-        "observations": market.features[decisions],
-        "rewards": np.concatenate(rewards),
+        "observations": market.features[decisions[kept]],
+        "rewards": np.concatenate(rewards)[kept],
         "levels": positions[:, None].copy(),
-        "costs": np.array([cost_rate]),
-        "ends": np.diff(decisions, append=0) != 1,
-        "times": market.times[decisions].view(np.int64),
+        "costs": np.array([cost]),
+        "ends": np.diff(ended) > 0,
+        "times": market.times[decisions[kept]].view(np.int64),
     }
+
+
+def holding_gains(
+    bars: np.ndarray, positions: np.ndarray, terms: np.ndarray, capital: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The bars with a fill, and (fills, positions) gains as shares of equity, before its cost.
+
+    A decision earns from its fill to the next one, so an overnight gap counts for the decision
+    that held through it, unless its session ends flat first.
+    """
+    fills = np.flatnonzero(bars[:, TRADED])
+    stops, is_flat = np.append(fills, len(bars))[1:], _ends_flat(bars, fills)
+    closings = np.append(np.flatnonzero(bars[:, CLOSING]), len(bars) - 1)
+    last = closings[np.searchsorted(closings[:-1], fills)]
+    entry = bars[fills, OPEN]
+    final = np.where(is_flat, bars[last, CLOSE], np.append(bars[:, OPEN], bars[-1, CLOSE])[stops])
+    clock, paid = np.append(0, bars[:, YEARS].cumsum()), bars[:, FUNDING] * np.abs(bars[:, OPEN])
+    paid, years = paid.cumsum(), clock[stops] - clock[fills]
+    funding = paid[np.where(is_flat, last, stops.clip(max=len(bars) - 1))] - paid[fills]
+    if terms[MULTIPLIER]:
+        moves, borrowed, idle = (final - entry - funding) * terms[MULTIPLIER] / capital, 0.0, 1.0
+    else:
+        moves = final / entry - 1 - funding / entry
+        borrowed = np.maximum(-positions, 0) + np.maximum(positions - 1, 0)
+        idle = np.maximum(1 - np.maximum(positions, 0), 0)
+    rates = idle * terms[CASH_RATE] - borrowed * terms[BORROW_RATE]
+    return fills, np.outer(moves, positions) + np.outer(years, rates)
+
+
+def _ends_flat(bars: np.ndarray, fills: np.ndarray) -> np.ndarray:
+    closed = np.append(0, bars[:, CLOSING].cumsum())
+    return np.diff(closed[np.append(fills, len(bars))]) > 0
+
+
+def _cost(bars: np.ndarray, terms: np.ndarray, capital: float) -> float:
+    """Of a change of position by 1, on the average bar."""
+    prices, rate = np.abs(bars[:, OPEN]), terms[COST_RATE]
+    if terms[IMPACT]:
+        traded = bars[:, VOLUME] > 0
+        order = 1.0 if terms[MULTIPLIER] else capital / prices[traded]
+        rate += terms[IMPACT] * np.sqrt(order / bars[traded, VOLUME]).mean()
+    if not terms[MULTIPLIER]:
+        return float(rate)
+    return float(rate * prices.mean() * terms[MULTIPLIER] + terms[COMMISSION]) / capital

@@ -1,5 +1,6 @@
 """What this package raises and warns of on purpose. Each error is also the built-in that fits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import gymnasium as gym
@@ -95,6 +96,14 @@ class BarsError(_RaisedMessage, InvalidInputError):
     """Bars cannot be read safely. It has a `Note`'s `parts`, `source` and `render`."""
 
     __module__ = "fox_envs"
+
+
+class SeveralSymbolsError(BarsError):
+    """One instrument was asked for, and the table holds those in `symbols`."""
+
+    def __init__(self, *parts: Part, symbols: Sequence[str] = ()) -> None:
+        super().__init__(*parts)
+        self.symbols = list(symbols)
 
 
 class BarsWarning(_RaisedMessage, UserWarning):

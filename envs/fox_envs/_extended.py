@@ -32,7 +32,7 @@ EXTENDED_NAMES = (*_PRICE_NAMES, *_CALENDAR_NAMES)
 _WIDTH = len(_PRICE_NAMES)
 
 
-def extended(bars: np.ndarray, index: pd.DatetimeIndex, lookback: int) -> np.ndarray:
+def extended(bars: np.ndarray, index: pd.DatetimeIndex, lookback: int, points: float) -> np.ndarray:
     """(T, 5) open, high, low, close and volume, and their times -> (T, len(EXTENDED_NAMES))."""
     clock = index.tz_localize(None)  # markets keep to the wall clock when it changes
     days = clock.normalize()
@@ -44,7 +44,8 @@ def extended(bars: np.ndarray, index: pd.DatetimeIndex, lookback: int) -> np.nda
         clock.day_of_week / 3 - 1,
         (clock.day - 1) / 15 - 1,
     )
-    return np.column_stack([_of_prices(np.log(bars[:, :4]), days.asi8, lookback), *calendar])
+    levels = bars[:, :4] / points if points else np.log(bars[:, :4])
+    return np.column_stack([_of_prices(levels, days.asi8, lookback), *calendar])
 
 
 @compiled

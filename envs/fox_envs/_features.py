@@ -20,7 +20,7 @@ from fox_envs._prices.load import as_bars, as_series
 from fox_envs._prices.notes import OHLCV
 from fox_envs._simulation import OBSERVATION_LIMIT
 
-VERSION = 2
+VERSION = 3
 # The built-in features scale themselves, except the last, the level of volatility. That one and
 # the user's columns are standardised.
 FIRST_FITTED = len(NAMES) - 1
@@ -32,7 +32,8 @@ class Features:
 
     `Features()` is ready to use and fits nothing. `Features.fit` also standardises the level of
     volatility and the user's columns, by `means` and `scales` taken from the training period.
-    With `extended`, more horizons, gaps and the calendar come after the columns.
+    With `extended`, more horizons, gaps and the calendar come after the columns. With `points`,
+    for contracts, a return is a change of price over that many points, so prices may cross zero.
     """
 
     columns: Sequence[str] = ()
@@ -40,6 +41,7 @@ class Features:
     means: Sequence[float] = ()
     scales: Sequence[float] = ()
     extended: bool = False
+    points: float | None = None
 
     def __post_init__(self) -> None:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
@@ -52,6 +54,7 @@ class Features:
             "lookback": integer("lookback", self.lookback, SHORTEST_LOOKBACK, MAX_LOOKBACK),
             "means": tuple(number("means", mean) for mean in self.means),
             "scales": tuple(number("scales", scale, 1e-300) for scale in self.scales),
+            "points": None if self.points is None else number("points", self.points, 1e-300),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -60,12 +63,17 @@ class Features:
 
     @classmethod
     def fit(
-        cls, bars: Any, columns: Sequence[str] = (), lookback: int = 64, extended: bool = False
+        cls,
+        bars: Any,
+        columns: Sequence[str] = (),
+        lookback: int = 64,
+        extended: bool = False,
+        points: float | None = None,
     ) -> Self:
         """Fit on the training period's bars, or on a list of series."""
-        plain = cls(columns, lookback)
+        plain = cls(columns, lookback, points=points)
         parts = []
-        for frame in as_series(bars, plain.columns):
+        for frame in as_series(bars, plain.columns, plain._loading):
             warn_of_leaks(frame, plain.columns)
             warmed_up = lookback if len(frame) > 2 * lookback else 0
             parts.append(plain._raw(frame)[warmed_up:, FIRST_FITTED:])
@@ -75,7 +83,7 @@ class Features:
                 raise BarsError(f"column {name!r} has no values in the training period")
         means, scales = np.nanmean(values, axis=0), np.nanstd(values, axis=0)
         scales[scales <= 1e-12 * np.abs(means)] = 1.0
-        return cls(plain.columns, lookback, means.tolist(), scales.tolist(), extended)
+        return cls(plain.columns, lookback, means.tolist(), scales.tolist(), extended, points)
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -89,7 +97,7 @@ class Features:
 
     def transform(self, bars: pd.DataFrame) -> np.ndarray:
         """One float32 row per bar, within [-10, 10]. A missing value becomes 0."""
-        return self._rows(as_bars(bars, self.columns))
+        return self._rows(as_bars(bars, self.columns, self._loading))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write JSON, atomically."""
@@ -111,7 +119,8 @@ class Features:
             saved = json.loads(Path(path).read_bytes())
             if saved["version"] <= VERSION:
                 fitted = saved["columns"], saved["lookback"], saved["means"], saved["scales"]
-                return cls(*fitted, extended=saved["version"] > 1 and saved["extended"])
+                points = saved["points"] if saved["version"] > 2 else None
+                return cls(*fitted, saved["version"] > 1 and saved["extended"], points)
         except (ValueError, KeyError, TypeError) as error:
             raise InvalidInputError(
                 f"{path} is damaged, or is not a features file: {error!r}"
@@ -121,8 +130,14 @@ class Features:
             "upgrade fox-agent"
         )
 
+    @property
+    def _loading(self) -> dict[str, Any]:
+        return {"negative_prices": self.points is not None}
+
     def _raw(self, bars: pd.DataFrame) -> np.ndarray:
-        built_in = indicators(np.array(bars[list(OHLCV)], order="C"), self.lookback)
+        built_in = indicators(
+            np.array(bars[list(OHLCV)], order="C"), self.lookback, self.points or 0.0
+        )
         own = bars[list(self.columns)].to_numpy(float)
         return np.hstack([built_in, np.where(np.isfinite(own), own, np.nan)])
 
@@ -141,7 +156,9 @@ class Features:
                     stacklevel=3,
                 )
         if self.extended:
-            more = extended(bars[list(OHLCV)].to_numpy(), bars.index, self.lookback)
+            more = extended(
+                bars[list(OHLCV)].to_numpy(), bars.index, self.lookback, self.points or 0.0
+            )
             values = np.hstack([values, more])
         values[np.isnan(values)] = 0.0
         return values.clip(-OBSERVATION_LIMIT, OBSERVATION_LIMIT).astype(np.float32)

@@ -27,8 +27,8 @@ def _ratio(top: float, bottom: float) -> float:
 
 
 @compiled
-def indicators(bars: np.ndarray, lookback: int) -> np.ndarray:
-    """(T, 5) open, high, low, close and volume -> (T, len(NAMES)).
+def indicators(bars: np.ndarray, lookback: int, points: float) -> np.ndarray:
+    """(T, 5) open, high, low, close and volume -> (T, len(NAMES)). `points` is 0 for log returns.
 
     Each row is summed afresh from the last `lookback + 1` bars, or from all if there are fewer.
     Running sums would be faster, but their rounding depends on where the history begins, and a
@@ -36,7 +36,8 @@ def indicators(bars: np.ndarray, lookback: int) -> np.ndarray:
     """
     returns = np.zeros(len(bars))
     for t in range(1, len(bars)):
-        returns[t] = math.log(bars[t, 3] / bars[t - 1, 3])
+        now, last = bars[t, 3], bars[t - 1, 3]
+        returns[t] = (now - last) / points if points else math.log(now / last)
     short, medium = max(lookback // 16, 2), lookback // 4
 
     out = np.zeros((len(bars), len(NAMES)))

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy import fft, special
 
+from fox_envs._bars import above_zero
 from fox_envs._errors import LeakWarning
 from fox_envs._prices.notes import OHLCV
 
@@ -64,6 +65,7 @@ def suspected_leak(bars: pd.DataFrame, column: str) -> str | None:
     """A message that says why `column` of the bars seems to know the future, or None."""
     if len(bars) < FEWEST_BARS:
         return None
+    bars = above_zero(bars)
     values, opening, close = (
         np.ascontiguousarray(bars[name], float) for name in (column, "open", "close")
     )

@@ -1,6 +1,7 @@
-"""The accounts of every trading env: fills, costs, stops, borrowing, ruin and rewards.
+"""An account with one holding: fills, costs, stops, carry, margin, ruin and rewards.
 
-An account is one row of floats. It changes only in `trade_bar`, which reads as the bar unfolds.
+It changes only in `trade_bar`, which reads as the bar unfolds. Its units are shares, or contracts
+times their multiplier, and its cash is whatever makes up the equity beside them.
 """
 
 import math
@@ -8,51 +9,65 @@ import math
 import numpy as np
 
 from fox_envs._compile import compiled
-
-# An account's fields. Those up to CASH are reported in `info`, under the names in REPORTED.
-(
-    EQUITY,
-    POSITION,
-    UNITS,
-    PRICE,
-    LOG_RETURN,
-    FILL_PRICE,
-    FILLED,
-    EXIT_PRICE,
-    TURNOVER,
-    COST,
-    TRADE_RETURN,
-    TRADES_CLOSED,
-    CLOSED_RETURN,
+from fox_envs._holding import (
+    CARRY,
     CASH,
-    ENTRY_PRICE,
+    CLOSE,
+    CLOSED_RETURN,
+    CLOSING,
+    COST,
     ENTRY_EQUITY,
-) = range(16)
-FIELDS = 16
-REPORTED = (
-    "equity",
-    "position",
-    "units",
-    "price",
-    "log_return",
-    "fill_price",
-    "filled",
-    "exit_price",
-    "turnover",
-    "cost",
-    "trade_return",
-    "trades_closed",
-    "closed_return",
+    ENTRY_PRICE,
+    EQUITY,
+    EXIT_COST,
+    EXIT_PRICE,
+    EXIT_REASON,
+    FILL_COST,
+    FILL_PRICE,
+    FILL_REASON,
+    FILLED,
+    FUNDING,
+    GAP,
+    HIGH,
+    LEVEL,
+    LIMITED,
+    LIQUIDATION,
+    LOG_RETURN,
+    LOW,
+    OPEN,
+    POSITION,
+    PRICE,
+    RANGED,
+    RELEASED,
+    RUIN_SHARE,
+    SESSION,
+    SIGNAL,
+    TRADE_RETURN,
+    TRADED,
+    TRADES_CLOSED,
+    TURNOVER,
+    UNITS,
+    VOLUME,
+    YEARS,
+    begin_bar,
+    cost_rate,
+    financing,
+    survives,
+)
+from fox_envs._terms import (
+    BAR_SHARE,
+    BORROW_RATE,
+    CASH_RATE,
+    COMMISSION,
+    LIMIT,
+    MARGIN,
+    MAX_GROSS,
+    MULTIPLIER,
+    TICK,
 )
 
-# A bar's fields. YEARS is the time since the previous bar. TRADED is 0 if nothing can be filled on
-# the bar, and RANGED is 0 if its high and low are not known.
-OPEN, HIGH, LOW, CLOSE, YEARS, TRADED, RANGED = range(7)
-
-# Keeping this share of equity over one bar, or less, is ruin. Its log is ruin's reward, which is
-# therefore the lowest that a bar can give.
-RUIN_SHARE = 1e-4
-SMALLEST_EQUITY = 1e-250  # below this, floats would soon be too coarse to show a loss
+_ON_TICK = 1e-6  # of a tick, which is rounding error
+_SLACK = 1 + 1e-12
 
 
 @compiled
@@ -61,15 +76,40 @@ def _worth(account: np.ndarray, price: float) -> float:
 
 
 @compiled
-def _fill(account: np.ndarray, target: float, price: float, cost_rate: float) -> bool:
-    """Trade so that the holding is `target` times the equity left after costs. False if broke."""
-    equity, held = _worth(account, price), account[UNITS] * price
-    after_closing = equity - cost_rate * abs(held)
-    if after_closing <= 0:
+def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tuple[float, float]:
+    """For an order of contracts: its price, on a tick against the trader, and its cost a unit."""
+    if terms[TICK] and units:
+        side = 1.0 if units > 0 else -1.0
+        ticks = side * price / terms[TICK]
+        if abs(ticks - np.rint(ticks)) > _ON_TICK:
+            price = side * np.ceil(ticks) * terms[TICK]
+    each = cost_rate(units, volume, 0.0, terms) * abs(price)
+    return price, each + terms[COMMISSION] / terms[MULTIPLIER]
+
+
+@compiled
+def _fill(
+    account: np.ndarray, target: float, price: float, volume: float, terms: np.ndarray, exits: bool
+) -> bool:
+    """Trade to `target` contracts, or times the equity that is left after costs. False if broke."""
+    units = account[UNITS]
+    if terms[MULTIPLIER]:
+        wanted = target * terms[MULTIPLIER]
+        price, each = _quote(wanted - units, price, volume, terms)
+        equity, cost = _worth(account, price), each * abs(wanted - units)
+        after_closing, value = equity - each * abs(units), abs((wanted - units) * price)
+        cash = equity - cost - wanted * price
+    else:
+        equity, held = _worth(account, price), units * price
+        rate = cost_rate(target * equity / price - units, volume, target, terms)
+        after_closing = equity - rate * abs(held)
+        side = 1.0 if target * equity > held else -1.0
+        worth = target * (equity + side * rate * held) / (1 + side * rate * target)
+        wanted, value = worth / price, abs(worth - held)
+        cost = rate * value
+        cash = (equity - cost) * (1 - target)
+    if after_closing <= 0 or equity <= cost:
         return False
-    side = 1.0 if target * equity > held else -1.0
-    wanted = target * (equity + side * cost_rate * held) / (1 + side * cost_rate * target)
-    cost = cost_rate * abs(wanted - held)
 
     if target * account[POSITION] <= 0:
         if account[POSITION] != 0:
@@ -77,11 +117,14 @@ def _fill(account: np.ndarray, target: float, price: float, cost_rate: float) ->
             account[CLOSED_RETURN] += math.log(after_closing / account[ENTRY_EQUITY])
         account[ENTRY_PRICE] = price
         account[ENTRY_EQUITY] = after_closing
-    account[POSITION] = target
-    account[UNITS] = wanted / price
-    account[CASH] = (equity - cost) * (1 - target)
+    if exits:
+        account[EXIT_PRICE], account[EXIT_COST] = price, cost
+    else:
+        account[FILL_PRICE], account[FILL_COST] = price, cost
+        account[FILLED], account[RELEASED] = wanted - units, after_closing
+    account[POSITION], account[UNITS], account[CASH] = target, wanted, cash
     account[COST] += cost
-    account[TURNOVER] += abs(wanted - held) / equity
+    account[TURNOVER] += value / equity
     return True
 
 
@@ -89,79 +132,127 @@ def _fill(account: np.ndarray, target: float, price: float, cost_rate: float) ->
 def _reaches(account: np.ndarray, price: float, distance: float) -> bool:
     """Whether `price` is at or past a level: a stop if `distance` < 0, a target if > 0."""
     side = np.sign(account[POSITION])
-    return (price - _level(account, distance)) * side * distance >= 0 and distance != 0
+    return distance != 0 and (price - _level(account, distance)) * side * distance >= 0
 
 
 @compiled
 def _level(account: np.ndarray, distance: float) -> float:
-    return account[ENTRY_PRICE] * (1 + np.sign(account[POSITION]) * distance)
+    entry = account[ENTRY_PRICE]
+    return entry * (1 + np.sign(entry) * np.sign(account[POSITION]) * distance)
 
 
 @compiled
-def _run_bar(
-    account: np.ndarray, order: np.ndarray, bar: np.ndarray, cost_rate: float, borrow_rate: float
+def _affordable(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndarray) -> float:
+    """The most of `target` contracts that the margin and the cap allow, after the fill's cost."""
+    needed = terms[MARGIN]
+    if terms[MAX_GROSS]:
+        needed = max(needed, abs(bar[OPEN]) * terms[MULTIPLIER] / terms[MAX_GROSS])
+    if needed == 0:
+        return target
+    count = min(abs(target), np.floor(_SLACK * _worth(account, bar[OPEN]) / needed))
+    while count > 0:
+        order = np.sign(target) * count * terms[MULTIPLIER] - account[UNITS]
+        price, each = _quote(order, bar[OPEN], bar[VOLUME], terms)
+        if count * needed <= _SLACK * (_worth(account, price) - each * abs(order)):
+            break
+        count -= max(1.0, np.floor(1e-4 * count))
+    return np.sign(target) * count + 0.0
+
+
+@compiled
+def _at_open(
+    account: np.ndarray, target: float, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
-    """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
-    target, stop, take = order[0], -order[1], order[2]
-    opening, units_before = bar[OPEN], account[UNITS]
-    if _worth(account, opening) <= 0:
-        return False
-    if not bar[TRADED]:
-        target, stop, take = account[POSITION], 0.0, 0.0
-
+    opening, reason, cap = bar[OPEN], SIGNAL, terms[MAX_GROSS]
+    equity = _worth(account, opening)
     # A trade that goes on, but whose level the price has gapped through, ends at the open.
-    if target * account[POSITION] > 0 and (
-        _reaches(account, opening, stop) or _reaches(account, opening, take)
-    ):
-        target, account[EXIT_PRICE] = 0.0, opening
-    if target != account[POSITION] and not _fill(account, target, opening, cost_rate):
-        return False
-    account[FILLED] = account[UNITS] - units_before
-    if target == 0:
+    if target * account[POSITION] > 0:
+        if _reaches(account, opening, stop) or _reaches(account, opening, take):
+            target, reason, account[EXIT_PRICE] = 0.0, GAP, opening
+        elif equity < terms[MARGIN] * abs(account[POSITION]):
+            target, reason = 0.0, LIQUIDATION
+    asked, drifted = target, False
+    if terms[MULTIPLIER]:
+        target = _affordable(account, target, bar, terms)
+    elif cap:
+        target = min(max(target, -cap), cap)
+        drifted = abs(account[UNITS] * opening) > _SLACK * cap * equity
+    if target == account[POSITION] and not drifted:
         return True
+    account[FILL_REASON] = LIMITED if target != asked or target == account[POSITION] else reason
+    return _fill(account, target, opening, bar[VOLUME], terms, False)
 
-    borrowed = max(-account[UNITS] * opening, 0.0) + max(-account[CASH], 0.0)
-    interest = borrowed * borrow_rate * bar[YEARS]
-    account[CASH] -= interest
-    account[COST] += interest
 
-    # The order of a bar's high and low is unknown, so the adverse one is taken to come first.
-    worst, best = (bar[LOW], bar[HIGH]) if target > 0 else (bar[HIGH], bar[LOW])
-    if _reaches(account, worst, stop):
-        account[EXIT_PRICE] = _level(account, stop)
+@compiled
+def _within_bar(
+    account: np.ndarray, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    """The order of a bar's high and low is unknown, so the adverse one is taken to come first."""
+    worst, best = (bar[LOW], bar[HIGH]) if account[POSITION] > 0 else (bar[HIGH], bar[LOW])
+    margin = terms[MARGIN] * abs(account[POSITION]) * bar[TRADED]
+    stopped = _reaches(account, worst, stop)
+    if margin and _worth(account, _level(account, stop) if stopped else worst) < margin:
+        price, reason = (margin - account[CASH]) / account[UNITS], LIQUIDATION
+        price = min(price, bar[OPEN]) if account[POSITION] > 0 else max(price, bar[OPEN])
+    elif stopped:
+        price, reason = _level(account, stop), LEVEL
     elif _worth(account, worst) <= 0:
         return False
     elif _reaches(account, best, take):
-        account[EXIT_PRICE] = _level(account, take)
+        price, reason = _level(account, take), LEVEL
+    elif bar[CLOSING]:
+        price, reason = bar[CLOSE], SESSION
     else:
         return True
+    account[EXIT_REASON] = reason
     # Without a real range, the close is the only price past the level that is known to have traded.
-    if not bar[RANGED]:
-        account[EXIT_PRICE] = bar[CLOSE]
-    return _fill(account, 0.0, account[EXIT_PRICE], cost_rate)
+    return _fill(account, 0.0, price if bar[RANGED] else bar[CLOSE], bar[VOLUME], terms, True)
 
 
 @compiled
-def trade_bar(
-    account: np.ndarray, order: np.ndarray, bar: np.ndarray, cost_rate: float, borrow_rate: float
-) -> bool:
+def _run_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.ndarray) -> bool:
+    """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
+    opening, stop, take = bar[OPEN], -order[1], order[2]
+    account[CASH] += account[CARRY]
+    if _worth(account, opening) <= 0:
+        return False
+    if not bar[TRADED]:
+        stop = take = 0.0
+    elif not _at_open(account, order[0], stop, take, bar, terms):
+        return False
+
+    # Contracts are not paid for, so all the equity is cash.
+    if terms[MULTIPLIER]:
+        paid, earned = financing(max(_worth(account, opening), 0.0), 0.0, bar[YEARS], terms)
+    else:
+        shorts = max(-account[UNITS] * opening, 0.0)
+        paid, earned = financing(account[CASH], shorts, bar[YEARS], terms)
+    account[CASH] += earned - paid
+    account[COST] += paid
+    account[CARRY] += earned
+    return account[POSITION] == 0 or _within_bar(account, stop, take, bar, terms)
+
+
+@compiled
+def trade_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.ndarray) -> bool:
     """Take an account from one close to the next. Return whether it was ruined."""
     before, owed = account[EQUITY], account[TRADE_RETURN]
-    account[FILLED] = account[EXIT_PRICE] = account[TURNOVER] = account[COST] = 0.0
-    account[TRADES_CLOSED] = account[CLOSED_RETURN] = account[TRADE_RETURN] = 0.0
-    account[FILL_PRICE], account[PRICE] = bar[OPEN], bar[CLOSE]
-
-    solvent = _run_bar(account, order, bar, cost_rate, borrow_rate)
+    begin_bar(account, bar)
+    solvent = _run_bar(account, order, bar, terms)
     equity = _worth(account, bar[CLOSE])
-    if solvent and equity > max(RUIN_SHARE * before, SMALLEST_EQUITY):
+    if solvent and survives(before, equity):
         account[EQUITY], account[LOG_RETURN] = equity, math.log(equity / before)
         if account[POSITION] != 0:
             account[TRADE_RETURN] = math.log(equity / account[ENTRY_EQUITY])
+        elif terms[CASH_RATE] and account[TRADES_CLOSED] == 0:
+            account[CLOSED_RETURN] = account[LOG_RETURN]  # so that a shaped reward pays it too
         return False
 
     # What is held is liquidated at the price that leaves nothing.
     if account[UNITS] != 0:
-        account[EXIT_PRICE] = max(-account[CASH] / account[UNITS], 0.0)
+        price = -account[CASH] / account[UNITS]
+        account[EXIT_PRICE] = price if terms[MULTIPLIER] else max(price, 0.0)
+        account[EXIT_REASON] = LIQUIDATION
     account[TRADES_CLOSED] += account[POSITION] != 0
     account[LOG_RETURN] = math.log(RUIN_SHARE)
     account[CLOSED_RETURN] = owed + account[LOG_RETURN]
@@ -174,30 +265,32 @@ def settle(
     account: np.ndarray,
     orders: np.ndarray,
     bars: np.ndarray,
-    cost_rate: float,
-    borrow_rate: float,
+    terms: np.ndarray,
     exits_at_close: bool,
     fields: np.ndarray,
     record: np.ndarray,
 ) -> None:
     """Trade a bar for each order until ruin, and write the account's `fields` to `record`.
 
-    A bar on which a position is only held, far from ruin and with no levels or interest, is marked
-    here in a tenth of `trade_bar`'s time. That leaves out the logs, so it must not be the last.
+    A bar on which a position is only held, far from ruin and with no levels, limits or carry, is
+    marked here in a tenth of `trade_bar`'s time. That leaves out the logs, so it must not be the
+    last.
     """
     order, bar = np.zeros(3), np.zeros(bars.shape[1])
     logs = (fields == LOG_RETURN) | (fields == TRADE_RETURN) | (fields == CLOSED_RETURN)
-    marks = orders.shape[1] == 1 and borrow_rate == 0 and not logs.any()
+    watched = terms[BORROW_RATE] or terms[CASH_RATE] or terms[MAX_GROSS] or terms[MARGIN]
+    marks, is_clear = orders.shape[1] == 1 and not watched and not logs.any(), False
     for t in range(len(orders)):
         if account[EQUITY] <= 0:
             return
         cash, units = account[CASH], account[UNITS]
-        worst = cash + min(units * bars[t, LOW], units * bars[t, HIGH])
-        safe = worst > max(RUIN_SHARE * account[EQUITY], SMALLEST_EQUITY)
-        if marks and safe and orders[t, 0] == account[POSITION] and t < len(orders) - 1:
-            account[FILLED] = account[EXIT_PRICE] = account[TURNOVER] = account[COST] = 0.0
+        safe = survives(account[EQUITY], cash + min(units * bars[t, LOW], units * bars[t, HIGH]))
+        quiet = orders[t, 0] == account[POSITION] and not (bars[t, FUNDING] or bars[t, CLOSING])
+        if marks and safe and quiet and t < len(orders) - 1:
+            if not is_clear:
+                begin_bar(account, bars[t])
             account[FILL_PRICE], account[PRICE] = bars[t, OPEN], bars[t, CLOSE]
-            account[EQUITY], account[TRADES_CLOSED] = cash + units * bars[t, CLOSE], 0.0
+            account[EQUITY], is_clear = cash + units * bars[t, CLOSE], True
         else:
             for column in range(orders.shape[1]):
                 order[column] = orders[t, column]
@@ -205,7 +298,8 @@ def settle(
                 bar[column] = bars[t, column]
             if exits_at_close:
                 bar[RANGED] = 0.0
-            trade_bar(account, order, bar, cost_rate, borrow_rate)
+            trade_bar(account, order, bar, terms)
+            is_clear = False
         for row in range(len(fields)):
             record[row, t] = account[fields[row]]
 
@@ -227,17 +321,15 @@ def advance(
 ) -> None:
     """Step each account that is not idle by one bar, and write its outputs.
 
-    `cursors` is (rows, 3): the current bar, the episode's last bar and the series. `terms` is the
-    cost rate, the borrow rate, the share of a return paid at once, and the observations' limit.
+    `cursors` is (rows, 3): the current bar, the episode's last bar and the series.
     """
-    cost_rate, borrow_rate, bar_share, limit = terms[0], terms[1], terms[2], terms[3]
-    width = features.shape[1]
+    bar_share, limit, width = terms[BAR_SHARE], terms[LIMIT], features.shape[1]
     for row in range(len(actions)):
         if idle[row]:
             continue
         account, t = accounts[row], cursors[row, 0] + 1
         cursors[row, 0] = t
-        terminated[row] = trade_bar(account, orders[actions[row]], bars[t], cost_rate, borrow_rate)
+        terminated[row] = trade_bar(account, orders[actions[row]], bars[t], terms)
         truncated[row] = t == cursors[row, 1]
 
         settled, unsettled = account[CLOSED_RETURN], account[TRADE_RETURN]

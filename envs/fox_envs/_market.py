@@ -15,7 +15,7 @@ from fox_envs._bars import ledger_bars
 from fox_envs._errors import BarsError, InvalidInputError
 from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
-from fox_envs._prices.load import as_series
+from fox_envs._prices.load import as_series, checked_loading
 from fox_envs._prices.times import UNIT
 from fox_envs._prices.zones import first_at
 
@@ -32,21 +32,30 @@ class Market:
         start: Any,
         episode_length: int | None,
         loading: Mapping[str, Any] | None,
+        session: Mapping[str, Any] | None,
+        funding: str | None,
     ) -> None:
-        series = as_series(bars, features.columns, loading)
+        loading = {**features._loading, **checked_loading(loading)}
+        if funding is not None and loading.get("resample") is not None:
+            raise InvalidInputError("resample would drop funding payments: resample the file first")
+        series = as_series(
+            bars, [*dict.fromkeys([*features.columns, *filter(None, [funding])])], loading
+        )
         for frame in series:
             warn_of_leaks(frame)
         self.indexes = [frame.index for frame in series]
         self._blocks: dict[tuple[int, int], list[pd.Timestamp]] = {}
         self.offsets = [0, *itertools.accumulate(map(len, series))]
-        self.bars = np.concatenate([ledger_bars(frame) for frame in series])
+        self.bars = np.concatenate(
+            [ledger_bars(frame, slice(None), session, funding) for frame in series]
+        )
         self.features = np.concatenate([features._rows(frame) for frame in series])
         self.times = np.concatenate([index.asi8 for index in self.indexes]).view(UNIT)
         self.length = len(self.bars)
         if episode_length is not None:
             self.length = integer("episode_length", episode_length, 1, sys.maxsize)
 
-        self.firsts = [self._locate(which, start) for which in range(len(series))]
+        self.firsts = [locate(index, start) for index in self.indexes]
         counts = [
             max(len(index) - first - self.length, 1)
             for index, first in zip(self.indexes, self.firsts, strict=True)
@@ -65,7 +74,7 @@ class Market:
         which = bisect.bisect_right(self.starts_before, draw) - 1
         bar = self.firsts[which] + draw - self.starts_before[which]
         if "start" in options:
-            bar = self._locate(which, options["start"])
+            bar = locate(self.indexes[which], options["start"])
         first = self.offsets[which] + bar
         return first, min(first + self.length, self.offsets[which + 1] - 1), which
 
@@ -79,24 +88,24 @@ class Market:
             self._blocks[which, block] = list(self.indexes[which][first : first + TIMES_PER_BLOCK])
         return self._blocks[which, block][at]
 
-    def _locate(self, which: int, start: Any) -> int:
-        """The bar that `start` names: a position, or the first bar at or after a time."""
-        index = self.indexes[which]
-        if len(index) < 2:
-            raise BarsError(f"trading needs at least 2 bars, and there is {len(index)}")
-        if isinstance(start, Integral | float):
-            bar = integer("start", start, 0)
-        else:
-            try:
-                time = pd.Timestamp(start)
-            except (TypeError, ValueError) as error:
-                raise InvalidInputError(
-                    f"start must be a bar's position or a time, got {start!r}"
-                ) from error
-            bar = first_at(index, time)
-        if bar > len(index) - 2:
+
+def locate(index: pd.DatetimeIndex, start: Any) -> int:
+    """The bar that `start` names: a position, or the first bar at or after a time."""
+    if len(index) < 2:
+        raise BarsError(f"trading needs at least 2 bars, and there is {len(index)}")
+    if isinstance(start, Integral | float):
+        bar = integer("start", start, 0)
+    else:
+        try:
+            time = pd.Timestamp(start)
+        except (TypeError, ValueError) as error:
             raise InvalidInputError(
-                f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
-                f"and the last is at {index[-1]}"
-            )
-        return bar
+                f"start must be a bar's position or a time, got {start!r}"
+            ) from error
+        bar = first_at(index, time)
+    if bar > len(index) - 2:
+        raise InvalidInputError(
+            f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
+            f"and the last is at {index[-1]}"
+        )
+    return bar

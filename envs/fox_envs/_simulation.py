@@ -21,6 +21,8 @@ class Simulation(ABC):
 
     # The attributes, beyond the four below, that change as episodes run.
     changing: ClassVar[tuple[str, ...]]
+    # Whether `advance` takes each branch's action, since the combinations are too many to number.
+    branched: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class Simulation(ABC):
 
     @abstractmethod
     def advance(self, actions: np.ndarray, idle: np.ndarray) -> None:
-        """Step the rows that are not idle. Actions are valid, flat int64 indices."""
+        """Step the rows that are not idle. Actions are valid indices, flat unless branched."""
 
     @abstractmethod
     def info(self, row: int) -> dict[str, Any]:

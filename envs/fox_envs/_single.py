@@ -21,7 +21,7 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
         self.render_mode = render_mode
         self._branches = space.nvec.tolist() if isinstance(space, gym.spaces.MultiDiscrete) else []
         self._count = int(space.n) if isinstance(space, gym.spaces.Discrete) else 0
-        self._action = np.zeros(1, np.int64)
+        self._action = np.zeros((1, len(self._branches)) if simulation.branched else 1, np.int64)
         self._idle = np.zeros(1, bool)
         self._running = False
 
@@ -57,8 +57,11 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
         (self.np_random,) = _state.unpack(self._simulation, state)
         self._running = state.get("running", True)
 
-    def _flat(self, action: Any) -> int:
+    def _flat(self, action: Any) -> Any:
         try:
+            if self._branches and self._simulation.branched:
+                chosen = np.ravel_multi_index((action,), self._branches[:1])  # checks their range
+                return np.reshape(chosen, len(self._branches))
             if self._branches:
                 # np.ravel_multi_index would take as long as the rest of the step.
                 index = 0

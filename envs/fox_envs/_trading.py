@@ -3,7 +3,7 @@
 import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +12,7 @@ import pandas as pd
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from fox_envs._arguments import MAX_ENVS, MAX_ORDERS, choices, integer, number
+from fox_envs._arguments import MAX_ENVS, MAX_ORDERS, check_names, choices, integer, number
 from fox_envs._broker import Broker
 from fox_envs._counterfactuals import counterfactuals_of
 from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
@@ -65,16 +65,6 @@ def _bracket_broker(
     return Broker(rows, orders, space, True, bars, **settings)
 
 
-def _check_names(settings: Iterable[str], make_broker: Callable[..., Broker]) -> None:
-    known = [name for each in (make_broker, Broker.__init__) for name in each.__kwdefaults__ or ()]
-    for name in settings:
-        if name not in known:
-            # Not a TypeError, to which gym.make would append all the bars.
-            raise InvalidInputError(
-                f"there is no setting {name!r}; the settings are {', '.join(known)}"
-            )
-
-
 def _positive(name: str, value: Any) -> float:
     if number(name, value) <= 0:
         raise InvalidInputError(f"{name} must be above 0, got {value!r}")
@@ -96,14 +86,15 @@ class TradingEnv(SingleEnv[Broker]):
 
     `bars` is a DataFrame, a price file, or a list of them. The settings are `positions`, `fee`,
     `spread`, `slippage`, `borrow_rate`, `initial_capital`, `episode_length`, `features`, `start`,
-    `reward`, `render_mode` and `loading`.
+    `reward`, `render_mode`, `loading`, `contract`, `session`, `funding`, `cash_rate`,
+    `max_leverage` and `impact`.
     """
 
     metadata = _METADATA
     _make_broker = staticmethod(_position_broker)
 
     def __init__(self, bars: Any = None, **settings: Any) -> None:
-        _check_names(settings, self._make_broker)
+        check_names(settings, self._make_broker, Broker.__init__)
         broker = self._make_broker(1, bars, **settings)
         super().__init__(broker, broker.render_mode)
 
@@ -126,7 +117,7 @@ class TradingVectorEnv(BatchedEnv[Broker]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **settings: Any,
     ) -> None:
-        _check_names(settings, self._make_broker)
+        check_names(settings, self._make_broker, Broker.__init__)
         broker = self._make_broker(integer("num_envs", num_envs, 1, MAX_ENVS), bars, **settings)
         super().__init__(broker, broker.render_mode, autoreset_mode)
 
@@ -158,7 +149,7 @@ def latest_observation(
     Give the open trade's log return only for an env that observes it: the bracket env, or one
     with the shaped reward.
     """
-    bars = as_bars(bars, features.columns)
+    bars = as_bars(bars, features.columns, features._loading)
     if len(bars) < features.bars_needed:
         problem = (
             f"the features need the latest {features.bars_needed} bars, "

@@ -99,6 +99,8 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         actions, space = np.asarray(actions), self._simulation.action_space
         if actions.shape == self.action_space.shape and actions.dtype.kind in "iu":
             try:
+                if isinstance(space, gym.spaces.MultiDiscrete) and self._simulation.branched:
+                    return np.ravel_multi_index((actions,), (int(space.nvec[0]),))
                 if isinstance(space, gym.spaces.MultiDiscrete):
                     return np.ravel_multi_index(tuple(actions.T), space.nvec.tolist())
                 return np.ravel_multi_index((actions,), (int(space.n),))

@@ -10,18 +10,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation import backtest
-from fox_agent.evaluation.backtest import account_of, settle, settle_all, total_account
+from fox_agent.evaluation import backtest, baselines, fills, wording
+from fox_agent.evaluation.backtest import account_of, settle_all, total_account
 from fox_agent.evaluation.bootstrap import figure_intervals
-from fox_agent.evaluation.decisions import Segment, decide
+from fox_agent.evaluation.decisions import Segment, decide, span
 from fox_agent.evaluation.doubts import Doubt, doubts_about, stricter
-from fox_agent.evaluation.flags import price_flags, result_flags
+from fox_agent.evaluation.flags import account_flags, price_flags, result_flags
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.metrics import (
     average,
     bars_per_year,
     beta,
-    combine,
     figures_of,
     log_growth,
     log_returns,
@@ -48,6 +47,7 @@ class Assessment:
         buy_and_hold: The baseline's account.
         records: The ledger's record by seed and series.
         actions: The agents' actions by seed and series. A backtest has none.
+        flat: The account of staying flat, if cash earns interest.
     """
 
     metrics: dict[str, Any]
@@ -57,10 +57,12 @@ class Assessment:
     buy_and_hold: pd.DataFrame
     records: dict[int, dict[str, pd.DataFrame]]
     actions: Orders = field(default_factory=dict)
+    flat: pd.DataFrame | None = None
 
 
 def assess(market: Market, segments: Mapping[int, Sequence[Segment]], **terms: Any) -> Assessment:
     """`assess_orders` for each seed's segments, which cover the same consecutive periods."""
+    market = market.within(span(next(iter(segments.values()))))
     actions = {
         seed: {name: decide(market, name, own) for name in market.series}
         for seed, own in segments.items()
@@ -89,37 +91,48 @@ def assess_orders(
     `judge` describes the other keywords.
     """
     period = Period(folds[0].first, folds[-1].last)
-    records = {seed: settle_all(market, period, own) for seed, own in orders.items()}
-    parts = {seed: {n: account_of(r) for n, r in own.items()} for seed, own in records.items()}
-    agent = {seed: combine(list(own.values())) for seed, own in parts.items()}
-    # Buy-and-hold goes through the agent's ledger, so it too pays to enter.
-    long = {name: np.ones(len(each)) for name, each in next(iter(orders.values())).items()}
-    holdings = {name: account_of(each) for name, each in settle_all(market, period, long).items()}
-    held = combine(list(holdings.values()))
+    market = market.within(period)
+    keys = (*backtest.RECORDED, *fills.DETAILS, *["trade_return"] * market.observes_trade)
+    carries = bool(market.terms.keys() & {"cash_rate", "funding"})
+    keys += ("carry",) * carries
+    records = {seed: settle_all(market, period, own, keys) for seed, own in orders.items()}
+    agent = {seed: total_account(market, own) for seed, own in records.items()}
+    holdings, cash = baselines.holding(market, period), baselines.cash(market, period)
+    held, riskless = total_account(market, holdings), baselines.riskless(market, cash)
     per_year = bars_per_year(held.index)
     logs, held_logs = _logs(list(agent.values())), log_returns(held)
-    by_seed = {seed: figures_of(each, per_year) for seed, each in agent.items()}
-
-    def described(group: Sequence[pd.DataFrame]) -> dict[str, Any]:
-        intervals = figure_intervals(_logs(group), per_year, confidence)
-        return measure(group, per_year) | {"intervals": intervals}
+    by_seed = {seed: figures_of(each, per_year, riskless) for seed, each in agent.items()}
 
     def again(other: Market, change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
         changed = ({name: change(each) for name, each in own.items()} for own in orders.values())
-        return described([total_account(settle_all(other, period, own)) for own in changed])
+        group = [total_account(other, settle_all(other, period, own)) for own in changed]
+        intervals = figure_intervals(_logs(group), per_year, confidence, riskless)
+        return measure(group, per_year, riskless) | {"intervals": intervals}
 
     def stressed(other: Market) -> dict[str, Any]:
-        baseline = measure([total_account(settle_all(other, period, long))], per_year)
-        return {"agent": again(other, np.asarray), "buy_and_hold": baseline}
-
-    def by_series(name: str) -> dict[str, Any]:
-        if len(market.series) == 1:
-            return {"agent": overall, "buy_and_hold": baseline}
-        own_year = bars_per_year(holdings[name].index)
+        baseline = total_account(other, baselines.holding(other, period))
         return {
-            "agent": measure([each[name] for each in parts.values()], own_year),
-            "buy_and_hold": measure([holdings[name]], own_year),
+            "agent": again(other, np.asarray),
+            "buy_and_hold": measure([baseline], per_year, riskless),
         }
+
+    def by_series() -> dict[str, Any]:
+        if market.portfolio:
+            sides = (
+                backtest.contributions(each, market.capital) for each in (records, {0: holdings})
+            )
+            ours, theirs = sides
+            return {name: {"agent": ours[name], "buy_and_hold": theirs[name]} for name in ours}
+        if len(market.series) == 1:
+            return {name: {"agent": overall, "buy_and_hold": baseline} for name in market.series}
+        found = {}
+        for name, record in holdings.items():
+            terms = bars_per_year(record.index), baselines.riskless(market, cash, name)
+            found[name] = {
+                "agent": measure([account_of(own[name]) for own in records.values()], *terms),
+                "buy_and_hold": measure([account_of(record)], *terms),
+            }
+        return found
 
     doubts = {
         name: list(
@@ -129,7 +142,10 @@ def assess_orders(
         )
         for name in market.series
     }
-    fixed = _logs([_fixed_exposure(own, holdings) for own in parts.values()])
+    fixed = np.stack(
+        [baselines.fixed_exposure(market, own, holdings, cash) for own in records.values()]
+    )
+    gains, held_gains = logs - riskless, held_logs - riskless
     verdict_on = functools.partial(
         judge,
         per_year=per_year,
@@ -137,40 +153,61 @@ def assess_orders(
         unfair=unfair,
         tries=tries,
         relaxed=_relaxed(market.costs, own_costs or market.costs),
+        labels=wording.baselines(market.portfolio),
     )
-    verdict, failed = verdict_on(logs, held_logs, fixed), None
+    verdict, failed = verdict_on(gains, held_gains, fixed), None
     if verdict["edge"]:
         failed = _first_failed(
             market,
             period,
             orders,
             doubts,
-            lambda own, kept: verdict_on(own * kept, held_logs * kept, fixed * kept)["edge"],
+            lambda own, kept: verdict_on((own - riskless) * kept, held_gains * kept, fixed * kept)[
+                "edge"
+            ],
         )
     if failed:
-        verdict = verdict_on(logs, held_logs, fixed, unproven=failed.reason)
+        verdict = verdict_on(gains, held_gains, fixed, unproven=failed.reason)
 
     count = len(held) - 1
-    overall, baseline = average(list(by_seed.values()), count, per_year), measure([held], per_year)
-    round_trips = _joined(backtest.round_trips_of, records, market.cost_rate)
-    traded = [each["trades"].to_numpy()[1:] > 0 for own in parts.values() for each in own.values()]
+    overall = average(list(by_seed.values()), count, per_year)
+    baseline = measure([held], per_year, riskless)
+    flat = None if cash is None else total_account(market, cash)
+    round_trips = _joined(fills.round_trips_of, records)
+    traded = [
+        (each["filled"].to_numpy() != 0)[1:] | (each["exit_reason"].to_numpy() != 0)[1:]
+        for own in records.values()
+        for each in own.values()
+    ]
     metrics: dict[str, Any] = {
         "verdict": verdict | {"unproven": failed and failed.name},
         "test": period.to_dict() | {"bars": count, "bars_per_year": per_year},
         "costs": market.costs,
+        "terms": market.terms,
+        "portfolio": bool(market.portfolio),
         "initial_capital": market.capital,
         "agent": {
             **overall,
-            "intervals": figure_intervals(logs, per_year, confidence),
+            "intervals": figure_intervals(logs, per_year, confidence, riskless),
             "share_of_bars_traded": float(np.concatenate(traded).mean()),
             "beta": beta(logs, held_logs),
+            **(
+                {
+                    "carry": float(
+                        np.mean([backtest.carry_of(market, own) for own in records.values()])
+                    )
+                }
+                if carries
+                else {}
+            ),
         },
         "buy_and_hold": {
             **baseline,
-            "intervals": figure_intervals(held_logs[None], per_year, confidence),
+            "intervals": figure_intervals(held_logs[None], per_year, confidence, riskless),
             "beta": beta(held_logs[None], held_logs),
         },
-        "flat": dict.fromkeys([*baseline, "beta"], 0.0),
+        "flat": dict.fromkeys([*baseline, "beta"], 0.0)
+        | ({} if flat is None else measure([flat], per_year, riskless)),
         **{label: stressed(market.at_costs(multiple)) for label, multiple in _STRESSES.items()},
         "delayed": {"agent": again(market, backtest.delayed)},
         "break_even_fee": _break_even_fee(
@@ -181,7 +218,7 @@ def assess_orders(
             {"seed": seed, **average([each], count, per_year)} for seed, each in by_seed.items()
         ],
         "folds": [_fold(fold, held.index, list(agent), logs, held_logs) for fold in folds],
-        "series": {name: by_series(name) for name in market.series},
+        "series": by_series(),
         "months": monthly_returns(held.index, agent=logs.mean(axis=0), buy_and_hold=held_logs),
     }
     ruined = [
@@ -189,12 +226,14 @@ def assess_orders(
         for seed, own in records.items()
         if any(record["equity"].iloc[-1] <= 0 for record in own.values())
     ]
-    volume = {name: market.ledger(name, period).traded[1:] for name in market.series}
-    metrics["flags"] = price_flags(doubts, volume) | result_flags(
-        metrics, logs.mean(axis=0), ruined
+    volume = {name: market.unlimited().ledger(name, period).traded[1:] for name in market.series}
+    trades = _joined(lambda record: fills.fills_of(record, market.multiplier), records)
+    metrics["flags"] = (
+        price_flags(doubts, volume)
+        | result_flags(metrics, logs.mean(axis=0), ruined)
+        | account_flags(market, period, orders, records, trades)
     )
-    trades = _joined(backtest.fills_of, records, market.cost_rate)
-    return Assessment(metrics, trades, round_trips, agent, held, records)
+    return Assessment(metrics, trades, round_trips, agent, held, records, flat=flat)
 
 
 def _logs(accounts: Sequence[pd.DataFrame]) -> np.ndarray:
@@ -206,8 +245,8 @@ def _relaxed(costs: Mapping[str, float], own: Mapping[str, float]) -> list[str]:
         return ["no costs"]
     if not any(cost for name, cost in costs.items() if name != "borrow_rate"):
         return ["no cost to trade"]
-    lower = [name for name, cost in costs.items() if cost < own[name]]
-    return [f"{name.replace('_', ' ')} {costs[name]:g} in place of {own[name]:g}" for name in lower]
+    lower = {name: costs.get(name, 0) for name in own if costs.get(name, 0) < own[name]}
+    return [f"{n.replace('_', ' ')} {cost:g} in place of {own[n]:g}" for n, cost in lower.items()]
 
 
 def _first_failed(
@@ -226,14 +265,12 @@ def _first_failed(
         if doubt.fatal:
             return doubt
         raised = {n: [d for d in own if d.name in list(kinds)[:count]] for n, own in doubts.items()}
+        at_close = {n for n, these in raised.items() if any(d.exits_at_close for d in these)}
         accounts = []
         for own in orders.values():
-            records = {}
-            for name, these in raised.items():
-                at_close = any(each.exits_at_close for each in these)
-                strict = stricter(own[name], these)
-                records[name] = settle(market, name, period, strict, exits_at_close=at_close)
-            accounts.append(total_account(records))
+            strict = {name: stricter(own[name], these) for name, these in raised.items()}
+            records = settle_all(market, period, strict, exits_at_close=at_close)
+            accounts.append(total_account(market, records))
         kept = np.ones(len(accounts[0]) - 1, bool)
         for each in (each for these in raised.values() for each in these):
             if each.ignored is not None:
@@ -275,21 +312,6 @@ def _break_even_fee(
     return fee
 
 
-def _fixed_exposure(
-    parts: Mapping[str, pd.DataFrame], holdings: Mapping[str, pd.DataFrame]
-) -> pd.DataFrame:
-    """An account that keeps, in each series, the agent's average exposure to it."""
-    accounts = []
-    for name, held in holdings.items():
-        exposure, equity = parts[name]["exposure"].iloc[1:].mean(), held["equity"].to_numpy()
-        moves = np.divide(
-            np.diff(equity), equity[:-1], out=np.zeros(len(equity) - 1), where=equity[:-1] > 0
-        )
-        growth = np.r_[equity[0], np.maximum(1 + exposure * moves, 0)]
-        accounts.append(held.assign(equity=growth.cumprod()))
-    return combine(accounts)
-
-
 def _fold(
     period: Period, index: pd.DatetimeIndex, seeds: list[int], logs: np.ndarray, held: np.ndarray
 ) -> dict[str, Any]:
@@ -307,14 +329,12 @@ def _fold(
 
 
 def _joined(
-    table_of: Callable[[pd.DataFrame, float], pd.DataFrame],
-    records: Mapping[int, Mapping[str, pd.DataFrame]],
-    cost_rate: float,
+    table_of: Callable[[pd.DataFrame], pd.DataFrame], records: Mapping[int, backtest.Records]
 ) -> pd.DataFrame:
     tables = []
     for seed, own in records.items():
         for code, record in enumerate(own.values()):
-            table = table_of(record, cost_rate)
+            table = table_of(record)
             table.insert(0, "seed", seed)
             table.insert(
                 1, "series", pd.Categorical.from_codes([code], list(own)).repeat(len(table))

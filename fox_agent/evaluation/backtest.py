@@ -1,25 +1,30 @@
-"""Settle orders on a period's bars, and turn the record into accounts, fills and round trips.
+"""Settle orders on a period's bars, and turn the record into accounts.
 
 *Orders* are an array with a row per bar: a target position, or that and the distances of a stop
 and a take-profit. A *record* is the ledger's, with a row for the opening balance and one per bar.
+In a portfolio each asset's record has a row for every asset's bars, and the one account's equity.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from fox_agent.evaluation.decisions import Segment, decide
+from fox_agent.evaluation.fills import exits
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.metrics import combine, log_growth
+from fox_agent.evaluation.metrics import FLOWS, combine, log_growth
 from fox_agent.evaluation.splits import Period
 from fox_envs import Ledger
 
-RECORDED = ("equity", "position", "units", "price", "fill_price", "filled", "exit_price", "cost")
-REASONS = ("signal", "gap through level", "stop or target", "liquidation", "still open")
-_SIGNAL, _GAP, _LEVEL, _LIQUIDATION, _OPEN = range(len(REASONS))
+Records = dict[str, pd.DataFrame]
+
+RECORDED = (
+    *("equity", "position", "units", "price", "fill_price", "filled", "exit_price", "exit_reason"),
+    "cost",
+)
 
 
 def settle(
@@ -31,7 +36,7 @@ def settle(
     *,
     exits_at_close: bool = False,
 ) -> pd.DataFrame:
-    """The record of ``orders``. After ruin it is all zeros."""
+    """The record of ``orders``, in an account of the series' own. After ruin it is all zeros."""
     record = market.ledger(name, period).settle(
         Ledger.account(market.share),
         np.concatenate([np.zeros_like(orders[:1]), orders]),
@@ -44,21 +49,46 @@ def settle(
 
 
 def settle_all(
-    market: Market, period: Period, orders: Mapping[str, np.ndarray]
-) -> dict[str, pd.DataFrame]:
-    keys = (*RECORDED, *["trade_return"] * market.observes_trade)
-    return {name: settle(market, name, period, each, keys) for name, each in orders.items()}
+    market: Market,
+    period: Period,
+    orders: Mapping[str, np.ndarray],
+    keys: Sequence[str] = RECORDED,
+    exits_at_close: Container[str] = (),
+) -> Records:
+    keys = list(dict.fromkeys(keys))
+    if not market.portfolio:
+        return {
+            name: settle(market, name, period, each, keys, exits_at_close=name in exits_at_close)
+            for name, each in orders.items()
+        }
+    ledger, keys = market.shared_ledger(period), [*keys, "profit"]
+    targets = np.zeros((len(ledger.timeline), len(market.series)))
+    for place, name in enumerate(market.series):
+        targets[ledger.timeline.get_indexer(market.test_bars(name, period).index[1:]), place] = (
+            orders[name]
+        )
+    record = ledger.settle(market.capital, targets, keys=keys, **market.shared_rates)
+    records = {}
+    for place, name in enumerate(market.series, 1):
+        columns = {key: values[:, place] for key, values in record.items()}
+        columns |= {
+            f"shared_{key}": record[key][:, 0] for key in ("cost", "carry") if key in record
+        }
+        records[name] = pd.DataFrame(columns, ledger.timeline, copy=False)
+    return records
 
 
 def log_return_of(market: Market, segment: Segment) -> float:
     """One agent's net log return over its period, on all series: its score on validation."""
+    market = market.within(segment.period)
     orders = {name: market.orders(decide(market, name, [segment])) for name in market.series}
     return log_growth(market.capital, final_equity(market, segment.period, orders))
 
 
 def final_equity(market: Market, period: Period, orders: Mapping[str, np.ndarray]) -> float:
-    records = (settle(market, name, period, each, ["equity"]) for name, each in orders.items())
-    return float(sum(record["equity"].iloc[-1] for record in records))
+    records = settle_all(market, period, orders, ["equity"]).values()
+    ends = [float(record["equity"].iloc[-1]) for record in records]
+    return ends[0] if market.portfolio else sum(ends)
 
 
 def delayed(orders: np.ndarray) -> np.ndarray:
@@ -66,18 +96,30 @@ def delayed(orders: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(orders[:1]), orders[:-1]])
 
 
-def total_account(records: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    return combine([account_of(record) for record in records.values()])
+def total_account(market: Market, records: Records) -> pd.DataFrame:
+    parts = [account_of(record) for record in records.values()]
+    if not market.portfolio:
+        return combine(parts)
+    sums = {name: sum(part[name].to_numpy() for part in parts) for name in ("exposure", *FLOWS)}
+    sums["costs"] = next(iter(records.values()))["shared_cost"]
+    return parts[0].assign(**sums, gross=sum(part["exposure"].abs().to_numpy() for part in parts))
+
+
+def carry_of(market: Market, records: Records) -> float:
+    """The funding and interest that were received, less the funding paid."""
+    if market.portfolio:
+        return float(next(iter(records.values()))["shared_carry"].sum())
+    return float(sum(record["carry"].sum() for record in records.values()))
 
 
 def account_of(record: pd.DataFrame) -> pd.DataFrame:
     """The account, as `metrics` defines it, of a record."""
     equity, filled = record["equity"].to_numpy(), record["filled"].to_numpy()
     held = record["units"].to_numpy() * record["price"].to_numpy()
-    traded = np.abs(filled) * record["fill_price"].to_numpy()
+    traded = np.abs(filled * record["fill_price"].to_numpy())
     trades = (filled != 0).astype(float)
     # A trade that is stopped out within the bar was exposed in it, though it is gone by the close.
-    bars, units = _exits(record)
+    bars, units = exits(record)
     stopped = -units * record["exit_price"].to_numpy()[bars]
     held[bars] += stopped
     traded[bars] += np.abs(stopped)
@@ -92,83 +134,22 @@ def account_of(record: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(columns, record.index, copy=False)
 
 
-def fills_of(record: pd.DataFrame, cost_rate: float) -> pd.DataFrame:
-    """One row per order filled in a record, in the order in which they happened."""
-    filled, exit_price, equity = (record[k].to_numpy() for k in ("filled", "exit_price", "equity"))
-    opened, (closed, closed_units) = np.flatnonzero(filled), _exits(record)
-    gapped = (exit_price[opened] > 0) & ~np.isin(opened, closed)
-    bars = np.r_[opened, closed]
-    order = np.argsort(bars, kind="stable")
-    units = np.r_[filled[opened], closed_units][order]
-    price = np.r_[record["fill_price"].to_numpy()[opened], exit_price[closed]][order]
-    reason = np.r_[
-        np.where(gapped, _GAP, _SIGNAL), np.where(equity[closed] > 0, _LEVEL, _LIQUIDATION)
-    ][order]
-    bars, value = bars[order], np.abs(units) * price
-    columns = {
-        "time": record.index[bars],
-        "side": pd.Categorical.from_codes((units > 0).astype(int), ["sell", "buy"]),
-        "units": np.abs(units),
-        "price": price,
-        "value": value,
-        "cost": np.where(reason == _LIQUIDATION, 0.0, value * cost_rate),
-        "reason": pd.Categorical.from_codes(reason, REASONS),
-        "position_at_close": record["position"].to_numpy()[bars],
-        "equity_at_close": equity[bars],
+def contributions(records: Mapping[int, Records], capital: float) -> dict[str, dict[str, float]]:
+    """Each asset's part in a portfolio's result, as the mean over seeds."""
+
+    def part(record: pd.DataFrame) -> dict[str, float]:
+        account, profit = account_of(record).iloc[1:], record["profit"].iloc[-1]
+        return {
+            "profit": profit,
+            "contribution": profit / capital,
+            "exposure": account["exposure"].abs().mean(),
+            "net_exposure": account["exposure"].mean(),
+            "trades": account["trades"].sum(),
+            "costs": account["costs"].sum(),
+        }
+
+    names = next(iter(records.values()))
+    return {
+        name: pd.DataFrame([part(own[name]) for own in records.values()]).mean().to_dict()
+        for name in names
     }
-    return pd.DataFrame(columns)
-
-
-def round_trips_of(record: pd.DataFrame, cost_rate: float) -> pd.DataFrame:
-    """One row for each stay on one side of the market, whatever its changes of size.
-
-    One that is still open is marked at the last close, so the profits add up to the account's.
-    """
-    equity, units, close, opening, filled, exit_price = (
-        record[key].to_numpy()
-        for key in ("equity", "units", "price", "fill_price", "filled", "exit_price")
-    )
-
-    def closed_at_open(bars: np.ndarray) -> np.ndarray:
-        """The equity that is left once the last close's holding is sold at these bars' opens."""
-        held = units[bars - 1]
-        gap = held * (opening[bars] - close[bars - 1])
-        return equity[bars - 1] + gap - cost_rate * np.abs(held) * opening[bars]
-
-    fills = np.flatnonzero(filled)
-    before, after = np.sign(units[fills - 1]), np.sign(units[fills - 1] + filled[fills])
-    entering = (after != before) & (after != 0)
-    entries, at_open = fills[entering], fills[(after != before) & (before != 0)]
-    within, unfinished = _exits(record)[0], np.flatnonzero(units[-1:]) + len(units) - 1
-    exits = np.r_[at_open, within, unfinished]
-    order = np.argsort(exits, kind="stable")
-    gapped = (exit_price[at_open] > 0) & ~np.isin(at_open, within)
-    reason = np.r_[
-        np.where(gapped, _GAP, _SIGNAL),
-        np.where(equity[within] > 0, _LEVEL, _LIQUIDATION),
-        np.full(len(unfinished), _OPEN),
-    ][order]
-    staked = closed_at_open(entries)
-    profit = np.r_[closed_at_open(at_open), equity[within], equity[unfinished]][order] - staked
-    exits = exits[order]
-    columns = {
-        "side": pd.Categorical.from_codes((after[entering] > 0).astype(int), ["short", "long"]),
-        "entry_time": record.index[entries],
-        "exit_time": record.index[exits],
-        "entry_price": opening[entries],
-        "exit_price": np.r_[opening[at_open], exit_price[within], close[unfinished]][order],
-        "bars": exits - entries + (reason > _GAP),
-        "days": (record.index[exits] - record.index[entries]) / pd.Timedelta(days=1),
-        "profit": profit,
-        "return": profit / staked,
-        "reason": pd.Categorical.from_codes(reason, REASONS),
-    }
-    return pd.DataFrame(columns)
-
-
-def _exits(record: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The bars with a stop, a target or a liquidation after the open, and the units traded."""
-    ended = (record["exit_price"].to_numpy() > 0) | (record["equity"].to_numpy() <= 0)
-    bars = np.flatnonzero(ended)
-    units = -record["units"].to_numpy()[bars - 1] - record["filled"].to_numpy()[bars]
-    return bars[units != 0], units[units != 0]

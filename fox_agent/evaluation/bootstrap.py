@@ -37,7 +37,7 @@ def mean_interval(differences: np.ndarray, confidence: float) -> Interval:
 
 
 def figure_intervals(
-    logs: np.ndarray, per_year: float, confidence: float
+    logs: np.ndarray, per_year: float, confidence: float, riskless: np.ndarray | float = 0.0
 ) -> dict[str, list[float]]:
     """Intervals for the return and ratios of log returns (seeds, bars).
 
@@ -46,6 +46,7 @@ def figure_intervals(
     if is_ruined(logs):
         returns = np.expm1(logs.sum(axis=1))
         return {"return": [float(returns.min()), float(returns.max())]}
+    logs = logs - riskless
     chunks = moments(logs, _chunk_starts(logs.shape[1]))
     draws = _Draws(chunks, logs)
     own, drawn = ratios(chunks.sum(axis=1), per_year), ratios(draws.sums, per_year)
@@ -54,7 +55,9 @@ def figure_intervals(
         return np.array(draws.interval(float(own[name].mean()), drawn[name], confidence)[1:])
 
     with np.errstate(over="ignore"):
-        found = {"return": np.expm1(bounds("growth") * logs.shape[1]).tolist()}
+        found = {
+            "return": np.expm1((bounds("growth") + np.mean(riskless)) * logs.shape[1]).tolist()
+        }
     if logs.shape[1] >= MIN_BARS:
         # A ratio has no value in a resample that gains without risk, as one of few trades may.
         spans = {name: bounds(name) for name in ("sharpe", "sortino")}

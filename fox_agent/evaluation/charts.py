@@ -19,6 +19,7 @@ AGENT, BASELINE, INK, GRID = "#d9590b", "#3a6ea5", "#5b6470", "#e6e8eb"
 LONG, SHORT = "#1f9d6b", "#d64550"
 WIDE, HALF, NARROW = (10.0, 2.9), (4.85, 2.9), (4.0, 2.8)
 _POINTS = 1_200
+_HOLDING = "Buy-and-hold"
 _LOG_RATIO = 8
 # Where a ruined account is drawn, since a log axis has no 0.
 _LOWEST = 1e-3
@@ -68,7 +69,12 @@ def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -
 
 
 def equity(
-    axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame, folds: Sequence[pd.Timestamp]
+    axes: Axes,
+    agent: Sequence[pd.DataFrame],
+    held: pd.DataFrame,
+    folds: Sequence[pd.Timestamp],
+    label: str = _HOLDING,
+    flat: pd.DataFrame | None = None,
 ) -> None:
     """Growth as a return, on a log axis where a plain one would hide most of it."""
     start = held["equity"].iloc[0]
@@ -78,20 +84,23 @@ def equity(
 
     seeds, baseline = [growth(each["equity"]) for each in agent], growth(held["equity"])
     _against_baseline(axes, seeds, growth(metrics.mean_equity(agent)))
-    axes.plot(baseline, c=BASELINE, label="Buy-and-hold")
-    axes.axhline(1, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
+    axes.plot(baseline, c=BASELINE, label=label)
+    cash = 0 * baseline + 1 if flat is None else growth(flat["equity"])
+    axes.plot(cash, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
     for fold in folds[1:]:
         axes.axvline(fold.tz_localize(None), color=INK, lw=1.0, ls=":")
     _log_if_wide(axes, pd.concat([*seeds, baseline]))
     _percent_axis(axes.yaxis, origin=1)
 
 
-def drawdown(axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame) -> None:
+def drawdown(
+    axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame, label: str = _HOLDING
+) -> None:
     each = [metrics.drawdown(account) for account in agent]
     mean = _thin(held.index, np.mean(each, axis=0))
     _against_baseline(axes, [_thin(held.index, line) for line in each], mean)
     baseline = _thin(held.index, metrics.drawdown(held))
-    axes.plot(baseline, color=BASELINE, lw=1.1, label="Buy-and-hold")
+    axes.plot(baseline, color=BASELINE, lw=1.1, label=label)
     _percent_axis(axes.yaxis)
 
 
@@ -132,13 +141,13 @@ def calibration(axes: Axes, bins: Sequence[Mapping[str, float]]) -> None:
     _percent_axis(axes.yaxis)
 
 
-def spread(axes: Axes, folds: Sequence[Mapping[str, Any]]) -> None:
+def spread(axes: Axes, folds: Sequence[Mapping[str, Any]], label: str = _HOLDING) -> None:
     """Each seed's return in each fold, beside buy-and-hold's."""
     agent = "Each seed" if len(folds[0]["seeds"]) > 1 else "Agent"
     for place, fold in enumerate(folds):
         returns = [row["return"] for row in fold["seeds"]]
         offsets = np.linspace(-0.22, 0.22, len(returns) + 2)[1:-1]
-        dots, bar = (agent, "Buy-and-hold") if place == 0 else ("", "")
+        dots, bar = (agent, label) if place == 0 else ("", "")
         axes.scatter(place + offsets, returns, s=30, color=AGENT, zorder=3, label=dots)
         held = fold["buy_and_hold_return"]
         axes.hlines(held, place - 0.32, place + 0.32, color=BASELINE, lw=2, label=bar)
@@ -227,7 +236,7 @@ def _thin(index: pd.DatetimeIndex, values: np.ndarray) -> pd.Series:
 
 
 def _log_if_wide(axes: Axes, values: pd.Series) -> None:
-    if (ratio := values.max() / values.min()) > _LOG_RATIO:
+    if values.min() > 0 and (ratio := values.max() / values.min()) > _LOG_RATIO:
         axes.set_yscale("log")
         axes.set_ylabel("Log scale")
         axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if ratio < 500 else (1,)))

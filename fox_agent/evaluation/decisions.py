@@ -44,7 +44,9 @@ def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray
     first, held, parts = 1, 0.0, []
     for segment in segments:
         rows = market.feature_rows(name, segment.period, segment.features)
-        if market.observes_trade:
+        if not len(rows):
+            continue
+        if market.observes_trade or not market.follows_orders:
             parts.append(_by_revising(market, ledger, account, first, rows, segment.policy))
         else:
             traded = ledger.traded[first : first + len(rows)]
@@ -133,17 +135,18 @@ def _by_revising(
     rows: np.ndarray,
     policy: Policy,
 ) -> np.ndarray:
-    """Actions for observations that hold the open trade's return, which no table can list.
+    """Actions where the account's state follows from the path taken, which no table can list.
 
     A window of guessed actions is settled, and the policy is asked wherever that shows it
     something new. Everything up to its first disagreement is then right, and its later answers
     are the next guess. ``account`` is taken through the bars.
     """
     actions = np.zeros((len(rows), *market.action_shape), np.int64)
-    answers, asked = actions.copy(), np.full((len(rows), len(_SEEN)), np.nan, np.float32)
+    answers = actions.copy()
+    asked = np.full((len(rows), 1 + market.observes_trade), np.nan, np.float32)
 
     def seen_after(books: np.ndarray, start: int, stop: int) -> np.ndarray:
-        orders = market.orders(actions[start:stop])
+        orders = market.own_orders(actions[start:stop])
         record = ledger.settle(books, orders, first=first + start, keys=_SEEN, **market.rates)
         return market.account_columns(*record.values())
 

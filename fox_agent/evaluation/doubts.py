@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.evaluation.backtest import delayed
-from fox_envs import Ledger
+from fox_envs import Ledger, above_zero
 
 # Two prices are the same if they differ by less than this share of a bar's usual move.
 _SAME = 0.01
@@ -76,6 +76,7 @@ def stricter(orders: np.ndarray, doubts: list[Doubt]) -> np.ndarray:
 
 def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Iterator[Doubt]:
     """``bars`` are those of the test, from the opening one on, and ``ledger`` holds the same."""
+    bars = above_zero(bars)
     prices = [bars[name].to_numpy() for name in ("open", "high", "low", "close")]
     opening, close = np.log(prices[0]), np.log(prices[3])
     moves, gaps = np.diff(close), opening[1:] - close[:-1]

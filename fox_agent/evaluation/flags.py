@@ -9,13 +9,18 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.evaluation.doubts import Doubt
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.splits import Period
 from fox_agent.evaluation.wording import figure
+from fox_envs import Ledger
 
 # An agent that trades on more than this share of bars holds a position for four bars or fewer.
 CHURN_SHARE = 0.25
 # On short bars far fewer trades will do the harm: costs of this much, in all and in a year.
 CHURN_COSTS = 0.1
 IDLE_SHARE = 0.01
+# Exposure has run far past its target at this multiple of it, if it is also this much more.
+DRIFT, LEAST_DRIFT = 2.0, 0.25
 
 
 def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]) -> dict[str, str]:
@@ -44,7 +49,7 @@ def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]
         flags["never_traded"] = "The agent stayed flat throughout."
     if ruined:
         flags["ruin"] = f"An account lost everything, with seed {', '.join(map(str, ruined))}."
-    if not cost_rate:
+    if not (cost_rate or costs.get("commission") or costs.get("impact")):
         flags["no_costs"] = "Trading was free in this test, which it is nowhere else."
     if (tries := metrics["verdict"]["tries"]) > 1:
         flags["tries"] = (
@@ -52,6 +57,74 @@ def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]
             "luck, so the verdict's intervals are widened to allow for them all."
         )
     return flags
+
+
+def account_flags(
+    market: Market,
+    period: Period,
+    orders: Mapping[int, Mapping[str, np.ndarray]],
+    records: Mapping[int, Mapping[str, pd.DataFrame]],
+    trades: pd.DataFrame,
+) -> dict[str, str]:
+    """Where the account did not hold what was ordered."""
+    flags, times = {}, {name: market.test_bars(name, period).index for name in market.series}
+    drifts = [_drift(n, each) for own in records.values() for n, each in own.items()]
+    if not market.contract and (worst := max(drifts))[0] > DRIFT:
+        cap = "max_gross" if market.portfolio else "max_leverage"
+        flags["exposure"] = f"{worst[1]} An unchanged target makes no trade: {cap} caps the drift."
+    alive = trades["equity_at_close"] > 0
+    if calls := int((alive & (trades["reason"] == "liquidation")).sum()):
+        flags["margin"] = (
+            f"Equity fell to the margin, and the position was liquidated: {calls:,} times."
+        )
+    if market.contract:
+        cut = sum(
+            _cut(orders[seed][name], record, market.ledger(name, period).traded[1:])
+            for seed, own in records.items()
+            for name, record in own.items()
+        )
+        if cut:
+            flags["cut"] = (
+                f"On {cut:,} bars the account held fewer contracts than were ordered, for want of "
+                "margin or under the cap. More initial_capital would allow them."
+            )
+    if market.portfolio:
+        last = max(index[-1] for index in times.values())
+        stuck = [
+            name
+            for name, index in times.items()
+            if last - index[-1] > (index[1:] - index[:-1]).max()
+            and any(own[name]["units"].iloc[-1] for own in records.values())
+        ]
+        if stuck:
+            flags["delisted"] = (
+                f"The bars of {', '.join(stuck)} end early. What was held stays at its last close, "
+                "though a delisting often pays less."
+            )
+    return flags
+
+
+def _drift(name: str, record: pd.DataFrame) -> tuple[float, str]:
+    """The largest multiple of its target that a holding reached, and that in words."""
+    equity, target = record["equity"].to_numpy(), record["position"].to_numpy()
+    held = record["units"].to_numpy() * record["price"].to_numpy()
+    far = np.flatnonzero(np.abs(held) > (np.abs(target) + LEAST_DRIFT) * equity)
+    if not len(far):
+        return 0.0, ""
+    exposure = held[far] / equity[far]
+    worst = (multiples := exposure / target[far]).argmax()
+    return float(multiples[worst]), (
+        f"The exposure to {name} drifted to {exposure[worst]:.3g} times equity at "
+        f"{record.index[far[worst]]}, against a target of {target[far[worst]]:.3g}."
+    )
+
+
+def _cut(orders: np.ndarray, record: pd.DataFrame, traded: np.ndarray) -> int:
+    """The bars that end with fewer contracts than were ordered, though none was sold on a level."""
+    wanted, rows = orders if orders.ndim == 1 else orders[:, 0], record.iloc[1:]
+    by_signal = np.isin(rows["fill_reason"], [0, Ledger.REASONS.index("limit")])
+    is_plain = traded & by_signal & (rows["exit_reason"] == 0) & (rows["equity"] > 0)
+    return int((is_plain & (rows["position"] != wanted)).sum())
 
 
 def price_flags(

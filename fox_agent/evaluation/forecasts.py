@@ -36,7 +36,7 @@ def discounted_forecasts(
     ``distributions`` has each segment's `return_distribution`. With bracket orders, the prediction
     is that of the direction taken.
     """
-    record = settle(market, name, span(segments), market.orders(actions), _KEYS)
+    record = settle(market, name, span(segments), market.own_orders(actions), _KEYS)
     rewards = Ledger.rewards(record, market.reward)[1:]
     realised = signal.lfilter([1.0], [1.0, -gamma], rewards[::-1])[::-1]
     bars = np.arange(0, len(actions), -(-len(actions) // BARS_SCORED))
@@ -73,11 +73,12 @@ def one_bar_forecasts(
     ``forecasts`` has each segment's `forecast`.
     """
     period = span(segments)
-    bars, fills = market.test_bars(name, period)[1:], market.ledger(name, period).traded[1:]
-    filled = np.flatnonzero(fills)
-    moves = bars["open"].iloc[filled].pct_change().to_numpy()[1:]
-    step = max(-(-len(moves) // BARS_SCORED), 1)
-    scored, gains = filled[:-1:step], market.menu["positions"][action] * moves[::step]
+    bars, position = market.test_bars(name, period)[1:], market.menu["positions"][action]
+    fills, gains = market.ledger(name, period).gains(position, market.share, **market.rates)
+    # The opening bar is not the test's, and the last fill has no next one.
+    fills, gains = fills[fills > 0][:-1] - 1, gains[fills > 0][:-1]
+    step = max(-(-len(fills) // BARS_SCORED), 1)
+    scored, gains = fills[::step], gains[::step]
     predicted, first = [np.zeros((0, 2))], 0
     for segment, forecast in zip(segments, forecasts, strict=True):
         rows = market.feature_rows(name, segment.period, segment.features)

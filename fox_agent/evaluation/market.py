@@ -12,23 +12,33 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Fold, Period
-from fox_envs import BracketTradingEnv, Features, Ledger, TradingEnv, latest_observation
+from fox_envs import (
+    BracketTradingEnv,
+    Features,
+    Ledger,
+    PortfolioLedger,
+    TradingEnv,
+    latest_observation,
+)
 
 COSTS = ("fee", "spread", "slippage", "borrow_rate")
+TERMS = ("contract", "session", "funding", "cash_rate", "max_leverage", "max_gross", "max_net")
 DIRECTIONS = (-1, 0, 1)
 _OBSERVED_PERCENT = 10
 
 
 @dataclass(frozen=True)
 class Market:
-    """Each series is traded in an account of its own, with an equal share of the capital.
+    """Each series has an account with an equal share of the capital, or a portfolio one for all.
 
     Attributes:
         series: Bars by name.
-        costs: The envs' keywords in `COSTS`.
+        costs: The envs' keywords in `COSTS`, and any "impact" and contract's "commission".
         capital: Opening equity of all accounts together.
         menu: The envs' keywords that list the orders: ``positions``, or those of the bracket env.
         reward: The envs' keyword.
+        terms: Those of the envs' keywords in `TERMS` that are in use.
+        portfolio: If they share one account, among how many assets it is divided. Otherwise 0.
     """
 
     series: dict[str, pd.DataFrame]
@@ -36,6 +46,8 @@ class Market:
     capital: float
     menu: dict[str, tuple[float, ...]]
     reward: str = "log_return"
+    terms: dict[str, Any] = field(default_factory=dict)
+    portfolio: int = 0
     _kept: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -46,6 +58,22 @@ class Market:
     def observes_trade(self) -> bool:
         """Whether observations hold the open trade's return, and so depend on the path taken."""
         return self.bracket or self.reward == "shaped"
+
+    @property
+    def follows_orders(self) -> bool:
+        """Whether the position held is always the last one that was ordered on a traded bar."""
+        limited = self.contract and (self.contract.get("margin") or "max_leverage" in self.terms)
+        return not (limited or self.terms.get("session", {}).get("flat"))
+
+    @property
+    def contract(self) -> dict[str, float]:
+        """Empty if positions are shares of equity."""
+        own = {"commission": self.costs["commission"]} if "commission" in self.costs else {}
+        return self.terms.get("contract", {}) | own
+
+    @property
+    def multiplier(self) -> float:
+        return self.contract.get("multiplier") or 1.0
 
     @property
     def branches(self) -> dict[str, tuple[float, ...]]:
@@ -66,7 +94,7 @@ class Market:
     @property
     def share(self) -> float:
         """Each account's opening equity."""
-        return self.capital / len(self.series)
+        return self.capital / (self.portfolio or len(self.series))
 
     @property
     def cost_rate(self) -> float:
@@ -74,19 +102,41 @@ class Market:
 
     @property
     def rates(self) -> dict[str, Any]:
-        """The costs, as keywords of `Ledger.settle`."""
-        return {"cost_rate": self.cost_rate, "borrow_rate": self.costs["borrow_rate"]}
+        """The keywords of `Ledger.settle`."""
+        return self._rates("max_leverage") | {"contract": self.contract}
+
+    @property
+    def shared_rates(self) -> dict[str, Any]:
+        """Those of `PortfolioLedger.settle`."""
+        return self._rates("max_gross", "max_net")
 
     def with_costs(self, costs: dict[str, float]) -> Market:
-        other = dataclasses.replace(self, costs=costs)
-        other._kept.update(self._kept)
-        return other
+        return self._like(costs=costs)
+
+    def unlimited(self) -> Market:
+        """With no hours, margin or limit, as a baseline that only holds has none."""
+        terms = {
+            name: term for name, term in self.terms.items() if name in ("funding", "cash_rate")
+        }
+        if self.contract:
+            terms["contract"] = self.terms["contract"] | {"margin": 0}
+        return self._like(terms=terms)
+
+    def within(self, period: Period) -> Market:
+        """A portfolio without the assets that cannot be traded in ``period``."""
+        if not self.portfolio:
+            return self
+        return self._like(series={n: b for n, b in self.series.items() if self._filled(n, period)})
 
     def at_costs(self, multiple: float) -> Market:
         return self.with_costs({name: cost * multiple for name, cost in self.costs.items()})
 
     def orders(self, actions: np.ndarray) -> np.ndarray:
         """What the ledger is asked for by each of the envs' actions."""
+        return self.own_orders(actions) / (self.portfolio or 1)
+
+    def own_orders(self, actions: np.ndarray) -> np.ndarray:
+        """The same in an account of the series' own, which is what a portfolio's agent sees."""
         if not self.bracket:
             return np.array(self.menu["positions"], float)[actions]
         side, size, stop, take = (
@@ -106,12 +156,22 @@ class Market:
 
     def ledger(self, name: str, period: Period) -> Ledger:
         """The ledger of `test_bars`."""
-        if (name, period) not in self._kept:
-            self._kept[name, period] = Ledger(self.series[name], self._test_rows(name, period))
-        return self._kept[name, period]
+        if (key := (name, period, "session" in self.terms)) not in self._kept:
+            self._kept[key] = Ledger(
+                self.series[name], self._test_rows(name, period), **self._timing
+            )
+        return self._kept[key]
+
+    def shared_ledger(self, period: Period) -> PortfolioLedger:
+        if (key := (period, "session" in self.terms, *self.series)) not in self._kept:
+            rows = [self._test_rows(name, period) for name in self.series]
+            self._kept[key] = PortfolioLedger(self.series, rows, **self._timing)
+        return self._kept[key]
 
     def feature_rows(self, name: str, period: Period, features: Features) -> np.ndarray:
         """The features on which the order for each bar of ``period`` is decided."""
+        if not self._filled(name, period):
+            return np.zeros((0, len(features.names)), np.float32)
         if (key := (name, period, id(features))) not in self._kept:
             bars, start = self.window(name, period, features)
             # Keeping the features too stops another object from taking their id.
@@ -120,31 +180,39 @@ class Market:
 
     def check(self, fold: Fold, bars_needed: int) -> None:
         """Refuse a fold in which some series has too few bars."""
-        for name, bars in self.series.items():
-            for label, period in fold.periods().items():
-                needed = MIN_PERIOD_BARS + (bars_needed if label == "train" else 0)
-                if (count := len(period.rows(bars.index))) < needed:
-                    raise InvalidInputError(
-                        f"{name} has {count} bars in the {label} period ({period.first} to "
-                        f"{period.last}), and needs {needed}: give a longer history"
-                        + (", or leave it out" if len(self.series) > 1 else "")
-                    )
+        for label, period in fold.periods().items():
+            needed = MIN_PERIOD_BARS + (bars_needed if label == "train" else 0)
+            counts = {name: len(period.rows(bars.index)) for name, bars in self.series.items()}
+            # A portfolio's assets come and go, so it is enough that one is there.
+            name = (max if self.portfolio else min)(counts, key=counts.__getitem__)
+            if counts[name] < needed:
+                raise InvalidInputError(
+                    f"{name} has {counts[name]} bars in the {label} period ({period.first} to "
+                    f"{period.last}), and needs {needed}: give a longer history"
+                    + (", or leave it out" if len(self.series) > 1 and not self.portfolio else "")
+                )
 
-    def bars_in(self, period: Period) -> list[pd.DataFrame]:
-        return [bars.iloc[period.rows(bars.index)] for bars in self.series.values()]
+    def bars_in(self, period: Period, lookback: int = 0) -> list[pd.DataFrame]:
+        """Of a portfolio, only those that are enough to learn from after ``lookback``."""
+        parts = [bars.iloc[period.rows(bars.index)] for bars in self.series.values()]
+        return [
+            each for each in parts if not self.portfolio or len(each) > lookback + MIN_PERIOD_BARS
+        ]
 
     def training_env(
         self, period: Period, features: Features, episode_length: int
     ) -> tuple[str, dict[str, Any]]:
         """The id and keywords of an env that holds no bar from outside ``period``."""
         name = "FoxBracketTrading-v0" if self.bracket else "FoxTrading-v0"
-        keywords = self._keywords(self.bars_in(period), features, features.lookback)
+        keywords = self._keywords(
+            self.bars_in(period, features.lookback), features, features.lookback
+        )
         return f"fox_envs:{name}", keywords | {"episode_length": episode_length}
 
     def window(self, name: str, period: Period, features: Features) -> tuple[pd.DataFrame, int]:
         """The bars that ``period`` needs, and the row among them of its first decision."""
         bars = self.series[name]
-        rows = period.rows(bars.index)
+        rows = self._filled(name, period)
         first = max(rows.start - features.bars_needed, 0)
         return bars.iloc[first : rows.stop], rows.start - 1 - first
 
@@ -162,9 +230,28 @@ class Market:
         latest = self.series[name].iloc[-features.bars_needed :]
         return latest_observation(latest, features, position, seen)
 
-    def _test_rows(self, name: str, period: Period) -> slice:
+    @property
+    def _timing(self) -> dict[str, Any]:
+        return {name: self.terms.get(name) for name in ("session", "funding")}
+
+    def _rates(self, *limits: str) -> dict[str, Any]:
+        own = {name: self.terms[name] for name in ("cash_rate", *limits) if name in self.terms}
+        costs = {name: self.costs.get(name, 0.0) for name in ("borrow_rate", "impact")}
+        return {"cost_rate": self.cost_rate, **costs, **own}
+
+    def _like(self, **changes: Any) -> Market:
+        other = dataclasses.replace(self, **changes)
+        object.__setattr__(other, "_kept", self._kept)
+        return other
+
+    def _filled(self, name: str, period: Period) -> range:
+        """The series' rows in ``period`` on which orders are filled. Its first bar only decides."""
         rows = period.rows(self.series[name].index)
-        return slice(max(rows.start - 1, 0), rows.stop)
+        return range(max(rows.start, 1), rows.stop)
+
+    def _test_rows(self, name: str, period: Period) -> slice:
+        rows = self._filled(name, period)
+        return slice(rows.start - 1, rows.stop)
 
     def _keywords(self, bars: Any, features: Features, start: int) -> dict[str, Any]:
         return {
@@ -173,6 +260,12 @@ class Market:
             "start": start,
             "initial_capital": self.share,
             "reward": self.reward,
-            **self.costs,
+            **{name: cost for name, cost in self.costs.items() if name != "commission"},
+            **{
+                name: term
+                for name, term in self.terms.items()
+                if name not in ("max_gross", "max_net")
+            },
+            **({"contract": self.contract} if self.contract else {}),
             **self.menu,
         }

@@ -7,6 +7,9 @@ An *account* is a DataFrame with one row per bar close. Its first row is the ope
     traded     money bought and sold during the bar
     costs      money paid during the bar
     trades     orders filled during the bar
+    gross      only for a portfolio: the sum of its holdings' sizes, as a share of equity
+
+*Riskless* returns are the log returns of staying flat. The ratios are of gains beyond them.
 """
 
 from __future__ import annotations
@@ -96,7 +99,7 @@ def moments(logs: np.ndarray, starts: np.ndarray) -> np.ndarray:
 
 
 def ratios(sums: np.ndarray, per_year: float) -> dict[str, np.ndarray]:
-    """Annualised figures from sums of :func:`moments`, with a risk-free rate of 0.
+    """Annualised figures from sums of :func:`moments`, of returns beyond the riskless ones.
 
     An account that never moves has ratios of 0. One that gains without risk has none (NaN).
     """
@@ -116,13 +119,15 @@ def ratios(sums: np.ndarray, per_year: float) -> dict[str, np.ndarray]:
     }
 
 
-def measure(accounts: Sequence[pd.DataFrame], per_year: float) -> dict[str, float]:
+def measure(
+    accounts: Sequence[pd.DataFrame], per_year: float, riskless: np.ndarray | float = 0.0
+) -> dict[str, float]:
     """The figures of one account, or their mean over the accounts of several seeds.
 
     Each account is measured alone. Pooling them first would credit the agent with a
     diversification that no single trained agent has. Returns are averaged geometrically.
     """
-    figures = [figures_of(account, per_year) for account in accounts]
+    figures = [figures_of(account, per_year, riskless) for account in accounts]
     return average(figures, len(accounts[0]) - 1, per_year)
 
 
@@ -138,14 +143,19 @@ def average(figures: Sequence[dict[str, float]], bars: int, per_year: float) -> 
         }
 
 
-def figures_of(account: pd.DataFrame, per_year: float) -> dict[str, float]:
+def figures_of(
+    account: pd.DataFrame, per_year: float, riskless: np.ndarray | float = 0.0
+) -> dict[str, float]:
     exposure, traded, costs, trades = (account[n].to_numpy()[1:] for n in ("exposure", *FLOWS))
     fills = np.flatnonzero(traded)
-    sums = moments(log_returns(account), np.zeros(1, int))[0]
+    sums = moments(log_returns(account) - riskless, np.zeros(1, int))[0]
+    figures = {name: float(value) for name, value in ratios(sums, per_year).items()}
+    gross = account["gross"].to_numpy()[1:] if "gross" in account else np.abs(exposure)
     return {
-        **{name: float(value) for name, value in ratios(sums, per_year).items()},
+        **figures,
+        "growth": figures["growth"] + float(np.mean(riskless)),
         "max_drawdown": float(drawdown(account).min()),
-        "exposure": float(np.abs(exposure).mean()),
+        "exposure": float(gross.mean()),
         "net_exposure": float(exposure.mean()),
         "turnover": float(
             (traded[fills] / account["equity"].to_numpy()[fills]).sum() / len(traded) * per_year

@@ -51,15 +51,18 @@ def render_report(
 
     starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
     records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
+    label = wording.holding_label(metrics)
     branch = next(iter(market.branches.items()))
     if curves:
-        spread = chart(charts.spread, HALF, metrics["folds"])
+        spread = chart(charts.spread, HALF, metrics["folds"], label)
     else:  # A backtest has no chart to put beside it.
-        spread = over_time(charts.spread, 2.2, metrics["folds"]) if starts[1:] else Markup()
+        spread = over_time(charts.spread, 2.2, metrics["folds"], label) if starts[1:] else Markup()
     bins = (metrics["calibration"] or {}).get("bins")
     drawn = {
-        "equity": over_time(charts.equity, WIDE[1], accounts, found.buy_and_hold, starts),
-        "drawdown": over_time(charts.drawdown, 2.0, accounts, found.buy_and_hold),
+        "equity": over_time(
+            charts.equity, WIDE[1], accounts, found.buy_and_hold, starts, label, found.flat
+        ),
+        "drawdown": over_time(charts.drawdown, 2.0, accounts, found.buy_and_hold, label),
         "positions": {
             name: over_time(
                 charts.positions,
@@ -94,6 +97,7 @@ def render_report(
         header=header,
         rows=rows,
         baselines=wording.BASELINES,
+        holding=label,
         evidence=wording.evidence,
         warnings=wording.grouped(metrics["data_warnings"], market.series),
         years=_by_year(metrics["months"]),

@@ -23,6 +23,7 @@ def _equity(found: Assessment) -> pd.DataFrame:
         "time": found.buy_and_hold.index,
         "agent": mean_equity(list(found.agent.values())),
         "buy_and_hold": found.buy_and_hold["equity"].to_numpy(),
+        **({} if found.flat is None else {"flat": found.flat["equity"].to_numpy()}),
         **{f"seed_{seed}": account["equity"].to_numpy() for seed, account in found.agent.items()},
     }
     return pd.DataFrame(columns, copy=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,9 @@ def judge(
     tries: int = 1,
     relaxed: Sequence[str] = (),
     unproven: str | None = None,
+    labels: Mapping[str, str] = BASELINES,
 ) -> dict[str, Any]:
-    """Compare log returns after costs, bar by bar.
+    """Compare log returns after costs, and beyond those of staying flat, bar by bar.
 
     The two baselines and all tries share the error rate (Bonferroni), so their statements hold
     together at ``confidence``, however alike the tries were. An edge is claimed only if the agent
@@ -48,6 +49,7 @@ def judge(
         tries: How many recipes have been tested on these bars, this one included.
         relaxed: The ways in which the costs are easier than usual.
         unproven: Why a gain that passes these comparisons is still no edge.
+        labels: What the baselines are called.
     """
     level = 1 - (1 - confidence) / len(BASELINES) / tries
     rivals = {
@@ -87,7 +89,7 @@ def judge(
         headline += f", allowing for {tries:,} tries"
     statements = [
         f"{results[name].capitalize()} {'from' if results[name] == UNCLEAR else 'than'} {label}"
-        for name, label in BASELINES.items()
+        for name, label in labels.items()
     ]
     return {
         "edge": edge,

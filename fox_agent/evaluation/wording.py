@@ -21,12 +21,21 @@ FIGURES = {
     "turnover": ("Turnover a year", ",.1f"),
     "trades": ("Trades", ",.0f"),
     "costs": ("Costs paid", ",.2f"),
+    "carry": ("Funding and interest received", "+,.2f"),
 }
 STRESSES = {
     "zero_costs": "Return at zero costs",
     "double_costs": "Return at double costs",
     "delayed": "Return a bar late",
 }
+
+
+def baselines(portfolio: Any) -> dict[str, str]:
+    return BASELINES | {"buy_and_hold": "equal weight"} if portfolio else BASELINES
+
+
+def holding_label(metrics: Mapping[str, Any]) -> str:
+    return baselines(metrics.get("portfolio"))["buy_and_hold"].capitalize()
 
 
 def figure(value: float | None, name: str = "return") -> str:
@@ -53,9 +62,9 @@ def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]
 
     def row(label: str, name: str, of: Mapping[str, Any]) -> list[str]:
         bounds = of["agent"]["intervals"].get(name)
-        held = figure(of["buy_and_hold"][name], name) if "buy_and_hold" in of else ""
+        held = figure(of["buy_and_hold"][name], name) if name in of.get("buy_and_hold", ()) else ""
         spread = interval(bounds, name) if bounds else ""
-        flat = figure(metrics["flat"][name], name)
+        flat = figure(metrics["flat"][name], name) if name in metrics["flat"] else ""
         return [label, figure(of["agent"][name], name), spread, held, flat]
 
     level = f"{metrics['verdict']['confidence'] * 100:g}% interval"
@@ -67,7 +76,7 @@ def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]
         rows.append(
             ["Break-even fee", "n/a" if fee is None else f"{fee * 1e4:,.2f} bp", "", "", ""]
         )
-    return ["", "Agent", level, "Buy-and-hold", "Flat"], rows
+    return ["", "Agent", level, holding_label(metrics), "Flat"], rows
 
 
 def evidence(verdict: Mapping[str, Any], rival: str) -> str:

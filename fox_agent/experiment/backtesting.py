@@ -51,7 +51,9 @@ def backtest(
             filled at the next open. The test spans its index. Several series take a dict or a
             DataFrame, by name. Or a function from training bars to a policy, which is a function
             from bars to such targets: it is walked forward, and checked for looking ahead. Or
-            text, as for the setting ``strategy``.
+            text, as for the setting ``strategy``. With ``contract``, targets are whole contracts.
+            With ``portfolio``, they are shares of one account's equity, and a function is given
+            one DataFrame, in which ``bars["close"]`` has a column for each asset.
         config: As for `train`.
         overwrite: Replace the run in ``out``.
         progress: Whether to show how the bars were read.
@@ -68,7 +70,7 @@ def backtest(
     if out is not None:
         folders.check_unused(out, overwrite, resumable=False)
 
-    reading = read_series(terms, source)
+    reading = read_series(terms, source, for_agent=False)
     is_named = positions is None or isinstance(positions, str | os.PathLike)
     if is_named:
         positions = _found(str(terms.run.strategy), reading.series)
@@ -96,7 +98,7 @@ def backtest(
     # What has no name by which to find it again is kept as the targets that it gave.
     if is_kept := not is_named or Path(str(terms.run.strategy)) == (path / TARGETS).absolute():
         terms = resolve(terms.values() | {"strategy": str(path / TARGETS)})
-    run = RunFolder(path, source.kept_in(path, terms))
+    run = RunFolder(path, source.kept_in(path, terms, len(reading.series)))
     with run.locked():
         folders.check_unused(path, overwrite, resumable=False)
         run.clear()

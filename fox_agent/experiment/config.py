@@ -61,7 +61,7 @@ _ENV_ONLY = (
     "action_mask",
     "history",
 )
-_BUILT_IN_FEATURES = 31  # written out, so that reading settings imports no env
+_BUILT_IN_FEATURES, _STANDINGS = 31, 10  # written out, so that reading settings imports no env
 _BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
 
 
@@ -97,6 +97,7 @@ EVALUATE_SETTINGS = (
         "test_start",
     ),
     *("fee", "spread", "slippage", "borrow_rate", "initial_capital", "features"),
+    *("impact", "cash_rate", "max_leverage", "max_gross", "max_net"),
     *_READING,
 )
 PREDICT_SETTINGS = ("cvar", "features", *_READING)
@@ -107,6 +108,8 @@ REFIT_SETTINGS = (*_PLACE, "features", *_READING)
 BACKTEST_SETTINGS = (
     *("prices", "demo", "out", "strategy"),
     *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
+    *("contract", "session", "funding", "cash_rate", "max_leverage", "impact"),
+    *("portfolio", "max_gross", "max_net"),
     *("test_fraction", "test_start", "folds", "window", "confidence", "extra"),
     *_READING,
 )
@@ -127,10 +130,16 @@ class Config:
         return self.run.env is None
 
     @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that are read beside the prices. An agent sees them all."""
+        return tuple(dict.fromkeys([*self.loading.extra, *filter(None, [self.trading.funding])]))
+
+    @property
     def counterfactual(self) -> bool:
         """Whether a run on prices learns from every position's return at every bar."""
         trading = self.trading
-        entries = _BUILT_IN_FEATURES + len(self.loading.extra) + len(trading.features)
+        entries = _BUILT_IN_FEATURES + len(self.columns) + len(trading.features)
+        entries += (_STANDINGS + len(self.columns)) * trading.portfolio
         return (
             self.trades
             and self.agent.counterfactual is not False
@@ -307,6 +316,10 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     values = {"seed": 0, **given}
     if values["seed"] is None:
         values["seed"] = secrets.randbelow(2**31)
+    if "commission" in values.get("contract", {}):
+        values.setdefault("fee", 0.0)
+    if values.get("funding") and values.get("resample"):
+        raise InvalidInputError("resample would drop funding payments: resample the file first")
     values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
     values["features"] = {n: _absolute(s) for n, s in values.get("features", {}).items()}
     if spec := values.get("strategy"):

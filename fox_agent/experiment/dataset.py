@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import pandas as pd
 from fox_agent.atomic import replacing
 from fox_agent.errors import DamagedFileError, InvalidInputError
 from fox_agent.evaluation.files import write_json
-from fox_agent.evaluation.market import COSTS, Market
+from fox_agent.evaluation.market import COSTS, TERMS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
 from fox_agent.experiment import checksums, ready_made, user_code
@@ -23,10 +23,10 @@ from fox_agent.experiment.folder import RunFolder, bars_file
 from fox_agent.experiment.isolation import quiet
 from fox_agent.experiment.joining import spacing_of
 from fox_agent.experiment.messages import Message, caution, option
-from fox_agent.experiment.reading import read_series
-from fox_agent.experiment.settings import price_budget
+from fox_agent.experiment.reading import read_series, standing_columns
+from fox_agent.experiment.settings import TradingSettings, price_budget
 from fox_agent.experiment.sources import Source
-from fox_envs import BarsWarning, Features, Note, suspected_leak
+from fox_envs import BarsWarning, Features, Ledger, Note, suspected_leak
 
 _OHLCV = 5
 
@@ -72,24 +72,27 @@ class Dataset:
             test_start=split.test_start,
         )
         market, features = _fitted(config, series, folds)
-        return cls(market, folds, features, notes, cautions, False, derived).screened()
+        return cls(market, folds, features, notes, cautions, False, derived).screened(config)
 
-    def screened(self) -> Dataset:
+    def screened(self, config: Config) -> Dataset:
         """With any leak in these bars named. A newer file's columns may have been made anew."""
-        leaks = leaks_in(self.market.series)
+        leaks = leaks_in(self.market.series, standing_columns(config))
         cautions = self.cautions + [Note((text,)) for text in leaks]
         return dataclasses.replace(self, cautions=cautions, leaks=self.leaks or any(leaks))
 
     def refitted(self, config: Config, folds: list[Fold]) -> Dataset:
         """The same bars under other settings."""
-        market, features = _fitted(config, self.market.series, folds)
+        series = self.market.series
+        market, features = _fitted(config, series, folds, self.market.portfolio)
         return dataclasses.replace(self, market=market, folds=folds, features=features)
 
     def refolded(self, config: Config, fold: Fold) -> Dataset:
         """One fold with no test, and none of the bars that follow its validation period."""
         end = fold.validation.last
         series = {name: bars[bars.index <= end] for name, bars in self.market.series.items()}
-        cut = dataclasses.replace(self, market=market_of(config, series), has_test=False)
+        series = {name: bars for name, bars in series.items() if len(bars)}  # or yet to list
+        market = dataclasses.replace(market_of(config, series), portfolio=self.market.portfolio)
+        cut = dataclasses.replace(self, market=market, has_test=False)
         return cut.refitted(config, [dataclasses.replace(fold, test=fold.validation)])
 
     def without_code(self) -> Dataset:
@@ -199,7 +202,7 @@ class Dataset:
                 notes.append(f"{name}: times without a zone are taken as UTC")
             if own.tz and str(series[name].index.tz) == "UTC":  # as epochs are, in any market
                 series[name] = series[name].tz_convert(own.tz)
-        given = [each for each in self.features[-1].columns if each not in self.derived.history]
+        given = config.columns
         doubts = [
             doubt
             for name, bars in series.items()
@@ -214,14 +217,16 @@ class Dataset:
     def period_from(self, row: int) -> Period:
         """From a row of the shared timeline to its end, less what the features need to warm up."""
         timeline = shared_timeline(self.market.series.values())
-        needed = self.features[-1].lookback + 1
-        for name, bars in self.market.series.items():
+        needed, series = self.features[-1].lookback + 1, self.market.series
+        if self.market.portfolio:  # whose assets come and go
+            series = {"the portfolio": pd.DataFrame(index=timeline)}
+        for name, bars in series.items():
             if len(bars) < needed + 2:
                 raise InvalidInputError(
                     f"{name} has {len(bars)} bars, and a test needs {needed + 2}"
                 )
             row = max(row, timeline.searchsorted(bars.index[needed]))
-        for name, bars in self.market.series.items():
+        for name, bars in series.items():
             if row >= len(timeline) or bars.index[-2] < timeline[row]:
                 known = self.folds[-1].validation.last
                 if bars.index[-2] > known:
@@ -240,11 +245,12 @@ class Dataset:
         return Period(timeline[row], timeline[-1])
 
 
-def leaks_in(series: Mapping[str, pd.DataFrame]) -> list[str]:
+def leaks_in(series: Mapping[str, pd.DataFrame], causal: Container[str] = ()) -> list[str]:
     """For each extra column that seems to know the future, why."""
     found = (
         next(filter(None, (suspected_leak(bars, column) for bars in series.values())), None)
         for column in next(iter(series.values())).columns[_OHLCV:]
+        if column not in causal
     )
     return list(filter(None, found))
 
@@ -264,19 +270,31 @@ def save_bars(folder: Path, series: Mapping[str, pd.DataFrame]) -> None:
 
 
 def _fitted(
-    config: Config, series: dict[str, pd.DataFrame], folds: list[Fold]
+    config: Config, series: dict[str, pd.DataFrame], folds: list[Fold], assets: int = 0
 ) -> tuple[Market, list[Features]]:
     market, lookback = market_of(config, series), config.trading.lookback
+    market = dataclasses.replace(market, portfolio=assets or market.portfolio)
+    # A move of this many points is the whole of an account's capital, for one contract.
+    points = market.share / market.multiplier if market.contract else None
     columns = list(next(iter(series.values())).columns[_OHLCV:])
     for fold in folds:
         market.check(fold, Features(lookback=lookback).bars_needed)
     with quiet:
         features = [
-            Features.fit(market.bars_in(fold.train), columns, lookback, config.counterfactual)
+            Features.fit(
+                market.bars_in(fold.train, lookback),
+                columns,
+                lookback,
+                config.counterfactual,
+                points,
+            )
             for fold in folds
         ]
         # The env has the last word on costs and orders.
-        market.env(next(iter(series)), folds[0].validation, features[0])
+        for name in market.within(folds[0].validation).series:
+            market.env(name, folds[0].validation, features[0])
+            if not market.terms and "impact" not in market.costs:
+                break
     return market, features
 
 
@@ -297,11 +315,24 @@ def market_of(config: Config, series: dict[str, pd.DataFrame]) -> Market:
     menu = ("sizes", "stop_losses", "take_profits") if trading.bracket else ("positions",)
     return Market(
         series,
-        costs={name: getattr(trading, name) for name in COSTS},
+        costs=costs_of(trading),
         capital=trading.initial_capital,
         menu={name: getattr(trading, name) for name in menu},
         reward=trading.reward,
+        terms={
+            name: value
+            for name in TERMS
+            if (value := getattr(trading, name)) or (name == "max_net" and value is not None)
+        },
+        portfolio=len(series) * trading.portfolio,
     )
+
+
+def costs_of(trading: TradingSettings) -> dict[str, float]:
+    Ledger.check(contract=trading.contract)
+    others = {"impact": trading.impact, "commission": trading.contract.get("commission")}
+    costs = {name: getattr(trading, name) for name in COSTS}
+    return costs | {name: float(cost) for name, cost in others.items() if cost}
 
 
 def time_dtype(run: RunFolder) -> Any:

@@ -108,7 +108,7 @@ def _to_test(
 
     dataset = Dataset.load(RunFolder(run.path, config))
     if "prices" in changes:
-        dataset = dataset.with_source(config, source).screened()
+        dataset = dataset.with_source(config, source).screened(config)
         reporter.note(*dataset.notes)
         dataset.warn()
     elif config.loading != run.config.loading:

@@ -9,6 +9,7 @@ import numpy as np
 
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.experiment.isolation import quiet
 from fox_agent.experiment.results import Outcome
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ def _assess(
     from fox_agent.evaluation.assessment import assess
     from fox_agent.evaluation.decisions import Segment
     from fox_agent.experiment.agents import load_agent
+    from fox_agent.experiment.dataset import costs_of
 
     last = run.folds[-1]
     periods = {last: period} if period else {n: fold.test for n, fold in enumerate(dataset.folds)}
@@ -146,7 +148,7 @@ def _assess(
         confidence=config.evaluation.confidence,
         unfair=unfair,
         tries=tries,
-        own_costs={name: getattr(run.config.trading, name) for name in dataset.market.costs},
+        own_costs=costs_of(run.config.trading),
     )
     return found, agents, segments
 
@@ -193,9 +195,15 @@ def _last_distribution(
     """Atoms and probabilities of the first action branch, at the first series' last bar."""
     if agent.settings.head == "scalar":
         return None
-    name, record = next(iter(records.items()))
+    series = dataset.market.series
+    name = next((n for n in records if len(series[n]) > dataset.features[-1].lookback), None)
+    if name is None:
+        return None
+    record = records[name]
     state = record.iloc[-1]
     trade_return = state.get("trade_return", 0.0)
-    seen = dataset.market.observe(name, dataset.features[-1], state.position, trade_return)
+    position = state.position * (dataset.market.portfolio or 1)
+    with quiet:
+        seen = dataset.market.observe(name, dataset.features[-1], position, trade_return)
     atoms, probabilities = agent.return_distribution(seen)
     return (atoms[0], probabilities[0]) if dataset.market.bracket else (atoms, probabilities)

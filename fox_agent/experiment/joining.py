@@ -12,17 +12,22 @@ def spacing_of(index: pd.DatetimeIndex) -> pd.Timedelta:
     return (index[1:] - index[:-1]).median()
 
 
+def apart(prices: pd.Series, others: pd.Series) -> pd.Series:
+    """How far they differ, as a share of the others, wherever both are known."""
+    return ((prices - others) / others).abs().dropna()
+
+
 def joined(own: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame | None:
     """``bars`` after the earlier ones of ``own``, or None if they do not go on from those."""
     if own.index.tz is not None:
         own = own.tz_convert(bars.index.tz)
-    differences = (bars["close"] / own["close"].reindex(bars.index) - 1).abs().dropna()
+    differences = apart(bars["close"], own["close"].reindex(bars.index))
     if len(differences):
         follows = differences.median() < _SAME_PRICES
     else:
-        gap, jump = bars.index[0] - own.index[-1], bars["open"].iloc[0] / own["close"].iloc[-1] - 1
+        gap, last = bars.index[0] - own.index[-1], own["close"].iloc[-1]
         is_next = pd.Timedelta(0) < gap < 1.5 * spacing_of(own.index)
-        follows = is_next and abs(jump) < _LARGEST_JUMP
+        follows = is_next and abs(bars["open"].iloc[0] - last) <= _LARGEST_JUMP * abs(last)
     if not follows:
         return None
     return pd.concat([own.loc[own.index < bars.index[0], bars.columns], bars])

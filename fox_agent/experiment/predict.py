@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,12 +14,13 @@ from fox_agent.evaluation.market import Market
 from fox_agent.experiment import checksums, freshness, ready_made
 from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import merge, resolve
-from fox_agent.experiment.dataset import Dataset
+from fox_agent.experiment.dataset import Dataset, warn_of
 from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.isolation import isolated, quiet
+from fox_agent.experiment.joining import apart, spacing_of
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.sources import Source
-from fox_envs import Note
+from fox_envs import Features, Ledger, Note, PortfolioLedger
 
 # The tail that is shown when the policy acts on the mean.
 _SHOWN_CVAR = 0.05
@@ -31,11 +32,14 @@ _DRIFT, _DUST = 2.0, 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Question:
-    """One series' latest bars, and the state of its account."""
+    """The latest bars of one series, or of a whole portfolio, and the state of the account.
+
+    Attributes:
+        states: Gives, for the names of the series read, each one's position and trade's return.
+    """
 
     source: Source
-    position: float
-    trade_return: float | None
+    states: Callable[[Sequence[str]], Sequence[tuple[float, float | None]]]
 
 
 def predict(
@@ -43,7 +47,7 @@ def predict(
 ) -> list[dict[str, Any]]:
     job, own = run.choose(seed), Dataset.load(run)
     # Every file is read, and may be refused, before the agents are loaded.
-    seen = [_observe(run, own, job, question, settings) for question in questions]
+    seen = [each for question in questions for each in _observe(run, own, job, question, settings)]
     config = resolve(merge(run.config.values(), settings))
 
     from fox_agent.agent.stored.agent import StoredAgent
@@ -51,18 +55,22 @@ def predict(
     level, market, answers = config.agent.cvar or _SHOWN_CVAR, own.market, []
     with isolated(config.run.threads):
         agents = {n: load_best(StoredAgent, run, Job(job.fold, n), config) for n in config.seeds}
-        for observation, facts in seen:
-            orders = {n: _order(market, agent, observation) for n, agent in agents.items()}
+        orders = {
+            n: [_order(market, agent, each) for each, _ in seen] for n, agent in agents.items()
+        }
+        if market.portfolio:
+            orders = {n: _as_weights(market, each) for n, each in orders.items()}
+        for place, (observation, facts) in enumerate(seen):
             answers.append(
                 {
                     **facts,
-                    **orders[job.seed],
+                    **orders[job.seed][place],
                     "seed": job.seed,
                     "acts_on": "cvar" if config.agent.cvar else "mean",
                     "cvar_level": level,
                     "gamma": config.agent.gamma,
                     "actions": _action_values(market, agents[job.seed], observation, level),
-                    "seeds": [{"seed": each, **order} for each, order in orders.items()],
+                    "seeds": [{"seed": n, **each[place]} for n, each in orders.items()],
                     **_verdict(run),
                 }
             )
@@ -71,19 +79,42 @@ def predict(
 
 def _observe(
     run: RunFolder, own: Dataset, job: Job, question: Question, settings: dict[str, Any]
-) -> tuple[np.ndarray, dict[str, Any]]:
+) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
     config = resolve(merge(run.config.values(), settings | question.source.settings))
     latest, features = own.with_source(config, question.source), own.features[job.fold]
-    market = latest.market
-    ((name, bars),) = market.series.items()
-    held = _undrifted(market, question.position)
-    trade_return = _checked_trade(market, held, question.trade_return)
-    with quiet:
-        observation = market.observe(name, features, held, trade_return)
-    history = max(own.market.series.values(), key=len)
+    market, names = latest.market, list(latest.market.series)
+    assets = max(market.portfolio, own.market.portfolio)
+    shared = latest.cautions
+    if market.portfolio < own.market.portfolio:
+        text = f"the run has {assets} assets, and the standings here are among only {len(names)}"
+        shared = [*shared, Note((text,))]
+    warn_of(shared)
+    for name, (position, trade_return) in zip(names, question.states(names), strict=True):
+        bars = market.series[name]
+        held = _undrifted(market, position * (assets or 1))
+        trade_return = _checked_trade(market, held, trade_return)
+        with quiet:
+            observation = market.observe(name, features, held, trade_return)
+        cautions = [Note((doubt,)) for doubt in _all_doubts(name, bars, own.market, features)]
+        warn_of(cautions)
+        yield (
+            observation,
+            {
+                "series": name,
+                "time": bars.index[-1].isoformat(),
+                "close": float(bars["close"].iloc[-1]),
+                "current_position": position,
+                "treated_as": held / (assets or 1),
+                "warnings": [note.render(flags=True) for note in (*shared, *cautions)],
+            },
+        )
+
+
+def _all_doubts(name: str, bars: pd.DataFrame, own: Market, features: Features) -> list[str]:
+    history = max(own.series.values(), key=len)
     doubts = [
         *_missing(name, bars, history, features.columns),
-        *_doubts(name, bars["close"], own.market),
+        *_doubts(name, bars["close"], own),
         *freshness.doubts(name, bars.index[-1], history.index),
         *freshness.holes(name, bars.index[-features.lookback - 1 :], history.index),
     ]
@@ -92,16 +123,20 @@ def _observe(
             f"{name} has {len(bars)} bars, and the features look back over {features.bars_needed}: "
             "their longest horizons are cut short"
         )
-    latest = dataclasses.replace(latest, cautions=latest.cautions + [Note((d,)) for d in doubts])
-    latest.warn()
-    return observation, {
-        "series": name,
-        "time": bars.index[-1].isoformat(),
-        "close": float(bars["close"].iloc[-1]),
-        "current_position": question.position,
-        "treated_as": held,
-        "warnings": latest.data_warnings,
-    }
+    if session := own.terms.get("session"):
+        following = bars.iloc[-1:].shift(freq=spacing_of(history.index))
+        if not Ledger(pd.concat([bars, following]).assign(volume=1), session=session).traded[-1]:
+            flat = ", and the account should be flat until then" * session.get("flat", False)
+            doubts.append(f"the session of {name} is closed: ask again before it opens{flat}")
+    return doubts
+
+
+def _as_weights(market: Market, orders: list[dict[str, float]]) -> list[dict[str, float]]:
+    """Each asset's position as a share of the one account, within its limits."""
+    levels = np.array([order["target_position"] for order in orders])
+    limits = {name: market.terms.get(name) for name in ("max_gross", "max_net")}
+    weights = PortfolioLedger.limited(levels / max(market.portfolio, len(levels)), **limits)
+    return [{"target_position": weight} for weight in weights.tolist()]
 
 
 def _verdict(run: RunFolder) -> dict[str, Any]:
@@ -133,7 +168,7 @@ def _doubts(name: str, close: pd.Series, own: Market) -> list[str]:
     doubts, known = [], [bars["close"] for bars in own.series.values()]
     if close.index[-1] < (end := min(each.index[-1] for each in known)):
         doubts.append(f"{name} is stale: it ends at {close.index[-1]}, and the run's bars at {end}")
-    gaps = [(close / each.reindex(close.index) - 1).abs().dropna() for each in known]
+    gaps = [apart(close, each.reindex(close.index)) for each in known]
     if all(len(gap) and gap.median() > _OTHER_PRICES for gap in gaps):
         doubts.append(f"{name} may be another instrument: its prices differ from the run's")
     return doubts
@@ -148,7 +183,13 @@ def _undrifted(market: Market, position: float) -> float:
         return 0.0
     same_side = (each for each in menu if each * position > 0)
     factors = {each: max(each / position, position / each) for each in same_side}
-    if not factors or min(factors.values()) > _DRIFT:
+    if market.contract and position % 1:
+        raise InvalidInputError(
+            Message(option("position"), f" is a whole number of contracts, not {position:g}")
+        )
+    # A limit may have cut a position to any size.
+    is_limited = market.contract or market.terms.keys() & {"max_gross", "max_net"}
+    if not factors or (min(factors.values()) > _DRIFT and not is_limited):
         known = ", ".join(f"{each:g}" for each in sorted({0.0, *menu}))
         raise InvalidInputError(
             Message(

@@ -13,9 +13,21 @@ from fox_agent.experiment import checksums
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import RunFolder, bars_file, is_run
 from fox_agent.experiment.sources import Source
-from fox_envs import BarsError, Note, demo_bars, load_bars, shared_zone
+from fox_envs import (
+    BarsError,
+    Note,
+    Option,
+    demo_bars,
+    load_assets,
+    load_bars,
+    shared_zone,
+    standing_names,
+    with_standing,
+)
 
 DEMO_NAME = "NASDAQ Composite"
+# A run takes prices below zero when it trades contracts, and has no option of its own for them.
+_AS_SETTING: dict[Any, Option] = {Option("negative_prices", "True"): Option("contract")}
 
 
 class Reading(NamedTuple):
@@ -26,28 +38,50 @@ class Reading(NamedTuple):
     cautions: list[Note]
 
 
-def read_series(config: Config, source: Source) -> Reading:
+def read_series(config: Config, source: Source, *, for_agent: bool = True) -> Reading:
+    """``for_agent``, a portfolio's assets get their standing as further columns."""
+    found = _read_all(config, source)
+    if not config.trading.portfolio:
+        return found
+    if len(found.series) < 2:
+        raise InvalidInputError("a portfolio needs at least 2 assets: give more series")
+    return found._replace(series=standing_of(found.series, config)) if for_agent else found
+
+
+def standing_of(series: dict[str, pd.DataFrame], config: Config) -> dict[str, pd.DataFrame]:
+    """Its horizons are the usual ones, since a search tries several lookbacks on the same bars."""
+    return with_standing(series, config.columns)
+
+
+def standing_columns(config: Config) -> list[str]:
+    return standing_names(config.columns) if config.trading.portfolio else []
+
+
+def _read_all(config: Config, source: Source) -> Reading:
     if config.run.demo:
         return Reading({DEMO_NAME: demo_bars()}, [], [])
     paths = {n: Path(path) for n, path in enumerate(config.run.prices) if n not in source.frames}
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise InvalidInputError("the same price file is given twice")
     distinct = len({path.name for path in paths.values()}) == len(paths)
-    given = dataclasses.asdict(config.loading) | {"columns": config.loading.columns or None}
-    found = Reading({}, [], [])
+    needed = {"extra": config.columns, "negative_prices": bool(config.trading.contract)}
+    given = (
+        dataclasses.asdict(config.loading) | {"columns": config.loading.columns or None} | needed
+    )
+    found, holds_all = Reading({}, [], []), config.trading.portfolio and len(config.run.prices) == 1
     for place in range(len(config.run.prices)):
         path, name, options = paths.get(place), source.names.get(place), given
         if path is not None:
             if not path.is_file():
                 raise MissingFileError(f"there is no price file {path}")
             if (kept := _name_if_kept_frame(path)) is not None:
-                name, options = name or kept, {"extra": config.loading.extra}
+                name, options = name or kept, needed
             name = name or (path.name if distinct else str(path))
         # Bytes of a name that are not UTF-8 could be written to no report.
         name = str(name).encode(errors="replace").decode()
         if name in found.series:
             raise InvalidInputError(f"two series are named {name}: give them in a dict, by name")
-        _read(source.frames.get(place, path), name, options, found)
+        _read(source.frames.get(place, path), name, options, found, holds_all)
     if len({str(bars.index.tz) for bars in found.series.values()}) > 1:
         indexes = [bars.index for bars in found.series.values()]
         zone = shared_zone(indexes) or "UTC"
@@ -61,18 +95,26 @@ def read_series(config: Config, source: Source) -> Reading:
     return found
 
 
-def _read(bars: Any, name: str, options: dict[str, Any], into: Reading) -> None:
+def _read(bars: Any, name: str, options: dict[str, Any], into: Reading, holds_all: bool) -> None:
+    def subject(source: str | None) -> str:
+        is_an_asset = holds_all and source and not (isinstance(bars, Path) and source == str(bars))
+        return f"{name}, {source}" if is_an_asset else name
+
     def take(note: Note) -> None:
         if note.is_warning:
-            into.cautions.append(dataclasses.replace(note, source=name))
+            into.cautions.append(dataclasses.replace(note, source=subject(note.source)))
         else:
             into.notes.append(note.render(name, flags=True))
 
     try:
-        into.series[name] = load_bars(bars, **options, on_note=take)
+        if holds_all:
+            into.series.update(load_assets(bars, **options, on_note=take))
+        else:
+            into.series[name] = load_bars(bars, **options, on_note=take)
+            del into.series[name].attrs["notes"]
     except BarsError as error:
-        raise BarsError(*error.parts, source=name) from error.__cause__
-    del into.series[name].attrs["notes"]
+        parts = (_AS_SETTING.get(part, part) for part in error.parts)
+        raise BarsError(*parts, source=subject(error.source)) from error.__cause__
 
 
 def _name_if_kept_frame(path: Path) -> str | None:

@@ -23,10 +23,12 @@ from fox_agent.experiment.folder import RECIPE, RESULTS, RunFolder
 from fox_agent.experiment.joining import joined
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.progress import Reporter
+from fox_agent.experiment.reading import standing_of
 from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.sources import Source, kept_in
 from fox_agent.experiment.training import finish, prepared
+from fox_envs import above_zero
 
 # Two feeds of one instrument have returns that correlate by more than this.
 _SAME_INSTRUMENT = 0.9
@@ -111,8 +113,10 @@ def _with_newer(own: Dataset, config: Config, source: Source) -> Dataset:
         name: _extended(ours[name], theirs[given], name, given)
         for name, given in zip(ours, names, strict=True)
     }
+    if config.trading.portfolio:
+        series = standing_of(series, config)
     market = dataclasses.replace(read.market, series=series)
-    return dataclasses.replace(read, market=market).screened()
+    return dataclasses.replace(read, market=market).screened(config)
 
 
 def _extended(own: pd.DataFrame, bars: pd.DataFrame, name: str, given: str) -> pd.DataFrame:
@@ -124,7 +128,7 @@ def _extended(own: pd.DataFrame, bars: pd.DataFrame, name: str, given: str) -> p
     if (whole := joined(own, bars)) is not None:
         return whole
     # A whole history may have been adjusted for a split since.
-    moves = [np.log(each["close"]).diff() for each in (own, bars.reindex(own.index))]
+    moves = [np.log(above_zero(each)["close"]).diff() for each in (own, bars.reindex(own.index))]
     if bars.index[0] <= own.index[0] and moves[0].corr(moves[1]) > _SAME_INSTRUMENT:
         return bars
     raise InvalidInputError(

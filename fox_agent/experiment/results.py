@@ -56,13 +56,14 @@ class Results:
     def equity(self) -> pd.DataFrame:
         """Equity after costs at each close of the test, from the opening balance on.
 
-        "agent" is the geometric mean over seeds. Then come "buy_and_hold", "seed_0" and so on.
+        "agent" is the geometric mean over seeds. Then come "buy_and_hold", "seed_0" and so on. In a
+        portfolio, "buy_and_hold" is equal weight. If cash earns interest, there is also "flat".
         """
         return self._table("equity").set_index("time")
 
     @property
     def positions(self) -> pd.DataFrame:
-        """The target position held at each close, as a share of equity.
+        """The target position held at each close, as a share of equity or in contracts.
 
         "agent" is the mean over seeds, followed by "seed_0" and so on. With several series the
         columns have two levels, so that ``positions[name]`` is such a table.

@@ -92,15 +92,28 @@ class Run(Results):
 
         Args:
             bars: The latest bars, as a DataFrame or a file. The last must have closed. A list or
-                dict of them gives a list or dict of answers.
-            position: The position held now, as a share of equity. It may have drifted. For several
-                series, one for all or one for each.
+                dict of them gives a list or dict of answers, and a portfolio's one table a dict.
+            position: The position held now, as a share of equity or in contracts. It may have
+                drifted. For several series, one for all or one for each.
             trade_return: The open trade's net log return, for bracket orders and the shaped reward.
             seed: Which seed's agent decides. By default, the best on validation.
             settings: ``cvar``, ``features``, and those that say how the bars are read.
         """
         functions, changes = _changes(settings, PREDICT_SETTINGS)
         folder = self._on_prices("predict", ". In Python: Run.open(folder).agent().predict(obs)")
+
+        from fox_agent.experiment.predict import Question, predict
+
+        def states(keys: Collection[Any]) -> list[tuple[Any, Any]]:
+            positions = _for_each("position", float, position, keys)
+            returns = _for_each("trade_return", float | None, trade_return, keys)
+            return [(positions[key], returns[key]) for key in keys]
+
+        if folder.config.trading.portfolio:
+            source = dataclasses.replace(Source.of(bars), functions=functions)
+            answers = predict(folder, [Question(source, states)], changes, seed)
+            by_name = {answer["series"]: answer for answer in answers}
+            return answers if isinstance(bars, list | tuple) else by_name
         several = isinstance(bars, Mapping | list | tuple)
         named: dict[Any, Any] = (
             dict(bars)
@@ -108,16 +121,11 @@ class Run(Results):
             else dict(enumerate(bars if several else [bars]))  # type: ignore[arg-type]
         )
         Source.of(named)  # Refuses an empty one.
-
-        from fox_agent.experiment.predict import Question, predict
-
-        positions = _for_each("position", float, position, named)
-        returns = _for_each("trade_return", float | None, trade_return, named)
         questions = []
-        for key, each in named.items():
+        for (key, each), state in zip(named.items(), states(named), strict=True):
             source = Source.of({key: each} if isinstance(bars, Mapping) else [each])
             source = dataclasses.replace(source, functions=functions)
-            questions.append(Question(source, positions[key], returns[key]))
+            questions.append(Question(source, functools.partial(_always, [state])))
         answers = predict(folder, questions, changes, seed)
         if isinstance(bars, Mapping):
             return dict(zip(bars, answers, strict=True))
@@ -221,6 +229,10 @@ def _changes(
     source, settings = Source().taking_functions(settings)
     changes = checked(settings, known)
     return user_code.gather(changes.pop("features", {}), source.functions), changes
+
+
+def _always(answer: Any, question: Any) -> Any:
+    return answer
 
 
 def _for_each(name: str, hint: Any, given: Any, keys: Collection[Any]) -> dict[Any, Any]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from fox_agent.agent.settings import C51Settings
-from fox_agent.errors import SettingError
+from fox_agent.errors import InvalidInputError, SettingError
 from fox_agent.ranges import check_fields, ranged
 
 ENV_STEPS = 50_000
@@ -132,6 +132,18 @@ class TradingSettings:
             learns from counterfactuals has no episodes.
         features: Features that are computed from the bars, as name=module:function or
             name=file.py:function. The run stores their code.
+        contract: Trade whole contracts: multiplier=50 tick=0.25 commission=2.25 margin=12000. The
+            last two are money a contract. With a commission, the fee is 0 unless it is given.
+        session: Trading hours: open=09:30 close=16:00 timezone=America/New_York flat=true. With
+            flat, nothing is held past the close.
+        funding: The column of funding rates, which a long pays and a short receives.
+        cash_rate: Yearly interest on cash. Staying flat earns it, and the ratios are beyond it.
+        max_leverage: Rebalance a position once it is more than this many times equity.
+        impact: Slippage of an order as large as the bar's volume. It goes by the square root.
+        portfolio: Trade all the series in one account, with each one's standing among them as
+            features. A position of 1 is then an asset's equal share. One table may hold them all.
+        max_gross: In a portfolio, the most that the holdings' sizes add up to, in times equity.
+        max_net: In a portfolio, the most by which longs and shorts differ, in times equity.
     """
 
     fee: float = ranged(5e-4, **_COST)
@@ -150,9 +162,26 @@ class TradingSettings:
     lookback: int = ranged(64, at_least=1, at_most=100_000)
     episode_length: int = ranged(128, at_least=1, at_most=10**9)
     features: dict[str, Any] = field(default_factory=dict)
+    contract: dict[str, Any] = field(default_factory=dict)
+    session: dict[str, Any] = field(default_factory=dict)
+    funding: str | None = None
+    cash_rate: float = ranged(0.0, above=-1, below=1, note="a share: 0.04 is 4% a year")
+    max_leverage: float | None = ranged(None, above=0)
+    impact: float = ranged(0.0, at_least=0, below=1)
+    portfolio: bool = False
+    max_gross: float | None = ranged(None, above=0)
+    max_net: float | None = ranged(None, at_least=0)
 
     def __post_init__(self) -> None:
         check_fields(self)
+        for name in ("contract", "bracket", "max_leverage") if self.portfolio else ():
+            if getattr(self, name):
+                raise InvalidInputError(
+                    f"a portfolio has no {name}: its positions are shares of equity, and its "
+                    "limits are max_gross and max_net"
+                )
+        if not self.portfolio and (self.max_gross, self.max_net) != (None, None):
+            raise InvalidInputError("max_gross and max_net are a portfolio's: use max_leverage")
         if len(set(self.positions)) < 2:
             raise SettingError("positions", self.positions, "two or more positions")
         for name in ("positions", "sizes", "stop_losses", "take_profits", "features"):

@@ -79,9 +79,16 @@ class Source:
                 names.setdefault(place, f"bars-{place}" if items[1:] else "bars")
         return cls({"prices": tuple(paths)}, frames, names)
 
-    def kept_in(self, folder: Path, config: Config) -> Config:
-        """``config``, with each DataFrame and function as its file in the run at ``folder``."""
-        return kept_in(folder, config, self.frames, self.functions)
+    def kept_in(self, folder: Path, config: Config, series: int = 0) -> Config:
+        """``config``, with each DataFrame and function as its file in the run at ``folder``.
+
+        One DataFrame may have held several ``series``.
+        """
+        places: Container[int] = self.frames
+        if self.frames and series > len(config.run.prices):
+            places = range(series)
+            config = resolve(config.values() | {"prices": [*map(bars_file, places)]})
+        return kept_in(folder, config, places, self.functions)
 
 
 def kept_in(folder: Path, config: Config, places: Container[int], names: Iterable[str]) -> Config:

@@ -54,15 +54,22 @@ class Strategy:
 def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) -> Strategy:
     """Check ready-made targets, or walk a function forward to get them."""
     notes: list[str] = []
+    timeline = shared_timeline(series.values()) if config.trading.portfolio else None
     if callable(positions):
-        targets, folds = _walked(series, positions, config.evaluation)
+        targets, folds = _walked(series, positions, config.evaluation, timeline is not None)
     else:
         given = _by_name(positions, list(series))
-        targets = {name: _on_bars(given[name], bars.index, notes) for name, bars in series.items()}
+        targets = {
+            name: _on_bars(given[name], bars.index if timeline is None else timeline, notes)
+            for name, bars in series.items()
+        }
         first = min(each.index[1] for each in targets.values())
         last = max(each.index[-1] for each in targets.values())
         folds = [{"test": Period(first, last).to_dict()}]
-    targets = {name: _checked(each, notes) for name, each in targets.items()}
+    if timeline is not None:
+        targets = {name: _between_bars(each, series[name].index) for name, each in targets.items()}
+    in_contracts = bool(config.trading.contract)
+    targets = {name: _checked(each, notes, in_contracts) for name, each in targets.items()}
     leaks = (_leak(series[name], each) for name, each in targets.items())
     return Strategy(targets, folds, next(filter(None, leaks), None), list(dict.fromkeys(notes)))
 
@@ -78,11 +85,12 @@ def judge(
     own_costs: Mapping[str, float] | None = None,
 ) -> Outcome:
     """The strategy's results, in which it is the agent with seed 0."""
-    orders = {}
-    for name, targets in strategy.targets.items():
-        decided = market.test_bars(name, strategy.period).index[:-1]
-        orders[name] = targets.reindex(decided, method="ffill").fillna(0.0).to_numpy()
-        if (largest := np.abs(orders[name]).max()) * market.cost_rate >= 1:
+    orders, market = {}, market.within(strategy.period)
+    for name in market.series:
+        targets, filled = strategy.targets[name], market.test_bars(name, strategy.period).index[1:]
+        orders[name] = np.r_[0.0, targets][targets.index.searchsorted(filled)]
+        largest = np.abs(orders[name]).max()
+        if largest * market.cost_rate >= 1 and not market.contract:
             raise InvalidInputError(
                 f"at a position of {largest:g}, costs of {market.cost_rate:g} would take all "
                 "equity in one trade: costs are shares of traded value (5 basis points are 0.0005)"
@@ -118,6 +126,7 @@ def _walked(
     series: Mapping[str, pd.DataFrame],
     function: Callable[[pd.DataFrame], Any],
     split: EvaluationSettings,
+    together: bool,
 ) -> tuple[dict[str, pd.Series], list[dict[str, dict[str, str]]]]:
     timeline = shared_timeline(series.values())
     folds = make_folds(
@@ -130,12 +139,18 @@ def _walked(
         test_start=split.test_start,
     )
     periods = [(Period(fold.train.first, fold.validation.last), fold.test) for fold in folds]
-    targets = {}
-    for name, bars in series.items():
-        with naming_columns("the strategy", bars.columns):
-            parts = [_fold_targets(name, bars, function, *fold) for fold in periods]
+    targets: dict[str, Any] = {}
+    # What the function is given at once, and the series whose targets it then gives.
+    groups = [(name, bars, [name]) for name, bars in series.items()]
+    if together:
+        table = pd.concat(series, axis=1, sort=True).swaplevel(axis=1)
+        groups = [("the portfolio", table, list(series))]
+    for name, bars, names in groups:
+        with naming_columns("the strategy", bars.columns.unique(0)):
+            parts = [_fold_targets(name, bars, function, names, *fold) for fold in periods]
         # The last close of a test period is decided by the next fold's policy.
-        targets[name] = pd.concat([*(part.iloc[:-1] for part in parts), parts[-1].iloc[-1:]])
+        whole = pd.concat([*(part.iloc[:-1] for part in parts), parts[-1].iloc[-1:]])
+        targets |= dict(whole.items())
     return targets, [{"train": train.to_dict(), "test": test.to_dict()} for train, test in periods]
 
 
@@ -143,10 +158,11 @@ def _fold_targets(
     name: str,
     bars: pd.DataFrame,
     function: Callable[[pd.DataFrame], Any],
+    names: list[str],
     train: Period,
     test: Period,
-) -> pd.Series:
-    """Targets from the last training bar to the last test bar."""
+) -> pd.DataFrame:
+    """Targets for each of ``names``, from the last training bar to the last test bar."""
     known, tested = train.rows(bars.index), test.rows(bars.index)
     if min(len(known), len(tested)) < MIN_PERIOD_BARS:
         raise InvalidInputError(
@@ -162,10 +178,18 @@ def _fold_targets(
             f"each, not {type(policy).__name__}"
         )
     first = tested.start - 1
-    values = checked_values(policy, bars.iloc[: tested.stop], "the policy", focus=first)
-    if values.shape[1] != 1:
-        raise InvalidInputError(f"the policy must give one target a bar, not {values.shape[1]}")
-    return pd.Series(values[first:, 0], bars.index[first : tested.stop])
+
+    def in_order(given: pd.DataFrame) -> Any:
+        answer = policy(given)
+        if len(names) == 1 or not isinstance(answer, pd.DataFrame):
+            return answer
+        return pd.DataFrame(_by_name(answer, names))[names]
+
+    values = checked_values(in_order, bars.iloc[: tested.stop], "the policy", focus=first)
+    if values.shape[1] != len(names):
+        wanted = f"{len(names)} targets" if names[1:] else "one target"
+        raise InvalidInputError(f"the policy must give {wanted} a bar, not {values.shape[1]}")
+    return pd.DataFrame(values[first:], bars.index[first : tested.stop], names)
 
 
 def _by_name(positions: Any, names: list[str]) -> Mapping[str, Any]:
@@ -220,7 +244,14 @@ def _on_bars(given: Any, index: pd.DatetimeIndex, notes: list[str]) -> pd.Series
     return given.set_axis(index)
 
 
-def _checked(targets: pd.Series, notes: list[str]) -> pd.Series:
+def _between_bars(targets: pd.Series, own: pd.DatetimeIndex) -> pd.Series:
+    """An asset needs no target at a time when only the others have a bar."""
+    if targets.isna().all():
+        return targets.fillna(0.0)
+    return targets.where(targets.index.isin(own), targets.ffill())
+
+
+def _checked(targets: pd.Series, notes: list[str], in_contracts: bool) -> pd.Series:
     missing = targets.isna().to_numpy()
     warm_up = int(missing.argmin())
     if missing[warm_up:].any():
@@ -231,7 +262,12 @@ def _checked(targets: pd.Series, notes: list[str]) -> pd.Series:
         )
     if warm_up:
         notes.append(f"the targets before {targets.index[warm_up]} are missing, and count as flat")
-    if (sizes := targets.abs()).max() > MAX_LEVERAGE:
+    if in_contracts and (unfit := targets.fillna(0.0) % 1 != 0).any():
+        raise InvalidInputError(
+            f"the position at {unfit.idxmax()} is {targets[unfit.idxmax()]:g}, but with a contract "
+            "it is a whole number of contracts: use round()"
+        )
+    if (sizes := targets.abs()).max() > MAX_LEVERAGE and not in_contracts:
         raise InvalidInputError(
             f"the position at {sizes.idxmax()} is {targets[sizes.idxmax()]:g}, beyond the limit of "
             f"{MAX_LEVERAGE}: a position is a share of equity, so 1 is all of it"
@@ -240,7 +276,6 @@ def _checked(targets: pd.Series, notes: list[str]) -> pd.Series:
 
 
 def _leak(bars: pd.DataFrame, targets: pd.Series) -> str | None:
-    first = bars.index.searchsorted(targets.index[0])
-    spanned = bars.iloc[first : first + len(targets)][["open", "close"]]
-    text = suspected_leak(spanned.assign(position=targets.to_numpy()), "position")
+    spanned = bars.loc[targets.index[0] : targets.index[-1], ["open", "close"]]
+    text = suspected_leak(spanned.assign(position=targets), "position")
     return text and "The " + text

@@ -173,7 +173,9 @@ def started(request: Request, mark: Callable[[RunFolder], None] = lambda run: No
         config = resolve(given | budget, walk_forward=request.walking)
     stem = folders.stem_of(config, source.names.get(0)) + request.suffix
     path = out or folders.new_folder(folders.RUNS, stem)
-    new = RunFolder(path, source.kept_in(path, config))
+    new = RunFolder(
+        path, source.kept_in(path, config, len(dataset.market.series) if dataset else 0)
+    )
     with new.locked():
         folders.check_unused(new.path, request.overwrite)
         new.clear()
@@ -189,7 +191,8 @@ def resumed(request: Request, may_grow: bool) -> Opened:
     assert old is not None
     saved = old.config.values()
     changed = {n: value for n, value in request.given.items() if n != "seed" or value is not None}
-    if source.frames and len(changed["prices"]) == len(saved.get("prices", ())):
+    is_panel = saved.get("portfolio") and len(source.frames) == 1
+    if source.frames and (is_panel or len(changed["prices"]) == len(saved.get("prices", ()))):
         changed["prices"] = saved["prices"]  # A DataFrame has no path: its bars are compared.
     if changed.get("features", {}).keys() == saved.get("features", {}).keys():
         changed.pop("features", None)  # The run has their values, and their code.

@@ -14,7 +14,7 @@ import numpy as np
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment import checksums
-from fox_agent.experiment.config import INCIDENTAL, Config
+from fox_agent.experiment.config import INCIDENTAL, SETTINGS, Config
 from fox_agent.experiment.folder import RUNS
 from fox_agent.experiment.messages import caution
 
@@ -28,10 +28,16 @@ FILE = "tested.json"
 # its time zone or an adjustment for splits changes.
 _SAMPLES, _MATCHES, _TOLERANCE = 64, 3, 1e-6
 _NOT_THE_RECIPE = {*INCIDENTAL, "demo", "confidence", "initial_capital", "features"}
+_LATER = (
+    *("contract", "session", "funding", "cash_rate", "max_leverage", "impact", "portfolio"),
+    *("max_gross", "max_net"),
+)
 
 
 def recipe_of(config: Config) -> dict[str, Any]:
-    return {n: v for n, v in config.values().items() if n not in _NOT_THE_RECIPE}
+    """A term that is not in use is left out, so that a recipe from before it is the same try."""
+    unused = {name for name in _LATER if getattr(config.trading, name) == SETTINGS[name].default}
+    return {n: v for n, v in config.values().items() if n not in _NOT_THE_RECIPE | unused}
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,11 @@ class Try:
     @classmethod
     def of(cls, recipe: dict[str, Any], series: Mapping[str, pd.DataFrame], period: Period) -> Try:
         """``recipe`` holds whatever shapes the result, as plain values."""
+        from fox_envs import above_zero
+
         returns = []
         for bars in series.values():
-            moves = np.log(bars["close"]).diff().iloc[period.rows(bars.index)]
+            moves = np.log(above_zero(bars)["close"]).diff().iloc[period.rows(bars.index)]
             moves = moves[moves.abs() > 10 * _TOLERANCE]
             returns.append(moves.set_axis(moves.index.as_unit("us").asi8 / 1e6))
         return cls(checksums.digest(recipe | {"first": period.first.timestamp()}), returns)

@@ -21,6 +21,11 @@ class _Loader(yaml.SafeLoader):
     """YAML in which 1e-3 is a number, as it is from version 1.2 on."""
 
 
+# YAML 1.1 would read the time 16:00 as the number 960.
+_Loader.yaml_implicit_resolvers = {
+    first: [("tag:yaml.org,2002:str", re.compile(r"^\d+(:\d\d)+$")), *resolvers]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None
 )
@@ -64,6 +69,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__name__ == "datetime64":  # Its `tolist` may give a count of nanoseconds.
+        return str(value)
+    if isinstance(value, datetime.time | datetime.tzinfo):
         return str(value)
     if hasattr(value, "tolist"):
         return value.tolist()

@@ -24,6 +24,12 @@ SETTINGS = {
         "borrow_rate": 0.1,
         "reward": lambda info: info["log_return"] + info["time"].day,
     },
+    "FoxPortfolio-v0": {
+        "bars": [SERIES[0], SERIES[1][5::2], random_walk(50, seed=2)],
+        "positions": (-150, 0, 1),
+        "max_net": 90,
+        "cash_rate": 0.1,
+    },
     "FoxRegime-v0": {"reward": "shaped"},
 }
 every_env = pytest.mark.parametrize("name", SETTINGS)
@@ -38,7 +44,33 @@ def make(name, count=None, **more):
 
 def plain(name, **more):
     bars = {} if "Regime" in name else {"bars": random_walk().tz_localize("UTC")}
+    if "Portfolio" in name:
+        bars = {"bars": [random_walk(seed=seed).tz_localize("UTC") for seed in range(3)]}
     return gym.make(f"fox_envs:{name}", **bars, **more)
+
+
+TERMS = {
+    "contract": {"multiplier": 50, "tick": 0.25, "commission": 2, "margin": 4_000},
+    "session": {"open": "00:00", "close": "12:00", "flat": True},
+    "cash_rate": 0.1,
+    "max_leverage": 3,
+    "impact": 0.01,
+}
+
+
+def test_with_every_term_the_checkers_pass_and_the_vector_env_equals_single_ones():
+    check_env(plain("FoxTrading-v0", **TERMS).unwrapped)
+    pytest.importorskip("stable_baselines3.common.env_checker").check_env(
+        plain("FoxTrading-v0", **TERMS)
+    )
+    terms = TERMS | {"positions": (-3, 0, 2)}
+    singles = gym.vector.SyncVectorEnv([lambda: make("FoxTrading-v0", **terms)] * 4)
+    native = make("FoxTrading-v0", 4, **terms)
+    np.testing.assert_array_equal(native.reset(seed=0)[0], singles.reset(seed=0)[0])
+    for actions in np.random.default_rng(0).integers(3, size=(30, 4)):
+        (*ours, info), (*theirs, other) = native.step(actions), singles.step(actions)
+        assert data_equivalence(ours, theirs, exact=True)
+        assert_equal_infos(info, other)
 
 
 @every_env
@@ -51,6 +83,8 @@ def test_both_checkers_pass_without_warnings(name):
 @pytest.mark.parametrize("algorithm", ["PPO", "DQN"])
 def test_stable_baselines_trains(name, algorithm):
     sb3 = pytest.importorskip("stable_baselines3")
+    if algorithm == "DQN" and "Portfolio" in name:
+        pytest.skip("DQN takes no action with several branches")
     flat = {"flat_actions": True} if algorithm == "DQN" and "Bracket" in name else {}
     options = {"n_steps": 64, "n_epochs": 1} if algorithm == "PPO" else {"buffer_size": 200}
     env = plain(name, episode_length=30, **flat)
@@ -151,7 +185,7 @@ def test_a_state_from_elsewhere_is_refused_and_changes_nothing():
         (state_of("FoxTrading-v0", 2, fee=0), "another env"),
         (state_of("FoxTrading-v0", 2, bars=SERIES[::-1]), "another env"),
         (state_of("FoxRegime-v0", 2), "another env"),
-        (valid | {"version": 2}, "upgrade"),
+        (valid | {"version": 3}, "upgrade"),
         (astray, "damaged"),
         ({}, "state_dict"),
     ):

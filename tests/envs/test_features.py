@@ -133,7 +133,7 @@ def test_version_1_loads_and_a_newer_or_damaged_file_is_refused(tmp_path):
     assert Features.load(path).transform(BARS)[0, -1] == np.float32(
         (BARS["mood"].iloc[0] - 50) / 20
     )
-    path.write_text(json.dumps(saved | {"version": 3}))
+    path.write_text(json.dumps(saved | {"version": 4}))
     with pytest.raises(ValueError, match="upgrade"):
         Features.load(path)
     for text in (

@@ -8,12 +8,16 @@ import pandas as pd
 
 from fox_envs._errors import BarsError, Option, Part
 from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, counted
+from fox_envs._prices.options import Options
 from fox_envs._prices.repeats import without_repeats
 from fox_envs._prices.table import Table
 from fox_envs._prices.volume import NO_VOLUME
 
 # The smallest common split is 3 for 2. A move within one bar has to be larger to be doubted.
 SPLIT_GAP, SPLIT_MOVE = 1.42, 1.9
+_IF_A_CONTRACT = (". For a future or a spread, set ", Option("negative_prices", "True"))
+# A close of exactly 0 that is this many usual moves from the one before stands for a missing one.
+_STRAY_ZERO = 20
 
 
 def clean(
@@ -22,6 +26,7 @@ def clean(
     values: dict[str, np.ndarray],
     roles: dict[str, int],
     refuse_symbols: Callable[[], None] | None,
+    options: Options,
     notes: Notes,
 ) -> pd.DataFrame:
     """`table` only says where each row came from. No value is ever taken from another row.
@@ -31,20 +36,25 @@ def clean(
     whole = ~np.logical_or.reduce([np.isnan(values[name]) for name in PRICES])
     if not whole.any():
         raise BarsError("no row has a time and all four prices")
-    if not whole.all():
+    partly = ~whole
+    if options.one_of_many:
+        partly &= ~np.logical_and.reduce([np.isnan(values[name]) for name in PRICES])
+    if partly.any():
         notes.warn(
-            f"dropped {counted(int((~whole).sum()), 'row')} with a missing price "
-            f"({table.where(~whole)})"
+            f"dropped {counted(int(partly.sum()), 'row')} with a missing price "
+            f"({table.where(partly)})"
         )
     for name in OHLCV:
-        too_low = values[name] < 0 if name == "volume" else values[name] <= 0
+        signed = options.negative_prices and name != "volume"
+        too_low = values[name] < 0 if name == "volume" else (values[name] <= 0) & (not signed)
         if (bad := (too_low | np.isinf(values[name])) & whole).any():
             row = int(bad.argmax())
             rule = "zero or more" if name == "volume" else "above zero"
             raise BarsError(
                 f"the {name} on {table.place(row)} ({times[row]}) is {values[name][row]:g}, but "
-                f"it must be finite and {rule}: ",
+                f"it must be finite{'' if signed else ' and ' + rule}: ",
                 *_remedy(table, name, bad, roles, bad.sum() > whole.sum() / 2),
+                *(_IF_A_CONTRACT if name != "volume" and -np.inf < values[name][row] < 0 else ()),
             )
     if (unknown := np.isnan(values["volume"]) & whole).any():
         notes.warn(f"set the missing volume to 0 on {table.where(unknown)}")
@@ -100,11 +110,11 @@ def adjusted(values: dict[str, np.ndarray], adjusted_close: np.ndarray) -> dict[
     return values | {name: np.where(exact[name], adjusted_close, scaled[name]) for name in PRICES}
 
 
-def doubt(bars: pd.DataFrame, can_adjust: bool, notes: Notes) -> None:
+def doubt(bars: pd.DataFrame, can_adjust: bool, signed: bool, notes: Notes) -> None:
     """Warn of what is legal, but probably wrong."""
     opening, high, low, close = (bars[name].to_numpy() for name in PRICES)
-    outside = np.maximum(opening, close) > high * (1 + 1e-6)
-    outside |= np.minimum(opening, close) < low * (1 - 1e-6)
+    outside = np.maximum(opening, close) > high + 1e-6 * np.abs(high)
+    outside |= np.minimum(opening, close) < low - 1e-6 * np.abs(low)
     if outside.any():
         count = counted(int(outside.sum()), "bar")
         notes.warn(
@@ -112,6 +122,17 @@ def doubt(bars: pd.DataFrame, can_adjust: bool, notes: Notes) -> None:
             f"first at {bars.index[outside.argmax()]}"
         )
 
+    if signed:  # Near zero, a ratio of prices means nothing.
+        steps = np.abs(np.diff(close))
+        if (
+            len(steps)
+            and (stray := (close[1:] == 0) & (steps > _STRAY_ZERO * np.median(steps))).any()
+        ):
+            notes.warn(
+                f"the close leaps to exactly 0 on {counted(int(stray.sum()), 'bar')}, first at "
+                f"{bars.index[1 + stray.argmax()]}: if that stands for no price, remove those rows"
+            )
+        return
     gaps, moves = opening[1:] / close[:-1], close[1:] / close[:-1]
     gapped = (gaps > SPLIT_GAP) | (gaps < 1 / SPLIT_GAP)
     jumps = np.flatnonzero(gapped | (moves > SPLIT_MOVE) | (moves < 1 / SPLIT_MOVE))

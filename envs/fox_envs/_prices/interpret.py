@@ -69,12 +69,12 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     spare = [column for column in spare if column not in labels[:1]]
     trades = are_trades(roles, options)
     refuse = partial(symbols.refuse_unnamed_symbols, table, spare, times, options.symbol)
-    bars = cleaning.clean(table, times, values, roles, None if trades else refuse, notes)
+    bars = cleaning.clean(table, times, values, roles, None if trades else refuse, options, notes)
     symbols.doubt_unnamed_symbols(table, spare, values["close"], bool(labels), notes)
     if options.resample is not None:
         bars = resampled(bars, options.resample, trades, notes)
     if options.doubt:
-        cleaning.doubt(bars, can_adjust, notes)
+        cleaning.doubt(bars, can_adjust, options.negative_prices, notes)
     notes.say(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
     return bars
 

@@ -48,6 +48,7 @@ def load_bars(
     extra: Sequence[str] | bool = (),
     max_bytes: int = MAX_BYTES,
     on_note: Callable[[Note], object] | None = None,
+    negative_prices: bool = False,
 ) -> pd.DataFrame:
     """Read price bars from a DataFrame, or from CSV, TSV, JSON, Excel, Parquet or Feather.
 
@@ -72,13 +73,13 @@ def load_bars(
         extra: Further numeric columns to keep, or True for all of them.
         max_bytes: The largest size accepted, after decompression.
         on_note: Is given each `Note`, in order, once the bars are read. No warning is then issued.
+        negative_prices: Accept prices at or below zero, as futures and spreads can have.
     """
     if not (on_note is None or callable(on_note)):
         raise InvalidTypeError(
             f"on_note must be a function, such as a list's append, got {on_note!r}"
         )
-    names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
-    options = as_options(
+    options = options_of(
         columns=columns,
         dayfirst=dayfirst,
         decimal=decimal,
@@ -88,11 +89,32 @@ def load_bars(
         resample=resample,
         sheet=sheet,
         adjust=adjust,
-        extra=names,
-        all_extra=extra is True,
+        extra=extra,
         max_bytes=max_bytes,
+        negative_prices=negative_prices,
     )
     return _load(source, options, on_note)
+
+
+def options_of(*, extra: Sequence[str] | bool = (), **others: Any) -> Options:
+    names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
+    return as_options(**checked_loading(others), extra=names, all_extra=extra is True)
+
+
+def checked_loading(loading: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    known = [name for name in load_bars.__kwdefaults__ or () if name not in ("extra", "on_note")]
+    if not isinstance(loading, Mapping | None) or not set(loading or ()) <= set(known):
+        raise InvalidInputError(
+            f"loading must be a dict with any of {', '.join(known)}, got {loading!r}"
+        )
+    return loading or {}
+
+
+def check_source(source: Any) -> None:
+    if not (isinstance(source, str | os.PathLike | pd.DataFrame) or hasattr(source, "read")):
+        raise InvalidTypeError(
+            f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
+        )
 
 
 def demo_bars() -> pd.DataFrame:
@@ -106,13 +128,10 @@ def as_bars(
     source: Source, columns: Sequence[str], loading: Mapping[str, Any] | None = None
 ) -> pd.DataFrame:
     """Bars for an env, with `columns`. A DataFrame's odd prices are taken to be meant."""
-    known = [name for name in load_bars.__kwdefaults__ or () if name not in ("extra", "on_note")]
-    if not isinstance(loading, Mapping | None) or not set(loading or ()) <= set(known):
-        raise InvalidInputError(
-            f"loading must be a dict with any of {', '.join(known)}, got {loading!r}"
-        )
     is_frame = isinstance(source, pd.DataFrame)
-    options = as_options(**(loading or {}), extra=columns, all_extra=is_frame, doubt=not is_frame)
+    options = as_options(
+        **checked_loading(loading), extra=columns, all_extra=is_frame, doubt=not is_frame
+    )
     return _load(source, options, for_env=True)
 
 
@@ -135,12 +154,8 @@ def _load(
     on_note: Callable[[Note], object] | None = None,
     for_env: bool = False,
 ) -> pd.DataFrame:
-    is_path = isinstance(source, str | os.PathLike)
-    if not (is_path or isinstance(source, pd.DataFrame) or hasattr(source, "read")):
-        raise InvalidTypeError(
-            f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
-        )
-    notes = Notes(str(source) if is_path else None)
+    check_source(source)
+    notes = Notes(str(source) if isinstance(source, str | os.PathLike) else None)
 
     def worded(parts: tuple[Part, ...]) -> tuple[Part, ...]:
         advises = for_env and any(isinstance(part, Option) for part in parts)

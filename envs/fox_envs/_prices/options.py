@@ -28,6 +28,8 @@ class Options:
     all_extra: bool = False
     max_bytes: int = MAX_BYTES
     doubt: bool = True
+    negative_prices: bool = False
+    one_of_many: bool = False  # of a table of assets, whose empty cells are expected
 
     def __post_init__(self) -> None:
         if self.dayfirst not in (None, True, False):
@@ -56,7 +58,7 @@ def as_options(
     """From the values that a user gives."""
     return Options(
         symbol=None if symbol is None else str(symbol).strip(),
-        timezone=_as_zone(timezone),
+        timezone=as_zone(timezone),
         resample=as_length(resample),
         sheet=None if sheet is None else str(sheet).strip(),
         max_bytes=integer("max_bytes", max_bytes, 1),
@@ -69,7 +71,7 @@ def is_none(role: object, column: object) -> bool:
     return role in ("volume", "symbol") and str(column) in ("None", "null")
 
 
-def _as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:
+def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:
     if timezone is None or isinstance(timezone, dt.tzinfo):
         return timezone
     try:

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fox_envs._errors import BarsError, Option
+from fox_envs._errors import BarsError, Option, SeveralSymbolsError
 from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed
 from fox_envs._prices.options import is_none
 from fox_envs._prices.table import Table
@@ -65,7 +65,8 @@ def named_roles(
     elif preferred or (len(whole) == 1 and not asked):
         family = (preferred or whole)[0]
     else:
-        raise BarsError(f"there are prices for {listed(whole)}: choose one with ", Option("symbol"))
+        problem = f"there are prices for {listed(whole)}: choose one with "
+        raise SeveralSymbolsError(problem, Option("symbol"), symbols=whole)
     if family:
         notes.say(f"used the {family!r} prices")
 

@@ -100,7 +100,7 @@ def _lone_price(
     close = numbers.get(roles["close"], np.zeros(1))
     if sum(np.isclose(values, close, rtol=0.1).mean() > 0.5 for values in numbers.values()) >= 4:
         return None
-    if not joined:
+    if not (joined or options.one_of_many):
         notes.warn(
             f"{table.label(roles['close'])} is the only price, so it also serves as open, "
             "high and low: orders fill at the next close",

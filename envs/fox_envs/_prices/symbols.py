@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fox_envs._errors import BarsError, Option, Part
+from fox_envs._errors import BarsError, Option, Part, SeveralSymbolsError
 from fox_envs._prices.notes import Notes, columns_option, listed
 from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import known_names, meaning, words
@@ -42,7 +42,7 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
             columns = [table.columns[column] for column in keep]
             return replace(table, names=[names[c] for c in keep], columns=columns, levels=[]), True
         if len(symbols) > 1 or (symbol and row[0].casefold() in ("ticker", "symbol")):
-            raise BarsError(*_choose(symbols, symbol))
+            raise SeveralSymbolsError(*_choose(symbols, symbol), symbols=symbols)
     return replace(table, names=names, levels=[]), False
 
 
@@ -89,9 +89,8 @@ def refuse_unnamed_symbols(
         if len(counts) < 2 or (counts.max() == 1 and any(cell[:1].isdecimal() for cell in labels)):
             continue
         if not pd.MultiIndex.from_arrays([labels, times]).has_duplicates:
-            raise BarsError(
-                f"in {table.label(column)}, ", *_choose(_distinct(table, column), asked)
-            )
+            symbols, where = _distinct(table, column), f"in {table.label(column)}, "
+            raise SeveralSymbolsError(where, *_choose(symbols, asked), symbols=symbols)
 
 
 def doubt_unnamed_symbols(
@@ -130,7 +129,8 @@ def check_one_symbol(table: Table, column: int, times: pd.DatetimeIndex, notes: 
     spans = pd.Series(times.asi8).groupby(labels.to_numpy()).agg(["min", "max"]).loc[symbols]
     spans = spans.sort_values("min")
     if np.any(spans["min"].to_numpy()[1:] <= spans["max"].to_numpy()[:-1]):
-        raise BarsError(f"in {table.label(column)}, ", *_choose(symbols, None))
+        where = f"in {table.label(column)}, "
+        raise SeveralSymbolsError(where, *_choose(symbols, None), symbols=symbols)
     notes.warn(
         f"joined the rows of {listed(list(spans.index))}, which follow one another in "
         f"{table.label(column)}; to keep one, set ",

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fox_envs._errors import BarsError, Option
 from fox_envs._prices.notes import Notes, counted
+from fox_envs._prices.options import as_zone
 from fox_envs._prices.table import Table
 
 # Many zones share their rules. These are tried first, so that a note names a familiar one.
@@ -131,7 +132,7 @@ def _zone_of(instants: np.ndarray, offsets: np.ndarray) -> dt.tzinfo | None:
     for zone in _named_zones():
         likely = all(time.astimezone(zone).utcoffset() == offset for time, offset in probes)
         if likely and _fits(zone, instants, offsets):
-            return zone
+            return as_zone(zone.key)  # pandas 2 tells a ZoneInfo from its own zone of that name
     return None
 
 
@@ -139,11 +140,11 @@ def _fits(zone: dt.tzinfo, instants: np.ndarray, offsets: np.ndarray) -> bool:
     return bool((_in_zone(instants, zone).tz_localize(None) == instants + offsets).all())
 
 
-def _named_zones() -> Iterator[dt.tzinfo]:
+def _named_zones() -> Iterator[zoneinfo.ZoneInfo]:
     yield from map(zoneinfo.ZoneInfo, _MARKETS)
     yield from _all_zones()
 
 
 @cache
-def _all_zones() -> list[dt.tzinfo]:
+def _all_zones() -> list[zoneinfo.ZoneInfo]:
     return [zoneinfo.ZoneInfo(key) for key in sorted(zoneinfo.available_timezones()) if "/" in key]

@@ -1,0 +1,71 @@
+"""What the ledger does to one holding, be it an account's only one or one of a portfolio's.
+
+A holding is a row of floats, and so is a bar.
+"""
+
+import math
+
+import numpy as np
+
+from fox_envs._compile import compiled
+from fox_envs._terms import BORROW_RATE, CASH_RATE, COST_RATE, IMPACT, MULTIPLIER
+
+# Those up to CASH are reported in `info`. An env's saved state has them in this order.
+EQUITY, POSITION, UNITS, PRICE, LOG_RETURN, FILL_PRICE, FILLED, EXIT_PRICE = range(8)
+TURNOVER, COST, TRADE_RETURN, TRADES_CLOSED, CLOSED_RETURN = range(8, 13)
+CASH, ENTRY_PRICE, ENTRY_EQUITY = range(13, 16)
+# RELEASED is what a trade that ended at the open left. In a portfolio that is the asset's PROFIT
+# so far, and ASKED is its target before any limit.
+CARRY, FILL_COST, EXIT_COST, FILL_REASON, EXIT_REASON, RELEASED, PROFIT, ASKED = range(16, 24)
+FIELDS = 24
+REPORTED = (
+    *("equity", "position", "units", "price", "log_return", "fill_price", "filled", "exit_price"),
+    *("turnover", "cost", "trade_return", "trades_closed", "closed_return"),
+)
+_DETAILS = ("carry", "fill_cost", "exit_cost", "fill_reason", "exit_reason", "released", "profit")
+KEYS = dict(zip(REPORTED, range(CASH), strict=True)) | dict(
+    zip(_DETAILS, range(CARRY, ASKED), strict=True)
+)
+REASONS = ("signal", "gap through level", "stop or target", "liquidation", "session close", "limit")
+SIGNAL, GAP, LEVEL, LIQUIDATION, SESSION, LIMITED = range(len(REASONS))
+
+# A bar's fields. YEARS is the time since the previous bar. TRADED is 0 if nothing can be filled on
+# the bar, RANGED is 0 if its high and low are not known, and CLOSING is 1 if it ends flat.
+OPEN, HIGH, LOW, CLOSE, YEARS, TRADED, RANGED, VOLUME, FUNDING, CLOSING = range(10)
+
+# Keeping this share of equity over one bar, or less, is ruin. Its log is ruin's reward, which is
+# therefore the lowest that a bar can give.
+RUIN_SHARE = 1e-4
+SMALLEST_EQUITY = 1e-250  # below this, floats would soon be too coarse to show a loss
+
+
+@compiled
+def begin_bar(row: np.ndarray, bar: np.ndarray) -> None:
+    """Clear the last bar's flows, and note the funding, which comes before any fill."""
+    row[FILLED] = row[EXIT_PRICE] = row[TURNOVER] = row[COST] = row[FILL_COST] = 0.0
+    row[EXIT_COST] = row[FILL_REASON] = row[EXIT_REASON] = 0.0
+    row[TRADES_CLOSED] = row[CLOSED_RETURN] = row[TRADE_RETURN] = 0.0
+    row[FILL_PRICE], row[PRICE] = bar[OPEN], bar[CLOSE]
+    row[CARRY] = 0.0 - row[UNITS] * abs(bar[OPEN]) * bar[FUNDING]
+
+
+@compiled
+def cost_rate(units: float, volume: float, target: float, terms: np.ndarray) -> float:
+    """Of an order's value. Impact stops short of costs that no equity could pay for `target`."""
+    if terms[IMPACT] == 0:
+        return terms[COST_RATE]
+    share = abs(units) / (terms[MULTIPLIER] or 1.0) / volume if volume > 0 else 1.0
+    room = (1 / max(abs(target), 1.0) - terms[COST_RATE]) / 2
+    return terms[COST_RATE] + min(terms[IMPACT] * math.sqrt(share), room)
+
+
+@compiled
+def financing(cash: float, shorts: float, years: float, terms: np.ndarray) -> tuple[float, float]:
+    """Interest paid on shorts and debt, and earned on the cash that is no short's proceeds."""
+    paid = (shorts + max(-cash, 0.0)) * terms[BORROW_RATE] * years
+    return paid, max(cash - shorts, 0.0) * terms[CASH_RATE] * years
+
+
+@compiled
+def survives(before: float, equity: float) -> bool:
+    return equity > max(RUIN_SHARE * before, SMALLEST_EQUITY)
