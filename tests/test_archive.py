@@ -1,6 +1,7 @@
 import io
 
 import torch
+from torch.utils import serialization
 
 from fox_agent.archive import is_damaged
 
@@ -28,10 +29,11 @@ def test_no_changed_byte_passes_both_the_check_and_torch_with_another_answer():
     assert refused > 500
 
 
-def test_a_sound_file_passes_even_without_checksums_and_keeps_its_position(monkeypatch):
+def test_a_sound_file_passes_even_without_checksums_and_keeps_its_position():
     with_checksums = saved()
-    monkeypatch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
-    assert saved() != with_checksums
-    for file in map(io.BytesIO, (with_checksums, saved())):
+    with serialization.config.patch("save.compute_crc32", False):
+        without = saved()
+    assert without != with_checksums
+    for file in map(io.BytesIO, (with_checksums, without)):
         assert not is_damaged(file)
         assert file.tell() == 0

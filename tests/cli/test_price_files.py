@@ -43,7 +43,8 @@ def run(tmp_path_factory, tiny):
 
 def test_every_option_of_the_loader_is_a_setting():
     settings = {field.name for field in dataclasses.fields(LoadingSettings)}
-    assert settings == load_bars.__kwdefaults__.keys() - {"on_note"}
+    set_by_the_run = {"on_note", "negative_prices"}
+    assert settings == load_bars.__kwdefaults__.keys() - set_by_the_run
 
 
 def test_a_run_on_trades_joins_them_again_to_predict(run, fox):

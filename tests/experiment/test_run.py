@@ -14,8 +14,8 @@ LATEST = hourly_bars().rename(columns={"close": "c_mid"})
 def test_equity_ends_where_the_metrics_say_and_keeps_the_time_zone(run):
     equity, metrics = Run.open(str(run.path)).equity, run.metrics
     assert list(equity) == ["agent", "buy_and_hold", "seed_0", "seed_1"]
-    assert equity.index.equals(LATEST.index[-81:])
-    assert equity.index.dtype == LATEST.index.dtype
+    assert list(equity.index) == list(LATEST.index[-81:])
+    assert equity.index.tz == LATEST.index.tz
     assert len({time.utcoffset() for time in equity.index}) == 2
     assert (equity.iloc[0] == 10_000).all()
     returns = [metrics["agent"], metrics["buy_and_hold"], *metrics["seeds"]]

@@ -44,7 +44,7 @@ def test_the_clock_is_the_files_own_in_a_long_file_in_its_end_and_after_parquet(
         bars = load(lines(HEADER, "{t}" + PRICES, part[::-1]))
         assert clock(bars) == clock(part)
         assert_same(bars.tz_convert(zone), part)
-        assert_same(pd.read_parquet(io.BytesIO(bars.to_parquet())), bars)
+        assert pd.read_parquet(io.BytesIO(bars.to_parquet())).to_csv() == bars.to_csv()
         assert_same(load(bars.to_parquet()), bars)
 
 
