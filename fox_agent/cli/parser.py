@@ -164,7 +164,8 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         type=_numbers,
         default=0.0,
         metavar="X[,X...]",
-        help="The position held now, as a share of equity, or one for each file. (default: 0)",
+        help="The position held now, as a share of equity or in contracts. Or one for each file, "
+        "or for each of a portfolio's assets in their order. (default: 0)",
     )
     sub.add_argument(
         "--trade-return",

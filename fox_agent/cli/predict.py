@@ -11,7 +11,8 @@ from fox_agent.experiment import Run
 
 
 def run(arguments: argparse.Namespace) -> int:
-    predictions = Run.open(arguments.folder).predict(
+    opened = Run.open(arguments.folder)
+    predictions = opened.predict(
         arguments.sources,
         arguments.position,
         trade_return=arguments.trade_return,
@@ -21,6 +22,9 @@ def run(arguments: argparse.Namespace) -> int:
     with printing():
         if arguments.json:
             print(to_json({"predictions": predictions} if predictions[1:] else predictions[0]))
+            return 0
+        if opened.settings["portfolio"]:
+            _show_portfolio(predictions)
             return 0
         for number, prediction in enumerate(predictions):
             if predictions[1:]:
@@ -66,9 +70,26 @@ def _show(prediction: dict[str, Any]) -> None:
         votes = Counter(order["target_position"] for order in prediction["seeds"])
         tally = ", ".join(f"{count} for {value:g}" for value, count in votes.most_common())
         out.print(f"All seeds: {tally}.")
+    _show_verdict(prediction)
+
+
+def _show_portfolio(predictions: list[dict[str, Any]]) -> None:
+    rows = []
+    for each in predictions:
+        held, target = each["current_position"], each["target_position"]
+        bar = each["time"].replace("T", " "), f"{each['close']:.8g}"
+        order = "keep" if each["treated_as"] == target else "trade"
+        rows.append([each["series"], *bar, f"{held:.4g}", f"{target:.4g}", order])
+    out = console()
+    out.print("Target positions for the next bar, as shares of the account", style="bold")
+    out.print(table(["Asset", "As of", "Close", "Held", "Target", ""], rows), soft_wrap=False)
+    _show_verdict(predictions[0])
+
+
+def _show_verdict(prediction: dict[str, Any]) -> None:
     if prediction["verdict"]:
         whose = "The recipe's test, before this refit" if prediction["refit"] else "This run's test"
-        out.print(f"{whose}: {prediction['verdict']}.")
+        console().print(f"{whose}: {prediction['verdict']}.")
 
 
 def _row(action: dict[str, Any], on_cvar: bool) -> list[str]:

@@ -156,7 +156,7 @@ def test_a_portfolios_function_sees_all_the_assets_and_may_not_look_ahead():
         backtested(assets, lambda bars: rule(bars, -1), portfolio=True)
 
 
-def test_a_portfolio_is_trained_from_a_panel_with_assets_that_come_and_go():
+def test_a_portfolio_is_trained_from_a_panel_with_assets_that_come_and_go(capsys):
     assets = ragged(500)
     assets |= {"newest": random_walk(500, seed=7)[440:], "oldest": random_walk(500, seed=8)[:200]}
     panel = pd.concat(assets, names=["symbol", "date"]).reset_index()
@@ -168,6 +168,15 @@ def test_a_portfolio_is_trained_from_a_panel_with_assets_that_come_and_go():
     assert walk_forward(panel, resume="run", progress=False).metrics == run.metrics
     answers = run.predict(panel, position=0)
     assert sum(abs(each["target_position"]) for each in answers.values()) == pytest.approx(0.5)
+    panel.to_csv("panel.csv", index=False)
+    assert cli.main(["predict", "run", "panel.csv"]) == 0
+    printed = {
+        line.split()[0]: line.split()
+        for line in capsys.readouterr().out.split("\n")
+        if line.strip()
+    }
+    for name, answer in answers.items():
+        assert float(printed[name][-2]) == pytest.approx(answer["target_position"], abs=1e-4)
     assert run.evaluate(max_gross=0.25, progress=False).metrics["agent"]["exposure"] < 0.27
     assert run.refit(panel, progress=False, jobs=1).predict(panel).keys() == assets.keys()
 
