@@ -1,12 +1,12 @@
 """The regression for weak signals, on data whose effects are known."""
 
-import numpy as np
 import pytest
 import torch
 
 from fox_agent.agent.learning.counterfactual import holding
 from fox_agent.agent.learning.counterfactual.candidates import candidates_for
 from fox_agent.agent.learning.counterfactual.regression import fit_terms
+from fox_agent.agent.learning.counterfactual.shared_noise import SharedNoise
 from fox_agent.agent.model.terms import Terms
 
 ROWS = 4_000
@@ -25,7 +25,7 @@ def forecasts(signal):
     x[:, 0] = (torch.arange(ROWS) % 9 - 4) / 2
     truth = 0.2 * signal(x)
     y = truth + torch.randn(ROWS, generator=generator)
-    terms, folds = Terms(64, 5, 1), holding.folds_of(np.arange(ROWS), 5, 0)
+    terms, folds = Terms(64, 5, 1), holding.folds_of(torch.arange(ROWS), 5, 0)
     fit_terms(terms, candidates_for(x), x, y[:, None], torch.ones(ROWS), folds)
     return terms(x).mean(0)[:, 0], truth
 
@@ -42,7 +42,7 @@ def test_noise_gives_forecasts_smaller_than_one_coefficients_error():
 
 
 def test_rows_of_one_time_are_held_out_together_in_blocks():
-    folds = holding.folds_of(np.tile(np.arange(800.0), 2), 5, 3)
+    folds = holding.folds_of(torch.arange(800).repeat(2), 5, 3)
     assert torch.equal(folds[:800], folds[800:])
     assert folds.bincount().tolist() == [320] * 5
     assert (folds[:800].diff() != 0).sum() <= 80
@@ -50,5 +50,28 @@ def test_rows_of_one_time_are_held_out_together_in_blocks():
 
 def test_a_network_is_trusted_only_as_far_as_held_out_rows_agree():
     guesses, noise = torch.randn(2, ROWS, 1, generator=torch.Generator().manual_seed(0))
-    assert holding.network_trust(guesses, noise) == 0
-    assert holding.network_trust(guesses, guesses / 2 + noise) == pytest.approx(0.5, abs=0.05)
+    times = torch.arange(ROWS)
+    assert holding.network_trust(guesses, noise, times) == 0
+    trust = holding.network_trust(guesses, guesses / 2 + noise, times)
+    assert trust == pytest.approx(0.5, abs=0.05)
+    repeated = (each[:100].repeat(40, 1) for each in (guesses, guesses / 5 + noise))
+    assert holding.network_trust(*repeated, times % 100) == 0
+
+
+def test_noise_that_rows_share_is_measured_and_not_taken_for_a_signal():
+    generator, moments = torch.Generator().manual_seed(0), torch.arange(ROWS) % 200
+    x, noise = torch.randn(ROWS, 9, generator=generator).split(8, 1)
+    x[:, 4:] = x[moments, 4:]
+    noise = 0.5 * noise + 0.75**0.5 * torch.randn(200, 1, generator=generator)[moments]
+    shared = SharedNoise.of(moments, noise)
+    assert shared.share == pytest.approx(0.75, abs=0.05)
+    assert SharedNoise.of(moments, shared.removed(noise)).share < 0.02
+    assert SharedNoise.of(torch.arange(ROWS), noise).share == 0
+
+    def error(given):
+        terms, folds, truth = Terms(64, 5, 1), holding.folds_of(moments, 5, 0), 0.1 * x[:, :1]
+        fit_terms(terms, candidates_for(x), x, truth + noise, torch.ones(ROWS), folds, given)
+        return (terms(x).mean(0) - truth).square().mean() / truth.square().mean()
+
+    assert error(shared) < 0.2
+    assert error(None) > 2

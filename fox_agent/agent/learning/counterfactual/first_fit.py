@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor
 
+from fox_agent.agent.learning.counterfactual import holding
 from fox_agent.agent.learning.counterfactual.candidates import candidates_for
 from fox_agent.agent.learning.counterfactual.regression import fit_terms
+from fox_agent.agent.learning.counterfactual.shared_noise import SharedNoise
 from fox_agent.agent.model.forecaster import Forecaster, World
 
 _EXPLAINED = 0.99  # of the rewards' variance, by the components that are forecast
@@ -18,9 +20,14 @@ _CHUNK = 4_096
 
 @torch.no_grad()
 def first_fit(
-    network: Forecaster, observations: Tensor, rewards: Tensor, zero: float, folds: Tensor
+    network: Forecaster,
+    observations: Tensor,
+    rewards: Tensor,
+    zero: float,
+    folds: Tensor,
+    moments: Tensor,
 ) -> tuple[World, Tensor]:
-    """Fit the inputs' units and both regressions.
+    """Fit the inputs' units and both regressions, and say how far the first is to be trusted.
 
     Args:
         network: What is fitted, on the CPU.
@@ -28,6 +35,7 @@ def first_fit(
         rewards: (rows, actions), in the network's units.
         zero: A reward of nothing in those units, which is what forecasts shrink to.
         folds: (rows,) the member that holds each row out.
+        moments: (rows,) each row's time, numbered from 0.
 
     Returns:
         The table as the regressions see it, and its rewards along the network's `loadings`, less
@@ -61,9 +69,13 @@ def first_fit(
     deviations = errors.std(0).clamp(min=1e-3)
     y = (rough[:, :count] + errors * noise) / deviations
     network.loadings[:count] *= deviations.unsqueeze(1)
-    fit_terms(network.regression, candidates, inputs, y / noise, noise[:, 0].rsqrt(), folds)
+    shared, gains = SharedNoise.of(moments, errors / deviations), noise[:, 0].rsqrt()
+    fit_terms(network.regression, candidates, inputs, y / noise, gains, folds, shared)
     signal = torch.cat([network.regression(part)[..., :count] for part in inputs.split(_CHUNK)], 1)
-    return World(inputs, noise, signal * noise.sqrt()), y
+    world = World(inputs, noise, signal * noise.sqrt())
+    held_out = (shared.removed(each / noise) for each in (holding.own(world.signal, folds), y))
+    network.trust_regression.copy_(holding.regression_trust(*held_out))
+    return world, y
 
 
 def _components(network: Forecaster, rewards: Tensor, zero: float, sample: Tensor) -> Tensor:

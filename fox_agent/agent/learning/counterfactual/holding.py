@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from fox_agent.agent.learning.counterfactual.shared_noise import totals
 
 _BLOCKS = 16  # for each member
 # The regression has shrunk itself already, so its slope starts at 1, give or take a third.
@@ -12,12 +13,10 @@ _PRIOR_PRECISION, _STEEPEST = 9.0, 1.25
 _EVIDENCE = 3.0
 
 
-def folds_of(times: NDArray[np.float64], members: int, seed: int) -> Tensor:
+def folds_of(moments: Tensor, members: int, seed: int) -> Tensor:
     """Blocks of time, dealt in turn. Neighbouring rows are too alike to test one another."""
-    moments, ranks = np.unique(times, return_inverse=True)
-    length = max(len(moments) // (members * _BLOCKS), 1)
-    start = np.random.default_rng(seed).integers(length)
-    return torch.from_numpy((ranks + start) // length % members)
+    length = max((int(moments.max()) + 1) // (members * _BLOCKS), 1)
+    return (moments + int(np.random.default_rng(seed).integers(length))) // length % members
 
 
 def own(by_member: Tensor, folds: Tensor) -> Tensor:
@@ -31,9 +30,9 @@ def regression_trust(forecasts: Tensor, outcomes: Tensor) -> Tensor:
     return ((agreement + _PRIOR_PRECISION) / (size + _PRIOR_PRECISION)).clamp(0, _STEEPEST)
 
 
-def network_trust(forecasts: Tensor, outcomes: Tensor) -> Tensor:
-    """That slope, shrunk to nothing unless it is well clear of chance."""
-    products = (forecasts * outcomes).sum(1)
-    agreement, size = products.sum(), forecasts.square().sum().clamp(min=1e-12)
+def network_trust(forecasts: Tensor, outcomes: Tensor, moments: Tensor) -> Tensor:
+    """That slope, shrunk to nothing unless it is well clear of chance. A time counts once."""
+    products = totals((forecasts * outcomes).sum(1, keepdim=True).cpu(), moments)
+    agreement, size = products.sum(), forecasts.square().sum().clamp(min=1e-12).cpu()
     kept = 1 - _EVIDENCE**2 * products.square().sum() / agreement.square().clamp(min=1e-12)
     return (agreement / size).clamp(0, 1) * kept.clamp(min=0)

@@ -1,5 +1,6 @@
 """Learns a `Forecaster` from a table of every action's rewards."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -40,16 +41,15 @@ class CounterfactualLearner(BaseLearner):
         shift, scale = float(units.shift), float(units.scale)
         rewards = torch.from_numpy((table.rewards - shift) / scale).float()
         seed = derived_seed(self.settings.seed, "folds")
-        folds = holding.folds_of(table.times, self.settings.members, seed)
+        moments = torch.from_numpy(np.unique(table.times, return_inverse=True)[1])
+        folds = holding.folds_of(moments, self.settings.members, seed)
         network.cpu()
         try:
             network.levels.copy_(torch.from_numpy(table.levels))
             network.costs.copy_(torch.from_numpy(table.costs / scale))
             observations = torch.from_numpy(table.observations)
-            world, outcomes = first_fit(network, observations, rewards, -shift / scale, folds)
-            forecasts = holding.own(world.signal, folds) / world.noise
-            network.trust_regression.copy_(
-                holding.regression_trust(forecasts, outcomes / world.noise)
+            world, outcomes = first_fit(
+                network, observations, rewards, -shift / scale, folds, moments
             )
         finally:
             network.to(device)
@@ -63,6 +63,7 @@ class CounterfactualLearner(BaseLearner):
         self._goes_on = torch.from_numpy(~table.ends).to(device)
         generator = torch.Generator().manual_seed(seed)
         self._judged = torch.randperm(len(table), generator=generator)[:_ROWS_JUDGED].to(device)
+        self._judged_moments = moments[self._judged.cpu()]
         self._shape_judged = self._judged[self._folds[self._judged] == 0]
 
     def follow_units(self) -> None:
@@ -130,7 +131,7 @@ class CounterfactualLearner(BaseLearner):
         world, folds = self._rows(rows), self._folds[rows]
         missed = holding.own(self._missed(rows, world), folds)
         guesses = holding.own(network.residual(world.inputs), folds)[:, : missed.shape[1]]
-        network.trust_residual.copy_(holding.network_trust(guesses, missed))
+        network.trust_residual.copy_(holding.network_trust(guesses, missed, self._judged_moments))
 
         world = self._rows(rows := self._shape_judged)
         on_atoms, change = self._on_atoms(rows, world), network.reshaping(world)
