@@ -29,7 +29,6 @@ TASKS: dict[str, tuple[str, dict[str, Any], int]] = {
     "FoxRegime, shaped": ("fox_envs:FoxRegime-v0", {"reward": "shaped"}, 100_000),
     "CliffWalking": ("CliffWalking-v1", {}, 50_000),
     "Taxi": ("Taxi-v4", {}, 150_000),
-    "Breakout": ("MinAtar/Breakout-v1", {}, 1_000_000),
 }
 
 
@@ -81,10 +80,6 @@ def train(
     from pytorch_lightning import Callback
 
     env_id, kwargs, budget = TASKS[task]
-    if env_id.startswith("MinAtar") and env_id not in gym.registry:
-        import minatar.gym
-
-        minatar.gym.register_envs()
     curve = []
 
     class Record(Callback):

@@ -15,7 +15,6 @@ TASKS = {
     "FoxRegime": (runs.SEEDS, ".1%", "95%"),
     "CliffWalking": (runs.SEEDS, ".0f", "-15"),
     "Taxi": (runs.SEEDS, ".1f", "5"),
-    "Breakout": (runs.SEEDS[:1], ".1f", "10"),
 }
 
 
@@ -28,7 +27,8 @@ def plot(results: list[runs.Run]) -> None:
     from matplotlib.ticker import EngFormatter
 
     figure = Figure(figsize=(13, 5.5), layout="constrained")
-    for task, axes in zip(TASKS, figure.subplots(2, 4).flat, strict=True):
+    for place, task in enumerate(TASKS, 1):
+        axes = figure.add_subplot(2, 4, place)
         for result in runs.matching(results, task=task):
             axes.plot(*np.transpose(result["curve"]), color="tab:orange", alpha=0.6, linewidth=1)
         axes.set_title(task)

@@ -29,8 +29,9 @@ def use(tree: Path) -> None:
 
 @cache
 def round_of(name: str, copies: int) -> Callable[[], int]:
-    import envs
     import gymnasium as gym
+
+    import envs
 
     if copies == 1:
         return envs.single(gym.make(name, bars=envs.random_walk()))
@@ -65,11 +66,11 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def jobs(count: int) -> dict[str, Callable[[], Any]]:
-    import envs
     import gymnasium as gym
     import numpy as np
     import pandas as pd
 
+    import envs
     from fox_agent.experiment import backtest, train
 
     moves = np.random.default_rng(0).normal(0, 0.01, (BARS, count))

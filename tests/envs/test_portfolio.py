@@ -1,5 +1,6 @@
 """One account for several assets: its ledger, its env, and the tables that hold them."""
 
+import io
 import warnings
 
 import numpy as np
@@ -193,7 +194,12 @@ def test_one_table_of_any_form_gives_each_assets_own_bars(form, as_file, tmp_pat
 
 @pytest.mark.parametrize("as_file", [False, True])
 @pytest.mark.parametrize(
-    "names", [["LOW", "C", "V", "T"], ["O", "H", "L", "C"], ["AA", "BB", "CC", "DD"]]
+    "names",
+    [
+        *(["LOW", "C", "V", "T"], ["O", "H", "L", "C"], ["AA", "BB", "CC", "DD"]),
+        *(["S1", "S2", "S3", "S4"], ["7203", "6758", "0700", "600519"]),
+        ["7203.T", "0700.HK", "600519.SS", "BRK-B"],
+    ],
 )
 def test_a_wide_table_has_closes_whatever_the_tickers_look_like(names, as_file, tmp_path):
     closes = pd.concat([bars["close"] for bars in ragged().values()], axis=1, keys=names, sort=True)
@@ -207,6 +213,24 @@ def test_a_wide_table_has_closes_whatever_the_tickers_look_like(names, as_file, 
     assert list(found) == names
     for name in names:
         np.testing.assert_allclose(found[name]["open"], closes[name].dropna())
+
+
+@pytest.mark.parametrize("mark", ".,")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Date;AAA;BBB;Remarks|2024-01-02;36.945;9.5;seen|2024-01-03;37.125;9.75;seen",
+        "Date;Symbol;Close|2024-01-02;AAA;36.945|2024-01-02;BBB;9.5|2024-01-03;aaa;37.125|"
+        "2024-01-03;BBB;9.75",
+    ],
+)
+def test_the_whole_table_settles_the_decimal_mark_and_which_assets_there_are(text, mark):
+    notes, file = [], io.StringIO(text.replace(".", mark).replace("|", "\n"))
+    assets = load_assets(file, on_note=notes.append)
+    closes = {name: bars["close"].tolist() for name, bars in assets.items()}
+    assert closes == {"AAA": [36.945, 37.125], "BBB": [9.5, 9.75]}
+    warned = [note.render() for note in notes if note.is_warning]
+    assert any("left out column 'Remarks'" in each for each in warned) == ("Remarks" in text)
 
 
 def test_one_instruments_bars_are_no_portfolio():

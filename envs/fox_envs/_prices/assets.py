@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -14,8 +15,10 @@ from fox_envs._errors import BarsError, BarsWarning, InvalidTypeError, Note, Sev
 from fox_envs._prices.formats import read_source
 from fox_envs._prices.interpret import interpret
 from fox_envs._prices.load import check_source, checked_loading, load_bars, options_of
-from fox_envs._prices.notes import Notes, counted, listed
+from fox_envs._prices.notes import PRICES, Notes, counted, listed
+from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.options import Options
+from fox_envs._prices.symbols import tables_of
 from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import has_role
 from fox_envs._prices.zones import shared_zone
@@ -97,7 +100,12 @@ def _split(source: Any, options: Options, notes: Notes) -> Assets:
     try:
         interpret(replace(table), options, Notes())
     except SeveralSymbolsError as error:
-        parts = {name: (table, replace(options, symbol=name)) for name in error.symbols}
+        prices = [c for c, name in enumerate(table.names) if has_role(name, *PRICES)]
+        if prices and not options.decimal:  # One asset's prices may not show it.
+            rest = [c for c in range(len(table.names)) if c not in prices]
+            options = replace(options, decimal=choose_decimal(table, [prices, rest], notes))
+        tables = tables_of(table, error.symbols)
+        parts = {name: (own, replace(options, symbol=name)) for name, own in tables.items()}
         return _each(parts, notes)
     except BarsError as error:
         problem = error
@@ -117,13 +125,21 @@ def _closes(table: Table, options: Options, notes: Notes) -> Assets:
     stamps = [c for c, cells in enumerate(table.columns) if pa.types.is_timestamp(cells.type)]
     given = stated.get("time", stated.get("date"))
     time = table.find(given, "columns") if given is not None else [*stamps, *named, 0][0]
-    parts, roles = {}, replace(options, columns={"time": 0, "close": 1, "volume": None})
-    for column, (name, cells) in enumerate(zip(table.names, table.columns, strict=True)):
-        if column != time and cells.null_count < len(table):
-            if not name or name in parts:
-                raise BarsError(f"each column of closes needs its own name. {table.inventory()}")
-            pair = replace(table, names=["time", "close"], columns=[table.columns[time], cells])
-            parts[name] = replace(pair, levels=[], short_lines={}), roles
+    others = [column for column in range(len(table.names)) if column != time]
+    decimal = options.decimal or choose_decimal(table, [others, []], notes)
+    roles = replace(options, decimal=decimal, columns={"time": 0, "close": 1, "volume": None})
+    parts = {}
+    for column in others:
+        name, cells = table.names[column], table.columns[column]
+        values, unreadable = read_numbers(cells, decimal)
+        if np.isnan(values).all():
+            if unreadable.any():
+                notes.warn(f"left out {table.label(column)}, which holds no number")
+            continue
+        if not name or name in parts:
+            raise BarsError(f"each column of closes needs its own name. {table.inventory()}")
+        pair = replace(table, names=["time", "close"], columns=[table.columns[time], cells])
+        parts[name] = replace(pair, levels=[], short_lines={}), roles
     notes.warn(
         f"took each of {listed(list(parts))} for an asset's closes, which also serve as open, high "
         "and low: orders fill at the next close, and an empty cell is a time with no bar"

@@ -7,12 +7,12 @@ from fox_envs._errors import BarsError
 from fox_envs._prices.calendar import looks_like_time
 from fox_envs._prices.lines import fit, is_data, is_number, too_many_fields
 from fox_envs._prices.notes import quoted
-from fox_envs._prices.vocabulary import known_names, meaning
+from fox_envs._prices.vocabulary import has_role, known_names, meaning
 
 
 def locate(rows: list[list[str]], wanted: Collection[str]) -> tuple[int | None, int]:
     """The header's line, if there is one, and the line where the rows start. Counted from 0."""
-    data = [line for line, row in enumerate(rows) if is_data(row)]
+    data = [line for line, row in enumerate(rows) if is_data(row) and not _heads_assets(row)]
     # A title can hold a date and a number, so go by the first line that holds a whole bar.
     first = next((line for line in data if _is_bar(rows[line])), data[0] if data else None)
     header = _find_header(rows[:first], [] if first is None else rows[first], wanted)
@@ -34,6 +34,12 @@ def locate(rows: list[list[str]], wanted: Collection[str]) -> tuple[int | None, 
 
 def _is_bar(row: list[str]) -> bool:
     return sum(map(is_number, row)) >= 4 and not _names_symbols(row)
+
+
+def _heads_assets(row: list[str]) -> bool:
+    """ "Date", and then tickers, which may look like numbers: 7203 or S1."""
+    is_named = len(row) > 2 and has_role(row[0], "time") and len(set(row)) == len(row)
+    return is_named and not any(re.search(r"\d[-/:]\d|\d[.,]\d+$", cell) for cell in row)
 
 
 def _has_values(row: list[str]) -> bool:
@@ -61,6 +67,7 @@ def _find_header(above: list[list[str]], first: list[str], wanted: Collection[st
         row = above[line]
         known = known_names(row) + sum(cell.casefold() in folded for cell in row)
         distinct = len({cell for cell in row if cell and not is_number(cell)})
+        distinct = len(row) if _heads_assets(row) else distinct
         fits = len(row) >= len(first) - 1 and distinct > max(len(first) / 2, 1) and bool(first)
         return known if known >= 2 else 0, fits, line
 

@@ -78,6 +78,19 @@ def pick_rows(
     return table
 
 
+def tables_of(table: Table, symbols: list[str]) -> dict[str, Table]:
+    """A table that holds each symbol: its own rows if they are stacked, found in one pass."""
+    names = {each.lower(): each for each in reversed(symbols)}
+    for column in range(len(table.names)):
+        if symbols[0] in _distinct(table.sample(), column) and _distinct(table, column) == symbols:
+            labels = pc.utf8_lower(_labels(table, column))
+            places = pc.index_in(labels, pc.utf8_lower(pa.array(names.values()))).fill_null(-1)
+            rows = pd.Series(0, range(len(table))).groupby(places.to_numpy()).indices
+            own = {name: table.rows(rows[place]) for place, name in enumerate(names.values())}
+            return {name: own[name] for name in symbols if name in own}
+    return dict.fromkeys(symbols, table)
+
+
 def refuse_unnamed_symbols(
     table: Table, columns: list[int], times: pd.DatetimeIndex, asked: str | None
 ) -> None:

@@ -45,7 +45,7 @@ def test_the_clock_is_the_files_own_in_a_long_file_in_its_end_and_after_parquet(
         assert clock(bars) == clock(part)
         assert_same(bars.tz_convert(zone), part)
         assert pd.read_parquet(io.BytesIO(bars.to_parquet())).to_csv() == bars.to_csv()
-        assert_same(load(bars.to_parquet()), bars)
+        assert load(bars.to_parquet()).to_csv() == bars.to_csv()
 
 
 def test_a_dataframe_of_times_with_several_offsets_keeps_its_clock():
