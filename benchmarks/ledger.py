@@ -11,6 +11,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
@@ -92,6 +93,7 @@ def jobs(count: int) -> dict[str, Callable[[], Any]]:
 
 def growth() -> None:
     agent_runs.one_quiet_thread()
+    warnings.filterwarnings("ignore", ".*the only price column")
     work = {count: jobs(count) for count in SIZES}
     lines = []
     for name, first in work[SIZES[0]].items():
