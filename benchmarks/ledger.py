@@ -93,7 +93,7 @@ def jobs(count: int) -> dict[str, Callable[[], Any]]:
 
 def growth() -> None:
     agent_runs.one_quiet_thread()
-    warnings.filterwarnings("ignore", ".*the only price column")
+    warnings.filterwarnings("ignore", ".*open, high and low")
     work = {count: jobs(count) for count in SIZES}
     lines = []
     for name, first in work[SIZES[0]].items():

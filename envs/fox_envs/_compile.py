@@ -55,9 +55,14 @@ class _Cache(FunctionCache):
             super().save_overload(signature, compiled)
 
 
-def compiled(function: F) -> F:
+def in_place(function: F) -> F:
+    """`compiled`, for one that makes no array. Counting references would take half of its time."""
+    return compiled(function, _nrt=False)
+
+
+def compiled(function: F, **options: bool) -> F:
     """Compile on first use, and keep the machine code on disk if a folder has room for it."""
-    machine_code = numba.njit(error_model="numpy", nogil=True)(function)
+    machine_code = numba.njit(error_model="numpy", nogil=True, **options)(function)
     # `cache=True` lets a failed write raise from the first call, and Numba has no public way to
     # choose another cache. A test fails if it stops reading `_cache` or `_cache_file`.
     with suppress(RuntimeError):  # no folder is writable, so compile in every process

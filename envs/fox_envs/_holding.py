@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from fox_envs._compile import compiled
+from fox_envs._compile import in_place
 from fox_envs._terms import BORROW_RATE, CASH_RATE, COST_RATE, IMPACT, MULTIPLIER
 
 # Those up to CASH are reported in `info`. An env's saved state has them in this order.
@@ -39,7 +39,7 @@ RUIN_SHARE = 1e-4
 SMALLEST_EQUITY = 1e-250  # below this, floats would soon be too coarse to show a loss
 
 
-@compiled
+@in_place
 def begin_bar(row: np.ndarray, bar: np.ndarray) -> None:
     """Clear the last bar's flows, and note the funding, which comes before any fill."""
     row[FILLED] = row[EXIT_PRICE] = row[TURNOVER] = row[COST] = row[FILL_COST] = 0.0
@@ -49,7 +49,7 @@ def begin_bar(row: np.ndarray, bar: np.ndarray) -> None:
     row[CARRY] = 0.0 - row[UNITS] * abs(bar[OPEN]) * bar[FUNDING]
 
 
-@compiled
+@in_place
 def cost_rate(units: float, volume: float, target: float, terms: np.ndarray) -> float:
     """Of an order's value. Impact stops short of costs that no equity could pay for `target`."""
     if terms[IMPACT] == 0:
@@ -59,13 +59,13 @@ def cost_rate(units: float, volume: float, target: float, terms: np.ndarray) -> 
     return terms[COST_RATE] + min(terms[IMPACT] * math.sqrt(share), room)
 
 
-@compiled
+@in_place
 def financing(cash: float, shorts: float, years: float, terms: np.ndarray) -> tuple[float, float]:
     """Interest paid on shorts and debt, and earned on the cash that is no short's proceeds."""
     paid = (shorts + max(-cash, 0.0)) * terms[BORROW_RATE] * years
     return paid, max(cash - shorts, 0.0) * terms[CASH_RATE] * years
 
 
-@compiled
+@in_place
 def survives(before: float, equity: float) -> bool:
     return equity > max(RUIN_SHARE * before, SMALLEST_EQUITY)

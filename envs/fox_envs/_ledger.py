@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fox_envs._compile import compiled
+from fox_envs._compile import compiled, in_place
 from fox_envs._holding import (
     CARRY,
     CASH,
@@ -70,12 +70,12 @@ _ON_TICK = 1e-6  # of a tick, which is rounding error
 _SLACK = 1 + 1e-12
 
 
-@compiled
+@in_place
 def _worth(account: np.ndarray, price: float) -> float:
     return account[CASH] + account[UNITS] * price
 
 
-@compiled
+@in_place
 def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tuple[float, float]:
     """For an order of contracts: its price, on a tick against the trader, and its cost a unit."""
     if terms[TICK] and units:
@@ -87,7 +87,7 @@ def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tupl
     return price, each + terms[COMMISSION] / terms[MULTIPLIER]
 
 
-@compiled
+@in_place
 def _fill(
     account: np.ndarray, target: float, price: float, volume: float, terms: np.ndarray, exits: bool
 ) -> bool:
@@ -128,20 +128,20 @@ def _fill(
     return True
 
 
-@compiled
+@in_place
 def _reaches(account: np.ndarray, price: float, distance: float) -> bool:
     """Whether `price` is at or past a level: a stop if `distance` < 0, a target if > 0."""
     side = np.sign(account[POSITION])
     return distance != 0 and (price - _level(account, distance)) * side * distance >= 0
 
 
-@compiled
+@in_place
 def _level(account: np.ndarray, distance: float) -> float:
     entry = account[ENTRY_PRICE]
     return entry * (1 + np.sign(entry) * np.sign(account[POSITION]) * distance)
 
 
-@compiled
+@in_place
 def _affordable(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndarray) -> float:
     """The most of `target` contracts that the margin and the cap allow, after the fill's cost."""
     needed = terms[MARGIN]
@@ -159,7 +159,7 @@ def _affordable(account: np.ndarray, target: float, bar: np.ndarray, terms: np.n
     return np.sign(target) * count + 0.0
 
 
-@compiled
+@in_place
 def _at_open(
     account: np.ndarray, target: float, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
@@ -183,7 +183,7 @@ def _at_open(
     return _fill(account, target, opening, bar[VOLUME], terms, False)
 
 
-@compiled
+@in_place
 def _within_bar(
     account: np.ndarray, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
@@ -209,7 +209,7 @@ def _within_bar(
     return _fill(account, 0.0, price if bar[RANGED] else bar[CLOSE], bar[VOLUME], terms, True)
 
 
-@compiled
+@in_place
 def _run_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.ndarray) -> bool:
     """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
     opening, stop, take = bar[OPEN], -order[1], order[2]
@@ -233,7 +233,7 @@ def _run_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.
     return account[POSITION] == 0 or _within_bar(account, stop, take, bar, terms)
 
 
-@compiled
+@in_place
 def trade_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.ndarray) -> bool:
     """Take an account from one close to the next. Return whether it was ruined."""
     before, owed = account[EQUITY], account[TRADE_RETURN]
@@ -304,7 +304,7 @@ def settle(
             record[row, t] = account[fields[row]]
 
 
-@compiled
+@in_place
 def advance(
     actions: np.ndarray,
     idle: np.ndarray,
