@@ -3,7 +3,7 @@
     python benchmarks/minatar_games.py
 
 A score is the final agent's mean over 50 greedy episodes. It can be stopped and started again.
-The configuration was chosen on Seaquest, with seed 100.
+The configuration was chosen on seed 100.
 """
 
 import time
@@ -27,12 +27,8 @@ SETTINGS: dict[str, Any] = {
     "steps_per_epoch": 10_000,
     "buffer_size": 250_000,
     "learning_starts": 5_000,
-    "gamma": 0.98,
-    "final_learning_rate_fraction": 0.1,
-    # Long, mild exploration. Without it, Seaquest's agent settles in the row below the surface.
-    "epsilon_start": 0.3,
     "epsilon_end": 0.01,
-    "exploration_fraction": 0.7,
+    "exploration_fraction": 0.1,
 }
 
 

@@ -54,7 +54,9 @@ def test_it_is_saved_on_interruption(tmp_path):
         if trainer.current_epoch == 1:
             signal.raise_signal(signal.SIGINT)
 
-    earlier = signal.getsignal(signal.SIGINT)
+    earlier = signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # a background job ignores it
     with pytest.raises(SystemExit):
         fit(tmp_path, LambdaCallback(on_train_epoch_start=interrupt))
     signal.signal(signal.SIGINT, earlier)

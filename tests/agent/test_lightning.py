@@ -28,9 +28,9 @@ def test_the_three_callbacks_attach_themselves_and_act_before_the_first_update()
     learner, seen = agent._learner, []
     update = learner.update
 
-    def watch(optimization):
+    def watch(*arguments):
         seen.append([bool(learner.policy.support.placed), bool(learner.policy.normalizer.fitted)])
-        return update(optimization)
+        return update(*arguments)
 
     learner.update = watch
     quiet_trainer(max_epochs=1).fit(agent)

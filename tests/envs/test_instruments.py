@@ -199,7 +199,7 @@ def test_the_env_equals_the_ledger_and_its_counterfactuals_its_rewards(seed):
 
     exact = {name: terms[name] for name in ("funding", "session") if name in terms}
     env = TradingEnv(bars, fee=0, contract={"multiplier": 0.5}, **exact)
-    gained = run_actions(env, [2] * 199)["equity"][-1] / 10_000 - 1
+    gained = run_actions(env, [2] * 199)["equity"].iloc[-1] / 10_000 - 1
     assert np.expm1(env.counterfactuals()["rewards"][:, 2]).sum() == pytest.approx(gained, abs=1e-9)
 
 
