@@ -49,7 +49,7 @@ struct Logits {
 
     // What an action's logits lose on the way to log probabilities, in two parts that round apart.
     __device__ __forceinline__ void shifts(i64 action, float& peak, float& log_sum) const {
-        peak = at(action, threadIdx.x < count ? threadIdx.x : 0);
+        peak = -3.4e38f;
         for (int i = threadIdx.x; i < count; i += WARP) peak = greater(peak, at(action, i));
 #pragma unroll
         for (int flipped = WARP / 2; flipped > 0; flipped /= 2)
