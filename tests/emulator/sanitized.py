@@ -3,7 +3,7 @@
 import sys
 
 from fox_kernels.cuda import source
-from fox_kernels.cuda.crosscheck import CHECKS, Lockstep
+from fox_kernels.cuda.crosscheck import CHECKS, Lockstep, check_loss
 from fox_kernels.state import SamplerSettings
 from tests.emulator.card import emulated_card, planted
 
@@ -29,6 +29,7 @@ FAULTS = {
 def every_kernel(card):
     for check in CHECKS.values():
         check(card.backend)
+    check_loss(card.backend, 3, (2,), 5)  # fewer atoms than lanes
     # Trees of one to three levels that end inside a node, drawn from until nothing is left.
     for capacity, size in ((1, 1), (3, 600), (33, 16), (1025, 1025)):
         both = Lockstep(card.backend, SamplerSettings(capacity))
