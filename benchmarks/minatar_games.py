@@ -22,7 +22,9 @@ GAMES = {
     "SpaceInvaders": (45, 282),
 }
 SETTINGS: dict[str, Any] = {
-    "num_envs": 16,
+    "grid_reach": 5,
+    "learning_rate": 1.5e-3,
+    "num_envs": 32,
     "updates_per_step": 1,
     "steps_per_epoch": 10_000,
     "buffer_size": 250_000,

@@ -19,6 +19,7 @@ _FOR_STEPPING = (
     *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
     *("exploration_fraction", "exploration_repeat", "cut_returns", "adaptive_repeat"),
     *("layer_norm", "normalize_observations", "robust_observations", "atom_source", "per_signal"),
+    "grid_reach",
 )
 
 # The first release's behaviour, for each setting that has been added or has had its default
@@ -42,6 +43,7 @@ RELEASED_VALUES: dict[str, Any] = {
     "eval_epsilon": 0.0,
     "eval_time_share": None,
     "replay_save_minutes": None,
+    "grid_reach": 0,
 }
 
 
@@ -123,6 +125,8 @@ class C51Settings:
             of the time. Those of under 2 seconds, and the last, always run. None skips none.
         replay_save_minutes: How often a replay of over 256 MiB is saved, in a checkpoint of its
             own. None keeps it in every checkpoint.
+        grid_reach: On a small grid with a channel for each kind of object, also see what lies
+            within this many cells of each object, wherever it is. 0 turns it off.
     """
 
     seed: int | None = ranged(None, at_least=0)
@@ -184,6 +188,7 @@ class C51Settings:
     eval_epsilon: float = ranged(0.0, at_least=0, at_most=1)
     eval_time_share: float | None = ranged(0.2, above=0, at_most=1)
     replay_save_minutes: float | None = ranged(30.0, above=0)
+    grid_reach: int = ranged(0, at_least=0, at_most=15)
 
     def __post_init__(self) -> None:
         check_fields(self)

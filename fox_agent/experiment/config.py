@@ -60,6 +60,7 @@ _ENV_ONLY = (
     "eval_epsilon",
     "action_mask",
     "history",
+    "grid_reach",
 )
 _BUILT_IN_FEATURES, _STANDINGS = 31, 10  # written out, so that reading settings imports no env
 _BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")

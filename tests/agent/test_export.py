@@ -17,7 +17,7 @@ MIXED = spaces.Dict(
 BRANCHES = spaces.MultiDiscrete([2, 4], start=[-1, 10])
 CASES = {
     "vector": (MIXED["prices"], spaces.Discrete(3, start=-1), {"cvar": 0.5}),
-    "mixed": (MIXED, BRANCHES, {"head": "scalar"}),
+    "mixed": (MIXED, BRANCHES, {"head": "scalar", "grid_reach": 1}),
 }
 
 

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from fox_agent.agent.model.inputs import Codes, Inputs, Picture
 from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.sizes import checked_size
+from fox_agent.agent.model.surroundings import Surroundings
 from fox_agent.agent.settings import C51Settings
+from fox_agent.errors import InvalidInputError
 
 GRID_FILTERS = 16
+_SMALLEST_SCREEN = 16  # cells a side. An image with a shorter side is a grid.
 
 
 class DefaultEncoder(nn.Module):
@@ -23,7 +26,7 @@ class DefaultEncoder(nn.Module):
         columns: As `LookupLinear` takes them, or None if no input is discrete.
     """
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, grid_reach: int = 0) -> None:
         super().__init__()
         self.cnns = nn.ModuleDict(
             {
@@ -32,6 +35,7 @@ class DefaultEncoder(nn.Module):
                 if isinstance(part, Picture)
             }
         )
+        self.surroundings = nn.ModuleDict()
         self.width, columns = 0, []
         for index, part in enumerate(inputs.parts.values()):
             if isinstance(part, Picture):
@@ -39,6 +43,9 @@ class DefaultEncoder(nn.Module):
                     width = self.cnns[str(index)](
                         torch.zeros(1, part.channels, *part.sides)
                     ).numel()
+                if grid_reach and min(part.sides) < _SMALLEST_SCREEN:
+                    self.surroundings[str(index)] = around = Surroundings(part, grid_reach)
+                    width += around.width
             else:
                 width = cast(int, part.width)
             if isinstance(part, Codes):
@@ -48,12 +55,19 @@ class DefaultEncoder(nn.Module):
                 columns.append(torch.arange(self.width, self.width + width))
             self.width += width
         self.columns = joined if ((joined := torch.cat(columns)) < 0).any() else None
+        if grid_reach and not self.surroundings:
+            raise InvalidInputError(
+                f"grid_reach is for images with a side under {_SMALLEST_SCREEN} cells, and this "
+                "env's observations hold none. Leave it out."
+            )
 
     def forward(self, parts: list[Tensor]) -> Tensor:
-        parts = [
-            self.cnns[str(i)](part) if part.dim() == 4 else part for i, part in enumerate(parts)
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        features = []
+        for index, part in enumerate(parts):
+            features.append(self.cnns[str(index)](part) if part.dim() == 4 else part)
+            if str(index) in self.surroundings:
+                features.append(self.surroundings[str(index)](part))
+        return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
 def _cnn(picture: Picture) -> nn.Module:
@@ -61,8 +75,10 @@ def _cnn(picture: Picture) -> nn.Module:
     side = min(picture.sides)
     if side >= 36:
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    elif side >= _SMALLEST_SCREEN:
+        plan = [(16, 4, 2), (32, 3, 1)]
     else:
-        plan = [(16, 4, 2), (32, 3, 1)] if side >= 16 else [(GRID_FILTERS, min(3, side), 1)]
+        plan = [(GRID_FILTERS, min(3, side), 1)]
     layers: list[nn.Module] = []
     width = picture.channels
     for channels, kernel, stride in plan:

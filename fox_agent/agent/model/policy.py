@@ -112,7 +112,12 @@ class Policy(nn.Module):
     def _model(
         self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: Head | None
     ) -> tuple[Any, Normalizer, Head]:
-        encoder = DefaultEncoder(inputs) if encoder is None else encoder
+        if encoder is None:
+            encoder = DefaultEncoder(inputs, settings.grid_reach)
+        elif settings.grid_reach:
+            raise InvalidInputError(
+                "grid_reach is part of the default encoder: give one of the two."
+            )
         head = _named_head(settings) if head is None else head
         features = (
             encoder.width if isinstance(encoder, DefaultEncoder) else self._count_features(encoder)

@@ -35,9 +35,11 @@ _FIXED = (
     "members",
     "action_mask",
     "history",
+    "grid_reach",
 )
 _ALWAYS_FINITE = (
-    *("inputs.", "network.encoder.cnns.", "network.hidden.", "network.last."),
+    *("inputs.", "network.encoder.cnns.", "network.encoder.surroundings."),
+    *("network.hidden.", "network.last."),
     *("network.regression.coefficients", "network.log_noise.coefficients", "network.residual."),
     *("network.shape.", "network.placement.", "network.base", "network.loadings"),
     *("normalizer.center", "normalizer.scale", "head.support."),

@@ -14,6 +14,7 @@ from fox_agent.agent.model.inputs import Codes, Inputs, Picture, Standardizer
 from fox_agent.agent.model.lookup import LookupLinear
 from fox_agent.agent.model.network import GRID_FILTERS, DefaultEncoder, QNetwork
 from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.model.surroundings import Surroundings
 from fox_agent.agent.settings import C51Settings
 from fox_callbacks import LossWeighter, Normalizer, Support
 
@@ -26,7 +27,7 @@ RESTRICTED: dict[str, tuple[Any, ...]] = {
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
-    *("per_signal", "action_mask", "history"),
+    *("per_signal", "action_mask", "history", "grid_reach"),
 }
 OUTSIDE_THE_UPDATE = {
     *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
@@ -115,14 +116,13 @@ def _has_default_encoder(network: QNetwork) -> bool:
     if not isinstance(encoder, DefaultEncoder):
         return False
     grid = [nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten]
-    kinds, modules = (
-        [DefaultEncoder, nn.ModuleDict, *grid * len(encoder.cnns)],
-        [*encoder.modules()],
-    )
+    kinds = [DefaultEncoder, nn.ModuleDict, *grid * len(encoder.cnns), nn.ModuleDict]
+    kinds += [Surroundings] * len(encoder.surroundings)
+    modules = [*encoder.modules()]
     return (
         len(modules) == len(kinds)
         and all(map(is_stock, modules, kinds))
-        and len([*encoder.parameters()]) == 2 * len(encoder.cnns)
+        and len([*encoder.parameters()]) == 2 * len(encoder.cnns) + len(encoder.surroundings)
         and all(_is_for_a_grid(each) for each in modules if isinstance(each, nn.Conv2d))
     )
 

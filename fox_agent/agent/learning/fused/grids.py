@@ -9,30 +9,40 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
 
+from fox_agent.agent.learning.fused import surroundings
 from fox_agent.agent.learning.fused.jit import kernel
 from fox_agent.agent.learning.fused.layers import ZERO, Array, Integers
 from fox_agent.agent.model.inputs import CLIP, Picture
-from fox_agent.agent.model.network import GRID_FILTERS
+from fox_agent.agent.model.network import GRID_FILTERS, DefaultEncoder
 
 Cells = tuple[Integers, Array]
 """Where a batch is not 0, counted through its rows, and what it holds there."""
 
 
 class Grid:
-    """
+    """The part of `encoder` that it keeps under `key`.
+
     Attributes:
         width: Of its features.
+        parameters: The convolution's weight and bias, then the weight of any `Surroundings`.
     """
 
-    def __init__(self, picture: Picture, shape: tuple[int, ...], convolution: nn.Conv2d) -> None:
-        self._picture, self.convolution = picture, convolution
+    def __init__(
+        self, picture: Picture, shape: tuple[int, ...], encoder: DefaultEncoder, key: str
+    ) -> None:
+        self._picture = picture
+        around = [encoder.surroundings[key]] if key in encoder.surroundings else []
+        self.parameters = [
+            each for part in (encoder.cnns[key], *around) for each in part.parameters()
+        ]
         self._seen = picture.seen.numpy().reshape(-1)
-        self._weight, self._bias = (each.detach().numpy() for each in convolution.parameters())
+        self._weight, self._bias, *self._around = (
+            each.detach().numpy() for each in self.parameters
+        )
         height, width = (side - self._weight.shape[-1] + 1 for side in picture.sides)
         self._room = np.zeros((height, width, GRID_FILTERS), np.float32)
-        self.width = self._room.size
+        self.width = self._room.size + sum(len(each) * each.shape[-1] for each in self._around)
         # The channel, row and column of each entry of an observation.
         entries = picture.planes(torch.arange(math.prod(shape)).view(1, *shape))[0]
         places = np.unravel_index(entries.flatten().argsort().numpy(), entries.shape)
@@ -49,22 +59,20 @@ class Grid:
         cells = where, held.astype(np.float32, copy=False)
         weight = np.ascontiguousarray(self._weight.transpose(1, 2, 3, 0))
         _convolve(*cells, self._places, weight, self._bias, self._room, out, at)
+        for each in self._around:
+            surroundings.forward(*cells, self._places, each, out, at + self._room.size)
         return cells
 
     def backward(
-        self,
-        cells: Cells,
-        out: Array,
-        at: int,
-        grad: Array,
-        column: int,
-        weight: Array,
-        bias: Array,
+        self, cells: Cells, out: Array, at: int, grad: Array, column: int, own: list[Array]
     ) -> None:
-        """Set `weight` and `bias` to their gradients. That of the features starts at `column`."""
+        """Set `own` to the gradients of `parameters`. That of the features starts at `column`."""
+        weight, bias, *around = own
         total = np.zeros((*weight.shape[1:], GRID_FILTERS), np.float32)
         _gradients(*cells, self._places, out, at, grad, column, self._room, total, bias)
         weight[:] = total.transpose(3, 0, 1, 2)
+        for each in around:
+            surroundings.backward(*cells, self._places, grad, column + self._room.size, each)
 
 
 @kernel

@@ -11,7 +11,7 @@ from fox_agent.agent.learning.fused import layers
 from fox_agent.agent.learning.fused.grids import Cells, Grid
 from fox_agent.agent.model.inputs import CLIP, Picture, Standardizer
 from fox_agent.agent.model.lookup import LookupLinear
-from fox_agent.agent.model.network import QNetwork, evaluating
+from fox_agent.agent.model.network import DefaultEncoder, QNetwork, evaluating
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.spaces.layout import Fields
 
@@ -52,8 +52,8 @@ class InputWriter:
         self._grids: list[tuple[str, Grid, int, int]] = []
         for index, (name, part) in enumerate(policy.inputs.parts.items()):
             if isinstance(part, Picture):
-                convolution = cast(nn.Conv2d, network.get_submodule(f"encoder.cnns.{index}.0"))
-                grid = Grid(part, policy.layout.observations.leaves[name].shape, convolution)
+                shape = policy.layout.observations.leaves[name].shape
+                grid = Grid(part, shape, cast(DefaultEncoder, network.encoder), str(index))
                 self._grids.append((name, grid, self._numbers, self._numbers + columns))
                 self._numbers += grid.width
             elif isinstance(part, Standardizer):
@@ -88,8 +88,8 @@ class InputWriter:
     def backward(self, source: Source, grad: Buffer, gradients: Mapping[Tensor, Tensor]) -> None:
         """`grad` has the first layer's columns."""
         for (_, grid, at, column), cells in zip(self._grids, source.cells, strict=True):
-            own = (gradients[each].numpy() for each in grid.convolution.parameters())
-            grid.backward(cells, source.array, at, grad.array, column, *own)
+            own = [gradients[each].numpy() for each in grid.parameters]
+            grid.backward(cells, source.array, at, grad.array, column, own)
 
 
 class Encoded:
