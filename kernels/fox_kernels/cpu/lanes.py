@@ -96,7 +96,7 @@ def reaching(typing: Any, values: Any, at: Any, floor: Any) -> Any:
         floors = builder.insert_element(_INTS(None), builder.trunc(args[2], _INT32), _INT32(0))
         floors = _shuffle(builder, floors, floors, [0] * 16)
         flags = builder.icmp_signed(">=", _load(builder, args[0], args[1], _INTS), floors)
-        return builder.zext(builder.bitcast(flags, _INT16), _INT64)
+        return _as_bits(builder, flags)
 
     return types.int64(values, types.int64, types.int64), generate
 
@@ -111,6 +111,27 @@ def first_of(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+def _as_bits(builder: Any, flags: Any) -> Any:
+    return builder.zext(builder.bitcast(flags, _INT16), _INT64)
+
+
+def _intervals(builder: Any, masses: Any) -> tuple[Any, Any]:
+    """Where each sibling's interval ends, and a bit for each that has mass."""
+    ends = masses
+    for by in (1, 2, 4, 8):
+        ends = builder.fadd(ends, _shift(builder, ends, by))
+    return ends, _as_bits(builder, builder.fcmp_ordered(">", masses, _ZEROS))
+
+
+def _holder(builder: Any, ends: Any, filled: Any, point: Any) -> Any:
+    points = builder.insert_element(_ZEROS, point, _INT32(0))
+    points = _shuffle(builder, points, points, [0] * 16)
+    beyond = builder.and_(_as_bits(builder, builder.fcmp_ordered(">", ends, points)), filled)
+    defined = ir.IntType(1)(0)
+    last = builder.sub(_INT64(63), builder.ctlz(builder.or_(filled, _INT64(1)), defined))
+    return builder.cttz(builder.or_(beyond, builder.shl(_INT64(1), last)), defined)
+
+
 @intrinsic
 def pick(typing: Any, values: Any, at: Any, hidden: Any, point: Any) -> Any:
     """The sibling whose interval holds `point`, and how far into it the point lies.
@@ -119,23 +140,36 @@ def pick(typing: Any, values: Any, at: Any, hidden: Any, point: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        masses = _visible(builder, values.dtype, *args[:3])
-        ends = masses
-        for by in (1, 2, 4, 8):
-            ends = builder.fadd(ends, _shift(builder, ends, by))
-        points = builder.insert_element(_ZEROS, args[3], _INT32(0))
-        points = _shuffle(builder, points, points, [0] * 16)
-
-        def as_bits(flags: Any) -> Any:
-            return builder.zext(builder.bitcast(flags, _INT16), _INT64)
-
-        filled = as_bits(builder.fcmp_ordered(">", masses, _ZEROS))
-        beyond = builder.and_(as_bits(builder.fcmp_ordered(">", ends, points)), filled)
-        defined = ir.IntType(1)(0)
-        last = builder.sub(_INT64(63), builder.ctlz(builder.or_(filled, _INT64(1)), defined))
-        child = builder.cttz(builder.or_(beyond, builder.shl(_INT64(1), last)), defined)
+        ends, filled = _intervals(builder, _visible(builder, values.dtype, *args[:3]))
+        child = _holder(builder, ends, filled, args[3])
         rest = builder.fsub(args[3], builder.extract_element(_shift(builder, ends, 1), child))
         return context.make_tuple(builder, signature.return_type, [child, rest])
 
     result = types.Tuple([types.int64, types.float64])
     return result(values, types.int64, types.int64, types.float64), generate
+
+
+@intrinsic
+def lay_out(typing: Any, values: Any, at: Any, edges: Any) -> Any:
+    """The half of `pick` that many points can share. Returns a bit for each sibling with mass.
+
+    Sibling i's interval is then from `edges[i]` to `edges[i + 1]`, if `edges[0]` is 0.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ends, filled = _intervals(builder, _load(builder, args[0], args[1], _DOUBLES))
+        target = builder.bitcast(builder.gep(args[2], [_INT64(1)]), _DOUBLES.as_pointer())
+        builder.store(ends, target, align=8)
+        return filled
+
+    return types.int64(values, types.int64, edges), generate
+
+
+@intrinsic
+def locate(typing: Any, edges: Any, filled: Any, point: Any) -> Any:
+    """The other half: the sibling that `pick` would give."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _holder(builder, _load(builder, args[0], _INT64(1), _DOUBLES), *args[1:])
+
+    return types.int64(edges, types.int64, types.float64), generate

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy import empty
+from torch import Tensor, from_numpy
 
 from fox_kernels.cpu.jit import inlined, kernel
 from fox_kernels.cpu.memory import copy, i64, prefetch_once, u8
 from fox_kernels.interface import Column
 
 _HEADER = 4  # a plan is: rows' address, capacity, width, columns; then offset, size, output of each
-_AHEAD = 16  # rows being fetched while one is copied
+_INLINE = 256  # bytes
+_AHEAD = 32  # rows being fetched while one is copied
 _FETCHED = 512  # bytes of a row to ask for; the hardware follows a longer one by itself
 
 
@@ -42,7 +44,7 @@ class CpuReader:
             if kind is None:
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
             else:
-                tensor = torch.from_numpy(np.empty(shape, kind))  # quicker than torch.empty
+                tensor = from_numpy(empty(shape, kind))  # quicker than torch.empty
             outputs[i] = tensor.data_ptr()
             tensors.append(tensor)
         _gather(self._address, ids.data_ptr(), size)
@@ -65,6 +67,10 @@ def _copy_item(target: int, source: int, size: int) -> None:
         copy(target, source, 8)
     elif size == 1:
         copy(target, source, 1)
+    elif 32 <= size <= _INLINE:
+        for at in range(0, size - 32, 32):
+            copy(target + at, source + at, 32)
+        copy(target + size - 32, source + size - 32, 32)
     else:
         copy(target, source, size)
 

@@ -7,7 +7,8 @@ import itertools
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy import empty
+from torch import Tensor, from_numpy
 
 from fox_kernels.cpu import draws, priorities, ranking, tree
 from fox_kernels.state import SMALLEST, Counter, SamplerSettings, SamplerState, zeros
@@ -59,9 +60,9 @@ class CpuSampler:
         return priorities.update(self._address, ids.data_ptr(), errors.data_ptr(), ids.numel())
 
     def sample(self, size: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
-        ids = torch.from_numpy(np.empty(size, _INT64))
-        weights = torch.from_numpy(np.empty(size, _FLOAT32))
-        is_top = torch.from_numpy(np.empty(size, _BOOL))
+        ids = from_numpy(empty(size, _INT64))
+        weights = from_numpy(empty(size, _FLOAT32))
+        is_top = from_numpy(empty(size, _BOOL))
         draws.sample(
             self._address, size, top, ids.data_ptr(), weights.data_ptr(), is_top.data_ptr()
         )
@@ -84,4 +85,4 @@ class CpuSampler:
         tree.rebuild(self._address)
 
     def totals(self) -> Tensor:
-        return torch.from_numpy(np.array(tree.totals(self._address)))
+        return from_numpy(np.array(tree.totals(self._address)))

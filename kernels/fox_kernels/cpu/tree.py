@@ -29,6 +29,8 @@ from fox_kernels.state import Counter
 CHUNK = 128
 """Rows handled together: enough to hide memory latency, few enough to stay in the L1 cache."""
 
+_SHARING = 8  # points to a node, from which its intervals are worked out once for them all
+
 _ADDRESSES = ["priority", "mass", "cooling", "ranking", "place", "previous", "counters", "gauges"]
 _ADDRESSES += ["total", "live", "stamp", "peak", "least", "starts", "nodes", "others", "points"]
 _INTEGERS = ["capacity", "depth", "cooldown", "by_rank", "normalize_by_buffer"]
@@ -151,6 +153,24 @@ def repair_live(tree: Any, slots: Any, count: int) -> None:
 
 
 @routine
+def _descend_together(tree: Any, here: int, points: Any, slots: Any, count: int) -> None:
+    """One level of `descend`, where runs of points lie in the same node."""
+    window = i64(tree.counters)[Counter.WINDOW.value]
+    edges = f64(tree.others + 56)  # so that all but the first lie in whole cache lines
+    any_cooling = i64(tree.counters)[Counter.COOLING.value] > 0
+    edges[0], i = 0.0, 0
+    while i < count:
+        parent = slots[i]
+        first = here + 16 * parent
+        sums = live_sums(tree, first, window) if any_cooling else f64(tree.total)
+        filled = lanes.lay_out(sums, first, edges)
+        while i < count and slots[i] == parent:
+            child = lanes.locate(edges, filled, points[i])
+            slots[i], points[i] = 16 * parent + child, points[i] - edges[child]
+            i += 1
+
+
+@routine
 def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
     """Find the slot at each point of the live mass. `points` is overwritten."""
     mass, cooling, starts = f32(tree.mass), i64(tree.cooling), i64(tree.starts)
@@ -161,6 +181,9 @@ def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
         slots[i] = 0
     for level in range(tree.depth - 1, -1, -1):
         here, below = starts[level], starts[max(level - 1, 0)]
+        if level > 0 and _SHARING * (slots[count - 1] - slots[0] + 1) <= count:
+            _descend_together(tree, here, points, slots, count)
+            continue
         for i in range(count):
             first = here + 16 * slots[i]
             sums = live_sums(tree, first, window) if any_cooling else total
