@@ -22,6 +22,8 @@ from fox_kernels.interface import Backend
 _STANDSTILL = 100
 """Batches without a new item, after which a buffer with room left no longer counts as filling."""
 
+_new_tuple = tuple.__new__  # what a NamedTuple's constructor calls, in half of its time
+
 
 class Batch(NamedTuple):
     """A sample of B items. Every tensor is new, and on the buffer's device.
@@ -150,7 +152,7 @@ class PrioritizedReplay(BaseReplay):
             self._since_growth += 1
             if self._may_sweep and self._size <= 2 * self._settings.cooldown * int(batch_size):
                 self._warn_if_sweeping(int(batch_size))
-            return Batch(self._nesting.nest(self._read(ids)), ids, weights, top)
+            return _new_tuple(Batch, (self._nesting.nest(self._read(ids)), ids, weights, top))
 
     def get(self, indices: Any) -> dict[str, Any]:
         """The fields of some items, as in `Batch.data`. Nothing counts as drawn.

@@ -31,16 +31,19 @@ class CpuReader:
         self._address = self._plan.ctypes.data
         self._outputs = self._plan.data[_HEADER + 2 :: 3]
         self._size = -1
-        self._shapes: list[tuple[tuple[int, ...], np.dtype | None, torch.dtype]] = []
+        self._shapes: list[tuple[int, tuple[int, ...], np.dtype | None, torch.dtype]] = []
 
     def __call__(self, ids: Tensor) -> list[Tensor]:
         size = ids.numel()
         if size != self._size:
             self._size = -1  # an interruption must not pair a size with another's shapes
-            self._shapes = [((size, *c.shape), _numpy(c.dtype), c.dtype) for c in self._columns]
+            self._shapes = [
+                (at, (size, *column.shape), _numpy(column.dtype), column.dtype)
+                for at, column in enumerate(self._columns)
+            ]
             self._size = size
         tensors, outputs = [], self._outputs
-        for i, (shape, kind, dtype) in enumerate(self._shapes):
+        for i, shape, kind, dtype in self._shapes:
             if kind is None:
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
             else:
