@@ -19,7 +19,7 @@ def test_the_default_agent_learns_to_balance_the_pole():
     before = agent.evaluate(episodes=10).mean()
     quiet_trainer(max_epochs=4).fit(agent)
     assert before < 60
-    assert agent.evaluate(episodes=10).mean() > 130
+    assert agent.evaluate(episodes=10).mean() > 100  # ten seeds give 119 to 496, by the CPU too
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])

@@ -67,7 +67,7 @@ def test_predict_takes_the_action_that_the_evaluation_took_on_that_bar(
     held = positions_taken(planted_run, metrics_of(planted_run)["best_seed"], bars.index)
     targets = []
     for row in range(1199, 1499, 23):
-        bars.iloc[row - 64 : row + 1].to_csv("latest.csv")
+        bars.iloc[row - 256 : row + 1].to_csv("latest.csv")  # all that the features look back over
         answer = fox("predict", planted_run, f"latest.csv --json --position {held.iloc[row]}").json
         assert answer["time"] == bars.index[row].isoformat()
         assert answer["target_position"] == held.iloc[row + 1]
