@@ -19,6 +19,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import pandas as pd
+from agent_runs import cpu_name
 
 from fox_envs import Features
 
@@ -119,7 +120,9 @@ def main() -> None:
     report = {"python": platform.python_version(), "gymnasium": version("gymnasium")}
     report |= {name: version(name) for name in ("gym-trading-env", "gym-anytrading")}
     RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps({"versions": report, "steps_per_cpu_second": rates}, indent=1))
+    RESULTS.write_text(
+        json.dumps({"versions": report, "cpu": cpu_name(), "steps_per_cpu_second": rates}, indent=1)
+    )
 
 
 if __name__ == "__main__":

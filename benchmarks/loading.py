@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
+from agent_runs import cpu_name
 
 from fox_envs import load_bars
 
@@ -69,7 +70,10 @@ def main() -> None:
     versions = {name: version(name) for name in ("pandas", "pyarrow")}
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(
-        json.dumps({"versions": versions, "rows": ROWS, "cpu_seconds": seconds}, indent=1)
+        json.dumps(
+            {"versions": versions, "cpu": cpu_name(), "rows": ROWS, "cpu_seconds": seconds},
+            indent=1,
+        )
     )
 
 

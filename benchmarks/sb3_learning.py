@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch
+from agent_runs import cpu_name
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -177,7 +178,7 @@ def main() -> None:
             runs.append(run(*key))
             print(runs[-1], flush=True)
             partial = RESULTS.with_suffix(".partial")
-            result = {"versions": versions, "settings": settings, "runs": runs}
+            result = {"versions": versions, "cpu": cpu_name(), "settings": settings, "runs": runs}
             partial.write_text(json.dumps(result, indent=1) + "\n")
             partial.replace(RESULTS)
     print(table(runs))

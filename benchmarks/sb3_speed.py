@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from agent_runs import cpu_name
 from stable_baselines3 import DQN, SAC
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
@@ -55,7 +56,10 @@ def main() -> None:
     result = {name: measure(*case) for name, case in CASES.items()}
     versions = {name: version(name) for name in ("stable-baselines3", "torch")}
     RESULTS.parent.mkdir(exist_ok=True)
-    RESULTS.write_text(json.dumps({"versions": versions, "steps_per_s": result}, indent=1) + "\n")
+    RESULTS.write_text(
+        json.dumps({"versions": versions, "cpu": cpu_name(), "steps_per_s": result}, indent=1)
+        + "\n"
+    )
     print("| Case | Stock, steps/s | Prioritized, steps/s | Kept |\n|---|---|---|---|")
     for name, row in result.items():
         print(f"| {name} | {row['stock']:,.0f} | {row['prioritized']:,.0f} | {row['kept']:.0%} |")

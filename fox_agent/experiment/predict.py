@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -89,14 +90,14 @@ def _observe(
         text = f"the run has {assets} assets, and the standings here are among only {len(names)}"
         shared = [*shared, Note((text,))]
     warn_of(shared)
+    doubts = {name: _all_doubts(name, market.series[name], own.market, features) for name in names}
+    warn_of(_once_each(doubts))
     for name, (position, trade_return) in zip(names, question.states(names), strict=True):
         bars = market.series[name]
         held = _undrifted(market, position * (assets or 1))
         trade_return = _checked_trade(market, held, trade_return)
         with quiet:
             observation = market.observe(name, features, held, trade_return)
-        cautions = [Note((doubt,)) for doubt in _all_doubts(name, bars, own.market, features)]
-        warn_of(cautions)
         yield (
             observation,
             {
@@ -105,9 +106,22 @@ def _observe(
                 "close": float(bars["close"].iloc[-1]),
                 "current_position": position,
                 "treated_as": held / (assets or 1),
-                "warnings": [note.render(flags=True) for note in (*shared, *cautions)],
+                "warnings": [note.render(flags=True) for note in shared] + doubts[name],
             },
         )
+
+
+def _once_each(doubts: dict[str, list[str]]) -> list[Note]:
+    """One note for the doubts that differ only in the name of their series."""
+    alike: dict[str, tuple[str, list[str]]] = {}
+    for name, own in doubts.items():
+        for doubt in own:
+            nameless = re.sub(rf"(?<!\S){re.escape(name)}(?!\S)", "", doubt, count=1)
+            alike.setdefault(nameless, (doubt, []))[1].append(name)
+    return [
+        Note((f"{doubt} (the same for {', '.join(others)})" if others else doubt,))
+        for doubt, (_, *others) in alike.values()
+    ]
 
 
 def _all_doubts(name: str, bars: pd.DataFrame, own: Market, features: Features) -> list[str]:

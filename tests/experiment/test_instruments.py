@@ -8,6 +8,7 @@ import pytest
 
 from fox_agent import cli
 from fox_agent.experiment import Run, backtest, search, train, walk_forward
+from fox_envs import BarsWarning
 from tests.envs.samples import random_walk
 from tests.envs.test_instruments import ES, assert_exactly, bars_of, level
 from tests.envs.test_portfolio import ragged
@@ -166,7 +167,11 @@ def test_a_portfolio_is_trained_from_a_panel_with_assets_that_come_and_go(capsys
     assert run.metrics["agent"]["exposure"] == pytest.approx(0.5, abs=0.02)
     assert run.trades.query("series == 'newest'")["time"].min() > assets["newest"].index[0]
     assert walk_forward(panel, resume="run", progress=False).metrics == run.metrics
-    answers = run.predict(panel, position=0)
+    with pytest.warns(BarsWarning) as caught:
+        answers = run.predict(panel, position=0)
+    (old,) = (text for each in caught if "all is old" in (text := str(each.message)))
+    assert old.endswith("(the same for late, holes, newest)")
+    assert any(text.startswith("late is old") for text in answers["late"]["warnings"])
     assert sum(abs(each["target_position"]) for each in answers.values()) == pytest.approx(0.5)
     panel.to_csv("panel.csv", index=False)
     assert cli.main(["predict", "run", "panel.csv"]) == 0
