@@ -14,6 +14,7 @@ from fox_envs import (
     PortfolioEnv,
     PortfolioLedger,
     load_assets,
+    load_bars,
     with_standing,
 )
 from tests.envs.samples import random_walk
@@ -231,6 +232,28 @@ def test_the_whole_table_settles_the_decimal_mark_and_which_assets_there_are(tex
     assert closes == {"AAA": [36.945, 37.125], "BBB": [9.5, 9.75]}
     warned = [note.render() for note in notes if note.is_warning]
     assert any("left out column 'Remarks'" in each for each in warned) == ("Remarks" in text)
+
+
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [("Nestl\u00e9", "Nestle\u0301"), ("SONY", "\uff33\uff2f\uff2e\uff39"), ("A B", "A\u00a0B")],
+)
+def test_a_symbol_is_one_asset_however_unicode_spells_it(name, other):
+    days = pd.date_range("2024-01-01", periods=4)
+    panel = pd.DataFrame(
+        {
+            "date": days.append(days),
+            "symbol": [name, other, name, other, *["ZZZ"] * 4],
+            **dict.fromkeys(("open", "high", "low", "close"), np.arange(10.0, 18)),
+        }
+    )
+    assets = load_assets(panel)
+    assert list(assets) == [name, "ZZZ"]
+    assert assets[name]["close"].tolist() == [10, 11, 12, 13]
+    wide = pd.concat({other: assets[name], "ZZZ": assets["ZZZ"]}, axis=1)
+    for table in (panel, wide):
+        for typed in (name, other):
+            assert load_bars(table, symbol=typed)["close"].tolist() == [10, 11, 12, 13]
 
 
 def test_one_instruments_bars_are_no_portfolio():

@@ -1,6 +1,7 @@
 """Picking one instrument from a table that holds several, side by side or stacked."""
 
 import re
+import unicodedata
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Option, Part, SeveralSymbolsError
 from fox_envs._prices.notes import Notes, columns_option, listed
-from fox_envs._prices.table import Table
+from fox_envs._prices.table import Table, plain_forms
 from fox_envs._prices.vocabulary import known_names, meaning, words
 
 _SYMBOL_WORDS = {"symbol", "ticker", "instrument", "security", "isin", "pair", "company"}
@@ -35,7 +36,8 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
         if len(closes) > 1:
             row = pd.Series([cell or None for cell in row]).ffill().fillna("").tolist()
         symbols = list(dict.fromkeys(row[column] for column in closes))
-        chosen = [each for each in symbols if symbol and each.casefold() == symbol.casefold()]
+        asked = _plain(symbol or "").casefold()
+        chosen = [each for each in symbols if asked and _plain(each).casefold() == asked]
         if chosen:
             keep = [c for c, own in enumerate(row) if own not in set(symbols) - set(chosen)]
             keep = sorted({*keep, *(c for c, role in enumerate(roles) if role == "time")})
@@ -67,7 +69,7 @@ def pick_rows(
 ) -> Table:
     """The rows of `symbol`, from the columns `named` as symbols, or else from any of labels."""
     for column in (*named, *(c for c in others if _holds_labels(table, c))):
-        own = pc.equal(pc.utf8_lower(_labels(table, column)), symbol.lower()).to_numpy()
+        own = pc.equal(pc.utf8_lower(_labels(table, column)), _plain(symbol).lower()).to_numpy()
         if own.any():
             if column not in named:
                 notes.say(f"kept the rows with {symbol!r} in {table.label(column)}")
@@ -170,7 +172,15 @@ def _distinct(table: Table, column: int) -> list[str]:
 
 
 def _labels(table: Table, column: int) -> pa.ChunkedArray:
-    return pc.utf8_trim(table.columns[column].cast(pa.string()).fill_null(""), " \t'")
+    cells = table.columns[column].cast(pa.string()).fill_null("")
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        distinct = pc.unique(cells)
+        cells = plain_forms(pa.chunked_array([distinct])).take(pc.index_in(cells, distinct))
+    return pc.utf8_trim(cells, " \t'")
+
+
+def _plain(symbol: str) -> str:
+    return unicodedata.normalize("NFKC", symbol)
 
 
 def _choose(symbols: list[str], asked: str | None) -> tuple[Part, ...]:
