@@ -29,6 +29,8 @@ class Run(Results):
     """A run folder: the `Results` of its own test, and its agents. Get one with `open`."""
 
     def __init__(self, folder: RunFolder) -> None:
+        if not isinstance(folder, RunFolder):
+            raise InvalidInputError(f"a run is opened with Run.open({str(folder)!r})")
         super().__init__(folder.path)
         self._config = folder.config
 

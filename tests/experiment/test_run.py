@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fox_agent.errors import InvalidInputError
 from fox_agent.experiment import Run, train
 from tests.cli.conftest import run_command
 from tests.experiment.conftest import hourly_bars
@@ -112,3 +113,8 @@ def test_a_run_outlives_a_change_of_folder_but_not_its_replacement(run, tmp_path
     config.write_text(config.read_text().replace("slippage: 0.0", "slippage: 0.01"))
     with pytest.raises(ValueError, match="trained again since this Run was made"):
         copy.evaluate()
+
+
+def test_a_path_given_to_the_class_is_pointed_to_open():
+    with pytest.raises(InvalidInputError, match=r"Run\.open\('runs/first'\)"):
+        Run("runs/first")
