@@ -138,7 +138,7 @@ class EnvRunner:
 
     def settle(self, reward: Any, terminated: Any, truncated: Any) -> tuple[Any, Any, bool]:
         """The rewards, the flags (terminated, truncated, valid, ended), and whether any ended."""
-        rewards = np.array(reward, np.float64).reshape(self.count)
+        rewards = np.asarray(reward, np.float64).reshape(self.count).copy()
         flags = np.empty((4, self.count), np.bool_)
         flags[0], flags[1] = terminated, truncated
         any_ended, all_fit = _settle(rewards, flags, self._resetting)
