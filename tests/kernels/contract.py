@@ -154,6 +154,13 @@ class ReaderContract:
                     tensor.cpu().view(-1).view(torch.uint8).numpy().tobytes() == expected.tobytes()
                 )
 
+    @pytest.mark.parametrize("size", [31, 32, 33, 65, 256, 257])
+    def test_a_column_is_read_to_its_last_byte(self, backend, size):
+        rows = np.random.default_rng(0).integers(1, 256, (50, 264), np.uint8)
+        read = backend.reader(put(backend, rows, torch.uint8), [Column(4, (size,), torch.uint8)])
+        (found,) = read(put(backend, np.arange(50)[::-1].copy(), torch.int64))
+        assert np.array_equal(found.cpu().numpy(), rows[::-1, 4 : 4 + size])
+
     def test_a_chain_ends_at_a_gap_of_0_or_before_a_slot_without_priority(self, backend):
         gaps = np.int32([[9, 2], [9, 0], [9, 1], [9, 3], [9, 1], [9, -1]])
         rows = put(backend, gaps.view(np.uint8), torch.uint8)
