@@ -32,11 +32,11 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
     closes = [c for c in range(len(names)) if roles[c] == "close" and (c or names[c] != "Price")]
     closes = [c for c in closes if names[c] == names[closes[-1]]]
 
+    asked = _plain(symbol or "").casefold()
     for row in others:
         if len(closes) > 1:
             row = pd.Series([cell or None for cell in row]).ffill().fillna("").tolist()
         symbols = list(dict.fromkeys(row[column] for column in closes))
-        asked = _plain(symbol or "").casefold()
         chosen = [each for each in symbols if asked and _plain(each).casefold() == asked]
         if chosen:
             keep = [c for c, own in enumerate(row) if own not in set(symbols) - set(chosen)]
@@ -173,10 +173,9 @@ def _distinct(table: Table, column: int) -> list[str]:
 
 def _labels(table: Table, column: int) -> pa.ChunkedArray:
     cells = table.columns[column].cast(pa.string()).fill_null("")
-    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
-        distinct = pc.unique(cells)
-        cells = plain_forms(pa.chunked_array([distinct])).take(pc.index_in(cells, distinct))
-    return pc.utf8_trim(cells, " \t'")
+    distinct = pc.unique(cells)
+    labels = pc.utf8_trim(plain_forms(pa.chunked_array([distinct])), " \t'")
+    return labels.take(pc.index_in(cells, distinct))
 
 
 def _plain(symbol: str) -> str:
