@@ -124,17 +124,37 @@ def test_any_encoder_keeps_the_rest_fused(env, encoder, settings, path, optimize
 
 
 def assert_equal_to_plain(agent, optimizer):
+    """Rounding decides whether a unit at 0 passes a gradient, so such a miss gets new batches."""
+    for _ in range(2):
+        try:
+            return compare_with_plain(agent, optimizer, nearest := [])
+        except AssertionError:
+            if min(nearest, default=1) > 2e-6:
+                raise
+    return compare_with_plain(agent, optimizer, [])
+
+
+def compare_with_plain(agent, optimizer, nearest):
+    def note_nearest_to_zero(module, inputs):
+        if isinstance(module, nn.ReLU) and inputs[0].requires_grad:
+            nearest.append(inputs[0].abs().min().item())
+
     plain = agent._learner
     fast, encoded = copy.deepcopy(plain), agent.update_path == "fused_head"
     optimization = Optimization(optimizer(plain.policy.parameters()))
     fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())), encoded)
     # Among many rows, some action or unit is so near a tie that rounding decides it.
     close = dict.fromkeys(["rtol", "atol"], 1e-3 if agent.settings.batch_size > 128 else 1e-4)
-    # There one such unit tips actions in the next update, so only the first is compared.
-    for _ in range(1 if agent.settings.batch_size > 128 else 3):
+    start = copy.deepcopy(plain.state_dict())
+    for _ in range(3):
+        if agent.settings.batch_size > 128:  # New weights would each be a new chance of a tie.
+            plain.load_state_dict(start)
+            fast.load_state_dict(start)
         fused()
-        torch.testing.assert_close(fused.latest(), plain.update(optimization), **close)
-    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **close)
+        with nn.modules.module.register_module_forward_pre_hook(note_nearest_to_zero):
+            expected = plain.update(optimization)
+        torch.testing.assert_close(fused.latest(), expected, **close)
+        torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **close)
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
     policy = plain.policy
