@@ -52,11 +52,12 @@ def test_every_default_that_was_added_or_changed_has_its_released_value():
     assert then | RELEASED_VALUES == RELEASED_VALUES | then
 
 
-@pytest.mark.parametrize("name", ["discrete", "image"])
-def test_version_1_agents_on_other_inputs_predict_what_they_did(name):
+# The discrete agent's atoms lie near -100, where float32 steps by 8e-6 and CPUs differ by a few.
+@pytest.mark.parametrize(("name", "atol"), [("discrete", 1e-4), ("image", 1e-5)])
+def test_version_1_agents_on_other_inputs_predict_what_they_did(name, atol):
     then = json.loads((FILES / "answers.json").read_text())[f"{name}-v1.ckpt"]
     agent = C51.load_from_checkpoint(FILES / f"{name}-v1.ckpt")
-    np.testing.assert_allclose(agent.q_values(then["obs"]), then["q_values"], atol=1e-5)
+    np.testing.assert_allclose(agent.q_values(then["obs"]), then["q_values"], atol=atol)
 
 
 def test_a_version_2_checkpoint_predicts_what_it_did_and_resumes():
