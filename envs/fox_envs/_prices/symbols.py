@@ -173,9 +173,11 @@ def _distinct(table: Table, column: int) -> list[str]:
 
 def _labels(table: Table, column: int) -> pa.ChunkedArray:
     cells = table.columns[column].cast(pa.string()).fill_null("")
-    distinct = pc.unique(cells)
-    labels = pc.utf8_trim(plain_forms(pa.chunked_array([distinct])), " \t'")
-    return labels.take(pc.index_in(cells, distinct))
+    # Finding the distinct cells pays only where they need normalising.
+    if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
+        distinct = pc.unique(cells)
+        cells = plain_forms(pa.chunked_array([distinct])).take(pc.index_in(cells, distinct))
+    return pc.utf8_trim(cells, " \t'")
 
 
 def _plain(symbol: str) -> str:
