@@ -1,5 +1,6 @@
 """What this package raises and warns of on purpose. Each error is also the built-in that fits."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class Option:
 
 
 Part = str | Option
+# A terminal obeys control characters, and reorders text at the bidirectional ones.
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class _Message:
@@ -31,7 +34,7 @@ class _Message:
     source: str | None
 
     def render(self, source: str | None = None, *, flags: bool = False) -> str:
-        """The message as text. With no arguments it is what `str` gives.
+        """The message, with control characters escaped. With no arguments it is what `str` gives.
 
         Args:
             source: A name to begin with in place of `self.source`, or "" for none.
@@ -42,7 +45,8 @@ class _Message:
             part.as_flag() if flags and isinstance(part, Option) else str(part)
             for part in self.parts
         )
-        return f"{name}: {text}" if name else text
+        text = f"{name}: {text}" if name else text
+        return _CONTROLS.sub(lambda control: repr(control[0])[1:-1], text)
 
 
 @dataclass(frozen=True)

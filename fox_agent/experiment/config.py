@@ -319,8 +319,6 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
         values["seed"] = secrets.randbelow(2**31)
     if "commission" in values.get("contract", {}):
         values.setdefault("fee", 0.0)
-    if values.get("funding") and values.get("resample"):
-        raise InvalidInputError("resample would drop funding payments: resample the file first")
     values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
     values["features"] = {n: _absolute(s) for n, s in values.get("features", {}).items()}
     if spec := values.get("strategy"):

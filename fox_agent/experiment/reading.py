@@ -20,10 +20,10 @@ from fox_envs import (
     demo_bars,
     load_assets,
     load_bars,
-    shared_zone,
     standing_names,
     with_standing,
 )
+from fox_envs._prices.zones import in_one_zone
 
 DEMO_NAME = "NASDAQ Composite"
 # A run takes prices below zero when it trades contracts, and has no option of its own for them.
@@ -64,7 +64,11 @@ def _read_all(config: Config, source: Source) -> Reading:
     if len({path.resolve() for path in paths.values()}) < len(paths):
         raise InvalidInputError("the same price file is given twice")
     distinct = len({path.name for path in paths.values()}) == len(paths)
-    needed = {"extra": config.columns, "negative_prices": bool(config.trading.contract)}
+    needed = {
+        "extra": config.columns,
+        "funding": config.trading.funding,
+        "negative_prices": bool(config.trading.contract),
+    }
     given = (
         dataclasses.asdict(config.loading) | {"columns": config.loading.columns or None} | needed
     )
@@ -82,17 +86,8 @@ def _read_all(config: Config, source: Source) -> Reading:
         if name in found.series:
             raise InvalidInputError(f"two series are named {name}: give them in a dict, by name")
         _read(source.frames.get(place, path), name, options, found, holds_all)
-    if len({str(bars.index.tz) for bars in found.series.values()}) > 1:
-        indexes = [bars.index for bars in found.series.values()]
-        zone = shared_zone(indexes) or "UTC"
-        if any(index.tz is None for index in indexes):
-            found.notes.append("times without a zone are taken as UTC")
-        found.notes.append(f"all times are shown in {zone}")
-        for name, bars in found.series.items():
-            found.series[name] = (bars if bars.index.tz else bars.tz_localize("UTC")).tz_convert(
-                zone
-            )
-    return found
+    series, said = in_one_zone(found.series, config.trading.portfolio)
+    return Reading(series, found.notes + said, found.cautions)
 
 
 def _read(bars: Any, name: str, options: dict[str, Any], into: Reading, holds_all: bool) -> None:

@@ -43,7 +43,7 @@ def run(tmp_path_factory, tiny):
 
 def test_every_option_of_the_loader_is_a_setting():
     settings = {field.name for field in dataclasses.fields(LoadingSettings)}
-    set_by_the_run = {"on_note", "negative_prices"}
+    set_by_the_run = {"on_note", "negative_prices", "funding"}
     assert settings == load_bars.__kwdefaults__.keys() - set_by_the_run
 
 

@@ -201,7 +201,6 @@ def test_a_portfolio_can_be_searched():
         ({"portfolio": True}, "bars of one instrument"),
         ({"max_gross": 1}, "use max_leverage"),
         ({"contract": {"commission": "much"}}, "commission must be a number"),
-        ({"funding": "rate", "resample": "2D"}, "would drop funding payments"),
     ],
 )
 def test_terms_that_do_not_fit_are_refused(settings, message):

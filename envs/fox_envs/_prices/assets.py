@@ -21,7 +21,7 @@ from fox_envs._prices.options import Options
 from fox_envs._prices.symbols import tables_of
 from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import has_role
-from fox_envs._prices.zones import shared_zone
+from fox_envs._prices.zones import in_one_zone
 
 MAX_ASSETS = 5_000
 Assets = dict[str, pd.DataFrame]
@@ -52,11 +52,8 @@ def load_assets(
             raise BarsError(*error.parts, source=error.source or shared.source) from None
     if len(assets) < 2:
         raise BarsError(f"a portfolio needs at least 2 assets, and there are {len(assets)}")
-    if len({str(bars.index.tz) for bars in assets.values()}) > 1:
-        zone = shared_zone([bars.index for bars in assets.values()]) or "UTC"
-        notes.append(Note((f"all times are shown in {zone}, and those with no zone are UTC",)))
-        for name, bars in assets.items():
-            assets[name] = (bars if bars.index.tz else bars.tz_localize("UTC")).tz_convert(zone)
+    assets, said = in_one_zone(assets, portfolio=True)
+    notes += [Note((text,)) for text in said]
     for note in notes:
         if on_note is not None:
             on_note(note)

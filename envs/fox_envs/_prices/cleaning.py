@@ -37,8 +37,11 @@ def clean(
     if not whole.any():
         raise BarsError("no row has a time and all four prices")
     partly = ~whole
+    empty = np.logical_and.reduce([np.isnan(values[name]) for name in PRICES])
     if options.one_of_many:
-        partly &= ~np.logical_and.reduce([np.isnan(values[name]) for name in PRICES])
+        partly &= ~empty
+    elif options.funding:
+        partly &= ~empty | np.isnan(values[options.funding])
     if partly.any():
         notes.warn(
             f"dropped {counted(int(partly.sum()), 'row')} with a missing price "

@@ -2,11 +2,12 @@
 
 from functools import partial
 
+import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError, Option
-from fox_envs._prices import cleaning, symbols
-from fox_envs._prices.notes import Notes, counted
+from fox_envs._prices import cleaning, funding, symbols
+from fox_envs._prices.notes import OHLCV, Notes, counted
 from fox_envs._prices.options import Options
 from fox_envs._prices.resampling import resampled
 from fox_envs._prices.roles import named_roles, stated_roles
@@ -57,7 +58,7 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
             ".",
         )
     can_adjust = not options.adjust and roles.pop("adj_close", None) is not None
-    table, times = timed_rows(table, times, time_columns, roles, notes)
+    table, times = timed_rows(table, times, time_columns, roles, options.funding, notes)
     if labels:
         symbols.check_one_symbol(table, labels[0], times, notes)
 
@@ -73,10 +74,36 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     symbols.doubt_unnamed_symbols(table, spare, values["close"], bool(labels), notes)
     if options.resample is not None:
         bars = resampled(bars, options.resample, trades, notes)
+    _keep_payments(bars, table, times, values, options, notes)
     if options.doubt:
         cleaning.doubt(bars, can_adjust, options.negative_prices, notes)
     notes.say(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
     return bars
+
+
+def _keep_payments(
+    bars: pd.DataFrame,
+    table: Table,
+    times: pd.DatetimeIndex,
+    values: dict[str, np.ndarray],
+    options: Options,
+    notes: Notes,
+) -> None:
+    """Put each funding payment on a bar, and mark the other columns that cannot serve as one."""
+    earlier = table.attrs.get(funding.INCOMPLETE, ())
+    all_kept = len(bars) == len(times) and options.resample is None
+    at_risk = set() if all_kept else values.keys() - {options.funding}
+    if incomplete := [
+        name
+        for name in bars.columns[len(OHLCV) :]
+        if name in earlier
+        or (name in at_risk and funding.loses_payments(values[name], times, bars[name]))
+    ]:
+        bars.attrs[funding.INCOMPLETE] = incomplete
+    if (name := options.funding) is not None:
+        if not all_kept:
+            bars[name] = funding.funding_on_bars(values[name], times, bars.index, name, notes)
+        funding.funding_rates(bars, name)
 
 
 def _spare(table: Table, roles: dict[str, int], time_columns: list[int]) -> list[int]:

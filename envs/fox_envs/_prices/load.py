@@ -49,6 +49,7 @@ def load_bars(
     max_bytes: int = MAX_BYTES,
     on_note: Callable[[Note], object] | None = None,
     negative_prices: bool = False,
+    funding: str | None = None,
 ) -> pd.DataFrame:
     """Read price bars from a DataFrame, or from CSV, TSV, JSON, Excel, Parquet or Feather.
 
@@ -74,6 +75,8 @@ def load_bars(
         max_bytes: The largest size accepted, after decompression.
         on_note: Is given each `Note`, in order, once the bars are read. No warning is then issued.
         negative_prices: Accept prices at or below zero, as futures and spreads can have.
+        funding: The column of funding rates. It is kept like an extra column, but a payment on a
+            row that is dropped or resampled moves to the next bar.
     """
     if not (on_note is None or callable(on_note)):
         raise InvalidTypeError(
@@ -92,6 +95,7 @@ def load_bars(
         extra=extra,
         max_bytes=max_bytes,
         negative_prices=negative_prices,
+        funding=funding,
     )
     return _load(source, options, on_note)
 

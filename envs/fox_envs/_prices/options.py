@@ -26,6 +26,7 @@ class Options:
     adjust: bool = False
     extra: Sequence[str] = ()
     all_extra: bool = False
+    funding: str | None = None
     max_bytes: int = MAX_BYTES
     doubt: bool = True
     negative_prices: bool = False
@@ -53,10 +54,16 @@ def as_options(
     resample: object = None,
     sheet: object = None,
     max_bytes: int = MAX_BYTES,
+    extra: Sequence[str] = (),
+    funding: object = None,
     **others: Any,
 ) -> Options:
     """From the values that a user gives."""
+    if not isinstance(funding, str | None):
+        raise InvalidTypeError(f"funding must be the name of a column, got {funding!r}")
     return Options(
+        extra=list(dict.fromkeys([*extra, *filter(None, [funding])])),
+        funding=funding or None,
         symbol=None if symbol is None else str(symbol).strip(),
         timezone=as_zone(timezone),
         resample=as_length(resample),

@@ -1,5 +1,7 @@
 """Which rows of a table are bars, and which are blanks, comments or totals."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 
@@ -14,15 +16,20 @@ def timed_rows(
     times: pd.DatetimeIndex,
     time_columns: list[int],
     roles: dict[str, int],
+    funding: str | None,
     notes: Notes,
 ) -> tuple[Table, pd.DatetimeIndex]:
-    """Drop blank rows, comments, repeated headers and totals. A bar with a bad time is refused."""
+    """Drop blank rows, comments, repeated headers and totals.
+
+    A bar or a funding payment with a bad time is refused.
+    """
     keep = ~times.isna()
     if not keep.all():
         odd = table.rows(~keep)
         priced = np.zeros(len(odd), bool)
-        for decimal in ".,":
-            priced |= ~np.isnan(read_numbers(odd.columns[roles["close"]], decimal)[0])
+        paid = [table.find(funding, Option("funding"))] if funding else []
+        for column, decimal in itertools.product([roles["close"], *paid], ".,"):
+            priced |= ~np.isnan(read_numbers(odd.columns[column], decimal)[0])
         cells = odd.columns[time_columns[0]].to_pylist()
         has_digits = np.array([any(map(str.isdigit, str(cell or ""))) for cell in cells])
         if (priced & has_digits).any():

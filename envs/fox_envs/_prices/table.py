@@ -2,7 +2,7 @@
 
 import unicodedata
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,8 @@ class Table:
     machine_written: bool = False
     # The number of fields on each line that had too few.
     short_lines: dict[int, int] = field(default_factory=dict)
+    # A DataFrame's, where an earlier load may have left what its values cannot show.
+    attrs: dict[Any, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -92,7 +94,7 @@ def from_frame(frame: pd.DataFrame) -> Table:
             is_time = pa.types.is_timestamp(columns[-1].type)
             for level in levels:
                 level.append("index" if is_time else _name(name))
-    return Table(levels[0], columns, np.arange(len(frame)), "row", levels[1:])
+    return Table(levels[0], columns, np.arange(len(frame)), "row", levels[1:], attrs=frame.attrs)
 
 
 def plain_forms(text: pa.ChunkedArray) -> pa.ChunkedArray:

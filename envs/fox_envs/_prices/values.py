@@ -25,7 +25,11 @@ def read_values(
     for name in options.extra:
         if name in (*OHLCV, "adj_close" * options.adjust):
             raise BarsError(f"{name!r} is always loaded, and cannot be an extra column")
-        wanted[name] = table.find(name, Option("extra"), " (or a feature)")
+        is_funding = name == options.funding
+        asker: list[Part] = (
+            [Option("funding")] if is_funding else [Option("extra"), " (or a feature)"]
+        )
+        wanted[name] = table.find(name, *asker)
 
     prices = [roles[role] for role in PRICES]
     rest = [c for c in range(len(table.names)) if c not in (*wanted.values(), *time_columns)]
@@ -38,7 +42,8 @@ def read_values(
     closed = ~np.isnan(read["close"][0]) | read["close"][1]
     values = {}
     for name, column in wanted.items():
-        values[name], unreadable = read[name][0], read[name][1] & closed
+        values[name], unreadable = read[name]
+        unreadable = unreadable if name == options.funding else unreadable & closed
         if unreadable.any():
             raise _unreadable(table, name, column, int(unreadable.argmax()), decimal)
 

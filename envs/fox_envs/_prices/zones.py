@@ -2,14 +2,14 @@
 
 import datetime as dt
 import zoneinfo
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError, Option
-from fox_envs._prices.notes import Notes, counted
+from fox_envs._prices.notes import Notes, counted, listed
 from fox_envs._prices.options import as_zone
 from fox_envs._prices.table import Table
 
@@ -44,6 +44,33 @@ def shared_zone(indexes: Iterable[pd.DatetimeIndex]) -> dt.tzinfo | None:
     offsets = np.concatenate([index.tz_localize(None) for index in aware]) - instants
     own = (index.tz for index in aware if _fits(index.tz, instants, offsets))
     return next(own, None) or _zone_of(instants, offsets)
+
+
+def in_one_zone(
+    series: Mapping[str, pd.DataFrame], portfolio: bool
+) -> tuple[dict[str, pd.DataFrame], list[str]]:
+    """The series on one clock, and notes on how. Times with no zone are taken as UTC.
+
+    A `portfolio` is refused where that guess could show one asset another's future.
+    """
+    if len({str(bars.index.tz) for bars in series.values()}) < 2:
+        return dict(series), []
+    naive = [name for name, bars in series.items() if bars.index.tz is None]
+    if portfolio and naive and any(_is_intraday(bars.index) for bars in series.values()):
+        raise BarsError(
+            f"the times of {listed(naive)} have no zone and the other assets' have one, so their "
+            "intraday bars cannot be aligned: name the zone of those times, as in ",
+            Option("timezone", '"America/New_York"'),
+        )
+    zone = shared_zone(bars.index for bars in series.values()) or "UTC"
+    aware = {n: bars.tz_localize("UTC") if n in naive else bars for n, bars in series.items()}
+    notes = ["times without a zone are taken as UTC"] * bool(naive)
+    notes.append(f"all times are shown in {zone}")
+    return {name: bars.tz_convert(zone) for name, bars in aware.items()}, notes
+
+
+def _is_intraday(index: pd.DatetimeIndex) -> bool:
+    return (index[1:] - index[:-1]).median() < pd.Timedelta(20, "h")
 
 
 def on_own_clock(instants: np.ndarray, offsets: np.ndarray, notes: Notes) -> pd.DatetimeIndex:

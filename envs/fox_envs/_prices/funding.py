@@ -1,0 +1,107 @@
+"""Funding rates: each payment on its bar, and checks that a column holds payments as shares."""
+
+import numpy as np
+import pandas as pd
+
+from fox_envs._errors import BarsError, Option
+from fox_envs._prices.notes import OHLCV, Notes, counted
+from fox_envs._prices.payments import distinct_payments, on_bars
+
+# The key in `attrs` of the extra columns that lost values to dropped or resampled rows.
+INCOMPLETE = "incomplete_columns"
+LARGEST_RATE = 0.1
+# Fewer payments than this show no pattern.
+_FEWEST = 10
+# Exchanges' base rate is 0.01% for 8 hours, or 11% a year. A true rate stands still only there,
+# and only in a brief squeeze is it 30 times that. The same rate in percent is 100 times that.
+_HIGHEST_STILL, _HIGHEST_USUAL = 0.2, 3.0
+_HOURS_PER_YEAR = 365.25 * 24
+
+
+def funding_rates(bars: pd.DataFrame, column: str) -> np.ndarray:
+    """Each bar's rate, with 0 for none. Give all the bars: the checks are weaker on a slice."""
+    option = Option("funding", repr(column))
+    if column not in bars or column in OHLCV:
+        raise BarsError(
+            f"funding must name a column of rates, and the bars have {', '.join(map(str, bars))}. "
+            "Load it with ",
+            option,
+        )
+    if column in bars.attrs.get(INCOMPLETE, ()):
+        raise BarsError(
+            f"{column!r} was loaded as a plain extra column, and lost payments when rows were "
+            "dropped or resampled: load the source again with ",
+            option,
+        )
+    _check(rates := bars[column].fillna(0.0))
+    return rates.to_numpy()
+
+
+def funding_on_bars(
+    rates: np.ndarray, times: pd.DatetimeIndex, starts: pd.DatetimeIndex, column: str, notes: Notes
+) -> np.ndarray:
+    """The `rates` of all rows, dropped or not, as a column of the bars that begin at `starts`."""
+    payments = distinct_payments(rates, times, f"column {column!r}")
+    _check(payments.reindex(times.unique().sort_values(), fill_value=0.0))
+    if moved := int((payments[~payments.index.isin(starts)] != 0).sum()):
+        notes.say(
+            f"moved {counted(moved, 'funding payment')} to the first bar from its time on, "
+            "leaving out any before the first bar or after the start of the last"
+        )
+    return on_bars(payments, starts)
+
+
+def loses_payments(amounts: np.ndarray, times: pd.DatetimeIndex, kept: pd.Series) -> bool:
+    """Whether `kept`, the bars' own values of a column, would be wrong as funding rates."""
+    try:
+        whole = on_bars(distinct_payments(amounts, times, ""), kept.index)
+    except BarsError:
+        return True
+    return not np.array_equal(np.nan_to_num(whole), np.nan_to_num(kept))
+
+
+def _check(column: pd.Series) -> None:
+    rates, times = column.to_numpy(), column.index
+    as_shares = "give each payment as a share, such as 0.0001 for 0.01%"
+    if (unfit := np.abs(rates) > LARGEST_RATE).any():
+        raise BarsError(
+            f"the funding rate at {times[unfit.argmax()]} is {rates[unfit][0]:g}, beyond the "
+            f"limit of {LARGEST_RATE:g}: {as_shares}"
+        )
+    paid = np.flatnonzero(rates)
+    if len(paid) < _FEWEST:
+        return
+    hours = times.as_unit("us").asi8 / 3.6e9
+    usual, interval = np.median(np.abs(rates[paid])), np.median(np.diff(hours[paid]))
+    yearly = usual * _HOURS_PER_YEAR / interval
+    # Small rates of both signs cancel, and so say little of their unit.
+    is_percent = yearly > _HIGHEST_USUAL and (
+        usual > 0.0025 or abs(np.sign(rates[paid]).mean()) > 0.5
+    )
+    if _is_forward_filled(rates, hours, interval, yearly) and not (is_percent and usual > 0.001):
+        raise BarsError(
+            "the funding rate repeats from bar to bar, as an 8-hour rate does when it is filled "
+            f"forward, so each payment would be charged many times ({yearly:,.0%} a year): keep "
+            "each on the bar where it is paid, with 0 or nothing on the others"
+        )
+    if is_percent:
+        raise BarsError(
+            f"the median funding rate is {usual:g}, or {yearly:,.0%} a year, so the rates seem to "
+            f"be in percent or annualised: {as_shares}. If they are shares, and these bars are "
+            "all of one squeeze, give a longer history"
+        )
+
+
+def _is_forward_filled(
+    rates: np.ndarray, hours: np.ndarray, interval: float, yearly: float
+) -> bool:
+    if interval > 20:  # An overnight rate is paid every day, and seldom changes.
+        return False
+    changes = np.flatnonzero(np.diff(rates)) + 1
+    # The runs of one rate, less the first and the last, which may be cut short.
+    paid = rates[changes[:-1]] != 0
+    lengths, durations = np.diff(changes)[paid], np.diff(hours[changes])[paid]
+    if len(lengths) >= 3 and (lengths > 1).mean() > 0.9 and durations.min() <= 24:
+        return True
+    repeats = np.count_nonzero(rates[1:][rates[1:] == rates[:-1]])
+    return interval < 7 and 2 * repeats > np.count_nonzero(rates) and yearly > _HIGHEST_STILL
