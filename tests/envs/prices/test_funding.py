@@ -81,7 +81,7 @@ def test_each_asset_of_a_panel_keeps_its_own_payments():
 @pytest.mark.parametrize(("late", "resample"), [("1ms", None), ("0s", "1D")])
 def test_a_plain_extra_column_that_lost_payments_is_refused_as_funding(late, resample):
     bars = load_bars(joined(late=late), extra=["rate"], resample=resample, on_note=[].append)
-    for again in (bars, load_bars(bars[2:], extra=True)):
+    for again in (bars, load_bars(bars[2:], extra=["rate"])):
         with pytest.raises(BarsError, match=r"lost payments.*funding='rate'"):
             load_bars(again, funding="rate")
 
