@@ -3,13 +3,27 @@
 A refusal's message names the cause and the fix, and its attributes hold the same facts for code.
 """
 
+import re
 from typing import Any
 
-__all__ = ["CheckpointError", "InvalidInputError", "Refusal", "SettingError"]
+__all__ = ["CheckpointError", "InvalidInputError", "Refusal", "SettingError", "UntrustedCodeError"]
+
+# Control characters, line separators, the marks that reorder text, and undecodable bytes.
+_UNPRINTABLE = re.compile(
+    r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+
+
+def printable(text: str) -> str:
+    """``text`` on one line, with what a terminal would act on spelt as an escape: ``\\x1b``."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Refusal(Exception):
     """The base of them all. Its message is whole, and needs no traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It quotes names from files and folders.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would call __init__ with the message alone.
@@ -56,6 +70,10 @@ class DamagedFileError(InvalidInputError):
     def __init__(self, path: Any) -> None:
         super().__init__(f"{path} is damaged: restore it, or train again")
         self.path = path
+
+
+class UntrustedCodeError(InvalidInputError):
+    """A run folder holds or names code that this user did not store."""
 
 
 class SettingError(InvalidInputError):

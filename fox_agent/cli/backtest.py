@@ -11,6 +11,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.sources or None,
         config=arguments.config,
         overwrite=arguments.overwrite,
+        trust=arguments.trust,
         progress=not arguments.quiet,
         **arguments.settings,
     )

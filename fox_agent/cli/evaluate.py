@@ -12,6 +12,7 @@ def run(arguments: argparse.Namespace) -> int:
         source_of(arguments.sources),
         out=arguments.destination,
         overwrite=arguments.overwrite,
+        trust=arguments.trust,
         seed=arguments.episode_seed,
         **arguments.settings,
     )

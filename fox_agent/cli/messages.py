@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fox_agent.errors import printable
 from fox_agent.experiment.messages import message_of
 
-_GYMNASIUMS_COLOURS = re.compile(r"\x1b\[\d+m(WARN: )?")
+_GYMNASIUMS_COLOURS = re.compile(r"\x1b\[\d+m(?:WARN: )?(.*)\x1b\[0m", re.DOTALL)
 
 
 class OutputClosed(Exception):
@@ -31,7 +32,8 @@ def plain_warnings(debug: bool = False) -> None:
     shown: set[str] = set()
 
     def show(warning: Any, *details: Any, **more: Any) -> None:
-        text = _GYMNASIUMS_COLOURS.sub("", message_of(warning).command)
+        coloured = _GYMNASIUMS_COLOURS.fullmatch(str(warning))
+        text = printable(coloured[1]) if coloured else message_of(warning).command
         if text not in shown:
             shown.add(text)
             with printing():

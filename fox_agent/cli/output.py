@@ -9,16 +9,24 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
 
 from fox_agent.cli.messages import printing
+from fox_agent.errors import printable
 from fox_agent.evaluation import wording
 from fox_agent.evaluation.files import to_json
 from fox_agent.experiment import Results
 
 
+class _Literal(Console):
+    """Shows each line and cell as text, since they hold names from files and folders."""
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(printable(text), **options)
+
+
 def console() -> Console:
-    """Markup is off, since names of files and columns are printed."""
-    return Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return _Literal(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
@@ -41,7 +49,8 @@ def show_results(results: Results, as_json: bool) -> None:
 
 def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
     out, test, verdict = console(), metrics["test"], metrics["verdict"]
-    out.print(f"\nHeld-out period, after costs: {wording.dates(test)} ({test['bars']:,} bars)")
+    out.line()
+    out.print(f"Held-out period, after costs: {wording.dates(test)} ({test['bars']:,} bars)")
     out.print(table(*wording.summary_table(metrics)), soft_wrap=False)
     out.print(verdict["headline"] + ".", style="bold")
     for statement, evidence in wording.findings(verdict):
@@ -60,7 +69,8 @@ def _show_env(metrics: dict[str, Any], folder: Path) -> None:
         for row in metrics["seeds"]
     ]
     out = console()
-    out.print(f"\n{metrics['env']}, {metrics['episodes']} greedy episodes with new seeds")
+    out.line()
+    out.print(f"{metrics['env']}, {metrics['episodes']} greedy episodes with new seeds")
     header = ["Seed", "Checkpoint at step", "Mean return", "Std", "Min", "Max"]
     out.print(table(header, rows), soft_wrap=False)
     if len(rows) > 1:

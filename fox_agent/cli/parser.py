@@ -94,6 +94,9 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         sub.add_argument("--debug", action="store_true", help="Show an error's traceback.")
         if name != "doctor":
             sub.add_argument("--json", action="store_true", help="Print the result as JSON.")
+            sub.add_argument(
+                "--trust", action="store_true", help="Run stored code that you did not store."
+            )
         return sub
 
     for name, summary, usage in [

@@ -2,33 +2,40 @@
 
 import argparse
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from fox_agent.cli.messages import printing
 from fox_agent.cli.output import console, table
+from fox_agent.errors import printable
 from fox_agent.evaluation.files import to_json
-from fox_agent.experiment import Run
+from fox_agent.experiment import Run, staging
 
 
 def run(arguments: argparse.Namespace) -> int:
-    opened = Run.open(arguments.folder)
-    predictions = opened.predict(
-        arguments.sources,
-        arguments.position,
-        trade_return=arguments.trade_return,
-        seed=arguments.agent_seed,
-        **arguments.settings,
-    )
+    def ask() -> tuple[list[dict[str, Any]], bool]:
+        opened = Run.open(arguments.folder)
+        predictions = opened.predict(
+            arguments.sources,
+            arguments.position,
+            trade_return=arguments.trade_return,
+            seed=arguments.agent_seed,
+            trust=arguments.trust,
+            **arguments.settings,
+        )
+        return predictions, opened.settings["portfolio"]
+
+    predictions, is_portfolio = staging.consistently(Path(arguments.folder), ask)
     with printing():
         if arguments.json:
             print(to_json({"predictions": predictions} if predictions[1:] else predictions[0]))
             return 0
-        if opened.settings["portfolio"]:
+        if is_portfolio:
             _show_portfolio(predictions)
             return 0
         for number, prediction in enumerate(predictions):
             if predictions[1:]:
-                print("\n" * bool(number) + prediction["series"])
+                print("\n" * bool(number) + printable(prediction["series"]))
             _show(prediction)
     return 0
 

@@ -10,6 +10,7 @@ def run(arguments: argparse.Namespace) -> int:
     refitted = Run.open(arguments.folder).refit(
         arguments.sources or None,
         overwrite=arguments.overwrite,
+        trust=arguments.trust,
         progress=not arguments.quiet,
         **arguments.settings,
     )

@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         config=configs + ([arguments.config] if arguments.config else []),
         resume=resume,
         overwrite=arguments.overwrite,
+        trust=arguments.trust,
         progress=not arguments.quiet,
         **options,
     )

@@ -72,5 +72,9 @@ def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
 
 
 def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:
-    """The checkpoint that validation chose, acting as ``config`` says."""
-    return load_best(C51.load_from_checkpoint, run, job, config, **overrides)
+    """The checkpoint that validation chose, acting as ``config`` says.
+
+    It has no env but that of ``overrides``: an id in a checkpoint could import anything.
+    """
+    envs = dict.fromkeys(["env", "env_kwargs", "eval_env", "eval_env_kwargs"])
+    return load_best(C51.load_from_checkpoint, run, job, config, **envs | overrides)

@@ -15,12 +15,11 @@ import pandas as pd
 from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
 from fox_agent.evaluation.files import write_json
-from fox_agent.experiment import checksums, user_code
-from fox_agent.experiment import folder as folders
+from fox_agent.experiment import checksums, owner, user_code
 from fox_agent.experiment.config import BACKTEST_SETTINGS, Config, checked, names_function, resolve
 from fox_agent.experiment.dataset import leaks_in, market_of, save_bars, warn_of
-from fox_agent.experiment.evaluating import publish
-from fox_agent.experiment.folder import TARGETS, RunFolder
+from fox_agent.experiment.folder import RunFolder
+from fox_agent.experiment.layout import TARGETS
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.progress import Reporter
 from fox_agent.experiment.reading import read_series
@@ -29,6 +28,7 @@ from fox_agent.experiment.sources import Source, SourceLike
 from fox_agent.experiment.strategy import Strategy, judge, prepare
 from fox_agent.experiment.training import PathLike, layered
 from fox_agent.experiment.tries import Try
+from fox_agent.experiment.values import convert
 from fox_envs import Note
 
 _SPLIT = ("test_fraction", "test_start", "folds", "window")
@@ -40,6 +40,7 @@ def backtest(
     *,
     config: PathLike | Sequence[PathLike] | None = None,
     overwrite: bool = False,
+    trust: bool = False,
     progress: bool = True,
     **settings: Any,
 ) -> Run:
@@ -56,24 +57,27 @@ def backtest(
             one DataFrame, in which ``bars["close"]`` has a column for each asset.
         config: As for `train`.
         overwrite: Replace the run in ``out``.
+        trust: As for `train`.
         progress: Whether to show how the bars were read.
         settings: Those of ``fox-agent backtest --help``, such as ``fee``, ``folds`` and ``out``.
     """
     reporter, source = Reporter(progress), Source.of([bars] if isinstance(bars, str) else bars)
+    source = dataclasses.replace(source, trust=convert("trust", bool, trust))
     keywords = checked(settings, BACKTEST_SETTINGS, "is no setting of backtest. These are")
     if positions is not None:
         if keywords.get("strategy"):
             raise InvalidInputError("give the strategy as positions or as strategy, not both")
         keywords["strategy"] = _name_of(positions)
-    terms = _terms(layered(config, keywords, source))
+    # A config file may be shared with `train`, whose other settings are passed over.
+    terms = _terms(layered(config, keywords, source, BACKTEST_SETTINGS))
     out = Path(terms.run.out) if terms.run.out else None
     if out is not None:
-        folders.check_unused(out, overwrite, resumable=False)
+        owner.check_unused(out, overwrite)
 
     reading = read_series(terms, source, for_agent=False)
     is_named = positions is None or isinstance(positions, str | os.PathLike)
     if is_named:
-        positions = _found(str(terms.run.strategy), reading.series)
+        positions = _found(str(terms.run.strategy), reading.series, source.trust)
     if not callable(positions) and (split := keywords.keys() & _SPLIT):
         raise InvalidInputError(
             Message(option(min(split)), " needs a function: the test spans ready-made positions")
@@ -94,18 +98,22 @@ def backtest(
         notes=reading.notes,
         data_warnings=[note.render(flags=True) for note in cautions],
     )
-    path = out or folders.new_folder(folders.RUNS, folders.stem_of(terms, source.names.get(0)))
+    path = out or owner.new_folder(owner.stem_of(terms, source.names.get(0)))
     # What has no name by which to find it again is kept as the targets that it gave.
-    if is_kept := not is_named or Path(str(terms.run.strategy)) == (path / TARGETS).absolute():
+    if (
+        is_kept := not is_named
+        or Path(str(terms.run.strategy)).resolve() == (path / TARGETS).resolve()
+    ):
         terms = resolve(terms.values() | {"strategy": str(path / TARGETS)})
-    run = RunFolder(path, source.kept_in(path, terms, len(reading.series)))
-    with run.locked():
-        folders.check_unused(path, overwrite, resumable=False)
-        run.clear()
-        run.write_config()
-        _keep(path, reading.series, strategy if is_kept else None)
-        publish(outcome, path, this)
-    return Run(run)
+
+    def fill(run: RunFolder) -> None:
+        _keep(run.path, reading.series, strategy if is_kept else None)
+        this.record(path)
+        owner.write_results(outcome, run.path)
+
+    terms = source.kept_in(path, terms, len(reading.series))
+    with owner.creating(path, terms, overwrite, fill) as run:
+        return Run(run)
 
 
 def _name_of(positions: Any) -> str:
@@ -113,7 +121,6 @@ def _name_of(positions: Any) -> str:
 
 
 def _terms(given: dict[str, Any]) -> Config:
-    """A config file may be shared with `train`, whose other settings are passed over."""
     if not given.get("strategy"):
         wanted = "a file of positions, or a function as file.py:function"
         raise InvalidInputError(
@@ -126,12 +133,12 @@ def _terms(given: dict[str, Any]) -> Config:
         raise InvalidInputError(
             Message("backtest needs bars: give prices, or ", option("demo", True))
         )
-    return resolve({n: v for n, v in given.items() if n in BACKTEST_SETTINGS}, walk_forward=True)
+    return resolve(given, walk_forward=True)
 
 
-def _found(name: str, series: Mapping[str, pd.DataFrame]) -> Any:
+def _found(name: str, series: Mapping[str, pd.DataFrame], trust: bool) -> Any:
     if names_function(name):
-        return user_code.find(name)
+        return user_code.find(name, trust)
     table = _read_targets(Path(name), next(iter(series.values())).index.tz)
     if len(series) == table.shape[1] == 1:
         return table.iloc[:, 0]

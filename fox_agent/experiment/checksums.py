@@ -47,8 +47,12 @@ def recorded_settings(folder: Path) -> dict[str, Any]:
     return _read_list(folder)["settings"]
 
 
-def record_settings(folder: Path, settings: dict[str, Any]) -> None:
-    _update(folder, settings=settings)
+def recorded_id(folder: Path) -> str | None:
+    return _read_list(folder).get("id")
+
+
+def record_run(folder: Path, id: str | None, settings: dict[str, Any]) -> None:
+    _update(folder, id=id, settings=settings)
 
 
 def write_signed(path: Path, document: dict[str, Any]) -> None:

@@ -19,9 +19,10 @@ from fox_agent.evaluation.wording import dates
 from fox_agent.experiment import checksums, ready_made, user_code
 from fox_agent.experiment.config import SETTINGS, Config
 from fox_agent.experiment.derived import Derived
-from fox_agent.experiment.folder import RunFolder, bars_file
+from fox_agent.experiment.folder import RunFolder
 from fox_agent.experiment.isolation import quiet
 from fox_agent.experiment.joining import spacing_of
+from fox_agent.experiment.layout import FUNCTIONS, bars_file
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.reading import read_series, standing_columns
 from fox_agent.experiment.settings import TradingSettings, price_budget
@@ -58,9 +59,7 @@ class Dataset:
     def read(cls, config: Config, source: Source) -> Dataset:
         """Read and split the bars that ``config`` names."""
         series, notes, cautions = read_series(config, source)
-        derived = Derived.add_to(
-            series, user_code.gather(config.trading.features, source.functions)
-        )
+        derived = Derived.add_to(series, user_code.gather(config.trading.features, source))
         split = config.evaluation
         folds = make_folds(
             shared_timeline(series.values()),
@@ -139,9 +138,9 @@ class Dataset:
     def save(self, run: RunFolder) -> None:
         self.save_features(run)
         save_bars(run.path, self.market.series)
-        with checksums.rewriting(run.path, [user_code.STORED, "data.json"]):
+        with checksums.rewriting(run.path, [FUNCTIONS, "data.json"]):
             if self.derived.history:
-                with replacing(run.path / user_code.STORED) as file:
+                with replacing(run.path / FUNCTIONS) as file:
                     file.write(self.derived.packed())
             document = {
                 "series": list(self.market.series),
@@ -181,7 +180,7 @@ class Dataset:
                 list(saved["notes"]),
                 [Note((text,)) for text in saved["cautions"]],
                 saved["leaks"],
-                Derived(saved.get("functions", {}), run.path / user_code.STORED),
+                Derived(saved.get("functions", {}), run.path / FUNCTIONS),
                 "test" in saved["folds"][0],
             )
 
@@ -208,7 +207,7 @@ class Dataset:
             for name, bars in series.items()
             for doubt in ready_made.doubts(name, bars, self.market.series.values(), given)
         ]
-        doubts += self.derived.add_to_new(series, self.market.series, source.functions)
+        doubts += self.derived.add_to_new(series, self.market.series, source)
         cautions += [Note((doubt,)) for doubt in doubts]
         return dataclasses.replace(
             self, market=market_of(config, series), notes=notes, cautions=cautions

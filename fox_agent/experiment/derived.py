@@ -16,8 +16,10 @@ from fox_agent.evaluation.lookahead import checked_values
 from fox_agent.experiment import checksums, user_code
 from fox_agent.experiment.failures import describe, naming_columns
 from fox_agent.experiment.joining import joined
+from fox_agent.experiment.layout import FUNCTIONS
 from fox_agent.experiment.messages import Message
-from fox_agent.experiment.user_code import STORED, Function
+from fox_agent.experiment.sources import Source
+from fox_agent.experiment.user_code import Function
 
 # A value has settled once it is within this many of its column's standard deviations.
 _SETTLED = 1e-3
@@ -49,7 +51,7 @@ class Derived:
                 raise InvalidInputError(f"the bars have a column {name!r}: rename that feature")
         # The stored copies are the ones that run, so that what cannot be stored fails now.
         code = user_code.pack(functions)
-        stored = user_code.unpack(code, Path(STORED))
+        stored = user_code.unpack(code, Path(FUNCTIONS), trusted=True)
         for key, bars in plain.items():
             series[key] = _with_columns(bars, stored, check=True)
         longest = max(plain.values(), key=len).iloc[:_BARS_PROBED]
@@ -62,16 +64,21 @@ class Derived:
             raise MissingFileError(f"{self.code} is missing: restore it, or train again")
         return checksums.verified(self.code).read_bytes()
 
-    def functions(
-        self, own: Mapping[str, pd.DataFrame], given: Mapping[str, Function]
-    ) -> dict[str, Function]:
-        """The stored functions, or those ``given`` in their place, if they answer as they did."""
+    def repacked(self, own: Mapping[str, pd.DataFrame], source: Source) -> Derived:
+        """For a new run of this user's."""
+        if not self.history:
+            return self
+        return Derived(self.history, user_code.pack(self.functions(own, source)))
+
+    def functions(self, own: Mapping[str, pd.DataFrame], source: Source) -> dict[str, Function]:
+        """The stored functions, or the source's in their place, if they answer as they did."""
+        given = source.functions
         if unknown := given.keys() - self.history.keys():
             raise InvalidInputError(f"the run has no feature function {min(unknown)!r}")
         found = dict(given)
         if self.history.keys() - given.keys():
-            path = self.code if isinstance(self.code, Path) else Path(STORED)
-            found = user_code.unpack(self.packed(), path) | found
+            path = self.code if isinstance(self.code, Path) else Path(FUNCTIONS)
+            found = user_code.unpack(self.packed(), path, source.trust) | found
         bars = max(own.values(), key=len)
         for name in self.history:
             early = bars.iloc[: int(bars[name].notna().argmax()) + _BARS_COMPARED]
@@ -88,14 +95,14 @@ class Derived:
         self,
         series: dict[str, pd.DataFrame],
         own: Mapping[str, pd.DataFrame],
-        given: Mapping[str, Function],
+        source: Source,
     ) -> list[str]:
         """Add the columns to other bars, after the run's ``own`` where they go on from those.
 
         Returns:
             Cautions about values that may not be the ones that a longer history would give.
         """
-        functions, cautions = self.functions(own, given), []
+        functions, cautions = self.functions(own, source), []
         for key, bars in series.items() if functions else ():
             whole = next(
                 (j for each in own.values() if (j := joined(each, bars)) is not None), None

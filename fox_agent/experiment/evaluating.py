@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fox_agent.errors import InvalidInputError, OccupiedError
-from fox_agent.experiment import checksums
+from fox_agent.experiment import owner, staging
 from fox_agent.experiment.config import Config, merge, resolve
-from fox_agent.experiment.folder import RESULTS, RunFolder, check_no_results, is_run, new_folder
+from fox_agent.experiment.folder import RunFolder, is_run
 from fox_agent.experiment.holdout import judge_on_env, judge_on_prices
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.progress import Reporter
@@ -26,9 +26,11 @@ if TYPE_CHECKING:
 def judge_own(run: RunFolder, dataset: Dataset | None) -> None:
     """The run's own test, at the end of its training."""
     if dataset is None:
-        publish(judge_on_env(run, run.config), run.path)
+        outcome = judge_on_env(run, run.config)
     else:
-        _on_prices(run, run.config, dataset, None, run.path)
+        outcome, test = _on_prices(run, run.config, dataset, None, run.home)
+        test.record(run.home)
+    owner.write_results(outcome, run.path)
 
 
 def evaluate(
@@ -40,64 +42,64 @@ def evaluate(
     overwrite: bool,
     reporter: Reporter,
 ) -> Results:
+    """The test only reads the run, so several can go on at once."""
+    changed = bool(settings or source.settings) or seed is not None
+    out = out if changed else out or run.home
+
+    def tested() -> tuple[Outcome, Try | None]:
+        now = run.reopened().with_agents()
+        config, episode_seed = _terms(now, source, settings, seed)
+        if out and is_run(out) and (changed or not out.samefile(run.home)):
+            problem = " would replace the results of the run that is there"
+            raise OccupiedError(Message(option("out", str(out)), problem))
+        owner.check_can_publish(now, out, overwrite)
+        if not config.trades:
+            return judge_on_env(now, config, episode_seed), None
+        bars = _to_test(now, config, source, settings | source.settings, reporter)
+        return _on_prices(now, config, *bars, out)
+
+    outcome, test = staging.consistently(run.home, tested)
+    folder, equity = owner.publish(run, outcome, test, out, overwrite), outcome.tables.get("equity")
+    return Results(folder, None if equity is None else equity["time"].dtype)
+
+
+def _terms(
+    run: RunFolder, source: Source, settings: dict[str, Any], seed: int | None
+) -> tuple[Config, int]:
     for job in run.jobs:
         run.training(job)
     if source.settings and ("prices" in source.settings) != run.config.trades:
         kind = "price files" if run.config.trades else "an env id"
         other = source.settings.get("env") or source.names.get(0) or source.settings["prices"][0]
-        raise InvalidInputError(f"{run.path} can be evaluated on {kind}, not {other}")
+        raise InvalidInputError(f"{run.home} can be evaluated on {kind}, not {other}")
     changes, saved = settings | source.settings, run.config.values()
     if run.is_refit and not changes.keys() & {"prices", "test_start"}:
         raise InvalidInputError(
-            f"{run.path} is a refit, which held no bars out: give newer prices to test it on"
+            f"{run.home} is a refit, which held no bars out: give newer prices to test it on"
         )
     if "env" in changes:
         del saved["env_kwargs"]
+    elif not source.trust:
+        run.check_trusted({"env", "env_kwargs"} - changes.keys())
     config, seed = resolve(merge(saved, changes)), convert("seed", int | None, seed)
     if seed is not None and (config.trades or seed < 0):
         raise InvalidInputError(
             Message(option("seed"), " seeds an env's episodes, and must be at least 0")
         )
-    out = destination(run, out, overwrite, changed=bool(changes) or seed is not None)
-    if config.trades:
-        return _on_prices(run, config, *_to_test(run, config, source, changes, reporter), out)
-    outcome = judge_on_env(run, config, seed or 0)
-    return publish(outcome, out or new_folder(run.path / "evaluations"))
-
-
-def destination(run: RunFolder, out: Path | None, overwrite: bool, changed: bool) -> Path | None:
-    """Where another test's results may go. None is a new folder among the run's evaluations."""
-    out = out if changed else out or run.path
-    if out and not is_run(out):
-        check_no_results(out, overwrite)
-    elif out and (changed or not out.samefile(run.path)):
-        raise OccupiedError(
-            Message(option("out", str(out)), " would replace the results of the run that is there")
-        )
-    return out
-
-
-def publish(outcome: Outcome, folder: Path, counted: Try | None = None) -> Results:
-    if counted is not None:
-        counted.record(folder)
-    with checksums.rewriting(folder, RESULTS):
-        outcome.write(folder)
-    equity = outcome.tables.get("equity")
-    return Results(folder, None if equity is None else equity["time"].dtype)
+    return config, seed or 0
 
 
 def _on_prices(
     run: RunFolder, config: Config, dataset: Dataset, period: Period | None, out: Path | None
-) -> Results:
+) -> tuple[Outcome, Try]:
     tested = period or dataclasses.replace(dataset.folds[0].test, last=dataset.folds[-1].test.last)
     # What was fitted on the training period tells apart other training bars and other functions.
     fitted = [[f"{x:.6g}" for x in (*f.means, *f.scales)] for f in dataset.features]
     # The same agents at other costs are no new try: the verdict says what was relaxed.
     recipe = recipe_of(dataclasses.replace(config, trading=run.config.trading))
     this = Try.of(recipe | {"fitted": fitted}, dataset.market.series, tested)
-    tries = this.count(run.path, out or run.path)
-    outcome = judge_on_prices(run, config, dataset, period, tries=tries)
-    return publish(outcome, out or new_folder(run.path / "evaluations"), this)
+    tries = this.count(run.home, out or run.home)
+    return judge_on_prices(run, config, dataset, period, tries=tries), this
 
 
 def _to_test(

@@ -14,7 +14,7 @@ def describe(error: BaseException) -> Message:
         return message_of(error)
     if isinstance(error, OSError) and error.strerror and error.filename:
         return Message(f"{error.filename}: {error.strerror}")
-    text = str(error).strip()
+    text = " ".join(str(error).split())
     origin = traceback.extract_tb(error.__traceback__)[-1]
     return Message(
         f"{type(error).__name__}{text and ': '}{text} ",

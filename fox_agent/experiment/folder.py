@@ -1,55 +1,41 @@
-"""The folder in which a run keeps everything needed to resume it, test it and predict with it.
-
-config.yaml                 every setting, written first: it is what marks a folder as a run
-bars-0.parquet ...          the prices as they were read
-functions.pkl               the code of features that were given as functions
-[fold-1/]features.json      what was fitted on the training period
-data.json                   series, periods and the loader's notes, written after those
-[fold-1/]seed-0/            best.ckpt, last.ckpt, TensorBoard's events and training.json
-metrics.json, equity.csv, positions.csv, trades.csv, report.html, evaluations/
-search.json, trials/        a search's scores, and the trials that are training
-recipe/                     for a refit, the results of the run whose recipe it follows
-targets.parquet             for a backtest, the positions that it was given from Python
-checksums.json, tested.json
-"""
+"""A run as its folder holds it: its settings, its jobs, and how far they have got."""
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 import re
 import shlex
 import shutil
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from fox_agent.errors import InvalidInputError, MissingFileError, OccupiedError
+from fox_agent.errors import InvalidInputError, MissingFileError
 from fox_agent.evaluation.files import write_text
-from fox_agent.experiment import checksums
+from fox_agent.experiment import checksums, staging, trust
 from fox_agent.experiment.config import INCIDENTAL, Config, read_config, resolve
-from fox_agent.experiment.messages import Message, message_of, option
+from fox_agent.experiment.layout import (
+    CONFIG,
+    FUNCTIONS,
+    JOB_FILES,
+    METRICS,
+    RECIPE,
+    RESULTS,
+    SEARCH,
+    TARGETS,
+    bars_file,
+)
+from fox_agent.experiment.messages import Message, message_of
 from fox_agent.experiment.values import convert
 
+__all__ = ["JOB_FILES", "RUNS", "Job", "RunFolder", "bars_file", "is_run", "signatures_in"]
+
 RUNS = Path("runs")
-_CONFIG, _LOCK = "config.yaml", ".lock"
-SEARCH, TRIALS, RECIPE, TARGETS = "search.json", "trials", "recipe", "targets.parquet"
-RESULTS = (
-    *("equity.csv", "positions.csv", "trades.csv", "round_trips.csv", "report.html"),
-    "metrics.json",  # Written last: it marks the others as whole.
-)
-JOB_FILES = ("best.ckpt", "last.ckpt", "training.json")
-_WRITTEN = re.compile(
-    r"(seed|fold)-\d+|bars-\d+\.parquet|(data|features)\.json|evaluations|functions\.pkl|"
-    + "|".join([*RESULTS, SEARCH, TRIALS, RECIPE, TARGETS, checksums.LIST])
-)
-_OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", option("out"))
+# A comment, so that a copy of the file keeps it, and it is written in one piece with what it signs.
+_SIGNATURES = "# signatures:"
 
 
 @dataclass(frozen=True)
@@ -62,27 +48,74 @@ class Job:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """
+    Attributes:
+        path: Where its files are, which may be a staging folder inside its `home`.
+        title: What its agents' labels begin with.
+        id: Tells it from a run that replaces it. Those of version 0.1.0 have none.
+        signatures: Those of the code that its config names, by the user who made it.
+    """
+
     path: Path
     config: Config
-    title: str = ""  # What its agents' labels begin with.
+    title: str = ""
+    id: str | None = None
+    signatures: tuple[str, ...] = ()
 
     @classmethod
     def open(cls, path: Path) -> RunFolder:
-        return cls.read(path).unedited()
+        return staging.consistently(path, lambda: cls.read(path).unedited())
 
     @classmethod
     def read(cls, path: Path) -> RunFolder:
         """With config.yaml as it stands, though it may have been edited."""
         if not is_run(path):
-            near = [*sorted(path.glob("*"), reverse=True), *path.parents]
+            near = [*sorted(path.glob("[!.]*"), reverse=True), *path.parents]
             advice = next((f". Did you mean {each}?" for each in near if is_run(each)), "")
-            problem = f"it has no {_CONFIG} of a run" if path.exists() else "it does not exist"
+            problem = f"it has no {CONFIG} of a run" if path.exists() else "it does not exist"
             raise MissingFileError(f"{path} is not a run folder: {problem}{advice}")
-        values = read_config(path / _CONFIG)
+        home, path = staging.home_of(path), staging.current(path)
+
+        def at_home(name: str) -> str:
+            relative = name.removeprefix(f"{path}{os.sep}")
+            is_there = relative != name or (home / name.rpartition(":")[0]).is_file()
+            return str(home / relative) if is_there else name
+
+        values = read_config(path / CONFIG)
         try:
-            return cls(path, resolve(values))
+            config = resolve(values if path == home else values | _paths(values, at_home))
         except InvalidInputError as error:
-            raise InvalidInputError(Message(f"{path / _CONFIG}: ", message_of(error))) from None
+            raise InvalidInputError(Message(f"{path / CONFIG}: ", message_of(error))) from None
+        return cls(
+            path, config, "", checksums.recorded_id(path), signatures_in(path / CONFIG) or ()
+        )
+
+    @property
+    def home(self) -> Path:
+        """The folder that the user knows it by."""
+        return staging.home_of(self.path)
+
+    def is_same(self, other: RunFolder) -> bool:
+        return (self.id, self.config.values()) == (other.id, other.config.values())
+
+    def reopened(self) -> RunFolder:
+        """This run where it is now, unless another has replaced it."""
+        if not (now := RunFolder.read(self.home)).is_same(self):
+            raise self.replaced()
+        return now.unedited()
+
+    def replaced(self) -> InvalidInputError:
+        advice = f"Use the Run that train returned, or Run.open({str(self.home)!r})"
+        when = Message(f"since this Run was made. {advice}", command="meanwhile: try again")
+        return InvalidInputError(Message(f"{self.home} has been trained again ", when))
+
+    def locked(self) -> AbstractContextManager[None]:
+        return staging.locked(self.home)
+
+    def check_trusted(self, names: Collection[str]) -> None:
+        """Refuse code that these of its settings name, unless this user stored it."""
+        values = {name: value for name, value in self.config.values().items() if name in names}
+        trust.check_settings(values, self.signatures, self.path / CONFIG)
 
     def unedited(self) -> RunFolder:
         """Refuse a config that no longer says how the run was made."""
@@ -90,7 +123,7 @@ class RunFolder:
         for name, then in checksums.recorded_settings(self.path).items():
             if values.get(name) != then:
                 raise InvalidInputError(
-                    f"{self.path / _CONFIG} has {name} {values.get(name)!r}, but the run was made "
+                    f"{self.path / CONFIG} has {name} {values.get(name)!r}, but the run was made "
                     f"with {then!r}: put that back. Give other settings to evaluate, or to train "
                     "as it resumes, or start a new run from a copy of the file"
                 )
@@ -103,7 +136,7 @@ class RunFolder:
 
     @property
     def is_refit(self) -> bool:
-        return (self.path / RECIPE / "metrics.json").exists()
+        return (self.path / RECIPE / METRICS).exists()
 
     @property
     def is_searching(self) -> bool:
@@ -114,7 +147,7 @@ class RunFolder:
     def with_agents(self) -> RunFolder:
         if self.config.run.strategy:
             raise InvalidInputError(
-                f"{self.path} is a backtest, which has results and no agent: for other settings "
+                f"{self.home} is a backtest, which has results and no agent: for other settings "
                 "or bars, run backtest again"
             )
         return self
@@ -129,7 +162,7 @@ class RunFolder:
 
     @property
     def how_to_resume(self) -> Message:
-        path = str(self.path)
+        path = str(self.home)
         verb = "search" if self.is_searching else "train"
         command = f"fox-agent {verb} --resume {shlex.quote(path)}"
         return Message(f"{verb}(resume={path!r})", command=command)
@@ -152,7 +185,7 @@ class RunFolder:
         """A finished job's learning curve, and the checkpoint that was chosen on it."""
         if not self.is_finished(job):
             raise InvalidInputError(
-                Message(f"{self.path} has not finished training: ", self.how_to_resume)
+                Message(f"{self.home} has not finished training: ", self.how_to_resume)
             )
         return _read_training(self.job_folder(job) / "training.json")
 
@@ -168,29 +201,30 @@ class RunFolder:
         for name, value, known in (("fold", fold, folds), ("seed", seed, self.config.seeds)):
             if value is not None and value not in known:
                 listed = ", ".join(map(str, known))
-                raise InvalidInputError(f"{self.path} has no {name} {value}: it has {listed}")
+                raise InvalidInputError(f"{self.home} has no {name} {value}: it has {listed}")
         index = (fold or folds[-1]) - 1
         return Job(index, self.best_seed(index) if seed is None else seed)
 
     def write_config(self) -> None:
         """The run's own files are named without their folder, so that it can be moved."""
-        config, folder = self.config, f"{self.path.absolute()}{os.sep}"
-        prices = tuple(
-            bars_file(place) if path == folder + bars_file(place) else path
-            for place, path in enumerate(config.run.prices)
-        )
-        features = {n: spec.removeprefix(folder) for n, spec in config.trading.features.items()}
-        strategy = TARGETS if config.run.strategy == folder + TARGETS else config.run.strategy
-        config = dataclasses.replace(
-            config,
-            run=dataclasses.replace(config.run, prices=prices, strategy=strategy),
-            trading=dataclasses.replace(config.trading, features=features),
-        )
-        before = checksums.recorded_settings(self.path)
-        if before != checksums.as_stored(self._defining()):
-            checksums.record_settings(self.path, {})
-        write_text(self.path / _CONFIG, config.to_yaml())
-        checksums.record_settings(self.path, self._defining())
+        folder = f"{self.home.absolute()}{os.sep}"
+        own = {*map(bars_file, range(len(self.config.run.prices))), TARGETS}
+        features = self.config.trading.features.values()
+
+        def relative(path: str) -> str:
+            name = path.removeprefix(folder)
+            return name if name in own or path in features else path
+
+        paths = _paths(self.config.values(), relative)
+        trading = dataclasses.replace(self.config.trading, features=paths.pop("features", {}))
+        run = dataclasses.replace(self.config.run, **paths)
+        text = dataclasses.replace(self.config, run=run, trading=trading).to_yaml()
+        if self.signatures:
+            text += " ".join([_SIGNATURES, *self.signatures]) + "\n"
+        if checksums.recorded_settings(self.path) != checksums.as_stored(self._defining()):
+            checksums.record_run(self.path, self.id, {})
+        write_text(self.path / CONFIG, text)
+        checksums.record_run(self.path, self.id, self._defining())
 
     def forget_results(self) -> None:
         for name in reversed(RESULTS):
@@ -202,29 +236,6 @@ class RunFolder:
             if folder.exists():
                 shutil.rmtree(folder)
 
-    def clear(self) -> None:
-        """Remove what a run writes, and nothing that a user has put beside it."""
-        for entry in self.path.iterdir():
-            if _WRITTEN.fullmatch(entry.name):
-                if entry.is_dir() and not entry.is_symlink():
-                    shutil.rmtree(entry)
-                else:
-                    entry.unlink()
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keep other processes from training here. The lock ends with the process."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(self.path / _LOCK)
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            raise InvalidInputError(f"another fox-agent is training in {self.path}") from None
-        try:
-            yield
-        finally:
-            lock.release()
-
 
 def _read_training(path: Path) -> dict[str, Any]:
     with checksums.reading(path) as saved:
@@ -234,87 +245,26 @@ def _read_training(path: Path) -> dict[str, Any]:
         return saved | {"epochs": int(saved["epochs"])}
 
 
-def bars_file(place: int | str) -> str:
-    """The name of a run's copy of the series at ``place``."""
-    return f"bars-{place}.parquet"
+def _paths(values: dict[str, Any], move: Callable[[str], str]) -> dict[str, Any]:
+    """The settings that name files, with ``move`` applied to each name."""
+    moved = {
+        "prices": tuple(map(move, values.get("prices", ()))),
+        "features": {name: move(spec) for name, spec in values.get("features", {}).items()},
+        "strategy": values.get("strategy") and move(values["strategy"]),
+    }
+    return {name: value for name, value in moved.items() if value}
 
 
 def is_run(path: Path) -> bool:
-    config = path / _CONFIG
+    config = staging.current(path) / CONFIG
     return config.is_file() and b"fox_agent_format" in config.read_bytes()
 
 
-def check_unused(path: Path, overwrite: bool, resumable: bool = True) -> None:
-    """Refuse a folder in which a new run would destroy something that was not given up."""
-    if is_run(path):
-        if not overwrite:
-            go_on = Message(option("resume", True), " to go on with it or ")
-            raise OccupiedError(
-                Message(
-                    f"{path} already holds a run: add ",
-                    go_on if resumable else "",
-                    _OVERWRITE,
-                    " to replace it, or ",
-                    _ELSEWHERE,
-                )
-            )
-    elif path.is_file():
-        raise _not_a_folder(path)
-    elif path.exists():
-        for entry in path.iterdir():
-            if entry.name == _CONFIG or _WRITTEN.fullmatch(entry.name):
-                raise OccupiedError(
-                    Message(
-                        f"{path} is not a run, and its {entry.name} would be overwritten: ",
-                        _ELSEWHERE,
-                    )
-                )
-
-
-def check_no_results(path: Path, overwrite: bool) -> None:
-    """Refuse a folder in which an evaluation would replace a file that was not given up."""
-    if path.is_file():
-        raise _not_a_folder(path)
-    for name in () if overwrite else RESULTS:
-        if (path / name).exists():
-            raise OccupiedError(
-                Message(
-                    f"{path / name} exists: add ", _OVERWRITE, " to replace it, or ", _ELSEWHERE
-                )
-            )
-
-
-def _not_a_folder(path: Path) -> OccupiedError:
-    return OccupiedError(Message(f"{path} is a file: ", option("out"), " needs a folder"))
-
-
-def new_folder(parent: Path, stem: str = "") -> Path:
-    """Make a folder that did not exist, named after ``stem`` and the time."""
-    name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip("-")
-    paths = (parent / (f"{name}-{count}" if count > 1 else name) for count in itertools.count(1))
-    parent.mkdir(parents=True, exist_ok=True)
-    while True:
-        try:
-            (path := next(paths)).mkdir()
-        except FileExistsError:
-            continue
-        return path
-
-
-def stem_of(config: Config, series: str | None = None) -> str:
-    """What a run's folder is named after. ``series`` is a name given to the first series."""
-    run = config.run
-    source = series or run.env or ("demo" if run.demo else Path(run.prices[0]).name.split(".")[0])
-    name = re.sub(r"[^\w-]+", "_", source)[:60].strip("-_") or "prices"
-    if run.strategy:
-        return f"{name}-backtest"
-    return name + ("-walk-forward" if (config.evaluation.folds or 1) > 1 else "")
-
-
-def latest_run(stem: str) -> Path:
-    named = re.compile(re.escape(stem) + r"-\d{8}-\d{6}(-\d+)?")
-    runs = [path for path in RUNS.glob("*") if named.fullmatch(path.name) and is_run(path)]
-    if not runs:
-        named_run = Message("resume=folder", command="--resume RUN")
-        raise MissingFileError(Message(f"{RUNS}/ has no run of {stem} to resume: give ", named_run))
-    return max(runs)
+def signatures_in(config: Path) -> tuple[str, ...] | None:
+    """Those of a run's config file or of a copy of it, and None for a file that a user wrote."""
+    text = config.read_text(encoding="utf-8", errors="replace")
+    beside = (FUNCTIONS, bars_file(0), "seed-[0-9]*", "fold-[0-9]*")
+    is_in_a_run = config.name.lower() == CONFIG and any(any(config.parent.glob(n)) for n in beside)
+    if "fox_agent_format" not in text and not is_in_a_run:
+        return None
+    return tuple(" ".join(re.findall(rf"^{_SIGNATURES}(.*)", text, re.MULTILINE)).split())

@@ -6,9 +6,13 @@ import sys
 import warnings
 from typing import Any, Self
 
+from fox_agent.errors import printable
+
 
 class Message(str):
     """Text in Python's words, to be an error's or a warning's. `command` is the command line's.
+
+    Both are safe to print, whatever names they quote.
 
     Args:
         parts: Plain text, and other messages, in order.
@@ -18,9 +22,9 @@ class Message(str):
     command: str
 
     def __new__(cls, *parts: str, command: str | None = None) -> Self:
-        message = super().__new__(cls, "".join(parts))
+        message = super().__new__(cls, printable("".join(parts)))
         own = (part.command if isinstance(part, Message) else part for part in parts)
-        message.command = "".join(own) if command is None else command
+        message.command = printable("".join(own) if command is None else command)
         return message
 
 

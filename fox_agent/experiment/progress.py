@@ -11,7 +11,7 @@ from typing import TypeAlias
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
-from fox_agent.errors import SettingTypeError
+from fox_agent.errors import SettingTypeError, printable
 
 _LINES_PER_JOB = 5
 _REFRESH_SECONDS = 0.25
@@ -66,7 +66,7 @@ class Reporter:
 
     def note(self, *lines: str) -> None:
         if self._shown and lines:
-            self._console.print("\n".join(lines), soft_wrap=True)
+            self._console.print("\n".join(map(printable, lines)), soft_wrap=True)
 
     @contextmanager
     def training(self, budgets: Mapping[str, int]) -> Iterator[Callback]:

@@ -14,79 +14,97 @@ from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, OccupiedError
 from fox_agent.evaluation.files import write_json
 from fox_agent.evaluation.splits import Fold, Period, shared_timeline
-from fox_agent.experiment import checksums, user_code
-from fox_agent.experiment import folder as folders
+from fox_agent.experiment import checksums, owner
 from fox_agent.experiment.config import Config, merge, resolve
 from fox_agent.experiment.dataset import Dataset
-from fox_agent.experiment.derived import Derived
-from fox_agent.experiment.folder import RECIPE, RESULTS, RunFolder
+from fox_agent.experiment.folder import RunFolder
 from fox_agent.experiment.joining import joined
+from fox_agent.experiment.layout import METRICS, RECIPE, RESULTS, bars_file
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.progress import Reporter
 from fox_agent.experiment.reading import standing_of
 from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.sources import Source, kept_in
-from fox_agent.experiment.training import finish, prepared
+from fox_agent.experiment.training import announce, finish
 from fox_envs import above_zero
 
 # Two feeds of one instrument have returns that correlate by more than this.
 _SAME_INSTRUMENT = 0.9
 
 
-def refit(
-    tested: RunFolder,
-    source: Source,
-    settings: dict[str, Any],
-    overwrite: bool,
-    reporter: Reporter,
-    executor: Executor | None,
-) -> Run:
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that a refit takes from the tested run, which it then needs no longer.
+
+    Attributes:
+        config: The new run's settings.
+        dataset: Its bars and features.
+        metrics: The test's figures, with a note of where they come from.
+        results: The test's other files, by name.
+    """
+
+    config: Config
+    dataset: Dataset
+    metrics: dict[str, Any]
+    results: dict[str, bytes]
+
+    def save(self, run: RunFolder) -> None:
+        self.dataset.save(run)
+        with checksums.rewriting(run.path / RECIPE, RESULTS):
+            for name, content in self.results.items():
+                with replacing(run.path / RECIPE / name) as file:
+                    file.write(content)
+            write_json(run.path / RECIPE / METRICS, self.metrics)
+
+
+def refit(recipe: Recipe, overwrite: bool, reporter: Reporter, executor: Executor | None) -> Run:
+    config, dataset = recipe.config, recipe.dataset
+    with connected(executor, config.run.cluster) as executor:
+        stem = owner.stem_of(config, next(iter(dataset.market.series)).split(".")[0])
+        home = Path(config.run.out) if config.run.out else owner.new_folder(f"{stem}-refit")
+        places = range(len(dataset.market.series))
+        # Only the stored functions: any other that the tested run names must not get signed.
+        own = {"prices": [*map(bars_file, places)], "features": {}}
+        config = kept_in(
+            home, resolve(merge(config.values(), own)), places, dataset.derived.history
+        )
+        with owner.creating(home, config, overwrite, recipe.save) as run:
+            announce(run, dataset, reporter)
+            return finish(run, dataset, reporter, executor)
+
+
+def recipe_of(
+    tested: RunFolder, source: Source, settings: dict[str, Any], overwrite: bool
+) -> Recipe:
     metrics, own = Run(tested).metrics, Dataset.load(tested)
+    place = {"out": settings.get("out"), "cluster": settings.get("cluster")}
     config = resolve(merge(tested.config.values(), settings, source.settings, {"folds": 1}))
     out = Path(config.run.out) if config.run.out else None
     if out is not None:
-        if out.exists() and out.samefile(tested.path):
+        if out.exists() and out.samefile(tested.home) and not tested.is_refit:
             advice = Message("choose another ", option("out"))
             raise OccupiedError(Message("a refit leaves the tested run as it is: ", advice))
-        folders.check_unused(out, overwrite, resumable=False)
+        owner.check_unused(out, overwrite)
     latest = _with_newer(own, config, source) if source.settings else own
     timeline = shared_timeline(latest.market.series.values())
     dataset = latest.refolded(config, _last_fold(own, timeline, config))
-    if own.derived.history:
-        code = user_code.pack(own.derived.functions(own.market.series, source.functions))
-        dataset = dataclasses.replace(dataset, derived=Derived(own.derived.history, code))
+    dataset = dataclasses.replace(dataset, derived=own.derived.repacked(own.market.series, source))
     if own.budget(tested.config).items() <= tested.config.values().items():  # It had the default.
-        config = resolve(config.values() | dataset.budget(config))
+        config = resolve(config.values() | dataset.budget(config) | place)
     carried = {
         name: checksums.verified(tested.path / name).read_bytes()
         for name in RESULTS[:-1]
         if (tested.path / name).exists()
     }
-    origin = metrics.get("refit", {}).get("of", str(tested.path.absolute()))
+    origin = metrics.get("refit", {}).get("of", str(tested.home.absolute()))
     metrics["refit"] = {
         "of": origin,
         "last_bar": timeline[-1].isoformat(),
         "note": f"This verdict is the recipe's, from the test of {origin}. The agents here were "
         f"trained again on the bars up to {timeline[-1]}, and have had no test of their own.",
     }
-    with connected(executor, settings.get("cluster")) as executor:
-        stem = folders.stem_of(config, next(iter(own.market.series)).split(".")[0])
-        path = out or folders.new_folder(folders.RUNS, f"{stem}-refit")
-        places = range(len(own.market.series))
-        config = resolve(merge(config.values(), {"prices": [*map(folders.bars_file, places)]}))
-        new = RunFolder(path, kept_in(path, config, places, own.derived.history))
-        with new.locked():
-            folders.check_unused(path, overwrite, resumable=False)
-            new.clear()
-            with checksums.rewriting(path / RECIPE, RESULTS):
-                for name, content in carried.items():
-                    with replacing(path / RECIPE / name) as file:
-                        file.write(content)
-                write_json(path / RECIPE / "metrics.json", metrics)
-            new.write_config()
-            prepared(new, dataset, reporter)
-            return finish(new, dataset, reporter, executor)
+    return Recipe(config, dataset, metrics, carried)
 
 
 def _last_fold(own: Dataset, timeline: pd.DatetimeIndex, config: Config) -> Fold:

@@ -2,18 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from fox_agent.errors import InvalidInputError, MissingFileError
+from fox_agent.errors import InvalidInputError, MissingFileError, printable
 from fox_agent.evaluation import files, wording
+from fox_agent.experiment import staging
 from fox_agent.experiment.checksums import verified
 
 if TYPE_CHECKING:
     import pandas as pd
+
+T = TypeVar("T")
+Reader = TypeVar("Reader", bound="Results")
+
+
+def consistent(read: Callable[[Reader], T]) -> Callable[[Reader], T]:
+    """A method whose files all come from one run, though another is being swapped in."""
+
+    @functools.wraps(read)
+    def method(self: Reader) -> T:
+        return staging.consistently(self.path, lambda: read(self))
+
+    return method
 
 
 @dataclass(frozen=True)
@@ -45,14 +60,20 @@ class Results:
         return self._given if self._given.absolute() == self._absolute else self._absolute
 
     @property
+    def _files(self) -> Path:
+        return staging.current(self.path)
+
+    @property
+    @consistent
     def metrics(self) -> dict[str, Any]:
         """The content of metrics.json: the figures, and on prices the verdict."""
-        path = self.path / "metrics.json"
+        path = self._files / "metrics.json"
         if not path.exists():
             raise MissingFileError(self._why_no_results())
         return {"format": files.FORMAT_VERSION, **files.read_json(verified(path))}
 
     @property
+    @consistent
     def equity(self) -> pd.DataFrame:
         """Equity after costs at each close of the test, from the opening balance on.
 
@@ -62,6 +83,7 @@ class Results:
         return self._table("equity").set_index("time")
 
     @property
+    @consistent
     def positions(self) -> pd.DataFrame:
         """The target position held at each close, as a share of equity or in contracts.
 
@@ -79,26 +101,31 @@ class Results:
         return joined.reindex(self.equity.index)
 
     @property
+    @consistent
     def trades(self) -> pd.DataFrame:
         """One row for each order filled, by seed, series and time."""
         return self._table("trades")
 
     @property
+    @consistent
     def round_trips(self) -> pd.DataFrame:
         """One row for each stay on a side of the market, with its profit and holding time."""
         return self._table("round_trips")
 
     @property
+    @consistent
     def report(self) -> Path:
         """The path of the report, which is one HTML file."""
         self._series("report")
-        return verified(self.path / "report.html")
+        return verified(self._files / "report.html")
 
     def __repr__(self) -> str:
-        return "\n".join([f"<{type(self).__name__} {self.path}>", *self._summary()])
+        lines = [f"<{type(self).__name__} {self.path}>", *self._summary()]
+        return "\n".join(map(printable, lines))
 
+    @consistent
     def _summary(self) -> list[str]:
-        if not (self.path / "metrics.json").exists():
+        if not (self._files / "metrics.json").exists():
             return [self._why_no_results()]
         metrics = self.metrics
         if "env" in metrics:
@@ -130,7 +157,7 @@ class Results:
 
     def _table(self, name: str) -> pd.DataFrame:
         series = self._series(name)
-        return files.read_table(verified(self.path / f"{name}.csv"), series, self._times())
+        return files.read_table(verified(self._files / f"{name}.csv"), series, self._times())
 
     def _times(self) -> Any:
         """The dtype of the bars' times. A CSV file holds offsets from UTC, but not the zone."""

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from fox_agent.errors import InvalidInputError
-from fox_agent.experiment import checksums, user_code
+from fox_agent.errors import InvalidInputError, UntrustedCodeError
+from fox_agent.experiment import checksums, staging, user_code
 from fox_agent.experiment.config import EVALUATE_SETTINGS, PREDICT_SETTINGS, REFIT_SETTINGS, checked
-from fox_agent.experiment.folder import SEARCH, RunFolder
+from fox_agent.experiment.folder import RunFolder
+from fox_agent.experiment.layout import SEARCH
 from fox_agent.experiment.progress import Callback, Reporter
-from fox_agent.experiment.results import Results
+from fox_agent.experiment.results import Results, consistent
 from fox_agent.experiment.sources import Bars, Source, SourceLike
 from fox_agent.experiment.values import convert
 
@@ -24,62 +27,88 @@ if TYPE_CHECKING:
 
     from fox_agent.agent.c51 import C51
 
+T = TypeVar("T")
+
 
 class Run(Results):
     """A run folder: the `Results` of its own test, and its agents. Get one with `open`."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, trust: bool = False) -> None:
         if not isinstance(folder, RunFolder):
             raise InvalidInputError(f"a run is opened with Run.open({str(folder)!r})")
-        super().__init__(folder.path)
-        self._config = folder.config
+        super().__init__(folder.home)
+        self._first, self._trust = folder, convert("trust", bool, trust)
 
     @property
-    def _folder(self) -> RunFolder:
-        """The folder as it is now. A notebook may hold this object while a cell trains again."""
-        folder = RunFolder.read(self.path)
-        if folder.config.values() != self._config.values():
-            raise InvalidInputError(
-                f"{self.path} has been trained again since this Run was made. Use the Run that "
-                f"train returned, or Run.open({str(self.path)!r})"
-            )
-        return folder.unedited()
+    def _opened(self) -> RunFolder:
+        """The run that this object was made for."""
+        return dataclasses.replace(self._first, path=self.path)
+
+    def _reading(self, read: Callable[[RunFolder], T]) -> T:
+        """``read`` the folder as it is now, and again if another run is swapped in meanwhile."""
+        attempts = itertools.count()
+
+        def attempt() -> T:
+            is_first, folder = not next(attempts), RunFolder.read(self.path)
+            # A notebook may hold this object while a cell trains again.
+            if is_first and folder.config.values() != self._first.config.values():
+                raise self._opened.replaced()
+            return read(folder.unedited())
+
+        return staging.consistently(self.path, attempt)
 
     @classmethod
-    def open(cls, folder: str | os.PathLike[str]) -> Run:
-        """The run in ``folder``, whether Python or the command line made it."""
-        return cls(RunFolder.open(Path(folder)))
+    def open(cls, folder: str | os.PathLike[str], *, trust: bool = False) -> Run:
+        """The run in ``folder``, whether Python or the command line made it. This runs no code.
+
+        Args:
+            trust: As if every later call were given ``trust=True``.
+        """
+        return cls(RunFolder.open(Path(folder)), trust)
 
     @property
     def settings(self) -> dict[str, Any]:
         """Every setting that applies to the run, resolved."""
-        return self._folder.config.values()
+        return self._reading(lambda folder: folder.config.values())
 
     @property
+    @consistent
     def trials(self) -> pd.DataFrame:
         """A search's trials by number: the settings that each tried, and its validation_return."""
         import pandas as pd
 
-        if not (self.path / SEARCH).exists():
+        if not (self._files / SEARCH).exists():
             raise InvalidInputError(f"only a search has trials, and {self.path} is not one")
         rows = [
             checked(trial["settings"]) | {"validation_return": trial["validation_return"]}
-            for trial in checksums.read_signed(self.path / SEARCH)["trials"]
+            for trial in checksums.read_signed(self._files / SEARCH)["trials"]
         ]
         return pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="trial"))
 
-    def agent(self, seed: int | None = None, fold: int | None = None) -> C51:
+    def agent(
+        self, seed: int | None = None, fold: int | None = None, *, trust: bool = False
+    ) -> C51:
         """The checkpoint that validation chose.
 
         Args:
             seed: By default, the one that did best on validation.
             fold: Counted from 1. By default, the last.
+            trust: Give it the run's env, though that names code which you did not store. Without
+                its env an agent predicts, and is evaluated only on an env that you pass.
         """
-        job = self._folder.with_agents().choose(seed, fold)
+        trusted = self._trusts(trust)
 
-        from fox_agent.experiment.agents import load_agent
+        def load(folder: RunFolder) -> C51:
+            job, config, env = folder.with_agents().choose(seed, fold), folder.config, {}
+            with suppress(UntrustedCodeError):
+                folder.check_trusted(() if trusted else ("env", "env_kwargs"))
+                env = {"env": config.run.env, "env_kwargs": config.run.env_kwargs}
 
-        return load_agent(self._folder, job, self._folder.config)
+            from fox_agent.experiment.agents import load_agent
+
+            return load_agent(folder, job, config, **env)
+
+        return self._reading(load)
 
     def predict(
         self,
@@ -88,6 +117,7 @@ class Run(Results):
         *,
         trade_return: float | Sequence[float] | Mapping[str, float] | None = None,
         seed: int | None = None,
+        trust: bool = False,
         **settings: Any,
     ) -> Any:
         """The position to take at the next bar's open, as a dict with "target_position".
@@ -99,10 +129,25 @@ class Run(Results):
                 drifted. For several series, one for all or one for each.
             trade_return: The open trade's net log return, for bracket orders and the shaped reward.
             seed: Which seed's agent decides. By default, the best on validation.
+            trust: Run the stored features, though you did not store them.
             settings: ``cvar``, ``features``, and those that say how the bars are read.
         """
-        functions, changes = _changes(settings, PREDICT_SETTINGS)
-        folder = self._on_prices("predict", ". In Python: Run.open(folder).agent().predict(obs)")
+        code, changes = self._changes(settings, PREDICT_SETTINGS, trust)
+        return self._reading(
+            lambda folder: self._predict(folder, bars, position, trade_return, seed, code, changes)
+        )
+
+    def _predict(
+        self,
+        folder: RunFolder,
+        bars: Bars | Sequence[Bars] | Mapping[str, Bars],
+        position: Any,
+        trade_return: Any,
+        seed: int | None,
+        code: dict[str, Any],
+        changes: dict[str, Any],
+    ) -> Any:
+        _on_prices(folder, "predict", ". In Python: Run.open(folder).agent().predict(obs)")
 
         from fox_agent.experiment.predict import Question, predict
 
@@ -112,7 +157,7 @@ class Run(Results):
             return [(positions[key], returns[key]) for key in keys]
 
         if folder.config.trading.portfolio:
-            source = dataclasses.replace(Source.of(bars), functions=functions)
+            source = dataclasses.replace(Source.of(bars), **code)
             answers = predict(folder, [Question(source, states)], changes, seed)
             by_name = {answer["series"]: answer for answer in answers}
             return answers if isinstance(bars, list | tuple) else by_name
@@ -126,7 +171,7 @@ class Run(Results):
         questions = []
         for (key, each), state in zip(named.items(), states(named), strict=True):
             source = Source.of({key: each} if isinstance(bars, Mapping) else [each])
-            source = dataclasses.replace(source, functions=functions)
+            source = dataclasses.replace(source, **code)
             questions.append(Question(source, functools.partial(_always, [state])))
         answers = predict(folder, questions, changes, seed)
         if isinstance(bars, Mapping):
@@ -138,6 +183,7 @@ class Run(Results):
         bars: SourceLike = None,
         *,
         overwrite: bool = False,
+        trust: bool = False,
         progress: bool | Callback | None = True,
         executor: Executor | None = None,
         **settings: Any,
@@ -146,21 +192,24 @@ class Run(Results):
 
         Args:
             bars: Newer bars for each of the run's series, which overlap its own.
-            overwrite: Replace the run in ``out``.
+            overwrite: Replace the run in ``out``, which serves until the new one is whole.
+            trust: As for `predict`. The new run's copy of the features is then yours.
             progress: As for `train`.
             executor: As for `train`.
             settings: Those of ``fox-agent refit --help``, such as ``out`` and ``jobs``.
         """
-        (functions, changes), reporter = _changes(settings, REFIT_SETTINGS), Reporter(progress)
-        folder, source = (
-            self._on_prices("refit"),
-            Source.of([bars] if isinstance(bars, str) else bars),
+        (code, changes), reporter = (
+            self._changes(settings, REFIT_SETTINGS, trust),
+            Reporter(progress),
         )
+        source = dataclasses.replace(Source.of([bars] if isinstance(bars, str) else bars), **code)
 
-        from fox_agent.experiment.refitting import refit
+        from fox_agent.experiment.refitting import recipe_of, refit
 
-        source = dataclasses.replace(source, functions=functions)
-        return refit(folder, source, changes, overwrite, reporter, executor)
+        recipe = self._reading(
+            lambda folder: recipe_of(_on_prices(folder, "refit"), source, changes, overwrite)
+        )
+        return refit(recipe, overwrite, reporter, executor)
 
     def evaluate(
         self,
@@ -168,6 +217,7 @@ class Run(Results):
         *,
         out: str | os.PathLike[str] | None = None,
         overwrite: bool = False,
+        trust: bool = False,
         seed: int | None = None,
         progress: bool = True,
         **settings: Any,
@@ -178,33 +228,38 @@ class Run(Results):
             source: Other prices or another env, in any form that `train` takes.
             out: Where the results go. By default, a new folder under the run's evaluations/.
             overwrite: Replace the results in ``out``.
+            trust: Run the stored features or the run's env, though you did not store them.
             seed: Seeds an env's episodes.
             progress: Whether to show how other prices were read.
             settings: Those of ``fox-agent evaluate --help``, such as ``fee`` and ``cvar``.
         """
-        (functions, changes), reporter = _changes(settings, EVALUATE_SETTINGS), Reporter(progress)
-        folder, target = self._folder.with_agents(), Path(out) if out else None
+        code, changes = self._changes(settings, EVALUATE_SETTINGS, trust)
+        reporter, target = Reporter(progress), Path(out) if out else None
 
         from fox_agent.experiment.evaluating import evaluate
 
-        other = dataclasses.replace(Source.of(source), functions=functions)
-        return evaluate(folder, other, changes, seed, target, overwrite, reporter)
+        other = dataclasses.replace(Source.of(source), **code)
+        return evaluate(self._opened, other, changes, seed, target, overwrite, reporter)
 
-    def _on_prices(self, verb: str, advice: str = "") -> RunFolder:
-        folder = self._folder.with_agents()
-        if not folder.config.trades:
-            raise InvalidInputError(
-                f"{verb} needs a run on prices, and {self.path} was trained on "
-                f"{folder.config.run.env}{advice}"
-            )
-        return folder
+    def _trusts(self, trust: bool) -> bool:
+        return convert("trust", bool, trust) or self._trust
+
+    def _changes(
+        self, settings: Mapping[str, Any], known: Collection[str], trust: bool
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """A `Source`'s fields that say which code runs, and the other settings, checked."""
+        source, settings = Source(trust=self._trusts(trust)).taking_functions(settings)
+        changes = checked(settings, known)
+        functions = user_code.gather(changes.pop("features", {}), source)
+        return {"functions": functions, "trust": source.trust}, changes
 
     def _why_no_results(self) -> str:
-        return f"{self.path} has no results yet. To get them: {self._folder.how_to_resume}"
+        advice = self._reading(lambda folder: folder.how_to_resume)
+        return f"{self.path} has no results yet. To get them: {advice}"
 
     def _table(self, name: str) -> pd.DataFrame:
         self._series(name)
-        if (self.path / f"{name}.csv").exists():
+        if (self._files / f"{name}.csv").exists():
             return super()._table(name)
         return self._traded_again[name].copy()
 
@@ -213,24 +268,24 @@ class Run(Results):
         """The tables of a folder that lacks them, as the first release's do. It stays as it is."""
         from fox_agent.experiment.holdout import tables_of
 
-        if self._folder.is_refit:
+        if self._reading(lambda folder: folder.is_refit):
             origin = self.metrics["refit"]["of"]
             raise InvalidInputError(f"{self.path} is a refit, and lacks that table: see {origin}")
-        return tables_of(self._folder.with_agents())
+        return self._reading(lambda folder: tables_of(folder.with_agents()))
 
     def _times(self) -> Any:
         from fox_agent.experiment.dataset import time_dtype
 
-        return time_dtype(self._folder)
+        return self._reading(time_dtype)
 
 
-def _changes(
-    settings: Mapping[str, Any], known: Collection[str]
-) -> tuple[dict[str, user_code.Function], dict[str, Any]]:
-    """The functions that stand in for the run's stored ones, and the other settings, checked."""
-    source, settings = Source().taking_functions(settings)
-    changes = checked(settings, known)
-    return user_code.gather(changes.pop("features", {}), source.functions), changes
+def _on_prices(folder: RunFolder, verb: str, advice: str = "") -> RunFolder:
+    if not folder.with_agents().config.trades:
+        raise InvalidInputError(
+            f"{verb} needs a run on prices, and {folder.home} was trained on "
+            f"{folder.config.run.env}{advice}"
+        )
+    return folder
 
 
 def _always(answer: Any, question: Any) -> Any:

@@ -10,19 +10,20 @@ from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
 
 from fox_agent.agent.settings import idle_with_counterfactuals
-from fox_agent.errors import InvalidInputError, SettingError
+from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError
 from fox_agent.experiment import checksums, search_space
 from fox_agent.experiment.config import SETTINGS, Config, merge, resolve
-from fox_agent.experiment.folder import SEARCH, TRIALS, RunFolder
+from fox_agent.experiment.folder import RunFolder
+from fox_agent.experiment.layout import SEARCH, TRIALS
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.parallel import Workers, unfinished
 from fox_agent.experiment.progress import Callback, Reporter
 from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
-from fox_agent.experiment.search_space import RANDOM_TRIALS, Space, values_of
+from fox_agent.experiment.search_space import RANDOM_TRIALS, SEARCHABLE, Space, values_of
 from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
 from fox_agent.experiment.sources import SourceLike
-from fox_agent.experiment.training import PathLike, Request, finish, prepared, resumed, started
+from fox_agent.experiment.training import PathLike, Request, announce, finish, resumed, started
 from fox_agent.experiment.values import convert
 from fox_agent.ranges import Range
 
@@ -42,6 +43,7 @@ def search(
     config: PathLike | Sequence[PathLike] | None = None,
     resume: bool | PathLike | None = False,
     overwrite: bool = False,
+    trust: bool = False,
     progress: bool | Callback | None = True,
     executor: Executor | None = None,
     **settings: Any,
@@ -54,38 +56,46 @@ def search(
             tries the horizon, the learning rate and the network's size, and on prices the lookback.
         trials: How many combinations to try. None is 20, or as many as a resumed search had.
     """
-    request = Request.of(source, config, resume, overwrite, progress, settings, suffix="-search")
+    request = Request.of(
+        source, config, resume, overwrite, trust, progress, settings, suffix="-search"
+    )
     if trials is not None:
         trials = _TRIALS.checked("trials", int, convert("trials", int, trials))
     asked = None if space is None else search_space.read_space(space)
     if asked and (both := asked.keys() & {name.replace("-", "_") for name in settings}):
         raise InvalidInputError(f"{min(both)} is both set and searched: leave one out")
+
+    def mark(run: RunFolder) -> None:
+        checksums.write_signed(run.path / SEARCH, state)
+
     if request.old:
         state = _state_of(request.old, asked, trials)
         given = {n: value for n, value in request.given.items() if n not in state["space"]}
         request = dataclasses.replace(request, given=given)
-        opened = resumed(request, may_grow=False)
+        opened = resumed(request, may_grow=False, mark=mark)
     else:
         asked = asked or search_space.default_space(request.given)
         _check_space(request.given, asked)
         state = {"space": asked, "wanted": trials or _USUAL_TRIALS, "trials": [], "winner": None}
-        opened = started(request, lambda run: checksums.write_signed(run.path / SEARCH, state))
+        opened = started(request, mark)
     with connected(executor, request.given.get("cluster")) as executor, opened as (run, dataset):
-        prepared(run, dataset, request.reporter)
+        announce(run, dataset, request.reporter)
         if state["winner"] is None:
-            checksums.write_signed(run.path / SEARCH, state)
             _run_trials(run, dataset, state, request.reporter, executor)
+            shutil.rmtree(run.path / TRIALS, ignore_errors=True)  # What a kill left of them.
             run, dataset = _adopt_winner(run, dataset, state, request.reporter)
         return finish(run, dataset, request.reporter, executor)
 
 
 def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[str, Any]:
     if not (run.path / SEARCH).exists():
-        raise InvalidInputError(Message(f"{run.path} is not a search: ", run.how_to_resume))
+        raise InvalidInputError(Message(f"{run.home} is not a search: ", run.how_to_resume))
     state = checksums.read_signed(run.path / SEARCH)
+    if not state["space"].keys() <= {*SEARCHABLE}:  # Other settings can name code.
+        raise DamagedFileError(run.path / SEARCH)
     if space not in (None, state["space"]):
         raise InvalidInputError(
-            Message(f"{run.path} searched other values: leave ", option("space"), " out")
+            Message(f"{run.home} searched other values: leave ", option("space"), " out")
         )
     if trials and trials < len(state["trials"]):
         raise InvalidInputError("a resumed search can take more trials, but not fewer")

@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fox_agent.errors import FolderError, InvalidInputError, InvalidTypeError
 from fox_agent.experiment.config import Config, resolve
-from fox_agent.experiment.folder import bars_file
+from fox_agent.experiment.layout import FUNCTIONS, bars_file
 from fox_agent.experiment.messages import Message, option
-from fox_agent.experiment.user_code import STORED
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -39,12 +38,14 @@ class Source:
         frames: The DataFrames, by their place in ``prices``.
         names: The names of the series that are not named after a file, by the same place.
         functions: The features that were given as functions, and not by where to find them.
+        trust: Whether stored code may run though this user did not store it.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
     frames: dict[int, pd.DataFrame] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
+    trust: bool = False
 
     def taking_functions(self, keywords: Mapping[str, Any]) -> tuple[Source, dict[str, Any]]:
         """Move functions out of ``features``, where each leaves the place at which it is kept."""
@@ -54,7 +55,9 @@ class Source:
         if not isinstance(given, Mapping):
             return self, {n: v for n, v in keywords.items() if n != "features" or v is not None}
         functions = {str(name): each for name, each in given.items() if callable(each)}
-        specs = {str(n): f"{STORED}:{n}" if callable(each) else each for n, each in given.items()}
+        specs = {
+            str(n): f"{FUNCTIONS}:{n}" if callable(each) else each for n, each in given.items()
+        }
         return dataclasses.replace(self, functions=functions), {**keywords, "features": specs}
 
     @classmethod
@@ -96,10 +99,19 @@ def kept_in(folder: Path, config: Config, places: Container[int], names: Iterabl
     values = config.values()
     if config.trades:
         paths = enumerate(values["prices"])
-        values["prices"] = [folder / bars_file(n) if n in places else path for n, path in paths]
+        values["prices"] = [
+            folder / bars_file(n) if n in places or _is_kept_in(folder, Path(path)) else path
+            for n, path in paths
+        ]
     for name in names:
-        values["features"] = values["features"] | {name: f"{folder / STORED}:{name}"}
+        values["features"] = values["features"] | {name: f"{folder / FUNCTIONS}:{name}"}
     return resolve(values)
+
+
+def _is_kept_in(folder: Path, prices: Path) -> bool:
+    """Whether it is a file of the run in ``folder``, and so goes when that run is replaced."""
+    is_copy = re.fullmatch(bars_file(r"\d+"), prices.name) is not None
+    return is_copy and prices.parent.resolve() == folder.resolve()
 
 
 def _is_file_name(word: str) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,16 +13,18 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
-from fox_agent.experiment import checksums
-from fox_agent.experiment import folder as folders
+from fox_agent.experiment import checksums, owner, staging
 from fox_agent.experiment.config import SETTINGS, Config, checked, merge, read_config, resolve
-from fox_agent.experiment.folder import RECIPE, RESULTS, Job, RunFolder
+from fox_agent.experiment.folder import Job, RunFolder, is_run, signatures_in
+from fox_agent.experiment.layout import CONFIG, RECIPE, RESULTS
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.parallel import train_all
 from fox_agent.experiment.progress import Callback, Reporter
 from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.sources import Source, SourceLike
+from fox_agent.experiment.trust import check_settings
+from fox_agent.experiment.values import convert
 
 if TYPE_CHECKING:
     from fox_agent.experiment.dataset import Dataset
@@ -43,6 +45,7 @@ def train(
     config: PathLike | Sequence[PathLike] | None = None,
     resume: bool | PathLike | None = False,
     overwrite: bool = False,
+    trust: bool = False,
     progress: bool | Callback | None = True,
     executor: Executor | None = None,
     **settings: Any,
@@ -54,7 +57,8 @@ def train(
         config: A TOML or YAML file of settings, or several. Later ones win, and keywords over all.
         resume: The folder of a run to go on with. True takes the run in ``out``, which it starts
             if there is none, or else the source's latest run.
-        overwrite: Replace the run in ``out``.
+        overwrite: Replace the run in ``out``, which serves until the new one is whole.
+        trust: Run code that a run's config or a resumed run names, though you did not store it.
         progress: Whether to show progress, or a function to call with each `Status` instead.
         executor: Trains each seed and fold, in place of this machine's processes. Its workers need
             fox-agent, and none of this machine's files.
@@ -65,7 +69,8 @@ def train(
     Raises:
         Interrupted: On Ctrl-C or SIGTERM, once training has been saved.
     """
-    return _train(Request.of(source, config, resume, overwrite, progress, settings), executor)
+    request = Request.of(source, config, resume, overwrite, trust, progress, settings)
+    return _train(request, executor)
 
 
 def walk_forward(
@@ -74,22 +79,23 @@ def walk_forward(
     config: PathLike | Sequence[PathLike] | None = None,
     resume: bool | PathLike | None = False,
     overwrite: bool = False,
+    trust: bool = False,
     progress: bool | Callback | None = True,
     executor: Executor | None = None,
     **settings: Any,
 ) -> Run:
     """`train` on prices, with new agents for each of ``folds`` (4) consecutive test periods."""
-    request = Request.of(source, config, resume, overwrite, progress, settings, walking=True)
+    request = Request.of(source, config, resume, overwrite, trust, progress, settings, walking=True)
     return _train(request, executor)
 
 
 def _train(request: Request, executor: Executor | None) -> Run:
     old = request.old
     if old and old.is_searching:
-        raise InvalidInputError(Message(f"{old.path} is still searching: ", old.how_to_resume))
+        raise InvalidInputError(Message(f"{old.home} is still searching: ", old.how_to_resume))
     opened = resumed(request, may_grow=not old.is_refit) if old else started(request)
     with connected(executor, request.given.get("cluster")) as executor, opened as (run, dataset):
-        prepared(run, dataset, request.reporter)
+        announce(run, dataset, request.reporter)
         return finish(run, dataset, request.reporter, executor)
 
 
@@ -118,6 +124,7 @@ class Request:
         files: PathLike | Sequence[PathLike] | None,
         resume: bool | PathLike | None,
         overwrite: bool,
+        trust: bool,
         progress: bool | Callback | None,
         settings: Mapping[str, Any],
         *,
@@ -126,6 +133,7 @@ class Request:
     ) -> Request:
         reporter = Reporter(progress)
         source, settings = Source.of(given_source).taking_functions(settings)
+        source = dataclasses.replace(source, trust=convert("trust", bool, trust))
         given = layered(files, checked(settings), source)
         if resume and overwrite:
             raise InvalidInputError(
@@ -137,24 +145,45 @@ class Request:
         if resume and path is None:
             if not given.get("out"):
                 config = resolve(given, walk_forward=walking)
-                path = folders.latest_run(folders.stem_of(config, source.names.get(0)) + suffix)
-            elif folders.is_run(Path(given["out"])):
+                path = owner.latest_run(owner.stem_of(config, source.names.get(0)) + suffix)
+            elif is_run(Path(given["out"])):
                 path = Path(given["out"])
-        old = RunFolder.open(path).with_agents() if path else None
+        old = owner.to_resume(path) if path else None
         return cls(source, given, old, overwrite, reporter, walking, suffix)
 
 
 def layered(
-    files: PathLike | Sequence[PathLike] | None, keywords: dict[str, Any], source: Source
+    files: PathLike | Sequence[PathLike] | None,
+    keywords: dict[str, Any],
+    source: Source,
+    used: Collection[str] = SETTINGS,
 ) -> dict[str, Any]:
-    """The settings in the config files, and over them the keywords and the source."""
+    """Those ``used`` of the settings in the config files, and over them the keywords and source.
+
+    What a run's config names is stored code, unless a later layer has replaced that setting.
+    """
     if source.settings.keys() & keywords.keys():
         other = Message("keyword", command="flag")
         raise InvalidInputError(
             Message("the source is given twice: as an argument and as a ", other)
         )
     files = [files] if isinstance(files, str | os.PathLike) else files or []
-    return merge(*(read_config(Path(file)) for file in files), keywords | source.settings)
+    paths = [_settled(Path(file)) for file in files]
+    layers = [*map(read_config, paths), keywords | source.settings]
+    given = {name: value for name, value in merge(*layers).items() if name in used}
+    for place, path in enumerate(() if source.trust else paths):
+        if (signatures := signatures_in(path)) is not None:
+            own = given.keys() & layers[place].keys() - merge(*layers[place + 1 :]).keys()
+            check_settings({name: given[name] for name in own}, signatures, path)
+    return given
+
+
+def _settled(config: Path) -> Path:
+    """A run's config is in its place once any swap that was cut short has been finished."""
+    if config.name == CONFIG and staging.current(config.parent) != config.parent:
+        with staging.locked(config.parent, briefly=True):
+            pass
+    return config
 
 
 @contextmanager
@@ -164,28 +193,34 @@ def started(request: Request, mark: Callable[[RunFolder], None] = lambda run: No
     config = resolve(given, walk_forward=request.walking)
     out = Path(config.run.out) if config.run.out else None
     if out is not None:
-        folders.check_unused(out, request.overwrite)
-    # Whatever can be refused is refused before a folder is made or an old run is removed.
-    dataset = _checked_source(config, source, replaces=out is not None and folders.is_run(out))
+        owner.check_unused(out, request.overwrite, resumable=True)
+    # Whatever can be refused is refused before a folder is made or changed.
+    dataset = _checked_source(config, source, replaces=out is not None and is_run(out))
     if dataset and not any(given.get(name) for name in ("steps", "epochs", "total_steps")):
         chosen = {name: value for name, value in given.items() if value is not None}
         budget = dataset.budget(config) | chosen | {"seed": config.agent.seed}
         config = resolve(given | budget, walk_forward=request.walking)
-    stem = folders.stem_of(config, source.names.get(0)) + request.suffix
-    path = out or folders.new_folder(folders.RUNS, stem)
-    new = RunFolder(
-        path, source.kept_in(path, config, len(dataset.market.series) if dataset else 0)
-    )
-    with new.locked():
-        folders.check_unused(new.path, request.overwrite)
-        new.clear()
-        mark(new)
-        new.write_config()
-        yield new, dataset
+    home = out or owner.new_folder(owner.stem_of(config, source.names.get(0)) + request.suffix)
+    config = source.kept_in(home, config, len(dataset.market.series) if dataset else 0)
+    with owner.creating(home, config, request.overwrite, _filling(dataset, mark)) as run:
+        yield run, dataset
+
+
+def _filling(
+    dataset: Dataset | None, mark: Callable[[RunFolder], None]
+) -> Callable[[RunFolder], None]:
+    def fill(run: RunFolder) -> None:
+        if dataset is not None and not dataset.is_saved(run):
+            dataset.save(run)
+        mark(run)
+
+    return fill
 
 
 @contextmanager
-def resumed(request: Request, may_grow: bool) -> Opened:
+def resumed(
+    request: Request, may_grow: bool, mark: Callable[[RunFolder], None] = lambda run: None
+) -> Opened:
     """The old run, locked, with the settings that may change taken from the request."""
     old, source = request.old, request.source
     assert old is not None
@@ -200,25 +235,29 @@ def resumed(request: Request, may_grow: bool) -> Opened:
     free = _RESUMABLE if may_grow else _RESUMABLE - {"steps", "seeds"}
     for name, value in asked.values().items():
         if name not in free and value != saved.get(name, SETTINGS[name].default):
+            other = f". To resume the run that it would replace, delete {old.path}"
             raise InvalidInputError(
                 f"{old.path} was started with {name} {saved.get(name)!r}, not {value!r}, and a "
                 "resumed run keeps its settings: leave that one out, or start a new run"
+                + other
+                * (old.path.name == staging.NEXT_RUN)
             )
     if asked.epochs < old.config.epochs or asked.run.seeds < old.config.run.seeds:
         raise InvalidInputError("a resumed run can take more steps and more seeds, but not fewer")
-    run = dataclasses.replace(old, config=asked)
-    with run.locked():
+    with owner.resuming(old) as old:
+        if not source.trust:
+            old.check_trusted({"env", "env_kwargs"} - request.given.keys())
+        run = dataclasses.replace(old, config=asked)
         dataset = _checked_source(asked, source, run)
-        # A larger budget unmakes the run's results, so first see that training can go on.
         for job in old.jobs if asked.epochs > old.config.epochs else ():
             if old.is_finished(job):
                 from fox_agent.experiment.fit import check_can_go_on
 
                 check_can_go_on(run, job)
-        run.write_config()
         where = ", on the bars as they were first read" if dataset else ""
         request.reporter.note(f"Resuming{where}")
-        yield run, dataset
+        with owner.amending(old, asked, _filling(dataset, mark)) as run:
+            yield run, dataset
 
 
 def _checked_source(
@@ -229,16 +268,18 @@ def _checked_source(
         from fox_agent.experiment.dataset import Dataset
 
         if saved is None or not Dataset.is_saved(saved):
+            if saved is not None and not source.trust:
+                saved.check_trusted({"features"})
             dataset = Dataset.read(config, source)
         else:
             dataset = Dataset.load(saved)
             if source.functions:
-                dataset.derived.functions(dataset.market.series, source.functions)
+                dataset.derived.functions(dataset.market.series, source)
             if source.frames and not dataset.holds(
                 resolve(config.values() | source.settings), source
             ):
                 raise InvalidInputError(
-                    f"{saved.path} was started on other bars than these. Start a new run, or go "
+                    f"{saved.home} was started on other bars than these. Start a new run, or go "
                     f"on with its own: {saved.how_to_resume}"
                 )
     # Otherwise torch is left for the workers to import first.
@@ -249,13 +290,13 @@ def _checked_source(
     return dataset
 
 
-def prepared(run: RunFolder, dataset: Dataset | None, reporter: Reporter) -> None:
-    """Store the bars, and say what is about to be done."""
+def announce(run: RunFolder, dataset: Dataset | None, reporter: Reporter) -> None:
+    """Say what is about to be done."""
     if dataset is not None:
-        if not dataset.is_saved(run):
-            dataset.save(run)
         dataset.warn()
-    reporter.note(*(dataset.describe() if dataset else []), f"Run folder: {run.path}")
+    staged = f" (the run there serves until the one in {run.path.name} is whole)"
+    where = f"Run folder: {run.home}" + staged * (run.path != run.home)
+    reporter.note(*(dataset.describe() if dataset else []), where)
 
 
 def finish(

@@ -16,6 +16,7 @@ from fox_agent.errors import InvalidInputError
 from fox_agent.experiment import checksums
 from fox_agent.experiment.config import INCIDENTAL, SETTINGS, Config
 from fox_agent.experiment.folder import RUNS
+from fox_agent.experiment.layout import EVALUATIONS, TESTED
 from fox_agent.experiment.messages import caution
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
     from fox_agent.evaluation.splits import Period
 
-FILE = "tested.json"
 # A test is known by a sample of its bars' returns, which neither a file's name, nor its format,
 # its time zone or an adjustment for splits changes.
 _SAMPLES, _MATCHES, _TOLERANCE = 64, 3, 1e-6
@@ -68,9 +68,7 @@ class Try:
         for moves in self.returns:
             rows = np.unique(np.linspace(0, len(moves) - 1, min(_SAMPLES, len(moves))).astype(int))
             samples.append([moves.index[rows].tolist(), moves.iloc[rows].tolist()])
-        test, earlier = {"recipe": self.recipe, "samples": samples}, _tests_in(folder / FILE)
-        if test not in earlier:
-            checksums.write_signed(folder / FILE, {"tests": [*earlier, test]})
+        _add(folder, [{"recipe": self.recipe, "samples": samples}])
 
     def _shares_bars(self, test: dict[str, Any]) -> bool:
         for times, theirs in test["samples"]:
@@ -78,6 +76,18 @@ class Try:
                 if _matches(moves, np.array(times), np.array(theirs)):
                     return True
         return False
+
+
+def keep_those_of_evaluations(folder: Path) -> None:
+    """Note in a run's own file the tests of its evaluations, which are about to go with it."""
+    paths = sorted(folder.glob(f"{EVALUATIONS}/*/{TESTED}"))
+    _add(folder, [test for path in paths for test in _tests_in(path)])
+
+
+def _add(folder: Path, tests: list[dict[str, Any]]) -> None:
+    earlier = _tests_in(folder / TESTED) if tests else []
+    if new := [test for test in tests if test not in earlier]:
+        checksums.write_signed(folder / TESTED, {"tests": [*earlier, *new]})
 
 
 def _matches(moves: pd.Series, times: np.ndarray, theirs: np.ndarray) -> bool:
@@ -100,7 +110,7 @@ def _matches(moves: pd.Series, times: np.ndarray, theirs: np.ndarray) -> bool:
 def _nearby(folders: tuple[Path, ...]) -> Iterator[dict[str, Any]]:
     parents = {RUNS.resolve(), *(folder.resolve().parent for folder in folders)}
     for parent in parents:
-        for pattern in (f"*/{FILE}", f"*/evaluations/*/{FILE}"):
+        for pattern in (f"*/{TESTED}", f"*/{EVALUATIONS}/*/{TESTED}"):
             for path in parent.glob(pattern):
                 yield from _tests_in(path)
 

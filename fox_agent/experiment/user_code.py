@@ -16,19 +16,20 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fox_agent.errors import DamagedFileError, InvalidInputError, MissingFileError
-from fox_agent.experiment import checksums
+from fox_agent.experiment import checksums, trust
 from fox_agent.experiment.failures import describe
+from fox_agent.experiment.layout import FUNCTIONS
 from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.sources import Source
 
 Function: TypeAlias = Callable[..., Any]
 
-STORED = "functions.pkl"
 _VERSION, _PYTHON = 1, f"{sys.version_info.major}.{sys.version_info.minor}"
 _OWN_PACKAGES = ("fox_agent", "fox_envs", "fox_callbacks", "fox_kernels")
 _BY_VALUE = threading.Lock()  # cloudpickle's list of such modules is the whole process's.
 
 
-def find(spec: str) -> Function:
+def find(spec: str, trusted: bool) -> Function:
     """The function that ``module:function`` or ``file.py:function`` names."""
     home, _, name = spec.rpartition(":")
     if not home or not name:
@@ -36,8 +37,8 @@ def find(spec: str) -> Function:
     path = Path(home)
     if path.suffix in (".py", ".pkl") and not path.is_file():
         raise MissingFileError(f"there is no file {home}, which {spec} names")
-    if path.name == STORED:
-        names = unpack(checksums.verified(path).read_bytes(), path)
+    if path.name == FUNCTIONS:
+        names = unpack(checksums.verified(path).read_bytes(), path, trusted)
     else:
         try:
             with _importing_from(path.parent if path.suffix == ".py" else Path()):
@@ -50,9 +51,10 @@ def find(spec: str) -> Function:
     return names[name]
 
 
-def gather(specs: Mapping[str, str], given: Mapping[str, Function]) -> dict[str, Function]:
-    """The function for each name in ``specs``, of which some were ``given`` outright."""
-    return {name: given[name] if name in given else find(spec) for name, spec in specs.items()}
+def gather(specs: Mapping[str, str], source: Source) -> dict[str, Function]:
+    """The function for each name in ``specs``, of which the source may hold some outright."""
+    given = source.functions
+    return {n: given[n] if n in given else find(spec, source.trust) for n, spec in specs.items()}
 
 
 def pack(functions: Mapping[str, Function]) -> bytes:
@@ -71,14 +73,22 @@ def pack(functions: Mapping[str, Function]) -> bytes:
                 f"the functions {', '.join(functions)} cannot be stored with the run ({error}): "
                 "let them use no open file, connection or lock"
             ) from error
-    return json.dumps({"format": _VERSION, "python": _PYTHON}).encode() + b"\n" + code
+    header = {
+        "format": _VERSION,
+        "python": _PYTHON,
+        "signature": trust.sign(_PYTHON.encode() + code),
+    }
+    return json.dumps(header).encode() + b"\n" + code
 
 
-def unpack(packed: bytes, path: Path) -> dict[str, Function]:
-    """Runs the code that `pack` stored, which was read from ``path``."""
-    file = io.BytesIO(packed)
+def unpack(packed: bytes, path: Path, trusted: bool) -> dict[str, Function]:
+    """Runs the code that `pack` stored, which was read from ``path``.
+
+    Unless it is ``trusted``, it must have this user's signature.
+    """
+    line, _, code = packed.partition(b"\n")
     try:
-        header = json.loads(file.readline())
+        header = json.loads(line)
         version, python = int(header["format"]), header["python"]
     except (ValueError, KeyError, TypeError):
         raise DamagedFileError(path) from None
@@ -89,8 +99,11 @@ def unpack(packed: bytes, path: Path) -> dict[str, Function]:
         raise InvalidInputError(
             Message(f"{path} holds code for Python {python}: use that version, or ", again)
         )
+    if not trusted:
+        signature = str(header.get("signature"))
+        trust.check(_PYTHON.encode() + code, [signature], path, "holds the code of features")
     try:
-        return pickle.load(file)
+        return pickle.load(io.BytesIO(code))
     except Exception as error:
         raise InvalidInputError(
             Message(f"{path} cannot be loaded ({error}): install what it needs, or ", again)

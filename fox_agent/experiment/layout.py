@@ -1,0 +1,63 @@
+"""The names of a run folder's files. Whatever else is in the folder is the user's.
+
+config.yaml                 every setting: it is what marks a folder as a run
+bars-0.parquet ...          the prices as they were read
+functions.pkl               the code of the features
+[fold-1/]features.json      what was fitted on the training period
+data.json                   series, periods and the loader's notes, written after those
+[fold-1/]seed-0/            best.ckpt, last.ckpt, TensorBoard's events and training.json
+metrics.json, equity.csv, positions.csv, trades.csv, report.html, evaluations/
+search.json, trials/        a search's scores, and the trials that are training
+recipe/                     for a refit, the results of the run whose recipe it follows
+targets.parquet             for a backtest, the positions that it was given from Python
+checksums.json
+tested.json                 the tests that were made here, which outlive the run
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from fox_agent.experiment.checksums import LIST
+
+CONFIG, FUNCTIONS, TESTED = "config.yaml", "functions.pkl", "tested.json"
+SEARCH, TRIALS, RECIPE, TARGETS = "search.json", "trials", "recipe", "targets.parquet"
+EVALUATIONS, METRICS = "evaluations", "metrics.json"
+RESULTS = (
+    *("equity.csv", "positions.csv", "trades.csv", "round_trips.csv", "report.html"),
+    METRICS,  # Written last: it marks the others as whole.
+)
+JOB_FILES = ("best.ckpt", "last.ckpt", "training.json")
+
+
+def _any_of(*names: str) -> str:
+    return "|".join(map(re.escape, names))
+
+
+_RESULT = _any_of(*RESULTS, LIST)
+_JOB_FILE = _any_of(*JOB_FILES, LIST, "hparams.yaml") + r"|events\.out\.tfevents\..*"
+_FOLDER = re.compile(rf"fold-\d+|(fold-\d+/)?seed-\d+|{RECIPE}|{EVALUATIONS}(/[^/]+)?")
+_ENTRY = re.compile(
+    rf"{_any_of(CONFIG, FUNCTIONS, SEARCH, TRIALS, TARGETS, 'data.json')}|bars-\d+\.parquet"
+    rf"|(fold-\d+/)?({_any_of('features.json', LIST)}|seed-\d+/({_JOB_FILE}))"
+    rf"|({RECIPE}/)?({_RESULT})|{EVALUATIONS}/[^/]+/({_RESULT}|{_any_of(TESTED)})"
+)
+_PARTIAL = re.compile(r"\.([^/]+)\.\w+\.partial$")  # What a killed `atomic.replacing` leaves.
+
+
+def bars_file(place: int | str) -> str:
+    """The name of a run's copy of the series at ``place``."""
+    return f"bars-{place}.parquet"
+
+
+def run_entries(folder: Path, prefix: str = "") -> Iterator[str]:
+    """The relative paths in ``folder`` that a run writes, each folder before what it holds."""
+    for entry in sorted(folder.iterdir()):
+        name = prefix + entry.name
+        if _FOLDER.fullmatch(name) and entry.is_dir():
+            yield name
+            yield from run_entries(entry, f"{name}/")
+        elif _ENTRY.fullmatch(_PARTIAL.sub(r"\1", name)):
+            yield name
