@@ -26,7 +26,7 @@ from random_walks import random_walk
 from fox_agent.evaluation.backtest import RECORDED, account_of, settle
 from fox_agent.evaluation.fills import DETAILS, round_trips_of
 from fox_agent.evaluation.market import COSTS, Market
-from fox_agent.evaluation.metrics import bars_per_year, measure
+from fox_agent.evaluation.metrics import Clock
 from fox_agent.evaluation.splits import Period
 from fox_agent.experiment import backtest
 from fox_envs import load_bars
@@ -54,7 +54,7 @@ def ours_without_verdict(bars: pd.DataFrame, targets: pd.Series, folder: Path):
     market = Market({"bars": load_bars(bars)}, costs, CAPITAL, {"positions": ()})
     period, orders = Period(bars.index[1], bars.index[-1]), targets.to_numpy()[:-1]
     record = settle(market, "bars", period, orders, (*RECORDED, *DETAILS))
-    measure([account_of(record)], bars_per_year(record.index))
+    Clock.of(market.timeline(period)).measure([account_of(record)])
     round_trips = round_trips_of(record)
     return lambda: (record["equity"], round_trips["profit"].iloc[:-1])
 

@@ -17,6 +17,7 @@ from fox_envs._prices.zones import first_at, shared_zone
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
 from fox_envs._settling import Ledger, PortfolioLedger
 from fox_envs._standing import standing_names, with_standing
+from fox_envs._timeline import Timeline
 from fox_envs._trading import (
     BracketTradingEnv,
     BracketTradingVectorEnv,
@@ -42,6 +43,7 @@ __all__ = [
     "Refusal",
     "RegimeEnv",
     "RegimeVectorEnv",
+    "Timeline",
     "TradingEnv",
     "TradingVectorEnv",
     "above_zero",

@@ -17,7 +17,15 @@ from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._features import Features
 from fox_envs._market import Market
 from fox_envs._simulation import OBSERVATION_LIMIT, SHAPED_BAR_SHARE, Simulation
-from fox_envs._terms import CASH_RATE, MULTIPLIER, check_volume, check_whole, cost_rate_of, terms_of
+from fox_envs._terms import (
+    CASH_RATE,
+    MULTIPLIER,
+    as_saved,
+    check_volume,
+    check_whole,
+    cost_rate_of,
+    terms_of,
+)
 
 Reward = str | Callable[[dict[str, Any]], float]
 
@@ -160,8 +168,8 @@ class Broker(Simulation):
     def identity(self) -> str:
         market, settings = self.market, 0
         # Terms that are not in use are left out, so that states saved before them still fit.
-        terms = np.r_[self.terms[:CASH_RATE], np.trim_zeros(self.terms[CASH_RATE:], "b")]
-        timed = market.bars[:, _holding.FUNDING :]
+        terms = np.r_[self.terms[:CASH_RATE], np.trim_zeros(as_saved(self.terms)[CASH_RATE:], "b")]
+        timed = market.bars[:, _holding.FUNDING : _holding.BREAK]
         lengths = [self.capital, market.length, *market.firsts]
         for part in (self.orders, terms, lengths, *[timed] * bool(timed.any())):
             settings = zlib.crc32(np.array(part, float).data, settings)
@@ -174,10 +182,7 @@ class Broker(Simulation):
 
     def restore(self, state: dict[str, Any]) -> None:
         check_cursors(state, self.cursors.shape, len(self.market.bars))
-        accounts = np.array(state["accounts"], float).reshape(self.rows, -1)
-        if accounts.shape[1] == _holding.CARRY:  # of version 1
-            accounts = np.pad(accounts, [(0, 0), (0, _holding.FIELDS - _holding.CARRY)])
-        super().restore(state | {"accounts": accounts})
+        super().restore(state | {"accounts": with_all_fields(state["accounts"])})
         for row, history in enumerate(self.histories):
             history.clear()
             history.append(self.info(row))
@@ -211,6 +216,15 @@ def check_cursors(state: dict[str, Any], shape: tuple[int, ...], bars: int) -> N
     now, last = cursors[:, 0], cursors[:, 1]
     if ((now < 0) | (last >= bars) | (now + running > last.clip(1))).any():
         raise InvalidInputError("this env state is damaged: it points outside the bars")
+
+
+def with_all_fields(holdings: Any) -> np.ndarray:
+    """Versions 1 and 2 of an env's state end before fields that were 0 in them."""
+    holdings = np.array(holdings, float, ndmin=1)
+    if holdings.shape[-1] not in (_holding.CARRY, _holding.PENDING):
+        return holdings
+    missing = np.zeros((*holdings.shape[:-1], _holding.FIELDS - holdings.shape[-1]))
+    return np.concatenate([holdings, missing], axis=-1)
 
 
 def checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str, Any]) -> float:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fox_envs._holding import CLOSE, CLOSING, FUNDING, OPEN, RUIN_SHARE, TRADED, VOLUME, YEARS
+from fox_envs._bars import payments
+from fox_envs._holding import CLOSE, CLOSING, DURATION, OPEN, RUIN_SHARE, SPACING, TRADED, VOLUME
 from fox_envs._terms import BORROW_RATE, CASH_RATE, COMMISSION, COST_RATE, IMPACT, MULTIPLIER
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def counterfactuals_of(broker: "Broker") -> dict[str, Any] | None:
     decisions = np.concatenate(rows)
     # Where orders wait, a choice that costs nothing would hide that a session starts flat.
     kept = (market.bars[decisions + 1, TRADED] > 0) | (not market.bars[:, CLOSING].any())
-    ends = (np.diff(decisions, append=0) != 1) | (market.bars[decisions + 1, CLOSING] > 0)
+    ends = (np.diff(decisions, append=0) != 1) | _flattens(market.bars)[decisions + 1]
     ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]
     return {
         "observations": market.features[decisions[kept]],
@@ -53,25 +54,35 @@ def holding_gains(
     """
     fills = np.flatnonzero(bars[:, TRADED])
     stops, is_flat = np.append(fills, len(bars))[1:], _ends_flat(bars, fills)
-    closings = np.append(np.flatnonzero(bars[:, CLOSING]), len(bars) - 1)
+    closings = np.append(np.flatnonzero(_flattens(bars)), len(bars) - 1)
     last = closings[np.searchsorted(closings[:-1], fills)]
     entry = bars[fills, OPEN]
     final = np.where(is_flat, bars[last, CLOSE], np.append(bars[:, OPEN], bars[-1, CLOSE])[stops])
-    clock, paid = np.append(0, bars[:, YEARS].cumsum()), bars[:, FUNDING] * np.abs(bars[:, OPEN])
-    paid, years = paid.cumsum(), clock[stops] - clock[fills]
+    starts, paid = bars[:, SPACING].cumsum(), payments(bars).cumsum()
+    closes = starts + bars[:, DURATION]
+    years = np.append(starts, closes[-1])[stops] - starts[fills]
+    held = np.where(is_flat, closes[last] - starts[fills], years)
     funding = paid[np.where(is_flat, last, stops.clip(max=len(bars) - 1))] - paid[fills]
+    # Holding earns interest at this rate less than cash does.
     if terms[MULTIPLIER]:
-        moves, borrowed, idle = (final - entry - funding) * terms[MULTIPLIER] / capital, 0.0, 1.0
+        moves, forgone = (final - entry - funding) * terms[MULTIPLIER] / capital, 0 * positions
     else:
         moves = final / entry - 1 - funding / entry
-        borrowed = np.maximum(-positions, 0) + np.maximum(positions - 1, 0)
-        idle = np.maximum(1 - np.maximum(positions, 0), 0)
-    rates = idle * terms[CASH_RATE] - borrowed * terms[BORROW_RATE]
-    return fills, np.outer(moves, positions) + np.outer(years, rates)
+        forgone = (
+            positions.clip(0, 1) * terms[CASH_RATE]
+            + (positions - 1).clip(0) * max(terms[BORROW_RATE], terms[CASH_RATE])
+            + (-positions).clip(0) * terms[BORROW_RATE]
+        )
+    interest = years[:, None] * terms[CASH_RATE] - np.outer(held, forgone)
+    return fills, np.outer(moves, positions) + interest
+
+
+def _flattens(bars: np.ndarray) -> np.ndarray:
+    return (bars[:, CLOSING] > 0) & (bars[:, TRADED] > 0)
 
 
 def _ends_flat(bars: np.ndarray, fills: np.ndarray) -> np.ndarray:
-    closed = np.append(0, bars[:, CLOSING].cumsum())
+    closed = np.append(0, _flattens(bars).cumsum())
     return np.diff(closed[np.append(fills, len(bars))]) > 0
 
 

@@ -17,21 +17,32 @@ CASH, ENTRY_PRICE, ENTRY_EQUITY = range(13, 16)
 # RELEASED is what a trade that ended at the open left. In a portfolio that is the asset's PROFIT
 # so far, and ASKED is its target before any limit.
 CARRY, FILL_COST, EXIT_COST, FILL_REASON, EXIT_REASON, RELEASED, PROFIT, ASKED = range(16, 24)
-FIELDS = 24
+# In a portfolio, PENDING is 1 while an order awaits its price, and ORDERED is the value it is for.
+PENDING, ORDERED, FIELDS = range(24, 27)
 REPORTED = (
     *("equity", "position", "units", "price", "log_return", "fill_price", "filled", "exit_price"),
     *("turnover", "cost", "trade_return", "trades_closed", "closed_return"),
 )
 _DETAILS = ("carry", "fill_cost", "exit_cost", "fill_reason", "exit_reason", "released", "profit")
 KEYS = dict(zip(REPORTED, range(CASH), strict=True)) | dict(
-    zip(_DETAILS, range(CARRY, ASKED), strict=True)
+    zip(_DETAILS, range(CARRY, ASKED), strict=True), pending=PENDING
 )
-REASONS = ("signal", "gap through level", "stop or target", "liquidation", "session close", "limit")
-SIGNAL, GAP, LEVEL, LIQUIDATION, SESSION, LIMITED = range(len(REASONS))
+REASONS = (
+    *("signal", "gap through level", "stop or target", "liquidation", "session close", "limit"),
+    "delisting",
+)
+SIGNAL, GAP, LEVEL, LIQUIDATION, SESSION, LIMITED, DELISTING = range(len(REASONS))
 
-# A bar's fields. YEARS is the time since the previous bar. TRADED is 0 if nothing can be filled on
-# the bar, RANGED is 0 if its high and low are not known, and CLOSING is 1 if it ends flat.
-OPEN, HIGH, LOW, CLOSE, YEARS, TRADED, RANGED, VOLUME, FUNDING, CLOSING = range(10)
+# A bar's fields. TRADED is 0 if nothing can be filled on the bar, RANGED is 0 if its high and low
+# are not known, and CLOSING is 1 if its session ends flat.
+OPEN, HIGH, LOW, CLOSE, SPACING, TRADED, RANGED, VOLUME, FUNDING, CLOSING = range(10)
+# In years, as is SPACING, the time since the previous bar's start: the break since that bar's
+# close, and the time from this one's start to its close.
+BREAK, DURATION, BAR_FIELDS = range(10, 13)
+# In a portfolio, OPENING is 1 in the row in which a bar that can be traded starts. DEFERRED is 1
+# there, and in the row in which it closes, if its open is not known as orders are sized. DELISTED
+# is 1 in the row after an asset's last close.
+OPENING, DEFERRED, DELISTED, SHARED_BAR_FIELDS = range(BAR_FIELDS, BAR_FIELDS + 4)
 
 # Keeping this share of equity over one bar, or less, is ruin. Its log is ruin's reward, which is
 # therefore the lowest that a bar can give.
@@ -61,9 +72,14 @@ def cost_rate(units: float, volume: float, target: float, terms: np.ndarray) -> 
 
 @in_place
 def financing(cash: float, shorts: float, years: float, terms: np.ndarray) -> tuple[float, float]:
-    """Interest paid on shorts and debt, and earned on the cash that is no short's proceeds."""
-    paid = (shorts + max(-cash, 0.0)) * terms[BORROW_RATE] * years
-    return paid, max(cash - shorts, 0.0) * terms[CASH_RATE] * years
+    """Interest paid on shorts and debt, and earned on the cash that is no short's proceeds.
+
+    Whatever finances longs beyond the equity, be it debt or those proceeds, costs the cash rate
+    if that is the higher.
+    """
+    paid = (shorts + max(-cash, 0.0)) * terms[BORROW_RATE]
+    paid += max(shorts - cash, 0.0) * max(terms[CASH_RATE] - terms[BORROW_RATE], 0.0)
+    return paid * years, max(cash - shorts, 0.0) * terms[CASH_RATE] * years
 
 
 @in_place

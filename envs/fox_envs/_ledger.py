@@ -10,12 +10,14 @@ import numpy as np
 
 from fox_envs._compile import compiled, in_place
 from fox_envs._holding import (
+    BREAK,
     CARRY,
     CASH,
     CLOSE,
     CLOSED_RETURN,
     CLOSING,
     COST,
+    DURATION,
     ENTRY_EQUITY,
     ENTRY_PRICE,
     EQUITY,
@@ -48,7 +50,6 @@ from fox_envs._holding import (
     TURNOVER,
     UNITS,
     VOLUME,
-    YEARS,
     begin_bar,
     cost_rate,
     financing,
@@ -60,13 +61,16 @@ from fox_envs._terms import (
     CASH_RATE,
     COMMISSION,
     LIMIT,
+    MAINTENANCE,
     MARGIN,
     MAX_GROSS,
     MULTIPLIER,
     TICK,
 )
 
-_ON_TICK = 1e-6  # of a tick, which is rounding error
+# Storage moves a price by up to this share of itself, as float32 does, or of a tick, as writing
+# 1/64 to four decimals does. Neither may move a fill.
+_PRICE_NOISE, _TICK_NOISE = 2.0**-22, 0.01
 _SLACK = 1 + 1e-12
 
 
@@ -81,8 +85,10 @@ def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tupl
     if terms[TICK] and units:
         side = 1.0 if units > 0 else -1.0
         ticks = side * price / terms[TICK]
-        if abs(ticks - np.rint(ticks)) > _ON_TICK:
-            price = side * np.ceil(ticks) * terms[TICK]
+        on_tick = abs(ticks - np.rint(ticks)) <= max(_TICK_NOISE, _PRICE_NOISE * abs(ticks))
+        ticks = side * (np.rint(ticks) if on_tick else np.ceil(ticks))
+        # Dividing by 100 gives the float nearest to a price in cents, and times 0.01 may not.
+        price = ticks / (1 / terms[TICK]) if terms[TICK] < 1 else ticks * terms[TICK]
     each = cost_rate(units, volume, 0.0, terms) * abs(price)
     return price, each + terms[COMMISSION] / terms[MULTIPLIER]
 
@@ -131,8 +137,10 @@ def _fill(
 @in_place
 def _reaches(account: np.ndarray, price: float, distance: float) -> bool:
     """Whether `price` is at or past a level: a stop if `distance` < 0, a target if > 0."""
-    side = np.sign(account[POSITION])
-    return distance != 0 and (price - _level(account, distance)) * side * distance >= 0
+    if distance == 0:
+        return False
+    beyond = (price - _level(account, distance)) * np.sign(account[POSITION] * distance)
+    return beyond >= -_PRICE_NOISE * abs(price)
 
 
 @in_place
@@ -142,11 +150,29 @@ def _level(account: np.ndarray, distance: float) -> float:
 
 
 @in_place
-def _affordable(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndarray) -> float:
-    """The most of `target` contracts that the margin and the cap allow, after the fill's cost."""
-    needed = terms[MARGIN]
+def _maintenance(terms: np.ndarray) -> float:
+    return terms[MAINTENANCE] or terms[MARGIN]
+
+
+@in_place
+def _allowed(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndarray) -> float:
+    """The most of `target` contracts. Adding any needs the initial margin on all of them."""
+    most = _affordable(account, target, terms[MARGIN], bar, terms)
+    held = account[POSITION]
+    if most != target and target * held > 0 and abs(most) < abs(held):
+        kept = target if abs(target) < abs(held) else held
+        return _affordable(account, kept, _maintenance(terms), bar, terms)
+    return most
+
+
+@in_place
+def _affordable(
+    account: np.ndarray, target: float, needed: float, bar: np.ndarray, terms: np.ndarray
+) -> float:
+    """The most of `target` contracts that a margin and the cap allow, after the fill's cost."""
     if terms[MAX_GROSS]:
-        needed = max(needed, abs(bar[OPEN]) * terms[MULTIPLIER] / terms[MAX_GROSS])
+        value = abs(bar[OPEN]) * (1 - _PRICE_NOISE) * terms[MULTIPLIER]
+        needed = max(needed, value / terms[MAX_GROSS])
     if needed == 0:
         return target
     count = min(abs(target), np.floor(_SLACK * _worth(account, bar[OPEN]) / needed))
@@ -161,25 +187,31 @@ def _affordable(account: np.ndarray, target: float, bar: np.ndarray, terms: np.n
 
 @in_place
 def _at_open(
-    account: np.ndarray, target: float, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
+    account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
+    target, stop, take = order[0], -order[1], order[2]
     opening, reason, cap = bar[OPEN], SIGNAL, terms[MAX_GROSS]
     equity = _worth(account, opening)
     # A trade that goes on, but whose level the price has gapped through, ends at the open.
     if target * account[POSITION] > 0:
         if _reaches(account, opening, stop) or _reaches(account, opening, take):
             target, reason, account[EXIT_PRICE] = 0.0, GAP, opening
-        elif equity < terms[MARGIN] * abs(account[POSITION]):
+        elif equity < _maintenance(terms) * abs(account[POSITION]):
             target, reason = 0.0, LIQUIDATION
     asked, drifted = target, False
     if terms[MULTIPLIER]:
-        target = _affordable(account, target, bar, terms)
+        target = _allowed(account, target, bar, terms)
     elif cap:
         target = min(max(target, -cap), cap)
         drifted = abs(account[UNITS] * opening) > _SLACK * cap * equity
-    if target == account[POSITION] and not drifted:
+    if rebalances and not terms[MULTIPLIER]:
+        rebalances = abs(account[UNITS] * opening / equity - target) > _SLACK - 1
+    else:
+        rebalances = False
+    is_ordered = rebalances or target != account[POSITION]
+    if not (is_ordered or drifted):
         return True
-    account[FILL_REASON] = LIMITED if target != asked or target == account[POSITION] else reason
+    account[FILL_REASON] = reason if is_ordered and target == asked else LIMITED
     return _fill(account, target, opening, bar[VOLUME], terms, False)
 
 
@@ -189,7 +221,7 @@ def _within_bar(
 ) -> bool:
     """The order of a bar's high and low is unknown, so the adverse one is taken to come first."""
     worst, best = (bar[LOW], bar[HIGH]) if account[POSITION] > 0 else (bar[HIGH], bar[LOW])
-    margin = terms[MARGIN] * abs(account[POSITION]) * bar[TRADED]
+    margin = _maintenance(terms) * abs(account[POSITION]) * bar[TRADED]
     stopped = _reaches(account, worst, stop)
     if margin and _worth(account, _level(account, stop) if stopped else worst) < margin:
         price, reason = (margin - account[CASH]) / account[UNITS], LIQUIDATION
@@ -200,7 +232,7 @@ def _within_bar(
         return False
     elif _reaches(account, best, take):
         price, reason = _level(account, take), LEVEL
-    elif bar[CLOSING]:
+    elif bar[CLOSING] and bar[TRADED]:
         price, reason = bar[CLOSE], SESSION
     else:
         return True
@@ -210,35 +242,48 @@ def _within_bar(
 
 
 @in_place
-def _run_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.ndarray) -> bool:
-    """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
-    opening, stop, take = bar[OPEN], -order[1], order[2]
-    account[CASH] += account[CARRY]
-    if _worth(account, opening) <= 0:
-        return False
-    if not bar[TRADED]:
-        stop = take = 0.0
-    elif not _at_open(account, order[0], stop, take, bar, terms):
-        return False
-
-    # Contracts are not paid for, so all the equity is cash.
-    if terms[MULTIPLIER]:
-        paid, earned = financing(max(_worth(account, opening), 0.0), 0.0, bar[YEARS], terms)
+def _accrue(account: np.ndarray, price: float, years: float, terms: np.ndarray) -> None:
+    """Interest for a time over which the holding, valued at `price`, does not change."""
+    if not (terms[BORROW_RATE] or terms[CASH_RATE]):
+        return
+    if terms[MULTIPLIER]:  # Contracts are not paid for, so all the equity is cash.
+        paid, earned = financing(max(_worth(account, price), 0.0), 0.0, years, terms)
     else:
-        shorts = max(-account[UNITS] * opening, 0.0)
-        paid, earned = financing(account[CASH], shorts, bar[YEARS], terms)
+        paid, earned = financing(account[CASH], max(-account[UNITS] * price, 0.0), years, terms)
     account[CASH] += earned - paid
     account[COST] += paid
     account[CARRY] += earned
+
+
+@in_place
+def _run_bar(
+    account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
+    last_close = account[PRICE]
+    begin_bar(account, bar)
+    funding = account[CARRY]
+    _accrue(account, last_close, bar[BREAK], terms)
+    account[CASH] += funding
+    if _worth(account, bar[OPEN]) <= 0:
+        return False
+    if bar[TRADED] and not _at_open(account, order, rebalances, bar, terms):
+        return False
+    _accrue(account, bar[OPEN], bar[DURATION], terms)
+    stop, take = -order[1] * bar[TRADED], order[2] * bar[TRADED]
     return account[POSITION] == 0 or _within_bar(account, stop, take, bar, terms)
 
 
 @in_place
-def trade_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np.ndarray) -> bool:
-    """Take an account from one close to the next. Return whether it was ruined."""
+def trade_bar(
+    account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    """Take an account from one close to the next. Return whether it was ruined.
+
+    An unchanged target makes no trade, unless it `rebalances`.
+    """
     before, owed = account[EQUITY], account[TRADE_RETURN]
-    begin_bar(account, bar)
-    solvent = _run_bar(account, order, bar, terms)
+    solvent = _run_bar(account, order, rebalances, bar, terms)
     equity = _worth(account, bar[CLOSE])
     if solvent and survives(before, equity):
         account[EQUITY], account[LOG_RETURN] = equity, math.log(equity / before)
@@ -264,6 +309,7 @@ def trade_bar(account: np.ndarray, order: np.ndarray, bar: np.ndarray, terms: np
 def settle(
     account: np.ndarray,
     orders: np.ndarray,
+    rebalance: np.ndarray,
     bars: np.ndarray,
     terms: np.ndarray,
     exits_at_close: bool,
@@ -280,13 +326,15 @@ def settle(
     logs = (fields == LOG_RETURN) | (fields == TRADE_RETURN) | (fields == CLOSED_RETURN)
     watched = terms[BORROW_RATE] or terms[CASH_RATE] or terms[MAX_GROSS] or terms[MARGIN]
     marks, is_clear = orders.shape[1] == 1 and not watched and not logs.any(), False
+    is_due = False  # A rebalance waits for a bar on which it can be filled.
     for t in range(len(orders)):
+        is_due |= rebalance[t]
         if account[EQUITY] <= 0:
             return
         cash, units = account[CASH], account[UNITS]
         safe = survives(account[EQUITY], cash + min(units * bars[t, LOW], units * bars[t, HIGH]))
         quiet = orders[t, 0] == account[POSITION] and not (bars[t, FUNDING] or bars[t, CLOSING])
-        if marks and safe and quiet and t < len(orders) - 1:
+        if marks and safe and quiet and not is_due and t < len(orders) - 1:
             if not is_clear:
                 begin_bar(account, bars[t])
             account[FILL_PRICE], account[PRICE] = bars[t, OPEN], bars[t, CLOSE]
@@ -298,8 +346,8 @@ def settle(
                 bar[column] = bars[t, column]
             if exits_at_close:
                 bar[RANGED] = 0.0
-            trade_bar(account, order, bar, terms)
-            is_clear = False
+            trade_bar(account, order, is_due, bar, terms)
+            is_clear, is_due = False, is_due and not bar[TRADED]
         for row in range(len(fields)):
             record[row, t] = account[fields[row]]
 
@@ -329,7 +377,7 @@ def advance(
             continue
         account, t = accounts[row], cursors[row, 0] + 1
         cursors[row, 0] = t
-        terminated[row] = trade_bar(account, orders[actions[row]], bars[t], terms)
+        terminated[row] = trade_bar(account, orders[actions[row]], False, bars[t], terms)
         truncated[row] = t == cursors[row, 1]
 
         settled, unsettled = account[CLOSED_RETURN], account[TRADE_RETURN]

@@ -35,12 +35,8 @@ class Market:
         session: Mapping[str, Any] | None,
         funding: str | None,
     ) -> None:
-        loading = {**features._loading, **checked_loading(loading)}
-        if funding is not None and loading.get("resample") is not None:
-            raise InvalidInputError("resample would drop funding payments: resample the file first")
-        series = as_series(
-            bars, [*dict.fromkeys([*features.columns, *filter(None, [funding])])], loading
-        )
+        loading = {**features._loading, **checked_loading(loading), "funding": funding}
+        series = as_series(bars, features.columns, loading)
         for frame in series:
             warn_of_leaks(frame)
         self.indexes = [frame.index for frame in series]

@@ -11,18 +11,25 @@ from gymnasium.vector import AutoresetMode
 
 from fox_envs import _holding, _shared_ledger
 from fox_envs._arguments import MAX_ENVS, check_names, choices, integer, number
-from fox_envs._bars import shared_bars
-from fox_envs._broker import check_cursors, checked_capital, checked_features, checked_reward
+from fox_envs._broker import (
+    check_cursors,
+    checked_capital,
+    checked_features,
+    checked_reward,
+    with_all_fields,
+)
 from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._market import locate
 from fox_envs._prices.assets import as_assets
+from fox_envs._prices.load import checked_loading
 from fox_envs._prices.times import UNIT
+from fox_envs._shared_bars import SharedBars
 from fox_envs._simulation import OBSERVATION_LIMIT, Simulation
 from fox_envs._single import SingleEnv
 from fox_envs._standing import standing_names, with_standing
-from fox_envs._terms import check_volume, cost_rate_of, terms_of
+from fox_envs._terms import MAINTENANCE, as_saved, check_volume, cost_rate_of, terms_of
 from fox_envs._vector import BatchedEnv
 
 _OF_ACCOUNT = ("equity", "log_return", "turnover", "cost", "carry")
@@ -69,22 +76,26 @@ class Portfolio(Simulation):
         self.terms = terms_of(cost_rate, borrow_rate, cash_rate=cash_rate, impact=impact, **limits)
         self.capital, self.reward = checked_capital(initial_capital), reward
 
-        assets = as_assets(bars, [*features.columns, *filter(None, [funding])], loading)
+        assets = as_assets(bars, features.columns, {**checked_loading(loading), "funding": funding})
         for frame in assets.values():
             warn_of_leaks(frame)
             check_volume(frame["volume"].to_numpy(), self.terms)
         self.names, self.weights = tuple(assets), menu / len(assets)
-        self.timeline, self.bars = shared_bars(list(assets.values()), session, funding)
+        shared = SharedBars(list(assets.values()), session, funding)
+        self.timeline, self.bars = shared.times, shared.bars
+        self._checksum = zlib.crc32(shared.as_saved().data)
         self._times = self.timeline.asi8.view(UNIT)
         added = standing_names(features.columns)
         self.feature_names = (*features.names, *added, "has_bar")
         self.features = np.zeros((*self.bars.shape[:2], len(self.feature_names)), np.float32)
         compared = with_standing(assets, features.columns, features.lookback)
+        every = shared.timeline.first + np.arange(len(self.bars))
         for place, frame in enumerate(compared.values()):
+            closes = shared.timeline.closes[place]
             standing = frame[added].to_numpy().clip(-OBSERVATION_LIMIT, OBSERVATION_LIMIT)
-            latest = frame.index.searchsorted(self.timeline, side="right") - 1
+            latest = closes.searchsorted(every, side="right") - 1
             own = np.hstack([features._rows(frame), standing])[latest] * (latest >= 0)[:, None]
-            self.features[:, place] = np.c_[own, self.timeline.isin(frame.index)]
+            self.features[:, place] = np.c_[own, np.isin(every, closes)]
 
         self.length = len(self.bars)
         if episode_length is not None:
@@ -127,16 +138,17 @@ class Portfolio(Simulation):
         return self._figures(self.books) | {"time": self._times[self.cursors[:, 0]]}
 
     def identity(self) -> str:
-        settings = np.r_[self.weights, self.terms, self.capital, self.length, self.first]
+        terms = as_saved(self.terms)[:MAINTENANCE]
+        settings = np.r_[self.weights, terms, self.capital, self.length, self.first]
         return (
             f"{self.rows} x portfolio, {len(self.bars)} bars of {len(self.names)} assets, "
             f"{self.observations.shape[1]} observed values, "
-            f"prices {zlib.crc32(self.bars.data):08x}, settings {zlib.crc32(settings.data):08x}"
+            f"prices {self._checksum:08x}, settings {zlib.crc32(settings.data):08x}"
         )
 
     def restore(self, state: dict[str, Any]) -> None:
         check_cursors(state, self.cursors.shape, len(self.bars))
-        super().restore(state)
+        super().restore(state | {"books": with_all_fields(state["books"])})
 
     @staticmethod
     def _figures(books: np.ndarray) -> dict[str, Any]:

@@ -15,11 +15,11 @@ _DAY = 86_400_000_000  # microseconds
 _EXAMPLE = '{"open": "09:30", "close": "16:00", "timezone": "America/New_York", "flat": True}'
 
 
-def session_bars(index: pd.DatetimeIndex, session: Any) -> tuple[np.ndarray, np.ndarray]:
-    """Which bars start within the hours, and at the close of which the account goes flat.
+def session_bars(index: pd.DatetimeIndex, session: Any) -> tuple[np.ndarray, ...]:
+    """For each bar: if it starts within the hours, if it ends flat, and the microseconds left.
 
-    That is each session's last bar: by the clock, or on a short day by when the next one starts,
-    which a trader knows from the exchange's calendar.
+    A session's last bar ends flat. It is known by the clock, or on a short day by when the next
+    one starts, which a trader knows from the exchange's calendar.
     """
     if not isinstance(session, Mapping):
         raise InvalidTypeError(f"session must be a dict like {_EXAMPLE}, got {session!r}")
@@ -47,7 +47,7 @@ def session_bars(index: pd.DatetimeIndex, session: Any) -> tuple[np.ndarray, np.
         )
     spacing = np.median(np.diff(index.as_unit("us").asi8)) if len(index) > 1 else 0
     is_last = np.append(~inside[1:] | (day[1:] != day[:-1]), since[-1] + spacing >= length)
-    return inside, inside & is_last & flat
+    return inside, inside & is_last & flat, length - since
 
 
 def _time_of_day(key: str, value: Any) -> int:

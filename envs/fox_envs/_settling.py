@@ -1,6 +1,7 @@
 """The envs' ledger without an env: any orders, settled in one compiled call."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,10 @@ import pandas as pd
 
 from fox_envs import _holding, _ledger, _shared_ledger
 from fox_envs._arguments import number
-from fox_envs._bars import ledger_bars, shared_bars
+from fox_envs._bars import ledger_bars, payments
 from fox_envs._counterfactuals import holding_gains
 from fox_envs._errors import InvalidInputError
+from fox_envs._shared_bars import SharedBars
 from fox_envs._simulation import SHAPED_BAR_SHARE
 from fox_envs._terms import MULTIPLIER, check_volume, check_whole, terms_of
 
@@ -24,6 +26,7 @@ class Ledger:
         REASONS: What the keys "fill_reason" and "exit_reason" count.
         traded: For each bar, whether a fill is possible: it has volume, and is within the session.
         ranged: For each bar, whether its high and low can place a stop or take-profit.
+        payments: For each bar, the funding that a unit carried into it pays.
     """
 
     REASONS = _holding.REASONS
@@ -37,9 +40,11 @@ class Ledger:
         funding: str | None = None,
     ) -> None:
         self._bars = ledger_bars(bars, rows, session, funding)
+        self._bars[0, _holding.DURATION] = 0.0  # An account opens at the first bar's close.
         self._lowest = self._bars[:, _holding.LOW].min()
         self.traded = self._bars[:, _holding.TRADED] > 0
         self.ranged = self._bars[:, _holding.RANGED] > 0
+        self.payments = payments(self._bars)
 
     @staticmethod
     def account(capital: float) -> np.ndarray:
@@ -78,6 +83,7 @@ class Ledger:
         impact: float = 0.0,
         max_leverage: float | None = None,
         contract: Mapping[str, float] | None = None,
+        rebalance: np.ndarray | None = None,
     ) -> dict[str, np.ndarray]:
         """Take `account` through a bar for each order. After ruin, every value is 0.
 
@@ -93,6 +99,7 @@ class Ledger:
                 also "carry", and of the fill at the open and any exit after it, "fill_cost",
                 "exit_cost", "fill_reason" and "exit_reason".
             cash_rate: As the envs take it, and so are `impact`, `max_leverage` and `contract`.
+            rebalance: (bars,) where to trade back to a target that has not changed.
         """
         orders = np.ascontiguousarray(orders, float)
         if orders.ndim == 0 or orders.shape[1:] not in ((), (3,)) or not np.isfinite(orders).all():
@@ -111,7 +118,10 @@ class Ledger:
         if self._lowest <= 0 and not terms[MULTIPLIER]:
             raise InvalidInputError("prices at or below zero can only be traded as a contract")
         record, bars = np.zeros((len(keys), len(orders))), self._bars[first:]
-        _ledger.settle(account, orders, bars, terms, bool(exits_at_close), _fields(keys), record)
+        due = _mask(rebalance, orders.shape[:1])
+        _ledger.settle(
+            account, orders, due, bars, terms, bool(exits_at_close), _fields(keys), record
+        )
         return dict(zip(keys, record, strict=True))
 
     def gains(self, position: float, capital: float, **terms: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -131,7 +141,9 @@ class PortfolioLedger:
         rows: Each asset's bars to use. By default, all.
 
     Attributes:
-        timeline: Every time at which some asset has a bar, from the last before any can trade.
+        timeline: Every time at which some asset's bar starts, from the last before any can trade.
+        payments: (times, assets), the funding that a unit pays.
+        stamped_at_close: The assets whose times may be their bars' closes, and so are filled there.
     """
 
     def __init__(
@@ -144,7 +156,9 @@ class PortfolioLedger:
     ) -> None:
         if any(bars["low"].min() <= 0 for bars in assets.values()):
             raise InvalidInputError("a portfolio's prices must be above zero")
-        self.timeline, self._bars = shared_bars(list(assets.values()), session, funding, rows)
+        shared = SharedBars(list(assets.values()), session, funding, rows)
+        self.timeline, self._bars, self.payments = shared.times, shared.bars, payments(shared.bars)
+        self.stamped_at_close = list(itertools.compress(assets, shared.stamped_at_close))
 
     def settle(
         self,
@@ -152,29 +166,48 @@ class PortfolioLedger:
         targets: np.ndarray,
         *,
         keys: Sequence[str] = ("equity", "position", "units", "filled", "cost", "carry", "profit"),
+        rebalance: np.ndarray | None = None,
         **terms: Any,
     ) -> dict[str, np.ndarray]:
         """Each key as (times, 1 + assets): the account's own figure, and then each asset's.
 
         Args:
             capital: The opening equity.
-            targets: (times, assets) shares of equity, each filled at its own time's open.
+            targets: (times, assets) shares of equity, each filled at the open of a bar that starts
+                then. The fill is recorded at the time in which that bar closes.
             keys: As `Ledger.settle` takes them, and "profit", an asset's so far after its costs.
+            rebalance: (times, assets) where to trade back to a target that has not changed.
             terms: `cost_rate`, `borrow_rate`, `cash_rate`, `impact`, `max_gross` and `max_net`.
         """
-        targets = np.ascontiguousarray(targets, float)
+        targets = np.require(targets, float, "CW")
         if targets.shape != self._bars.shape[:2] or not np.isfinite(targets).all():
             raise InvalidInputError(
                 f"targets must be finite, with the shape {self._bars.shape[:2]}"
             )
+        (book, checked), due = self._opened(capital, terms), _mask(rebalance, targets.shape)
+        record = np.zeros((len(book), len(keys), len(targets)))
+        _shared_ledger.settle(book, targets, due, self._bars, checked, _fields(keys), record)
+        return {key: record[:, place].T for place, key in enumerate(keys)}
+
+    def follow(
+        self, capital: float, policy: Callable[[int, np.ndarray], np.ndarray], **terms: Any
+    ) -> None:
+        """Until ruin, trade to `policy(row, weights held)` in each row of the timeline."""
+        book, checked = self._opened(capital, terms)
+        targets, due = np.zeros(len(book) - 1), np.zeros(len(book) - 1, bool)
+        for row, bars in enumerate(self._bars):
+            targets[:] = policy(row, book[1:, _holding.POSITION])
+            if _shared_ledger.trade_bars(book, targets, due, bars, checked):
+                return
+
+    def _opened(self, capital: float, terms: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        """A book that holds only cash, and the checked terms."""
         checked = terms_of(**terms, contract=None)
         for volume in self._bars[:, :, _holding.VOLUME].T:
             check_volume(volume, checked)
-        book = np.zeros((1 + targets.shape[1], _holding.FIELDS))
+        book = np.zeros((1 + self._bars.shape[1], _holding.FIELDS))
         book[0] = Ledger.account(capital)
-        record = np.zeros((len(book), len(keys), len(targets)))
-        _shared_ledger.settle(book, targets, self._bars, checked, _fields(keys), record)
-        return {key: record[:, place].T for place, key in enumerate(keys)}
+        return book, checked
 
     @staticmethod
     def limited(weights: np.ndarray, **limits: float | None) -> np.ndarray:
@@ -183,6 +216,13 @@ class PortfolioLedger:
         scaled = np.array(weights, float)
         _shared_ledger.limit(scaled, np.ones(len(scaled), bool), terms_of(**terms))
         return scaled
+
+
+def _mask(rebalance: Any, shape: tuple[int, ...]) -> np.ndarray:
+    mask = np.zeros(shape, bool) if rebalance is None else np.require(rebalance, bool, "CW")
+    if mask.shape != shape:
+        raise InvalidInputError(f"rebalance must have the shape {shape}, got {mask.shape}")
+    return mask
 
 
 def _fields(keys: Sequence[str]) -> np.ndarray:

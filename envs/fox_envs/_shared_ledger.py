@@ -1,21 +1,28 @@
 """One account with a holding of each of several assets, whose targets are shares of its equity.
 
 A book is (1 + assets, fields): the account's row, and then the assets'. Its bars are (assets,
-fields), in which an asset that has no bar stands at its last close and cannot be traded.
+fields): one row of `SharedBars`. An order is sized in the row in which its bar starts, and booked
+at that bar's open in the row in which it closes. In between it is *pending*, and none of the
+bar's prices is used.
 """
 
 import math
 
 import numpy as np
 
-from fox_envs._compile import compiled
+from fox_envs._compile import compiled, in_place
 from fox_envs._holding import (
     ASKED,
+    BREAK,
     CARRY,
     CASH,
     CLOSE,
     CLOSING,
     COST,
+    DEFERRED,
+    DELISTED,
+    DELISTING,
+    DURATION,
     EQUITY,
     EXIT_COST,
     EXIT_PRICE,
@@ -29,23 +36,26 @@ from fox_envs._holding import (
     LOG_RETURN,
     LOW,
     OPEN,
+    OPENING,
+    ORDERED,
+    PENDING,
     POSITION,
     PRICE,
     PROFIT,
     RELEASED,
     RUIN_SHARE,
     SESSION,
+    SIGNAL,
     TRADED,
     TURNOVER,
     UNITS,
     VOLUME,
-    YEARS,
     begin_bar,
     cost_rate,
     financing,
     survives,
 )
-from fox_envs._terms import BORROW_RATE, MAX_GROSS, MAX_NET
+from fox_envs._terms import BORROW_RATE, CASH_RATE, COST_RATE, MAX_GROSS, MAX_NET
 
 _SLACK = 1e-12
 
@@ -63,7 +73,7 @@ def limit(weights: np.ndarray, free: np.ndarray, terms: np.ndarray) -> bool:
         else:
             fixed_net, fixed_gross = fixed_net + weights[i], fixed_gross + abs(weights[i])
     net, long_share, short_share = fixed_net + longs - shorts, 1.0, 1.0
-    exceeded = terms[MAX_NET] > 0 and abs(net) > terms[MAX_NET] + _SLACK
+    exceeded = abs(net) > terms[MAX_NET] + _SLACK
     if exceeded and net > 0 and longs:
         long_share = max(terms[MAX_NET] - fixed_net + shorts, 0.0) / longs
     elif exceeded and net < 0 and shorts:
@@ -74,74 +84,159 @@ def limit(weights: np.ndarray, free: np.ndarray, terms: np.ndarray) -> bool:
     for i in range(len(weights)):
         if free[i]:
             weights[i] *= share * (long_share if weights[i] > 0 else short_share)
+            if abs(weights[i]) < _SLACK:
+                weights[i] = 0.0
     return exceeded
+
+
+@in_place
+def _value(leg: np.ndarray, price: float) -> float:
+    return leg[ORDERED] if leg[PENDING] else leg[UNITS] * price
 
 
 @compiled
 def _plan(
-    legs: np.ndarray, targets: np.ndarray, bars: np.ndarray, equity: float, terms: np.ndarray
+    legs: np.ndarray,
+    targets: np.ndarray,
+    rebalance: np.ndarray,
+    bars: np.ndarray,
+    held: np.ndarray,
+    terms: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which assets are traded at the open, and to what weights.
+    """Which assets are traded at the open, and to what weights, from the weights `held`.
 
-    Those whose target has changed are, and with them any that a limit had cut. If that would leave
-    a limit exceeded, all that can be traded are set to their targets, scaled to fit.
+    Those whose target has changed or that `rebalance` are, and with them any that a limit had cut.
+    If that or the targets exceed a limit, all that can be traded get their targets, scaled to fit.
     """
-    weights, moves, changed = np.empty(len(legs)), np.zeros(len(legs), np.bool_), False
+    free, changed = bars[:, OPENING] > 0, False
+    weights, moves = held.copy(), np.zeros(len(legs), np.bool_)
     for i in range(len(legs)):
-        changed |= bars[i, TRADED] > 0 and targets[i] != legs[i, ASKED]
+        changed |= free[i] and (rebalance[i] or targets[i] != legs[i, ASKED])
+        changed |= bars[i, DELISTED] > 0
     for i in range(len(legs)):
-        moves[i] = changed and bars[i, TRADED] > 0 and targets[i] != legs[i, POSITION]
-        weights[i] = targets[i] if moves[i] else legs[i, UNITS] * bars[i, OPEN] / equity
-    if (terms[MAX_GROSS] or terms[MAX_NET]) and limit(weights.copy(), moves, terms):
-        for i in range(len(legs)):
-            moves[i] = bars[i, TRADED] > 0
-            weights[i] = targets[i] if moves[i] else weights[i]
-        limit(weights, moves, terms)
+        drifted = rebalance[i] and abs(held[i] - targets[i]) > _SLACK
+        moves[i] = changed and free[i] and (drifted or targets[i] != legs[i, POSITION])
+        if moves[i]:
+            weights[i] = targets[i]
+    if terms[MAX_GROSS] or terms[MAX_NET] < math.inf:
+        fitted = np.where(free, targets, held)
+        is_cut = limit(fitted, free, terms)
+        if (changed and is_cut) or limit(weights.copy(), moves, terms):
+            return fitted, free
     return weights, moves
 
 
 @compiled
-def _rebalance(
-    book: np.ndarray, targets: np.ndarray, bars: np.ndarray, equity: float, terms: np.ndarray
+def _order(
+    book: np.ndarray,
+    targets: np.ndarray,
+    rebalance: np.ndarray,
+    bars: np.ndarray,
+    prices: np.ndarray,
+    rates: np.ndarray,
+    terms: np.ndarray,
 ) -> bool:
-    """Trade so that each weight is a share of the equity left after all costs. False if broke."""
-    account, legs = book[0], book[1:]
-    weights, moves = _plan(legs, targets, bars, equity, terms)
-    rates, gross, left = np.zeros(len(legs)), 0.0, equity
+    """Size orders so that each weight is a share of the equity left after costs. False if broke.
+
+    `prices` are the latest known. `rates` gets the cost rate of each order.
+    """
+    legs, held, equity = book[1:], np.empty(len(prices)), book[0, CASH]
+    for i in range(len(legs)):
+        equity += legs[i, UNITS] * prices[i]
+    if not equity > 0:
+        return False
+    for i in range(len(legs)):
+        held[i] = _value(legs[i], prices[i]) / equity
+    weights, moves = _plan(legs, targets, rebalance, bars, held, terms)
+    gross, left = 0.0, equity
     for i in range(len(legs)):
         gross += abs(weights[i]) * moves[i]
     for i in range(len(legs)):
-        if moves[i]:
-            order = weights[i] * equity / bars[i, OPEN] - legs[i, UNITS]
+        if moves[i] and bars[i, DEFERRED]:
+            rates[i] = terms[COST_RATE]
+        elif moves[i]:
+            order = weights[i] * equity / prices[i] - legs[i, UNITS]
             rates[i] = cost_rate(order, bars[i, VOLUME], gross, terms)
     # The costs are linear in what is left once each order's side is known, and few sides change.
     for _ in range(50):
         top, bottom = equity, 1.0
         for i in range(len(legs)):
-            held = legs[i, UNITS] * bars[i, OPEN]
-            side = rates[i] if weights[i] * left > held else -rates[i]
-            top, bottom = top + side * held, bottom + side * weights[i]
+            value = legs[i, UNITS] * prices[i]
+            side = rates[i] if weights[i] * left > value else -rates[i]
+            top, bottom = top + side * value, bottom + side * weights[i]
         if top / bottom == left:
             break
         left = top / bottom
     if not left > 0:
         return False
     for i in range(len(legs)):
-        leg, price = legs[i], bars[i, OPEN]
+        leg = legs[i]
         if moves[i]:
-            leg[FILLED] = weights[i] * left / price - leg[UNITS]
-            leg[FILL_COST] = leg[COST] = rates[i] * abs(leg[FILLED]) * price
-            leg[RELEASED] = leg[PROFIT] - rates[i] * abs(leg[UNITS]) * price
-            if weights[i] != targets[i] or targets[i] == leg[ASKED]:
-                leg[FILL_REASON] = LIMITED
-            leg[PROFIT] -= leg[COST]
-            leg[POSITION], leg[UNITS] = weights[i], weights[i] * left / price
-            account[CASH] -= leg[FILLED] * price + leg[COST]
-            account[COST] += leg[COST]
-            account[TURNOVER] += abs(leg[FILLED]) * price / equity
-        if bars[i, TRADED]:
+            is_asked = rebalance[i] or targets[i] != leg[ASKED]
+            leg[FILL_REASON] = SIGNAL if is_asked and weights[i] == targets[i] else LIMITED
+            leg[POSITION], leg[ORDERED], leg[PENDING] = weights[i], weights[i] * left, 1.0
+        if bars[i, OPENING]:
             leg[ASKED] = targets[i]
     return True
+
+
+@in_place
+def _open(account: np.ndarray, leg: np.ndarray, bar: np.ndarray, last_close: float) -> None:
+    """Mark a holding at its bar's open, and pay its funding."""
+    leg[PROFIT] += leg[UNITS] * (bar[OPEN] - last_close) + leg[CARRY]
+    account[CARRY] += leg[CARRY]
+    account[CASH] += leg[CARRY]
+
+
+@in_place
+def _fill(account: np.ndarray, leg: np.ndarray, price: float, rate: float, equity: float) -> None:
+    units = leg[ORDERED] / price
+    leg[FILLED] = units - leg[UNITS]
+    leg[FILL_COST] = cost = rate * abs(leg[FILLED]) * price
+    leg[RELEASED] = leg[PROFIT] - rate * abs(leg[UNITS]) * price
+    leg[COST], leg[PROFIT] = leg[COST] + cost, leg[PROFIT] - cost
+    leg[UNITS], leg[ORDERED], leg[PENDING] = units, 0.0, 0.0
+    account[CASH] -= leg[FILLED] * price + cost
+    account[COST] += cost
+    account[TURNOVER] += abs(leg[FILLED]) * price / equity
+
+
+@in_place
+def _accrue(book: np.ndarray, prices: np.ndarray, years: float, terms: np.ndarray) -> None:
+    """Interest for a time over which no holding changes. A pending order counts as filled."""
+    if not (terms[BORROW_RATE] or terms[CASH_RATE]):
+        return
+    account, shorts, cash = book[0], 0.0, book[0, CASH]
+    for i in range(len(prices)):
+        leg = book[1 + i]
+        value = _value(leg, prices[i])
+        cash, shorts = cash - (value - leg[UNITS] * prices[i]), shorts + max(-value, 0.0)
+        paid = max(-value, 0.0) * terms[BORROW_RATE] * years
+        leg[COST], leg[PROFIT] = leg[COST] + paid, leg[PROFIT] - paid
+    paid, earned = financing(cash, shorts, years, terms)
+    account[CASH] += earned - paid
+    account[COST], account[CARRY] = account[COST] + paid, account[CARRY] + earned
+
+
+@in_place
+def _survives_extremes(book: np.ndarray, bars: np.ndarray) -> bool:
+    """Whether equity stays above zero within the bars, whose extremes have no times.
+
+    Assets that move together have their lows at once, and their highs. An inverse pair has at
+    once the extremes that are farther from its opens. Ruin is what happens under both readings.
+    """
+    lows = highs = far = near = book[0, CASH]
+    deferred = prompt = False
+    for i in range(len(bars)):
+        units, low, high = book[1 + i, UNITS], bars[i, LOW], bars[i, HIGH]
+        lows, highs = lows + units * low, highs + units * high
+        falls = low * high < bars[i, OPEN] ** 2
+        far, near = far + units * (low if falls else high), near + units * (high if falls else low)
+        if units:
+            closes = bars[i, DEFERRED] > 0 and not book[1 + i, PENDING]
+            deferred, prompt = deferred or closes, prompt or not closes
+    # Extremes of bars that span different times cannot be set against each other.
+    return (deferred and prompt) or min(lows, highs) > 0 or min(far, near) > 0
 
 
 @compiled
@@ -157,38 +252,52 @@ def _leave(book: np.ndarray, index: int, price: float, cost: float, reason: int)
 
 
 @compiled
-def trade_bars(book: np.ndarray, targets: np.ndarray, bars: np.ndarray, terms: np.ndarray) -> bool:
-    """Take a book from one close to the next. Return whether it was ruined."""
-    account, legs, before, held = book[0], book[1:], book[0, EQUITY], 0.0
+def trade_bars(
+    book: np.ndarray,
+    targets: np.ndarray,
+    rebalance: np.ndarray,
+    bars: np.ndarray,
+    terms: np.ndarray,
+) -> bool:
+    """Take a book from the end of one row to that of the next. Return whether it was ruined."""
+    account, legs, before = book[0], book[1:], book[0, EQUITY]
+    prices, rates = legs[:, PRICE].copy(), np.zeros(len(legs))
     account[COST] = account[CARRY] = account[TURNOVER] = 0.0
     for i in range(len(legs)):
-        leg = legs[i]
-        leg[PROFIT] += leg[UNITS] * (bars[i, OPEN] - leg[PRICE])
-        begin_bar(leg, bars[i])
-        leg[PROFIT] += leg[CARRY]
-        account[CARRY] += leg[CARRY]
-        held += leg[UNITS] * bars[i, OPEN]
-    account[CASH] += account[CARRY]
-    opening = account[CASH] + held
-    solvent = opening > 0 and _rebalance(book, targets, bars, opening, terms)
+        reason = legs[i, FILL_REASON] * legs[i, PENDING]
+        begin_bar(legs[i], bars[i])
+        legs[i, FILL_REASON] = reason
+        if bars[i, DELISTED] and legs[i, UNITS]:
+            cost = cost_rate(legs[i, UNITS], 0.0, 0.0, terms) * abs(legs[i, UNITS]) * prices[i]
+            _leave(book, i, prices[i], cost, DELISTING)
+    _accrue(book, prices, bars[0, BREAK], terms)
 
-    shorts = worst = held = 0.0
+    opening = 0.0
     for i in range(len(legs)):
-        leg = legs[i]
-        short = max(-leg[UNITS] * bars[i, OPEN], 0.0) * solvent
-        paid = short * terms[BORROW_RATE] * bars[i, YEARS]
-        leg[COST], shorts = leg[COST] + paid, shorts + short
-        leg[PROFIT] += leg[UNITS] * (bars[i, CLOSE] - bars[i, OPEN]) - paid
-        worst += min(leg[UNITS] * bars[i, LOW], leg[UNITS] * bars[i, HIGH])
+        if not bars[i, DEFERRED]:
+            _open(account, legs[i], bars[i], prices[i])
+            prices[i] = bars[i, OPEN]
+        opening += legs[i, UNITS] * prices[i]
+    opening += account[CASH]
+    solvent = _order(book, targets, rebalance, bars, prices, rates, terms)
+    for i in range(len(legs)):
+        leg, bar = legs[i], bars[i]
+        if bar[DEFERRED]:
+            _open(account, leg, bar, prices[i])
+            prices[i] = bar[OPEN]
+        if solvent and leg[PENDING] and bar[TRADED]:
+            if bar[DEFERRED]:
+                order = leg[ORDERED] / bar[OPEN] - leg[UNITS]
+                rates[i] = cost_rate(order, bar[VOLUME], leg[POSITION], terms)
+            _fill(account, leg, bar[OPEN], rates[i], opening)
+        leg[PROFIT] += leg[UNITS] * (bar[CLOSE] - bar[OPEN])
     if solvent:
-        paid, earned = financing(account[CASH], shorts, bars[0, YEARS], terms)
-        account[CASH] += earned - paid
-        account[COST], account[CARRY] = account[COST] + paid, account[CARRY] + earned
-    # The assets' extremes are taken to come together.
-    solvent = solvent and account[CASH] + worst > 0
+        _accrue(book, prices, bars[0, DURATION], terms)
+
+    solvent, held = solvent and _survives_extremes(book, bars), 0.0
     for i in range(len(legs)):
         units = legs[i, UNITS]
-        if solvent and bars[i, CLOSING] and units:
+        if solvent and bars[i, CLOSING] and bars[i, TRADED] and units:
             rate = cost_rate(units, bars[i, VOLUME], 0.0, terms)
             _leave(book, i, bars[i, CLOSE], rate * abs(units) * bars[i, CLOSE], SESSION)
         held += legs[i, UNITS] * bars[i, CLOSE]
@@ -209,6 +318,7 @@ def _liquidate(book: np.ndarray, bars: np.ndarray, equity: float) -> None:
     legs, gross = book[1:], 0.0
     for i in range(len(legs)):
         gross += abs(legs[i, UNITS]) * bars[i, CLOSE]
+        legs[i, POSITION] = legs[i, ORDERED] = legs[i, PENDING] = 0.0
     for i in range(len(legs)):
         if legs[i, UNITS]:
             move = -np.sign(legs[i, UNITS]) * bars[i, CLOSE] * equity / gross
@@ -221,19 +331,23 @@ def _liquidate(book: np.ndarray, bars: np.ndarray, equity: float) -> None:
 def settle(
     book: np.ndarray,
     targets: np.ndarray,
+    rebalance: np.ndarray,
     bars: np.ndarray,
     terms: np.ndarray,
     fields: np.ndarray,
     record: np.ndarray,
 ) -> None:
     """Trade a bar for each row of targets until ruin. `record` is (1 + assets, fields, bars)."""
+    due = np.zeros(targets.shape[1], np.bool_)  # A rebalance waits for a bar that can fill it.
     for t in range(len(targets)):
         if book[0, EQUITY] <= 0:
             for row in range(len(book)):
                 for field in range(len(fields)):
                     record[row, field, t] = book[row, PROFIT] * (fields[field] == PROFIT)
             continue
-        trade_bars(book, targets[t], bars[t], terms)
+        for i in range(len(due)):
+            due[i] = rebalance[t, i] or (due[i] and not bars[t - 1, i, OPENING])
+        trade_bars(book, targets[t], due, bars[t], terms)
         for row in range(len(book)):
             for field in range(len(fields)):
                 record[row, field, t] = book[row, fields[field]]
@@ -256,6 +370,7 @@ def advance(
 ) -> None:
     """Step each book that is not idle. `observations` is (rows, assets, features + 1)."""
     targets, width = np.empty(actions.shape[1]), features.shape[2]
+    rebalance = np.zeros(len(targets), np.bool_)
     for row in range(len(actions)):
         if idle[row]:
             continue
@@ -263,7 +378,7 @@ def advance(
         cursors[row, 0] = t
         for i in range(len(targets)):
             targets[i] = weights[actions[row, i]]
-        terminated[row] = trade_bars(book, targets, bars[t], terms)
+        terminated[row] = trade_bars(book, targets, rebalance, bars[t], terms)
         truncated[row], rewards[row] = t == cursors[row, 1], book[0, LOG_RETURN]
         for i in range(len(targets)):
             for column in range(width):

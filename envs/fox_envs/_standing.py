@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError
+from fox_envs._timeline import Timeline
 
 _HORIZONS = ("return", "short", "medium", "long")
 
@@ -19,7 +20,7 @@ def standing_names(columns: Sequence[str] = ()) -> list[str]:
 def with_standing(
     assets: Mapping[str, pd.DataFrame], columns: Sequence[str] = (), lookback: int = 64
 ) -> dict[str, pd.DataFrame]:
-    """Each asset's bars, with how it compares with the others that have a bar at the same time.
+    """Each asset's bars, with how it compares with the others whose bars close at the same time.
 
     For its return over 1 bar, and a sixteenth, a quarter and all of `lookback`, "standing_" is its
     distance from their mean in their deviations, and "rank_" runs from -1 to 1. "market_" is their
@@ -29,8 +30,13 @@ def with_standing(
     if len(set(names)) < len(names) or set(names) & set(columns):
         raise BarsError(f"a column's name is taken by a standing, which are {', '.join(names)}")
 
+    timeline = Timeline([bars.index for bars in assets.values()])
+    closes = timeline.closes if timeline.synchronous else timeline.close_times
+    known_at = dict(zip(assets, map(pd.Index, closes), strict=True))
+
     def table(values: Mapping[str, pd.Series]) -> pd.DataFrame:
-        return pd.concat(values, axis=1, sort=True)
+        by_close = {name: each.set_axis(known_at[name]) for name, each in values.items()}
+        return pd.concat(by_close, axis=1, sort=True)
 
     logs = {name: np.log(bars["close"]) for name, bars in assets.items()}
     spans = (1, max(lookback // 16, 2), lookback // 4, lookback)
@@ -43,12 +49,12 @@ def with_standing(
     scores = [each.sub(each.mean(axis=1), axis=0).div(each.std(axis=1), axis=0) for each in returns]
     tables = [*scores, *map(_ranks, returns), *shared, *map(_ranks, own)]
 
-    def columns_of(name: str, index: pd.DatetimeIndex) -> dict[str, np.ndarray]:
-        rows = returns[0].index.get_indexer(index)
+    def columns_of(name: str) -> dict[str, np.ndarray]:
+        rows = returns[0].index.get_indexer(known_at[name])
         values = ((each if each.ndim == 1 else each[name]).to_numpy()[rows] for each in tables)
         return {n: np.nan_to_num(v, posinf=0, neginf=0) for n, v in zip(names, values, strict=True)}
 
-    return {name: bars.assign(**columns_of(name, bars.index)) for name, bars in assets.items()}
+    return {name: bars.assign(**columns_of(name)) for name, bars in assets.items()}
 
 
 def _ranks(values: pd.DataFrame) -> pd.DataFrame:

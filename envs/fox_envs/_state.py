@@ -8,7 +8,7 @@ import numpy as np
 from fox_envs._errors import InvalidInputError
 from fox_envs._simulation import Simulation
 
-VERSION = 2
+VERSION = 3
 
 
 def pack(simulation: Simulation, generators: Sequence[np.random.Generator]) -> dict[str, Any]:

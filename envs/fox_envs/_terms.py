@@ -11,10 +11,11 @@ from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._simulation import OBSERVATION_LIMIT
 
 # BAR_SHARE is the share of a return that is paid at once, and LIMIT that of the observations.
-# From CASH_RATE on, 0 is none: without a MULTIPLIER, a position is a share of equity.
+# From CASH_RATE on, 0 is none: without a MULTIPLIER, a position is a share of equity. The
+# exception is MAX_NET, where 0 is a market-neutral book and none is infinite.
 COST_RATE, BORROW_RATE, BAR_SHARE, LIMIT, CASH_RATE, IMPACT, MAX_GROSS, MAX_NET = range(8)
-MULTIPLIER, TICK, COMMISSION, MARGIN = range(8, 12)
-CONTRACT = ("multiplier", "tick", "commission", "margin")
+MULTIPLIER, TICK, COMMISSION, MARGIN, MAINTENANCE = range(8, 13)
+CONTRACT = ("multiplier", "tick", "commission", "margin", "maintenance")
 USUAL_FEE = 5e-4
 MAX_CONTRACTS = 1_000_000_000
 
@@ -32,11 +33,17 @@ def terms_of(
     contract: Mapping[str, float] | None = None,
 ) -> np.ndarray:
     gross = _limit("max_leverage", max_leverage) or _limit("max_gross", max_gross)
-    # A net limit of 0 is a real one, so it is kept as the smallest number above that.
-    net = 0.0 if max_net is None else max(number("max_net", max_net, 0), 1e-300)
+    net = math.inf if max_net is None else number("max_net", max_net, 0)
     rates = number("cost_rate", cost_rate, 0, 1), number("borrow_rate", borrow_rate, 0)
     carry = number("cash_rate", cash_rate, -1, 1), number("impact", impact, 0, 1)
     return np.array([*rates, bar_share, OBSERVATION_LIMIT, *carry, gross, net, *_sizes(contract)])
+
+
+def as_saved(terms: np.ndarray) -> np.ndarray:
+    """The terms as the checksum in an env's state encodes them, with 0 for each that is unused."""
+    saved = terms.copy()
+    saved[MAX_NET] = 0.0 if terms[MAX_NET] == math.inf else max(terms[MAX_NET], 1e-300)
+    return saved
 
 
 def cost_rate_of(
@@ -85,4 +92,10 @@ def _sizes(contract: Any) -> list[float]:
         raise InvalidInputError(f"contract has {unknown[0]!r}, but takes {', '.join(CONTRACT)}")
     given = {"multiplier": 1} | {key: value for key, value in contract.items() if value is not None}
     _limit("the contract's multiplier", given["multiplier"])
-    return [number(f"the contract's {key}", given.get(key, 0), 0, math.inf) for key in CONTRACT]
+    sizes = {key: number(f"the contract's {key}", given.get(key, 0), 0) for key in CONTRACT}
+    if "maintenance" in given and not 0 < sizes["maintenance"] <= sizes["margin"]:
+        raise InvalidInputError(
+            f"the contract's maintenance margin must be above 0 and at most its initial margin, "
+            f"{sizes['margin']:g}, got {sizes['maintenance']:g}: give both margin and maintenance"
+        )
+    return list(sizes.values())

@@ -13,18 +13,15 @@ import pandas as pd
 from fox_agent.evaluation import backtest, baselines, fills, wording
 from fox_agent.evaluation.backtest import account_of, settle_all, total_account
 from fox_agent.evaluation.bootstrap import figure_intervals
-from fox_agent.evaluation.decisions import Segment, decide, span
+from fox_agent.evaluation.decisions import Segment, decide_all, span
 from fox_agent.evaluation.doubts import Doubt, doubts_about, stricter
 from fox_agent.evaluation.flags import account_flags, price_flags, result_flags
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.metrics import (
-    average,
-    bars_per_year,
+    Clock,
     beta,
-    figures_of,
     log_growth,
     log_returns,
-    measure,
     monthly_returns,
 )
 from fox_agent.evaluation.splits import Period
@@ -34,6 +31,8 @@ Orders = Mapping[int, Mapping[str, np.ndarray]]
 
 _STRESSES = {"zero_costs": 0.0, "double_costs": 2.0}
 _HIGHEST_FEE = 0.1
+# No market is traded for less than this share of the value: a twentieth of a basis point.
+_TOKEN_COST = 5e-6
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,7 @@ class Assessment:
 def assess(market: Market, segments: Mapping[int, Sequence[Segment]], **terms: Any) -> Assessment:
     """`assess_orders` for each seed's segments, which cover the same consecutive periods."""
     market = market.within(span(next(iter(segments.values()))))
-    actions = {
-        seed: {name: decide(market, name, own) for name in market.series}
-        for seed, own in segments.items()
-    }
+    actions = {seed: decide_all(market, own) for seed, own in segments.items()}
     orders = {
         seed: {name: market.orders(each) for name, each in own.items()}
         for seed, own in actions.items()
@@ -96,25 +92,28 @@ def assess_orders(
     carries = bool(market.terms.keys() & {"cash_rate", "funding"})
     keys += ("carry",) * carries
     records = {seed: settle_all(market, period, own, keys) for seed, own in orders.items()}
-    agent = {seed: total_account(market, own) for seed, own in records.items()}
+    agent = {seed: total_account(market, period, own) for seed, own in records.items()}
     holdings, cash = baselines.holding(market, period), baselines.cash(market, period)
-    held, riskless = total_account(market, holdings), baselines.riskless(market, cash)
-    per_year = bars_per_year(held.index)
-    logs, held_logs = _logs(list(agent.values())), log_returns(held)
-    by_seed = {seed: figures_of(each, per_year, riskless) for seed, each in agent.items()}
+    held = total_account(market, period, holdings)
+    flat = None if cash is None else total_account(market, period, cash)
+    clock = Clock.of(market.timeline(period), flat)
+    per_year, riskless = clock.per_year, clock.riskless
+    logs, (held_logs,) = clock.logs(list(agent.values())), clock.logs([held])
+    by_seed = {seed: clock.figures_of(each) for seed, each in agent.items()}
+    overall, baseline = clock.average(list(by_seed.values())), clock.measure([held])
+    trades = _joined(lambda record: fills.fills_of(record, market.multiplier), records)
+    turns = overall["turnover"] * clock.periods / per_year
+    break_even_fee = _break_even_fee(market, period, orders, turns, float(np.sum(riskless)))
 
     def again(other: Market, change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
         changed = ({name: change(each) for name, each in own.items()} for own in orders.values())
-        group = [total_account(other, settle_all(other, period, own)) for own in changed]
-        intervals = figure_intervals(_logs(group), per_year, confidence, riskless)
-        return measure(group, per_year, riskless) | {"intervals": intervals}
+        group = [total_account(other, period, settle_all(other, period, own)) for own in changed]
+        intervals = figure_intervals(clock.logs(group), per_year, confidence, riskless)
+        return clock.measure(group) | {"intervals": intervals}
 
     def stressed(other: Market) -> dict[str, Any]:
-        baseline = total_account(other, baselines.holding(other, period))
-        return {
-            "agent": again(other, np.asarray),
-            "buy_and_hold": measure([baseline], per_year, riskless),
-        }
+        holding = total_account(other, period, baselines.holding(other, period))
+        return {"agent": again(other, np.asarray), "buy_and_hold": clock.measure([holding])}
 
     def by_series() -> dict[str, Any]:
         if market.portfolio:
@@ -127,10 +126,10 @@ def assess_orders(
             return {name: {"agent": overall, "buy_and_hold": baseline} for name in market.series}
         found = {}
         for name, record in holdings.items():
-            terms = bars_per_year(record.index), baselines.riskless(market, cash, name)
+            alone = Clock.of(market.only(name).timeline(period), cash and cash[name])
             found[name] = {
-                "agent": measure([account_of(own[name]) for own in records.values()], *terms),
-                "buy_and_hold": measure([account_of(record)], *terms),
+                "agent": alone.measure([account_of(own[name]) for own in records.values()]),
+                "buy_and_hold": alone.measure([account_of(record)]),
             }
         return found
 
@@ -143,7 +142,10 @@ def assess_orders(
         for name in market.series
     }
     fixed = np.stack(
-        [baselines.fixed_exposure(market, own, holdings, cash) for own in records.values()]
+        [
+            baselines.fixed_exposure(market, period, clock, own, holdings, cash)
+            for own in records.values()
+        ]
     )
     gains, held_gains = logs - riskless, held_logs - riskless
     verdict_on = functools.partial(
@@ -152,7 +154,8 @@ def assess_orders(
         confidence=confidence,
         unfair=unfair,
         tries=tries,
-        relaxed=_relaxed(market.costs, own_costs or market.costs),
+        relaxed=_relaxed(market, own_costs or market.costs, trades),
+        break_even_fee=break_even_fee,
         labels=wording.baselines(market.portfolio),
     )
     verdict, failed = verdict_on(gains, held_gains, fixed), None
@@ -160,6 +163,7 @@ def assess_orders(
         failed = _first_failed(
             market,
             period,
+            clock,
             orders,
             doubts,
             lambda own, kept: verdict_on((own - riskless) * kept, held_gains * kept, fixed * kept)[
@@ -169,19 +173,16 @@ def assess_orders(
     if failed:
         verdict = verdict_on(gains, held_gains, fixed, unproven=failed.reason)
 
-    count = len(held) - 1
-    overall = average(list(by_seed.values()), count, per_year)
-    baseline = measure([held], per_year, riskless)
-    flat = None if cash is None else total_account(market, cash)
     round_trips = _joined(fills.round_trips_of, records)
     traded = [
         (each["filled"].to_numpy() != 0)[1:] | (each["exit_reason"].to_numpy() != 0)[1:]
         for own in records.values()
         for each in own.values()
     ]
+    by_row, held_by_row = np.stack([*map(log_returns, agent.values())]), log_returns(held)
     metrics: dict[str, Any] = {
         "verdict": verdict | {"unproven": failed and failed.name},
-        "test": period.to_dict() | {"bars": count, "bars_per_year": per_year},
+        "test": period.to_dict() | {"bars": clock.periods, "bars_per_year": per_year},
         "costs": market.costs,
         "terms": market.terms,
         "portfolio": bool(market.portfolio),
@@ -207,19 +208,15 @@ def assess_orders(
             "beta": beta(held_logs[None], held_logs),
         },
         "flat": dict.fromkeys([*baseline, "beta"], 0.0)
-        | ({} if flat is None else measure([flat], per_year, riskless)),
+        | ({} if flat is None else clock.measure([flat])),
         **{label: stressed(market.at_costs(multiple)) for label, multiple in _STRESSES.items()},
         "delayed": {"agent": again(market, backtest.delayed)},
-        "break_even_fee": _break_even_fee(
-            market, period, orders, overall["turnover"] * count / per_year
-        ),
+        "break_even_fee": break_even_fee,
         "round_trips": _summary(round_trips, len(orders)),
-        "seeds": [
-            {"seed": seed, **average([each], count, per_year)} for seed, each in by_seed.items()
-        ],
-        "folds": [_fold(fold, held.index, list(agent), logs, held_logs) for fold in folds],
+        "seeds": [{"seed": seed, **clock.average([each])} for seed, each in by_seed.items()],
+        "folds": [_fold(fold, held.index, list(agent), by_row, held_by_row) for fold in folds],
         "series": by_series(),
-        "months": monthly_returns(held.index, agent=logs.mean(axis=0), buy_and_hold=held_logs),
+        "months": monthly_returns(held.index, agent=by_row.mean(axis=0), buy_and_hold=held_by_row),
     }
     ruined = [
         seed
@@ -227,7 +224,6 @@ def assess_orders(
         if any(record["equity"].iloc[-1] <= 0 for record in own.values())
     ]
     volume = {name: market.unlimited().ledger(name, period).traded[1:] for name in market.series}
-    trades = _joined(lambda record: fills.fills_of(record, market.multiplier), records)
     metrics["flags"] = (
         price_flags(doubts, volume)
         | result_flags(metrics, logs.mean(axis=0), ruined)
@@ -236,15 +232,15 @@ def assess_orders(
     return Assessment(metrics, trades, round_trips, agent, held, records, flat=flat)
 
 
-def _logs(accounts: Sequence[pd.DataFrame]) -> np.ndarray:
-    return np.stack([log_returns(account) for account in accounts])
-
-
-def _relaxed(costs: Mapping[str, float], own: Mapping[str, float]) -> list[str]:
+def _relaxed(market: Market, own: Mapping[str, float], trades: pd.DataFrame) -> list[str]:
+    costs = market.costs
     if not any(costs.values()):
         return ["no costs"]
     if not any(cost for name, cost in costs.items() if name != "borrow_rate"):
         return ["no cost to trade"]
+    paid, value = trades["cost"].sum(), trades["value"].abs().sum()
+    if paid < _TOKEN_COST * value * (1 - 1e-9):
+        return ["next to no cost to trade"]
     lower = {name: costs.get(name, 0) for name in own if costs.get(name, 0) < own[name]}
     return [f"{n.replace('_', ' ')} {cost:g} in place of {own[n]:g}" for n, cost in lower.items()]
 
@@ -252,6 +248,7 @@ def _relaxed(costs: Mapping[str, float], own: Mapping[str, float]) -> list[str]:
 def _first_failed(
     market: Market,
     period: Period,
+    clock: Clock,
     orders: Orders,
     doubts: Mapping[str, list[Doubt]],
     is_edge: Callable[[np.ndarray, np.ndarray], bool],
@@ -270,20 +267,20 @@ def _first_failed(
         for own in orders.values():
             strict = {name: stricter(own[name], these) for name, these in raised.items()}
             records = settle_all(market, period, strict, exits_at_close=at_close)
-            accounts.append(total_account(market, records))
-        kept = np.ones(len(accounts[0]) - 1, bool)
-        for each in (each for these in raised.values() for each in these):
-            if each.ignored is not None:
-                kept &= ~accounts[0].index[1:].isin(each.ignored)
-        if not is_edge(_logs(accounts), kept):
+            accounts.append(total_account(market, period, records))
+        kept, timeline = np.ones(clock.periods, bool), market.timeline(period)
+        for closes, these in zip(timeline.closes, raised.values(), strict=True):
+            for ignored in (each.ignored for each in these if each.ignored is not None):
+                kept[clock.rows.searchsorted(closes[1:][ignored] - timeline.first) - 1] = False
+        if not is_edge(clock.logs(accounts), kept):
             return doubt
     return None
 
 
 def _break_even_fee(
-    market: Market, period: Period, orders: Orders, turnover: float
+    market: Market, period: Period, orders: Orders, turnover: float, riskless: float
 ) -> float | None:
-    """The fee at which the same orders gain nothing, with the other costs as they are.
+    """The fee at which the same orders gain nothing over cash, with the other costs as they are.
 
     None if they gain nothing even without a fee, or still gain at the highest that can be set.
     """
@@ -291,7 +288,7 @@ def _break_even_fee(
     def growth(fee: float) -> float:
         other = market.with_costs(market.costs | {"fee": fee})
         ends = [backtest.final_equity(other, period, own) for own in orders.values()]
-        return float(np.mean([log_growth(market.capital, end) for end in ends]))
+        return float(np.mean([log_growth(market.capital, end) for end in ends])) - riskless
 
     if turnover == 0 or (gain := growth(0.0)) <= 0:
         return None

@@ -1,8 +1,11 @@
 """Settle orders on a period's bars, and turn the record into accounts.
 
-*Orders* are an array with a row per bar: a target position, or that and the distances of a stop
-and a take-profit. A *record* is the ledger's, with a row for the opening balance and one per bar.
-In a portfolio each asset's record has a row for every asset's bars, and the one account's equity.
+*Orders* are an array with a row per bar, and one of three widths: a target position; that and a
+count of the rebalances so far; or that and the distances of a stop and a take-profit.
+
+A *record* is the ledger's, with a row for the opening balance and one per bar. In a portfolio each
+asset's record has the rows of the timeline, the one account's equity, and the "time" of its own
+bar that closes in each row.
 """
 
 from __future__ import annotations
@@ -12,7 +15,7 @@ from collections.abc import Container, Mapping, Sequence
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation.decisions import Segment, decide
+from fox_agent.evaluation.decisions import Segment, decide_all
 from fox_agent.evaluation.fills import exits
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.metrics import FLOWS, combine, log_growth
@@ -37,9 +40,11 @@ def settle(
     exits_at_close: bool = False,
 ) -> pd.DataFrame:
     """The record of ``orders``, in an account of the series' own. After ruin it is all zeros."""
+    orders, rebalance = _split(np.concatenate([np.zeros_like(orders[:1]), orders]))
     record = market.ledger(name, period).settle(
         Ledger.account(market.share),
-        np.concatenate([np.zeros_like(orders[:1]), orders]),
+        orders,
+        rebalance=rebalance,
         first=0,
         keys=keys,
         exits_at_close=exits_at_close,
@@ -61,16 +66,24 @@ def settle_all(
             name: settle(market, name, period, each, keys, exits_at_close=name in exits_at_close)
             for name, each in orders.items()
         }
-    ledger, keys = market.shared_ledger(period), [*keys, "profit"]
+    ledger, timeline = market.shared_ledger(period), market.timeline(period)
     targets = np.zeros((len(ledger.timeline), len(market.series)))
+    rebalance = np.zeros(targets.shape, bool)
     for place, name in enumerate(market.series):
-        targets[ledger.timeline.get_indexer(market.test_bars(name, period).index[1:]), place] = (
-            orders[name]
-        )
-    record = ledger.settle(market.capital, targets, keys=keys, **market.shared_rates)
+        rows = timeline.opens[place][1:] - timeline.first
+        targets[rows, place], rebalance[rows, place] = _split(orders[name])
+    keys += ["profit", "pending"]
+    record = ledger.settle(
+        market.capital, targets, keys=keys, rebalance=rebalance, **market.shared_rates
+    )
     records = {}
     for place, name in enumerate(market.series, 1):
         columns = {key: values[:, place] for key, values in record.items()}
+        own, closes = np.arange(len(timeline.times)), timeline.closes[place - 1]
+        own[closes] = timeline.opens[place - 1]
+        if timeline.delisted[place - 1]:  # It is sold at its last close.
+            own[closes[-1] :] = own[closes[-1]]
+        columns["time"] = timeline.times[own[timeline.first :]]
         columns |= {
             f"shared_{key}": record[key][:, 0] for key in ("cost", "carry") if key in record
         }
@@ -78,10 +91,17 @@ def settle_all(
     return records
 
 
+def _split(orders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The orders that the ledger takes, and where they rebalance."""
+    if orders.shape[1:] != (2,):
+        return orders, np.zeros(len(orders), bool)
+    return orders[:, 0], np.diff(orders[:, 1], prepend=0) != 0
+
+
 def log_return_of(market: Market, segment: Segment) -> float:
     """One agent's net log return over its period, on all series: its score on validation."""
-    market = market.within(segment.period)
-    orders = {name: market.orders(decide(market, name, [segment])) for name in market.series}
+    market = market.closed_by(segment.period.last).within(segment.period)
+    orders = {name: market.orders(each) for name, each in decide_all(market, [segment]).items()}
     return log_growth(market.capital, final_equity(market, segment.period, orders))
 
 
@@ -96,10 +116,10 @@ def delayed(orders: np.ndarray) -> np.ndarray:
     return np.concatenate([np.zeros_like(orders[:1]), orders[:-1]])
 
 
-def total_account(market: Market, records: Records) -> pd.DataFrame:
+def total_account(market: Market, period: Period, records: Records) -> pd.DataFrame:
     parts = [account_of(record) for record in records.values()]
     if not market.portfolio:
-        return combine(parts)
+        return combine(parts, market.timeline(period))
     sums = {name: sum(part[name].to_numpy() for part in parts) for name in ("exposure", *FLOWS)}
     sums["costs"] = next(iter(records.values()))["shared_cost"]
     return parts[0].assign(**sums, gross=sum(part["exposure"].abs().to_numpy() for part in parts))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation.backtest import Records, account_of, settle_all, total_account
+from fox_agent.evaluation.backtest import Records, account_of, settle_all
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.metrics import RUIN_SHARE, combine, log_returns
+from fox_agent.evaluation.metrics import RUIN_SHARE, Clock, combine, log_returns
 from fox_agent.evaluation.splits import Period
 
 
@@ -35,38 +35,35 @@ def cash(market: Market, period: Period) -> Records | None:
     return settle_all(market, period, orders)
 
 
-def riskless(
-    market: Market, records: Records | None, name: str | None = None
-) -> np.ndarray | float:
-    """The log returns of `cash`, of all series or of one."""
-    if records is None:
-        return 0.0
-    return log_returns(total_account(market, records) if name is None else records[name])
+def fixed_exposure(
+    market: Market, period: Period, clock: Clock, own: Records, held: Records, flat: Records | None
+) -> np.ndarray:
+    """The log returns, beyond cash's, of keeping in each series the average exposure of ``own``.
 
-
-def fixed_exposure(market: Market, own: Records, held: Records, flat: Records | None) -> np.ndarray:
-    """The log returns, beyond cash's, of keeping in each series the average exposure of ``own``."""
+    It pays and receives funding as a real position would.
+    """
     if market.portfolio:
-        gains = 0.0
-        for record in own.values():
-            exposure, price = account_of(record)["exposure"].iloc[1:].mean(), record["price"]
-            moves = _moves(price.to_numpy()) - np.expm1(riskless(market, flat))
-            gains = gains + exposure * moves * (price.to_numpy()[:-1] > 0)
+        gains, paid = 0.0, market.shared_ledger(period).payments.cumsum(axis=0)[clock.rows]
+        for record, funding in zip(own.values(), np.diff(paid.T), strict=True):
+            price = record["price"].to_numpy()[clock.rows]
+            moves = _moves(price, funding) - np.expm1(clock.riskless) * (price[:-1] > 0)
+            gains = gains + account_of(record)["exposure"].iloc[1:].mean() * moves
         return np.log(np.maximum(1 + np.asarray(gains), RUIN_SHARE))
     accounts = []
     for name, record in held.items():
         if market.contract:
-            gains = own[name]["units"].iloc[1:].mean() * np.diff(record["price"].to_numpy())
-            equity = market.share + np.r_[0, gains.cumsum()]
+            moves = np.diff(record["price"].to_numpy()) - market.ledger(name, period).payments[1:]
+            equity = market.share + np.r_[0, own[name]["units"].iloc[1:].mean() * moves.cumsum()]
             equity *= np.minimum.accumulate(equity) > 0
         else:
             exposure = account_of(own[name])["exposure"].iloc[1:].mean()
-            moves = _moves(record["equity"].to_numpy()) - np.expm1(riskless(market, flat, name))
+            riskless = 0.0 if flat is None else np.expm1(log_returns(flat[name]))
+            moves = _moves(record["equity"].to_numpy()) - riskless
             equity = np.r_[market.share, np.maximum(1 + exposure * moves, 0)].cumprod()
         accounts.append(account_of(record).assign(equity=equity))
-    return log_returns(combine(accounts))
+    return clock.logs([combine(accounts, market.timeline(period))])[0]
 
 
-def _moves(values: np.ndarray) -> np.ndarray:
+def _moves(values: np.ndarray, paid: np.ndarray | float = 0.0) -> np.ndarray:
     before = values[:-1]
-    return np.divide(np.diff(values), before, out=np.zeros(len(before)), where=before > 0)
+    return np.divide(np.diff(values) - paid, before, out=np.zeros(len(before)), where=before > 0)

@@ -1,7 +1,7 @@
 """A policy's action on every bar of a period, asked for in batches.
 
 An action depends on the position that the last one left, so a plain loop would ask about one bar
-at a time. Both methods here give exactly that loop's actions.
+at a time. Each method here gives exactly that loop's actions.
 """
 
 from __future__ import annotations
@@ -38,6 +38,13 @@ def span(segments: Sequence[Segment]) -> Period:
     return Period(segments[0].period.first, segments[-1].period.last)
 
 
+def decide_all(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
+    """`decide` for each series."""
+    if market.shares_limits:
+        return _within_limits(market, segments)
+    return {name: decide(market, name, segments) for name in market.series}
+
+
 def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray:
     """The action for each bar of consecutive segments, each inheriting the last one's position."""
     ledger, account = market.ledger(name, span(segments)), Ledger.account(market.share)
@@ -60,6 +67,37 @@ def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray
 def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
     batches = np.split(observations, range(BATCH, len(observations), BATCH))
     return np.concatenate([policy(batch) for batch in batches])
+
+
+def _within_limits(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
+    """Actions where a limit cuts a portfolio's orders, so that no asset can be decided alone.
+
+    Each sees the position nearest to what the account holds, which is all that `predict` is told.
+    """
+    period, menu = span(segments), np.array(market.menu["positions"], float)
+    ledger, timeline = market.shared_ledger(period), market.timeline(period)
+    states, assets = np.union1d(menu, 0.0), np.arange(len(market.series))
+    rows = [opens[1:] - timeline.first for opens in timeline.opens]
+
+    def answers_of(name: str, state: float) -> np.ndarray:
+        parts = [(each, market.feature_rows(name, each.period, each.features)) for each in segments]
+        column = [(0, 0), (0, 1)]
+        return np.concatenate(
+            [_ask(s.policy, np.pad(x, column, constant_values=state)) for s, x in parts if len(x)]
+        )
+
+    answers = np.zeros((len(ledger.timeline), len(assets), len(states)), np.int16)
+    for place, name in enumerate(market.series):
+        answers[rows[place], place] = np.column_stack([answers_of(name, each) for each in states])
+    actions = answers[:, :, states.searchsorted(0.0)].astype(np.int64)
+
+    def targets(row: int, weights: np.ndarray) -> np.ndarray:
+        seen = states.searchsorted(market.nearest_positions(weights * market.portfolio))
+        actions[row] = answers[row, assets, seen]
+        return menu[actions[row]] / market.portfolio
+
+    ledger.follow(market.capital, targets, **market.shared_rates)
+    return {name: actions[rows[place], place] for place, name in enumerate(market.series)}
 
 
 class _Table:

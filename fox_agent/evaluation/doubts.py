@@ -44,7 +44,7 @@ class Doubt:
             given, ``late`` binds only a strategy that buys falls and sells rises.
         closed: Bars on which nothing is filled.
         informed: Bars whose orders were decided on a bar made from later ones.
-        ignored: Times of the bars whose returns do not count.
+        ignored: Bars whose returns do not count.
         exits_at_close: Whether stops and targets fill at the close.
     """
 
@@ -56,7 +56,7 @@ class Doubt:
     rises: np.ndarray | None = None
     closed: np.ndarray | None = None
     informed: np.ndarray | None = None
-    ignored: pd.DatetimeIndex | None = None
+    ignored: np.ndarray | None = None
     exits_at_close: bool = False
 
 
@@ -141,13 +141,14 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
             late=copied,
             rises=np.stack([np.r_[0, moves[:-1]], in_range[:-1]]) if continuous else None,
         )
-    if len(jumps := bars.index[1:][sizes > max(_JUMP, _JUMP_IN_MOVES * usual)]):
+    jumped = sizes > max(_JUMP, _JUMP_IN_MOVES * usual)
+    if len(jumps := bars.index[1:][jumped]):
         yield Doubt(
             "jumps",
             "the gain rests on jumps that may be splits or bad prices",
             f"The price jumps by over 20% on {len(jumps):,} of the bars, first at {jumps[0]}. That "
             "may be an unadjusted split or a bad price, so an edge must hold without those bars.",
-            ignored=jumps,
+            ignored=jumped,
         )
 
 
@@ -177,7 +178,7 @@ def _fades(orders: np.ndarray, rises: np.ndarray) -> bool:
     """Whether the trades go against the latest move, by any measure, more than chance allows."""
     trades = np.diff(orders if orders.ndim == 1 else orders[:, 0], prepend=0.0)
     # A bracket order that repeats the last one enters afresh if that was stopped out.
-    wagers = [trades] if orders.ndim == 1 else [trades, orders[:, 0]]
+    wagers = [trades, orders[:, 0]] if orders.shape[1:] == (3,) else [trades]
     along = np.concatenate([np.sign(rises) * each for each in wagers])
     return bool((along.sum(axis=1) < -_FADING_ERRORS * np.linalg.norm(along, axis=1)).any())
 

@@ -24,7 +24,7 @@ def fills_of(record: pd.DataFrame, multiplier: float = 1.0) -> pd.DataFrame:
     bars, price = np.r_[opened, closed][order], of_both("price")
     units = np.r_[record["filled"].to_numpy()[opened], closed_units][order]
     columns = {
-        "time": record.index[bars],
+        "time": _times(record)[bars],
         "side": pd.Categorical.from_codes((units > 0).astype(int), ["sell", "buy"]),
         "units": np.abs(units) / multiplier,
         "price": price,
@@ -62,20 +62,25 @@ def round_trips_of(record: pd.DataFrame) -> pd.DataFrame:
     is_shared = "profit" in record
     worth = record["profit"].to_numpy() if is_shared else equity
     profit = np.r_[released[at_open], worth[within], worth[unfinished]][order] - released[entries]
-    ends = ends[order]
+    ends, times = ends[order], _times(record)
     columns = {
         "side": pd.Categorical.from_codes((after[entering] > 0).astype(int), ["short", "long"]),
-        "entry_time": record.index[entries],
-        "exit_time": record.index[ends],
+        "entry_time": times[entries],
+        "exit_time": times[ends],
         "entry_price": opening[entries],
         "exit_price": np.r_[opening[at_open], exit_price[within], close[unfinished]][order],
         "bars": ends - entries + (order >= len(at_open)),
-        "days": (record.index[ends] - record.index[entries]) / pd.Timedelta(days=1),
+        "days": (times[ends] - times[entries]) / pd.Timedelta(days=1),
         "profit": profit,
         "return": profit / (equity[entries - 1] if is_shared else released[entries]),
         "reason": pd.Categorical.from_codes(reason.astype(int), REASONS),
     }
     return pd.DataFrame(columns)
+
+
+def _times(record: pd.DataFrame) -> pd.DatetimeIndex:
+    """The start of the bar that each row books."""
+    return pd.DatetimeIndex(record["time"]) if "time" in record else record.index
 
 
 def exits(record: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:

@@ -67,7 +67,7 @@ def account_flags(
     trades: pd.DataFrame,
 ) -> dict[str, str]:
     """Where the account did not hold what was ordered."""
-    flags, times = {}, {name: market.test_bars(name, period).index for name in market.series}
+    flags = {}
     drifts = [_drift(n, each) for own in records.values() for n, each in own.items()]
     if not market.contract and (worst := max(drifts))[0] > DRIFT:
         cap = "max_gross" if market.portfolio else "max_leverage"
@@ -88,19 +88,16 @@ def account_flags(
                 f"On {cut:,} bars the account held fewer contracts than were ordered, for want of "
                 "margin or under the cap. More initial_capital would allow them."
             )
-    if market.portfolio:
-        last = max(index[-1] for index in times.values())
-        stuck = [
-            name
-            for name, index in times.items()
-            if last - index[-1] > (index[1:] - index[:-1]).max()
-            and any(own[name]["units"].iloc[-1] for own in records.values())
-        ]
-        if stuck:
-            flags["delisted"] = (
-                f"The bars of {', '.join(stuck)} end early. What was held stays at its last close, "
-                "though a delisting often pays less."
-            )
+    if sold := trades["series"][trades["reason"] == "delisting"].unique().tolist():
+        flags["delisted"] = (
+            f"The bars of {', '.join(sold)} end early. What was held is sold at its last close, "
+            "though a delisting often pays less."
+        )
+    if market.portfolio and (late := market.shared_ledger(period).stamped_at_close):
+        flags["stamped_at_close"] = (
+            f"The times of {', '.join(late)} may be their bars' closes, so orders there are filled "
+            "at the close. Stamp each bar with its start to be filled at the open."
+        )
     return flags
 
 
@@ -108,7 +105,8 @@ def _drift(name: str, record: pd.DataFrame) -> tuple[float, str]:
     """The largest multiple of its target that a holding reached, and that in words."""
     equity, target = record["equity"].to_numpy(), record["position"].to_numpy()
     held = record["units"].to_numpy() * record["price"].to_numpy()
-    far = np.flatnonzero(np.abs(held) > (np.abs(target) + LEAST_DRIFT) * equity)
+    is_filled = np.asarray(record.get("pending", 0)) == 0
+    far = np.flatnonzero(is_filled & (np.abs(held) > (np.abs(target) + LEAST_DRIFT) * equity))
     if not len(far):
         return 0.0, ""
     exposure = held[far] / equity[far]

@@ -17,6 +17,7 @@ from fox_envs import (
     Features,
     Ledger,
     PortfolioLedger,
+    Timeline,
     TradingEnv,
     latest_observation,
 )
@@ -25,6 +26,8 @@ COSTS = ("fee", "spread", "slippage", "borrow_rate")
 TERMS = ("contract", "session", "funding", "cash_rate", "max_leverage", "max_gross", "max_net")
 DIRECTIONS = (-1, 0, 1)
 _OBSERVED_PERCENT = 10
+# A holding below this share of the smallest position is flat.
+_DUST = 0.01
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,11 @@ class Market:
         """Whether the position held is always the last one that was ordered on a traded bar."""
         limited = self.contract and (self.contract.get("margin") or "max_leverage" in self.terms)
         return not (limited or self.terms.get("session", {}).get("flat"))
+
+    @property
+    def shares_limits(self) -> bool:
+        """Whether one asset's order can cut another's."""
+        return bool(self.terms.keys() & {"max_gross", "max_net"})
 
     @property
     def contract(self) -> dict[str, float]:
@@ -119,14 +127,28 @@ class Market:
             name: term for name, term in self.terms.items() if name in ("funding", "cash_rate")
         }
         if self.contract:
-            terms["contract"] = self.terms["contract"] | {"margin": 0}
+            terms["contract"] = self.terms["contract"] | {"margin": 0, "maintenance": None}
         return self._like(terms=terms)
 
     def within(self, period: Period) -> Market:
         """A portfolio without the assets that cannot be traded in ``period``."""
         if not self.portfolio:
             return self
-        return self._like(series={n: b for n, b in self.series.items() if self._filled(n, period)})
+        return self._like(
+            series={n: b for n, b in self.series.items() if self.filled_rows(n, period)}
+        )
+
+    def closed_by(self, last: pd.Timestamp) -> Market:
+        """Without the bars that are still open when the first one after ``last`` starts."""
+        timeline = self.timeline()
+        row = timeline.times.searchsorted(last, side="right")
+        pairs = zip(self.series.items(), timeline.closes, strict=True)
+        series = {name: bars.iloc[: closes.searchsorted(row)] for (name, bars), closes in pairs}
+        if (key := ("closed", last)) not in self._kept:
+            self._kept[key] = {}
+        other = dataclasses.replace(self, series={n: b for n, b in series.items() if len(b)})
+        object.__setattr__(other, "_kept", self._kept[key])
+        return other
 
     def at_costs(self, multiple: float) -> Market:
         return self.with_costs({name: cost * multiple for name, cost in self.costs.items()})
@@ -145,6 +167,19 @@ class Market:
         )
         return np.column_stack([side * size, stop, take])
 
+    def nearest_positions(self, held: np.ndarray) -> np.ndarray:
+        """The position on offer that each holding has drifted or been cut from, by their ratio.
+
+        It is 0 for dust, and where none is on the same side.
+        """
+        sizes = self.menu.get("sizes", ())
+        menu = np.array(self.menu.get("positions") or [*(-size for size in sizes), *sizes], float)
+        menu = menu[menu != 0]
+        ratios = np.where(np.abs(held) > _DUST * np.abs(menu).min(), held, 0.0)[:, None] / menu
+        factors = np.divide(1, ratios, out=np.full(ratios.shape, np.inf), where=ratios > 0)
+        factors = np.maximum(factors, ratios)
+        return np.where(factors.min(axis=1) < np.inf, menu[factors.argmin(axis=1)], 0.0)
+
     def account_columns(self, position: np.ndarray, trade_return: np.ndarray) -> np.ndarray:
         """What follows the features in the envs' observations, for accounts in these states."""
         percent = np.clip(100 * trade_return, -_OBSERVED_PERCENT, _OBSERVED_PERCENT)
@@ -153,6 +188,16 @@ class Market:
     def test_bars(self, name: str, period: Period) -> pd.DataFrame:
         """The series' bars in ``period``, after the one at whose close trading starts."""
         return self.series[name].iloc[self._test_rows(name, period)]
+
+    def timeline(self, period: Period | None = None) -> Timeline:
+        """Of all the bars, or of each series' `test_bars`."""
+        if (key := ("timeline", period, *self.series)) not in self._kept:
+            rows = None if period is None else [self._test_rows(n, period) for n in self.series]
+            self._kept[key] = Timeline([bars.index for bars in self.series.values()], rows)
+        return self._kept[key]
+
+    def only(self, name: str) -> Market:
+        return self._like(series={name: self.series[name]}, capital=self.share)
 
     def ledger(self, name: str, period: Period) -> Ledger:
         """The ledger of `test_bars`."""
@@ -170,7 +215,7 @@ class Market:
 
     def feature_rows(self, name: str, period: Period, features: Features) -> np.ndarray:
         """The features on which the order for each bar of ``period`` is decided."""
-        if not self._filled(name, period):
+        if not self.filled_rows(name, period):
             return np.zeros((0, len(features.names)), np.float32)
         if (key := (name, period, id(features))) not in self._kept:
             bars, start = self.window(name, period, features)
@@ -193,8 +238,9 @@ class Market:
                 )
 
     def bars_in(self, period: Period, lookback: int = 0) -> list[pd.DataFrame]:
-        """Of a portfolio, only those that are enough to learn from after ``lookback``."""
-        parts = [bars.iloc[period.rows(bars.index)] for bars in self.series.values()]
+        """Those that close within it. Of a portfolio, only if enough follow ``lookback``."""
+        closed = self.closed_by(period.last).series
+        parts = [bars.iloc[period.rows(bars.index)] for bars in closed.values()]
         return [
             each for each in parts if not self.portfolio or len(each) > lookback + MIN_PERIOD_BARS
         ]
@@ -212,7 +258,7 @@ class Market:
     def window(self, name: str, period: Period, features: Features) -> tuple[pd.DataFrame, int]:
         """The bars that ``period`` needs, and the row among them of its first decision."""
         bars = self.series[name]
-        rows = self._filled(name, period)
+        rows = self.filled_rows(name, period)
         first = max(rows.start - features.bars_needed, 0)
         return bars.iloc[first : rows.stop], rows.start - 1 - first
 
@@ -244,13 +290,13 @@ class Market:
         object.__setattr__(other, "_kept", self._kept)
         return other
 
-    def _filled(self, name: str, period: Period) -> range:
+    def filled_rows(self, name: str, period: Period) -> range:
         """The series' rows in ``period`` on which orders are filled. Its first bar only decides."""
         rows = period.rows(self.series[name].index)
         return range(max(rows.start, 1), rows.stop)
 
     def _test_rows(self, name: str, period: Period) -> slice:
-        rows = self._filled(name, period)
+        rows = self.filled_rows(name, period)
         return slice(rows.start - 1, rows.stop)
 
     def _keywords(self, bars: Any, features: Features, start: int) -> dict[str, Any]:

@@ -14,13 +14,15 @@ An *account* is a DataFrame with one row per bar close. Its first row is the ope
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation.splits import shared_timeline
+from fox_envs import Timeline
 
 FLOWS = ["traded", "costs", "trades"]
 
@@ -119,67 +121,89 @@ def ratios(sums: np.ndarray, per_year: float) -> dict[str, np.ndarray]:
     }
 
 
-def measure(
-    accounts: Sequence[pd.DataFrame], per_year: float, riskless: np.ndarray | float = 0.0
-) -> dict[str, float]:
-    """The figures of one account, or their mean over the accounts of several seeds.
+@dataclass(frozen=True)
+class Clock:
+    """The periods over which returns are measured: an account's bars, or its longest ones.
 
-    Each account is measured alone. Pooling them first would credit the agent with a
-    diversification that no single trained agent has. Returns are averaged geometrically.
+    Attributes:
+        rows: Those of an account at which the first period starts and each ends.
+        times: The account's times at those rows.
+        riskless: Each period's log return from staying flat.
     """
-    figures = [figures_of(account, per_year, riskless) for account in accounts]
-    return average(figures, len(accounts[0]) - 1, per_year)
 
+    rows: np.ndarray
+    times: pd.DatetimeIndex
+    riskless: np.ndarray | float = 0.0
 
-def average(figures: Sequence[dict[str, float]], bars: int, per_year: float) -> dict[str, float]:
-    """`measure`, from the `figures_of` each account."""
-    mean = {name: float(np.mean([each[name] for each in figures])) for name in figures[0]}
-    growth = mean.pop("growth")
-    with np.errstate(over="ignore"):
+    @classmethod
+    def of(cls, timeline: Timeline, flat: pd.DataFrame | None = None) -> Clock:
+        """For accounts with the rows of ``timeline`` from its first, as ``flat`` has."""
+        rows = timeline.valuation_rows()
+        clock = cls(rows - timeline.first, timeline.times[rows])
+        return clock if flat is None else cls(clock.rows, clock.times, clock.logs([flat])[0])
+
+    @property
+    def periods(self) -> int:
+        return len(self.rows) - 1
+
+    @functools.cached_property
+    def per_year(self) -> float:
+        return bars_per_year(self.times)
+
+    def logs(self, accounts: Sequence[pd.DataFrame]) -> np.ndarray:
+        """Log returns, (accounts, periods)."""
+        return np.stack([np.diff(log_equity(account)[self.rows]) for account in accounts])
+
+    def measure(self, accounts: Sequence[pd.DataFrame]) -> dict[str, float]:
+        """The figures of one account, or their mean over the accounts of several seeds.
+
+        Each account is measured alone. Pooling them first would credit the agent with a
+        diversification that no single trained agent has. Returns are averaged geometrically.
+        """
+        return self.average([self.figures_of(account) for account in accounts])
+
+    def average(self, figures: Sequence[dict[str, float]]) -> dict[str, float]:
+        """`measure`, from the `figures_of` each account."""
+        mean = {name: float(np.mean([each[name] for each in figures])) for name in figures[0]}
+        growth = mean.pop("growth")
+        with np.errstate(over="ignore"):
+            return {
+                "return": float(np.expm1(growth * self.periods)),
+                "annual_return": float(np.expm1(growth * self.per_year)),
+                **mean,
+            }
+
+    def figures_of(self, account: pd.DataFrame) -> dict[str, float]:
+        exposure, traded, costs, trades = (account[n].to_numpy()[1:] for n in ("exposure", *FLOWS))
+        fills = np.flatnonzero(traded)
+        sums = moments(self.logs([account])[0] - self.riskless, np.zeros(1, int))[0]
+        figures = {name: float(value) for name, value in ratios(sums, self.per_year).items()}
+        gross = account["gross"].to_numpy()[1:] if "gross" in account else np.abs(exposure)
+        turns = (traded[fills] / account["equity"].to_numpy()[fills]).sum()
         return {
-            "return": float(np.expm1(growth * bars)),
-            "annual_return": float(np.expm1(growth * per_year)),
-            **mean,
+            **figures,
+            "growth": figures["growth"] + float(np.mean(self.riskless)),
+            "max_drawdown": float(drawdown(account).min()),
+            "exposure": float(gross.mean()),
+            "net_exposure": float(exposure.mean()),
+            "turnover": float(turns / self.periods * self.per_year),
+            "trades": float(trades.sum()),
+            "costs": float(costs.sum()),
         }
 
 
-def figures_of(
-    account: pd.DataFrame, per_year: float, riskless: np.ndarray | float = 0.0
-) -> dict[str, float]:
-    exposure, traded, costs, trades = (account[n].to_numpy()[1:] for n in ("exposure", *FLOWS))
-    fills = np.flatnonzero(traded)
-    sums = moments(log_returns(account) - riskless, np.zeros(1, int))[0]
-    figures = {name: float(value) for name, value in ratios(sums, per_year).items()}
-    gross = account["gross"].to_numpy()[1:] if "gross" in account else np.abs(exposure)
-    return {
-        **figures,
-        "growth": figures["growth"] + float(np.mean(riskless)),
-        "max_drawdown": float(drawdown(account).min()),
-        "exposure": float(gross.mean()),
-        "net_exposure": float(exposure.mean()),
-        "turnover": float(
-            (traded[fills] / account["equity"].to_numpy()[fills]).sum() / len(traded) * per_year
-        ),
-        "trades": float(trades.sum()),
-        "costs": float(costs.sum()),
-    }
-
-
-def combine(accounts: Sequence[pd.DataFrame]) -> pd.DataFrame:
-    """The sum of separate accounts, one per series, on their shared timeline."""
+def combine(accounts: Sequence[pd.DataFrame], timeline: Timeline) -> pd.DataFrame:
+    """The sum of separate accounts, one for each series of ``timeline``, as their bars close."""
     if len(accounts) == 1:
         return accounts[0]
-    timeline = shared_timeline(accounts)
-    # Series may open at different times; the sum has a single opening row, the latest of them
-    # that comes before any account's first bar.
-    first_bar = min(account.index[1] for account in accounts)
-    timeline = timeline[timeline.searchsorted(first_bar) - 1 :]
-    total = pd.DataFrame(0.0, index=timeline, columns=["equity", "exposure", *FLOWS])
-    for account in accounts:
-        held = account[["equity", "exposure"]].reindex(timeline, method="ffill")
+    rows = np.arange(timeline.first, len(timeline.times))
+    total = pd.DataFrame(0.0, index=rows, columns=["equity", "exposure", *FLOWS])
+    for own, closes in zip(accounts, timeline.closes, strict=True):
+        account = own.set_axis(closes)
+        held = account[["equity", "exposure"]].reindex(rows, method="ffill")
         equity = held["equity"].fillna(account["equity"].iloc[0])
         total["equity"] += equity
         total["exposure"] += equity * held["exposure"].fillna(0.0)
-        total[FLOWS] += account[FLOWS].reindex(timeline, fill_value=0.0)
+        total[FLOWS] += account[FLOWS].reindex(rows, fill_value=0.0)
     total["exposure"] = (total["exposure"] / total["equity"]).fillna(0.0)
-    return total
+    return total.set_axis(timeline.times[rows])

@@ -28,6 +28,7 @@ def judge(
     unfair: str | None = None,
     tries: int = 1,
     relaxed: Sequence[str] = (),
+    break_even_fee: float | None = None,
     unproven: str | None = None,
     labels: Mapping[str, str] = BASELINES,
 ) -> dict[str, Any]:
@@ -48,6 +49,7 @@ def judge(
         unfair: Why the test proves nothing, such as that the agent was trained on these bars.
         tries: How many recipes have been tested on these bars, this one included.
         relaxed: The ways in which the costs are easier than usual.
+        break_even_fee: The fee at which the gain is gone, which a relaxed headline gives.
         unproven: Why a gain that passes these comparisons is still no edge.
         labels: What the baselines are called.
     """
@@ -87,6 +89,8 @@ def judge(
         headline += f", {terms}"
     if tries > 1 and not unfair:
         headline += f", allowing for {tries:,} tries"
+    if relaxed and break_even_fee is not None and not unfair:
+        headline += f". It breaks even at a fee of {break_even_fee * 1e4:,.3g} bp"
     statements = [
         f"{results[name].capitalize()} {'from' if results[name] == UNCLEAR else 'than'} {label}"
         for name, label in labels.items()

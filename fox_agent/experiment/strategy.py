@@ -14,17 +14,20 @@ from fox_agent.evaluation.assessment import assess_orders
 from fox_agent.evaluation.lookahead import checked_values
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.report import render_report
-from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Period, make_folds, shared_timeline
+from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Period, make_folds
 from fox_agent.evaluation.tables import tables
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.failures import naming_columns
 from fox_agent.experiment.results import Outcome
+from fox_agent.experiment.scheduling import by_own_bars, schedule
 from fox_agent.experiment.settings import EvaluationSettings
-from fox_envs import suspected_leak
+from fox_envs import Timeline, suspected_leak
 
 MAX_LEVERAGE = 100
 # The loader may have dropped this share of the rows that the positions were computed on.
 _STRAY_SHARE = 0.05
+# A smaller position is rounding error, as is left by taking out a mean.
+_DUST = 1e-12
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,14 @@ class Strategy:
     """
     Attributes:
         targets: By series, the share of equity wanted, at the time of the bar that decided it.
+        orders: By series, the orders that follow from them, for each of its bars.
         folds: The "test" period of each, and for a function its "train" period, as in JSON.
         leak: Why the targets seem to know the future, if they do.
         notes: What was inferred about them.
     """
 
     targets: dict[str, pd.Series]
+    orders: dict[str, np.ndarray]
     folds: list[dict[str, dict[str, str]]]
     leak: str | None
     notes: list[str]
@@ -54,24 +59,34 @@ class Strategy:
 def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) -> Strategy:
     """Check ready-made targets, or walk a function forward to get them."""
     notes: list[str] = []
-    timeline = shared_timeline(series.values()) if config.trading.portfolio else None
-    if callable(positions):
-        targets, folds = _walked(series, positions, config.evaluation, timeline is not None)
+    together, is_function = config.trading.portfolio, callable(positions)
+    accounts = [series] if together else [{name: bars} for name, bars in series.items()]
+    timeline = Timeline([bars.index for bars in series.values()])
+    if is_function:
+        targets, folds = _walked(series, positions, config.evaluation, timeline, together)
+        stated = {name: each.index for name, each in targets.items()}
     else:
-        given = _by_name(positions, list(series))
-        targets = {
-            name: _on_bars(given[name], bars.index if timeline is None else timeline, notes)
-            for name, bars in series.items()
-        }
+        given, targets, stated = _by_name(positions, list(series)), {}, {}
+        for name, bars in series.items():
+            index = timeline.times if together else bars.index
+            targets[name], stated[name] = _on_bars(given[name], index, notes)
         first = min(each.index[1] for each in targets.values())
         last = max(each.index[-1] for each in targets.values())
         folds = [{"test": Period(first, last).to_dict()}]
-    if timeline is not None:
-        targets = {name: _between_bars(each, series[name].index) for name, each in targets.items()}
-    in_contracts = bool(config.trading.contract)
-    targets = {name: _checked(each, notes, in_contracts) for name, each in targets.items()}
-    leaks = (_leak(series[name], each) for name, each in targets.items())
-    return Strategy(targets, folds, next(filter(None, leaks), None), list(dict.fromkeys(notes)))
+
+    for place, (name, own) in enumerate(targets.items()):
+        if together:
+            rows = timeline.closes if is_function else timeline.opens
+            own = _between_bars(own, timeline.times[rows[place]])
+        own = _checked(own, notes, bool(config.trading.contract))[stated[name]]
+        is_by_row = is_function and together and not timeline.synchronous
+        targets[name] = by_own_bars(own, timeline, place) if is_by_row else own
+    orders = {}
+    for account in accounts:
+        orders |= schedule(account, targets, None if is_function else notes)
+    leaks = (_leak(series[name], each, orders[name]) for name, each in targets.items())
+    leak = next(filter(None, leaks), None)
+    return Strategy(targets, orders, folds, leak, list(dict.fromkeys(notes)))
 
 
 def judge(
@@ -87,9 +102,8 @@ def judge(
     """The strategy's results, in which it is the agent with seed 0."""
     orders, market = {}, market.within(strategy.period)
     for name in market.series:
-        targets, filled = strategy.targets[name], market.test_bars(name, strategy.period).index[1:]
-        orders[name] = np.r_[0.0, targets][targets.index.searchsorted(filled)]
-        largest = np.abs(orders[name]).max()
+        orders[name] = strategy.orders[name][market.filled_rows(name, strategy.period)]
+        largest = np.abs(orders[name][:, 0]).max()
         if largest * market.cost_rate >= 1 and not market.contract:
             raise InvalidInputError(
                 f"at a position of {largest:g}, costs of {market.cost_rate:g} would take all "
@@ -126,13 +140,13 @@ def _walked(
     series: Mapping[str, pd.DataFrame],
     function: Callable[[pd.DataFrame], Any],
     split: EvaluationSettings,
+    timeline: Timeline,
     together: bool,
 ) -> tuple[dict[str, pd.Series], list[dict[str, dict[str, str]]]]:
-    timeline = shared_timeline(series.values())
     folds = make_folds(
-        timeline,
+        timeline.times,
         # Nothing is chosen here, so the shortest validation period is made, and trained on too.
-        validation_fraction=MIN_PERIOD_BARS / len(timeline),
+        validation_fraction=MIN_PERIOD_BARS / len(timeline.times),
         test_fraction=split.test_fraction or 0,
         folds=split.folds or 1,
         rolling=split.window == "rolling",
@@ -143,7 +157,9 @@ def _walked(
     # What the function is given at once, and the series whose targets it then gives.
     groups = [(name, bars, [name]) for name, bars in series.items()]
     if together:
-        table = pd.concat(series, axis=1, sort=True).swaplevel(axis=1)
+        pairs = zip(series.items(), timeline.closes, strict=True)
+        closed = {name: bars.set_axis(timeline.times[rows]) for (name, bars), rows in pairs}
+        table = pd.concat(closed, axis=1, sort=True).reindex(timeline.times).swaplevel(axis=1)
         groups = [("the portfolio", table, list(series))]
     for name, bars, names in groups:
         with naming_columns("the strategy", bars.columns.unique(0)):
@@ -206,8 +222,10 @@ def _by_name(positions: Any, names: list[str]) -> Mapping[str, Any]:
     return positions
 
 
-def _on_bars(given: Any, index: pd.DatetimeIndex, notes: list[str]) -> pd.Series:
-    """A target for each bar that ``given`` spans. One holds until the next."""
+def _on_bars(
+    given: Any, index: pd.DatetimeIndex, notes: list[str]
+) -> tuple[pd.Series, pd.DatetimeIndex]:
+    """The standing target at each bar that ``given`` spans, and the bars at which it gives one."""
     if not isinstance(given, pd.Series) or not isinstance(given.index, pd.DatetimeIndex):
         kind = type(getattr(given, "index", None) if isinstance(given, pd.Series) else given)
         raise InvalidTypeError(
@@ -226,6 +244,7 @@ def _on_bars(given: Any, index: pd.DatetimeIndex, notes: list[str]) -> pd.Series
     if not given.index.is_unique:
         twice = given.index[given.index.duplicated()][0]
         raise InvalidInputError(f"the positions have two targets at {twice}: keep one")
+    counts = np.arange(len(given))
     if not given.index.equals(index):
         stray = given.index[~given.index.isin(index)]
         if len(stray) > _STRAY_SHARE * len(given):
@@ -238,10 +257,13 @@ def _on_bars(given: Any, index: pd.DatetimeIndex, notes: list[str]) -> pd.Series
                 f"{len(stray):,} targets have no bar, first at {stray[0]}, and count from the next"
             )
         index = index[(index >= given.index.min()) & (index <= given.index.max())]
+        counts = given.index.searchsorted(index, side="right")
         given = given.reindex(index, method="ffill")
     if len(given) < 2:
         raise InvalidInputError("the positions must span at least 2 bars: one decides, one fills")
-    return given.set_axis(index)
+    is_stated = np.diff(counts, prepend=-1) > 0
+    is_stated[-1] = True  # so that the targets, once stored, span the same bars
+    return given.set_axis(index), index[is_stated]
 
 
 def _between_bars(targets: pd.Series, own: pd.DatetimeIndex) -> pd.Series:
@@ -258,7 +280,7 @@ def _checked(targets: pd.Series, notes: list[str], in_contracts: bool) -> pd.Ser
         time = targets.index[warm_up + missing[warm_up:].argmax()]
         raise InvalidInputError(
             f"the position at {time} is missing: use ffill() to keep the last one, or fillna(0) "
-            "to go flat"
+            "to go flat. Ready-made targets that leave such rows out rebalance at each row given"
         )
     if warm_up:
         notes.append(f"the targets before {targets.index[warm_up]} are missing, and count as flat")
@@ -272,10 +294,12 @@ def _checked(targets: pd.Series, notes: list[str], in_contracts: bool) -> pd.Ser
             f"the position at {sizes.idxmax()} is {targets[sizes.idxmax()]:g}, beyond the limit of "
             f"{MAX_LEVERAGE}: a position is a share of equity, so 1 is all of it"
         )
-    return targets.fillna(0.0)
+    return targets.where(sizes > _DUST, 0.0)
 
 
-def _leak(bars: pd.DataFrame, targets: pd.Series) -> str | None:
-    spanned = bars.loc[targets.index[0] : targets.index[-1], ["open", "close"]]
-    text = suspected_leak(spanned.assign(position=targets), "position")
+def _leak(bars: pd.DataFrame, targets: pd.Series, orders: np.ndarray) -> str | None:
+    if targets.empty:
+        return None
+    decided = bars[["open", "close"]].assign(position=np.append(orders[1:, 0], targets.iloc[-1]))
+    text = suspected_leak(decided.loc[targets.index[0] : targets.index[-1]], "position")
     return text and "The " + text

@@ -185,7 +185,7 @@ def test_a_state_from_elsewhere_is_refused_and_changes_nothing():
         (state_of("FoxTrading-v0", 2, fee=0), "another env"),
         (state_of("FoxTrading-v0", 2, bars=SERIES[::-1]), "another env"),
         (state_of("FoxRegime-v0", 2), "another env"),
-        (valid | {"version": 3}, "upgrade"),
+        (valid | {"version": 4}, "upgrade"),
         (astray, "damaged"),
         ({}, "state_dict"),
     ):

@@ -97,8 +97,8 @@ def test_a_short_pays_to_borrow_on_every_bar_and_a_long_does_not():
 def test_leverage_pays_on_the_cash_borrowed_for_the_real_time_between_bars():
     bars = bars_from(100, 100, (100, 110)).set_axis(pd.bdate_range("2024-01-04", periods=3))
     steps = play(bars, [0, 0], positions=[3], fee=0, borrow_rate=0.36525)
-    assert steps["cost"].tolist() == exactly([20, 3 * 20.02])
-    assert steps["equity"].iloc[-1] == exactly(13_000 - 80.06)
+    assert steps["cost"].tolist() == exactly([20, 2 * 20.02 + 20.06004])  # The weekend, and Monday
+    assert steps["equity"].iloc[-1] == exactly(13_000 - 80.10004)
 
 
 def test_a_change_of_size_trades_only_the_difference():

@@ -121,7 +121,8 @@ def test_everything_adds_up_and_nothing_trades_without_a_bar(seed):
     has_bar = np.column_stack([timeline.isin(bars.index[1:]) for bars in assets.values()])
     assert legs["filled"].any()
     assert not legs["filled"][~has_bar].any()
-    assert not sold[~has_bar & (legs["exit_reason"] != Ledger.REASONS.index("liquidation"))].any()
+    forced = [Ledger.REASONS.index(each) for each in ("liquidation", "delisting")]
+    assert not sold[~has_bar & ~np.isin(legs["exit_reason"], forced)].any()
 
 
 def walk(assets, steps):

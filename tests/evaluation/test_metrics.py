@@ -2,13 +2,21 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation.metrics import bars_per_year, combine, measure
+from fox_agent.evaluation.metrics import Clock, bars_per_year, combine
+from fox_envs import Timeline
 
 
 def account(equity, index=None, **columns):
     index = pd.date_range("2020-01-01", periods=len(equity)) if index is None else index
     blank = {"exposure": 0.0, "traded": 0.0, "costs": 0.0, "trades": 0.0}
     return pd.DataFrame({"equity": np.array(equity, float), **blank, **columns}, index=index)
+
+
+def measure(accounts, per_year):
+    times = pd.date_range(
+        "2020", periods=len(accounts[0]), freq=pd.Timedelta(days=365.25 / per_year)
+    )
+    return Clock.of(Timeline([times])).measure(accounts)
 
 
 def test_figures_match_a_worked_example():
@@ -63,7 +71,7 @@ def test_accounts_on_different_calendars_add_up():
     days = pd.date_range("2020-01-01", periods=5)
     daily = account([50, 55, 60, 66], days[1:], exposure=[0, 1, 1, 1], costs=[0, 1, 0, 0])
     sparse = account([50, 40], days[[0, 3]], exposure=[0, -1], costs=[0, 2])
-    total = combine([daily, sparse])
+    total = combine([daily, sparse], Timeline([days[1:], days[[0, 3, 4]]], [slice(4), slice(2)]))
     assert total["equity"].tolist() == [100, 105, 100, 106]
     assert total["exposure"].tolist() == pytest.approx([0, 55 / 105, 0.2, 26 / 106])
     assert total["costs"].tolist() == [0, 1, 2, 0]

@@ -180,12 +180,15 @@ def test_a_wiped_out_account_is_worse_than_flat_and_its_fills_add_up(bars, targe
     [
         ({"fee": 0.0, "confidence": 0.5}, "no costs, 50% confidence"),
         ({"fee": 1e-4, "own_costs": COSTS}, "fee 0.0001 in place of 0.0002"),
+        ({"fee": 1e-12}, "next to no cost to trade"),
         ({"confidence": 0.9}, "90% confidence"),
     ],
 )
 def test_the_headline_says_what_was_relaxed(terms, named):
     headline = verdict(MOMENTUM, follow(MOMENTUM), **terms)["headline"]
-    assert headline == f"The agent shows an edge only on relaxed terms ({named})"
+    claim, fee = headline.split(". ")
+    assert claim == f"The agent shows an edge only on relaxed terms ({named})"
+    assert fee == "It breaks even at a fee of 29.4 bp"
     assert named in verdict(WALK, follow(WALK), **terms)["headline"]
 
 
@@ -233,5 +236,5 @@ def test_a_borrowing_rate_does_not_make_free_trading_a_test_after_costs():
     orders = {0: {"a": follow(MOMENTUM).fillna(0.0).to_numpy()[:-1]}}
     period = Period(MOMENTUM.index[1], MOMENTUM.index[-1])
     metrics = assess_orders(market, [period], orders, confidence=0.95).metrics
-    assert metrics["verdict"]["headline"].endswith("only on relaxed terms (no cost to trade)")
+    assert "only on relaxed terms (no cost to trade)." in metrics["verdict"]["headline"]
     assert "no_costs" in metrics["flags"]

@@ -1,0 +1,132 @@
+"""When each bar closes, and one timeline for series of any bar lengths, zones and calendars.
+
+A bar's time is its start. Times are held as microseconds.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
+
+DAY = 86_400_000_000
+# A bar lasts until the next one if that starts within this many lengths. Months differ in length,
+# and so do days when the clocks change.
+_CONTIGUOUS = 1.5
+# A bar's length is the commonest of so many spacings before it, if that recurs this often. Tick
+# and volume bars have no such length, and each lasts until the next.
+_HISTORY, _RECURRENCES = 16, 3
+# This many longer spacings in a row are longer bars, and no breaks in trading.
+_STRETCH = 8
+# Fewer days than this without a bar may be a holiday.
+_DELISTED_DAYS = 7
+
+
+def microseconds(index: pd.DatetimeIndex) -> np.ndarray:
+    return index.as_unit("us").asi8
+
+
+def bar_closes(index: pd.DatetimeIndex) -> np.ndarray:
+    """The latest time at which each bar can have closed, going by the spacing of those near it."""
+    starts = microseconds(index)
+    spacings = np.diff(starts)
+    if not len(spacings):
+        return starts + 1
+    width = min(_HISTORY, len(spacings))
+    history = sliding_window_view(spacings, width)
+    is_long = spacings >= _CONTIGUOUS * spacings.min()
+    odd = np.append(np.flatnonzero(is_long[:-1]), len(spacings) - 1)
+    values = np.sort(history[(odd - width).clip(0)], axis=1)  # so that a tie goes to the shorter
+    counts = np.stack([(values == each[:, None]).sum(axis=1) for each in values.T])
+    commonest = values[np.arange(len(odd)), counts.argmax(axis=0)]
+    following = sliding_window_view(np.pad(spacings, (0, _STRETCH)), _STRETCH)[odd].min(axis=1)
+    holds = counts.max(axis=0) >= min(_RECURRENCES, len(spacings) // 2)
+    holds &= following < _CONTIGUOUS * commonest
+    lengths = spacings.copy()
+    lengths[odd[holds]] = commonest[holds]
+    durations = np.where(spacings < _CONTIGUOUS * lengths, spacings, lengths)
+    return starts + np.append(durations, lengths[-1])
+
+
+class Timeline:
+    """A row for each time at which a bar of some series starts.
+
+    A bar opens in the row of its start, and closes in the last row that starts before it ends.
+    So a row holds only what is known when the next one starts.
+
+    Args:
+        indexes: Each series' times.
+        rows: Each series' bars to use. By default, all.
+
+    Attributes:
+        times: The start of each row.
+        opens: For each series, the row in which each of its bars opens.
+        closes: Likewise, the row in which each closes.
+        close_times: Likewise, the time at which each closes.
+        lengths: Each series' usual bar length.
+        delisted: For each series, whether its bars end for good while others go on.
+        synchronous: Whether every bar closes in the row in which it opens.
+    """
+
+    def __init__(
+        self, indexes: Sequence[pd.DatetimeIndex], rows: Sequence[slice] | None = None
+    ) -> None:
+        rows = rows or [slice(None)] * len(indexes)
+        used = [index[own] for index, own in zip(indexes, rows, strict=True)]
+        self.times: pd.DatetimeIndex = functools.reduce(pd.DatetimeIndex.union, used)
+        starts = microseconds(self.times)
+        self.close_times, self.lengths = [], []
+        for index, own in zip(indexes, rows, strict=True):
+            self.close_times.append((closes := bar_closes(index))[own])
+            self.lengths.append(int(np.median(closes - microseconds(index))))
+        self.opens = [starts.searchsorted(microseconds(index)) for index in used]
+        self.closes = [starts.searchsorted(closes) - 1 for closes in self.close_times]
+        self.synchronous = all(map(np.array_equal, self.opens, self.closes))
+        self.delisted = [
+            bool(starts[-1] - microseconds(index)[-1] > _longest_break(index, length))
+            for index, length in zip(indexes, self.lengths, strict=True)
+        ]
+
+    @property
+    def first(self) -> int:
+        """The last row before any series can trade, since its first bar only decides."""
+        return max(int(min(own[min(1, len(own) - 1)] for own in self.opens)) - 1, 0)
+
+    def valuation_rows(self) -> np.ndarray:
+        """The rows between which an account's returns are measured, from `first` to the last.
+
+        Between the closes of the longest bars some price is stale, which would hide how the
+        series move together. Among series of that length, the one that closes last sets the rows.
+        """
+        last = len(self.times) - 1
+        if self.synchronous:
+            return np.arange(self.first, last + 1)
+        chosen, covered = np.zeros(last + 1, bool), np.zeros(last + 1, bool)
+        for series in self._longest_first():
+            closes = self.closes[series]
+            chosen[closes[~covered[closes]]] = True
+            covered[self.opens[series][0] : closes[-1] + 1] = True
+        chosen[[self.first, last]] = True
+        return self.first + np.flatnonzero(chosen[self.first :])
+
+    def _longest_first(self) -> list[int]:
+        longest = [
+            n for n, each in enumerate(self.lengths) if _CONTIGUOUS * each > max(self.lengths)
+        ]
+        closes = np.unique(np.concatenate([self.close_times[n] for n in longest]))
+
+        def staleness(series: int) -> float:
+            """The mean time from a close of any of the longest bars to this series' next."""
+            own = self.close_times[series]
+            within = closes[(closes >= own[0]) & (closes <= own[-1])]
+            return float((own[own.searchsorted(within)] - within).mean())
+
+        shorter = sorted(set(range(len(self.lengths))) - set(longest), key=self.lengths.__getitem__)
+        return sorted(longest, key=staleness) + shorter[::-1]
+
+
+def _longest_break(index: pd.DatetimeIndex, length: int) -> int:
+    """The longest that a series has gone without a bar, short of a suspension."""
+    longest = int(np.diff(microseconds(index)).max(initial=0))
+    return min(longest, max(_DELISTED_DAYS * DAY, 2 * length))
