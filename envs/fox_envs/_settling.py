@@ -179,7 +179,7 @@ class PortfolioLedger:
             rebalance: (times, assets) where to trade back to a target that has not changed.
             terms: `cost_rate`, `borrow_rate`, `cash_rate`, `impact`, `max_gross` and `max_net`.
         """
-        targets = np.require(targets, float, "CW")
+        targets = np.require(targets, float, ["C", "W"])
         if targets.shape != self._bars.shape[:2] or not np.isfinite(targets).all():
             raise InvalidInputError(
                 f"targets must be finite, with the shape {self._bars.shape[:2]}"
@@ -219,7 +219,7 @@ class PortfolioLedger:
 
 
 def _mask(rebalance: Any, shape: tuple[int, ...]) -> np.ndarray:
-    mask = np.zeros(shape, bool) if rebalance is None else np.require(rebalance, bool, "CW")
+    mask = np.zeros(shape, bool) if rebalance is None else np.require(rebalance, bool, ["C", "W"])
     if mask.shape != shape:
         raise InvalidInputError(f"rebalance must have the shape {shape}, got {mask.shape}")
     return mask

@@ -81,7 +81,7 @@ def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) 
         own = _checked(own, notes, bool(config.trading.contract))[stated[name]]
         is_by_row = is_function and together and not timeline.synchronous
         targets[name] = by_own_bars(own, timeline, place) if is_by_row else own
-    orders = {}
+    orders: dict[str, np.ndarray] = {}
     for account in accounts:
         orders |= schedule(account, targets, None if is_function else notes)
     leaks = (_leak(series[name], each, orders[name]) for name, each in targets.items())
