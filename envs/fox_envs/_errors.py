@@ -57,11 +57,13 @@ class Note(_Message):
         parts: The message: text, and an `Option` wherever it names one.
         source: The file's path as it was given. None for an open file or a DataFrame.
         is_warning: Whether it needs a look.
+        stops_run: Whether a result on these bars could be false, so that a run refuses them.
     """
 
     parts: tuple[Part, ...]
     source: str | None = None
     is_warning: bool = False
+    stops_run: bool = False
 
     def __str__(self) -> str:
         return self.render()
@@ -108,6 +110,10 @@ class SeveralSymbolsError(BarsError):
     def __init__(self, *parts: Part, symbols: Sequence[str] = ()) -> None:
         super().__init__(*parts)
         self.symbols = list(symbols)
+
+
+class NoPricesError(BarsError):
+    """An instrument's price cells are all empty, as after a download that failed."""
 
 
 class BarsWarning(_RaisedMessage, UserWarning):

@@ -79,7 +79,7 @@ def _read_all(config: Config, source: Source) -> Reading:
             if not path.is_file():
                 raise MissingFileError(f"there is no price file {path}")
             if (kept := _name_if_kept_frame(path)) is not None:
-                name, options = name or kept, needed
+                name, options = name or kept, needed | {"adjust": False}
             name = name or (path.name if distinct else str(path))
         # Bytes of a name that are not UTF-8 could be written to no report.
         name = str(name).encode(errors="replace").decode()
@@ -96,6 +96,8 @@ def _read(bars: Any, name: str, options: dict[str, Any], into: Reading, holds_al
         return f"{name}, {source}" if is_an_asset else name
 
     def take(note: Note) -> None:
+        if note.stops_run:
+            raise BarsError(*note.parts, source=note.source)
         if note.is_warning:
             into.cautions.append(dataclasses.replace(note, source=subject(note.source)))
         else:

@@ -234,7 +234,10 @@ class LoadingSettings:
         decimal: The decimal mark.
         symbol: The symbol to take from a file that holds several.
         encoding: The file's text encoding.
-        adjust: Adjust all prices for splits and dividends by the Adj Close column.
+        adjust: None adjusts prices for dividends and splits, by an Adj Close column or else by
+            columns of them. True demands an Adj Close, and false takes the prices as written.
+        splits: Splits that the file does not record, as date=new shares per old share:
+            2020-08-31=4. 1 marks a real move, and auto adjusts for each gap that matches a split.
         extra: Further columns to use as features.
         max_bytes: Largest file that is read, once decompressed.
         timezone: The zone of the bars' clock, such as America/New_York. Times with no offset are
@@ -248,9 +251,10 @@ class LoadingSettings:
     decimal: Literal[".", ","] | None = None
     symbol: str | None = None
     encoding: str | None = None
-    adjust: bool = False
+    adjust: bool | None = None
     extra: tuple[str, ...] = ()
     max_bytes: int = 2**31
     timezone: str | None = None
     resample: str | None = None
     sheet: str | None = None
+    splits: dict[str, Any] | Literal["auto"] = field(default_factory=dict)

@@ -51,7 +51,9 @@ def words_of(hint: Any) -> tuple[str, ...]:
 def convert(name: str, hint: Any, value: Any) -> Any:
     """Convert ``value``, which may be text, or raise a `SettingError` that names the setting."""
     kind, words = required_type(hint), words_of(hint)
-    text = value.strip().lower() if isinstance(value, str) else None
+    # A flag that takes several values gives a list, even of one word.
+    word = value[0] if words and isinstance(value, list) and len(value) == 1 else value
+    text = word.strip().lower() if isinstance(word, str) else None
     if text in words:
         return text
     if NoneType in get_args(hint) and (value is None or text in ("none", "null")):
@@ -112,7 +114,8 @@ def _convert(kind: Any, value: Any) -> Any:
 
 def _mapping(value: Any) -> dict[str, Any]:
     if isinstance(value, dict):
-        return json.loads(json.dumps(value))  # Only plain values, which the config can keep.
+        # Only plain values, which the config can keep. A key may have been read as a date.
+        return json.loads(json.dumps({str(key): item for key, item in value.items()}))
     pairs: dict[str, Any] = {}
     for part in value if isinstance(value, list) else [value]:
         if str(part).lstrip().startswith("{"):

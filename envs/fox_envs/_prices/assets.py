@@ -7,19 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from fox_envs._errors import BarsError, BarsWarning, InvalidTypeError, Note, SeveralSymbolsError
+from fox_envs._errors import (
+    BarsError,
+    BarsWarning,
+    InvalidTypeError,
+    NoPricesError,
+    Note,
+    SeveralSymbolsError,
+)
+from fox_envs._prices.closes import names_fields, split_closes, with_two_headers
 from fox_envs._prices.formats import read_source
-from fox_envs._prices.interpret import interpret
-from fox_envs._prices.load import check_source, checked_loading, load_bars, options_of
+from fox_envs._prices.interpret import interpret, with_time_columns
+from fox_envs._prices.load import check_source, checked_loading, load, options_of
 from fox_envs._prices.notes import PRICES, Notes, counted, listed
-from fox_envs._prices.numbers import choose_decimal, read_numbers
+from fox_envs._prices.numbers import choose_decimal
 from fox_envs._prices.options import Options
 from fox_envs._prices.symbols import tables_of
 from fox_envs._prices.table import Table
+from fox_envs._prices.times import shared_dayfirst
 from fox_envs._prices.vocabulary import has_role
 from fox_envs._prices.zones import in_one_zone
 
@@ -38,28 +45,7 @@ def load_assets(
         on_note: As for `load_bars`. A note's `source` is then its asset, if it is about one.
         options: Those of `load_bars`.
     """
-    notes: list[Note] = []
-    if isinstance(source, Mapping | list | tuple) and len(source) == 1:
-        (source,) = source.values() if isinstance(source, Mapping) else source
-    if isinstance(source, Mapping | list | tuple):
-        assets = dict(_one_by_one(source, options, notes))
-    else:
-        check_source(source)
-        shared = Notes(str(source) if isinstance(source, str | os.PathLike) else None, notes)
-        try:
-            assets = _split(source, options_of(**options), shared)
-        except BarsError as error:
-            raise BarsError(*error.parts, source=error.source or shared.source) from None
-    if len(assets) < 2:
-        raise BarsError(f"a portfolio needs at least 2 assets, and there are {len(assets)}")
-    assets, said = in_one_zone(assets, portfolio=True)
-    notes += [Note((text,)) for text in said]
-    for note in notes:
-        if on_note is not None:
-            on_note(note)
-        elif note.is_warning:
-            warnings.warn(BarsWarning(*note.parts, source=note.source), stacklevel=2)
-    return assets
+    return _load(source, options_of(**options), on_note)
 
 
 def as_assets(source: Any, columns: Sequence[str], loading: Mapping[str, Any] | None) -> Assets:
@@ -69,13 +55,39 @@ def as_assets(source: Any, columns: Sequence[str], loading: Mapping[str, Any] | 
             "bars is required: a dict or list of DataFrames or files, a long panel, or a wide "
             "table of closes"
         )
-    return load_assets(source, **checked_loading(loading), extra=list(dict.fromkeys(columns)))
+    options = options_of(**checked_loading(loading), extra=columns)
+    return _load(source, replace(options, spent=columns), None)
+
+
+def _load(source: Any, options: Options, on_note: Callable[[Note], object] | None) -> Assets:
+    notes: list[Note] = []
+    if isinstance(source, Mapping | list | tuple) and len(source) == 1:
+        (source,) = source.values() if isinstance(source, Mapping) else source
+    if isinstance(source, Mapping | list | tuple):
+        assets = dict(_one_by_one(source, options, notes))
+    else:
+        check_source(source)
+        shared = Notes(str(source) if isinstance(source, str | os.PathLike) else None, notes)
+        try:
+            assets = _split(source, options, shared)
+        except BarsError as error:
+            raise BarsError(*error.parts, source=error.source or shared.source) from None
+    assets, said = in_one_zone(assets, portfolio=True)
+    notes += [Note((text,)) for text in said]
+    for note in notes:
+        if on_note is not None:
+            on_note(note)
+        elif note.is_warning:
+            warnings.warn(BarsWarning(*note.parts, source=note.source), stacklevel=3)
+    return assets
 
 
 def _one_by_one(
-    sources: Any, options: dict[str, Any], notes: list[Note]
+    sources: Any, options: Options, notes: list[Note]
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     _check_count(len(sources))
+    if not sources:
+        raise BarsError("a portfolio needs at least 2 assets, and there are 0")
     if isinstance(sources, Mapping):
         names, sources = list(map(str, sources)), sources.values()
     else:
@@ -85,7 +97,7 @@ def _one_by_one(
     for name, source in zip(names, sources, strict=True):
         own: list[Note] = []
         try:
-            bars = load_bars(source, **options, on_note=own.append)
+            bars = load(source, options, own.append)
         except BarsError as error:
             raise BarsError(*error.parts, source=name) from error.__cause__
         notes += [replace(note, source=name) for note in own]
@@ -95,66 +107,73 @@ def _one_by_one(
 def _split(source: Any, options: Options, notes: Notes) -> Assets:
     table, problem = read_source(source, options, notes), None
     try:
-        interpret(replace(table), options, Notes())
+        bars = interpret(replace(table), replace(options, one_of_many=True), Notes())
     except SeveralSymbolsError as error:
-        prices = [c for c, name in enumerate(table.names) if has_role(name, *PRICES)]
-        if prices and not options.decimal:  # One asset's prices may not show it.
-            rest = [c for c in range(len(table.names)) if c not in prices]
-            options = replace(options, decimal=choose_decimal(table, [prices, rest], notes))
-        tables = tables_of(table, error.symbols)
-        parts = {name: (own, replace(options, symbol=name)) for name, own in tables.items()}
-        return _each(parts, notes)
+        return _each(_by_symbol(table, error.symbols, options, notes), notes)
     except BarsError as error:
         problem = error
-    is_one = any(has_role(name, "close") and len(name) > 4 for name in table.names)
-    if is_one or options.symbol or len(table.names) < 3:
+    if not options.symbol and (stacked := with_two_headers(table)) is not None:
+        symbols = [ticker for ticker in dict.fromkeys(stacked.levels[0]) if ticker]
+        return _each(_by_symbol(stacked, symbols, options, notes), notes)
+    is_one = names_fields(table) or (problem is None and _are_ranges(table, bars))
+    if is_one or _is_panel(table, options) or options.symbol or len(table.names) < 3:
         raise problem or BarsError(
             "these are the bars of one instrument. For a portfolio give several sources, a "
             "column of symbols, or a column of closes for each asset"
         )
-    return _closes(table, options, notes)
+    return _each(split_closes(table, options, notes), notes)
 
 
-def _closes(table: Table, options: Options, notes: Notes) -> Assets:
-    """Tickers such as C, V and LOW must not be read as roles, so each column is given its own."""
-    stated = options.columns if isinstance(options.columns, Mapping) else {}
-    named = [c for c, name in enumerate(table.names) if has_role(name, "time") and len(name) > 3]
-    stamps = [c for c, cells in enumerate(table.columns) if pa.types.is_timestamp(cells.type)]
-    given = stated.get("time", stated.get("date"))
-    time = table.find(given, "columns") if given is not None else [*stamps, *named, 0][0]
-    others = [column for column in range(len(table.names)) if column != time]
-    decimal = options.decimal or choose_decimal(table, [others, []], notes)
-    roles = replace(options, decimal=decimal, columns={"time": 0, "close": 1, "volume": None})
-    parts = {}
-    for column in others:
-        name, cells = table.names[column], table.columns[column]
-        values, unreadable = read_numbers(cells, decimal)
-        if np.isnan(values).all():
-            if unreadable.any():
-                notes.warn(f"left out {table.label(column)}, which holds no number")
-            continue
-        if not name or name in parts:
-            raise BarsError(f"each column of closes needs its own name. {table.inventory()}")
-        pair = replace(table, names=["time", "close"], columns=[table.columns[time], cells])
-        parts[name] = replace(pair, levels=[], short_lines={}), roles
-    notes.warn(
-        f"took each of {listed(list(parts))} for an asset's closes, which also serve as open, high "
-        "and low: orders fill at the next close, and an empty cell is a time with no bar"
-    )
-    return _each(parts, notes)
+def _are_ranges(table: Table, bars: pd.DataFrame) -> bool:
+    """O, H, L and C are tickers, unless the high and the low bound the other two."""
+    named = all(any(has_role(name, role) for name in table.names) for role in PRICES)
+    prices = bars[list(PRICES)]
+    bounded = (prices.max(axis=1) == bars["high"]) & (prices.min(axis=1) == bars["low"])
+    return named and bounded.mean() > 0.9
+
+
+def _is_panel(table: Table, options: Options) -> bool:
+    """Whether a column named for symbols, and no ticker such as COIN, repeats its cells."""
+    named = (c for c, name in enumerate(table.names) if has_role(name, "symbol"))
+    if not any(len(table.columns[c].unique()) <= len(table) / 2 for c in named):
+        return False
+    table, _, time = with_time_columns(table, options)
+    return len(time) == 1 and len(table.columns[time[0]].unique()) < len(table)
+
+
+def _by_symbol(
+    table: Table, symbols: list[str], options: Options, notes: Notes
+) -> dict[str, tuple[Table, Options]]:
+    """One asset's own cells may show neither the decimal mark nor the date order."""
+    prices = [c for c, name in enumerate(table.names) if has_role(name, *PRICES)]
+    if prices and not options.decimal:
+        rest = [c for c in range(len(table.names)) if c not in prices]
+        options = replace(options, decimal=choose_decimal(table, [prices, rest], notes))
+    tables = tables_of(table, symbols)
+    if options.dayfirst is None and len(next(iter(tables.values()))) < len(table):
+        whole, _, time = with_time_columns(table, options)
+        options = replace(options, dayfirst=shared_dayfirst(whole, time))
+    return {name: (own, replace(options, symbol=name)) for name, own in tables.items()}
 
 
 def _each(parts: Mapping[str, tuple[Table, Options]], notes: Notes) -> Assets:
     """Side by side, an asset has empty cells wherever it has no bar."""
     _check_count(len(parts))
-    assets = {}
+    assets, empty = {}, []
     for name, (table, options) in parts.items():
         own = Notes(name)
         try:
             assets[name] = interpret(replace(table), replace(options, one_of_many=True), own)
+        except NoPricesError:
+            empty.append(name)
         except BarsError as error:
             raise BarsError(*error.parts, source=name) from error.__cause__
         notes.taken.extend(note for note in own.taken if note.is_warning)
+    if len(assets) < 2:
+        cause = f": {listed(empty)} came with no prices" if empty else ""
+        raise BarsError(f"a portfolio needs at least 2 assets, and there are {len(assets)}{cause}")
+    if empty:
+        notes.warn(f"left out {listed(empty)}, with no prices")
     first, last = (
         pick(bars.index[at] for bars in assets.values()) for pick, at in ((min, 0), (max, -1))
     )

@@ -1,20 +1,17 @@
 """From parsed rows to bars that can be traded on: what is dropped, refused and doubted."""
 
 from collections.abc import Callable
-from fractions import Fraction
 
 import numpy as np
 import pandas as pd
 
-from fox_envs._errors import BarsError, Option, Part
+from fox_envs._errors import BarsError, NoPricesError, Option, Part
 from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, counted
 from fox_envs._prices.options import Options
 from fox_envs._prices.repeats import without_repeats
 from fox_envs._prices.table import Table
 from fox_envs._prices.volume import NO_VOLUME
 
-# The smallest common split is 3 for 2. A move within one bar has to be larger to be doubted.
-SPLIT_GAP, SPLIT_MOVE = 1.42, 1.9
 _IF_A_CONTRACT = (". For a future or a spread, set ", Option("negative_prices", "True"))
 # A close of exactly 0 that is this many usual moves from the one before stands for a missing one.
 _STRAY_ZERO = 20
@@ -34,10 +31,10 @@ def clean(
     `refuse_symbols` is as in `without_repeats`. None keeps rows that share a time, as trades do.
     """
     whole = ~np.logical_or.reduce([np.isnan(values[name]) for name in PRICES])
-    if not whole.any():
-        raise BarsError("no row has a time and all four prices")
-    partly = ~whole
     empty = np.logical_and.reduce([np.isnan(values[name]) for name in PRICES])
+    if not whole.any():
+        raise (NoPricesError if empty.all() else BarsError)("no row has a time and all four prices")
+    partly = ~whole
     if options.one_of_many:
         partly &= ~empty
     elif options.funding:
@@ -102,18 +99,7 @@ def _in_order(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
     return rows[np.argsort(times[rows], kind="stable")]
 
 
-def adjusted(values: dict[str, np.ndarray], adjusted_close: np.ndarray) -> dict[str, np.ndarray]:
-    """Scale each bar's prices so that its close is the adjusted close."""
-    close = values["close"]
-    with np.errstate(all="ignore"):
-        factor = np.where(close > 0, adjusted_close / close, 1.0)  # a bad close is refused later
-        scaled = {name: values[name] * factor for name in PRICES}
-    # Rounding must not push a high that equals the close below it.
-    exact = {name: (values[name] == close) & (close > 0) for name in PRICES}
-    return values | {name: np.where(exact[name], adjusted_close, scaled[name]) for name in PRICES}
-
-
-def doubt(bars: pd.DataFrame, can_adjust: bool, signed: bool, notes: Notes) -> None:
+def doubt(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
     """Warn of what is legal, but probably wrong."""
     opening, high, low, close = (bars[name].to_numpy() for name in PRICES)
     outside = np.maximum(opening, close) > high + 1e-6 * np.abs(high)
@@ -125,7 +111,7 @@ def doubt(bars: pd.DataFrame, can_adjust: bool, signed: bool, notes: Notes) -> N
             f"first at {bars.index[outside.argmax()]}"
         )
 
-    if signed:  # Near zero, a ratio of prices means nothing.
+    if signed:
         steps = np.abs(np.diff(close))
         if (
             len(steps)
@@ -135,19 +121,3 @@ def doubt(bars: pd.DataFrame, can_adjust: bool, signed: bool, notes: Notes) -> N
                 f"the close leaps to exactly 0 on {counted(int(stray.sum()), 'bar')}, first at "
                 f"{bars.index[1 + stray.argmax()]}: if that stands for no price, remove those rows"
             )
-        return
-    gaps, moves = opening[1:] / close[:-1], close[1:] / close[:-1]
-    gapped = (gaps > SPLIT_GAP) | (gaps < 1 / SPLIT_GAP)
-    jumps = np.flatnonzero(gapped | (moves > SPLIT_MOVE) | (moves < 1 / SPLIT_MOVE))
-    if len(jumps):
-        at = jumps[0]
-        after = opening[at + 1] if gapped[at] else close[at + 1]
-        ratio = Fraction(min(max(close[at] / after, after / close[at]), 1e9)).limit_denominator(2)
-        new, old = (ratio.numerator, ratio.denominator)[:: 1 if after < close[at] else -1]
-        more = f" ({counted(len(jumps), 'such jump')} in all)" if len(jumps) > 1 else ""
-        adjust: list[Part] = ["set ", Option("adjust", "True"), " to use the adjusted close"]
-        notes.warn(
-            f"the price jumps from {close[at]:g} to {after:g} at {bars.index[at + 1]}{more}, which "
-            f"looks like an unadjusted {new}-for-{old} split or a bad value: ",
-            *(adjust if can_adjust else ["use adjusted prices"]),
-        )

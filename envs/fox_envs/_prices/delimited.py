@@ -38,7 +38,9 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
     else:
         names = align(rows[header], [row for row in body if len(row) == width], start + 1)
         beside = rows[max(header - 1, 0) : header] + rows[header + 1 : start]
-        levels = [fit(row, len(names)) for row in beside if len(row) >= width - 1]
+        # A row that names each ticker once may end with the last of them.
+        beside = [r for r in beside if len(r) >= width - 1 or 1 < sum(map(bool, r)) < len(r)]
+        levels = [fit(row, len(names)) for row in beside]
 
     _check_blanks(data, len(names))
     table = _read_body(data, separator, start, width, len(names), notes)

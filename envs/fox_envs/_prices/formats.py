@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from fox_envs._errors import BarsError, Option
+from fox_envs._prices.adjustment import SPENT
 from fox_envs._prices.columnar import is_feather, read_feather, read_parquet
 from fox_envs._prices.delimited import read_table
 from fox_envs._prices.encoding import to_utf8
@@ -21,6 +22,7 @@ from fox_envs._prices.workbook import is_workbook, read_workbook
 def read_source(source: Any, options: Options, notes: Notes) -> Table:
     if isinstance(source, pd.DataFrame):
         table = from_frame(source)
+        table.attrs = {**source.attrs, SPENT: [*source.attrs.get(SPENT, ()), *options.spent]}
     elif is_workbook(data := read_bytes(source, options.max_bytes)):
         return read_workbook(data, _stated_names(options), options, notes)
     elif data.startswith(b"PAR1"):

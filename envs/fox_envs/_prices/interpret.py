@@ -1,12 +1,15 @@
 """From a table to clean bars: the steps, in order."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pandas as pd
 
-from fox_envs._errors import BarsError, Option
-from fox_envs._prices import cleaning, funding, symbols
+from fox_envs._errors import BarsError
+from fox_envs._prices import adjustment, cleaning, funding, symbols
+from fox_envs._prices.adjustment import ACTIONS
+from fox_envs._prices.bar_ends import as_starts
 from fox_envs._prices.notes import OHLCV, Notes, counted
 from fox_envs._prices.options import Options
 from fox_envs._prices.resampling import resampled
@@ -15,7 +18,7 @@ from fox_envs._prices.roles_by_value import complete_roles
 from fox_envs._prices.rows import bad_time, timed_rows
 from fox_envs._prices.table import Table
 from fox_envs._prices.time_parts import with_whole_times
-from fox_envs._prices.times import read_times
+from fox_envs._prices.times import read_times, shared_dayfirst
 from fox_envs._prices.trades import RESAMPLE
 from fox_envs._prices.values import are_trades, read_values
 from fox_envs._prices.vocabulary import has_role, meaning
@@ -25,11 +28,7 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     if not len(table):
         raise BarsError("there are no rows")
     table, in_header = symbols.pick_columns(table, options.symbol)
-    table, stated, time_columns = stated_roles(table, options.columns)
-    if not time_columns:
-        table, time_columns = with_whole_times(
-            table, set(stated.values()), options.resample is not None
-        )
+    table, stated, time_columns = with_time_columns(table, options)
     table.names = [
         "" if column in time_columns and name == "Price" else name
         for column, name in enumerate(table.names)
@@ -39,7 +38,9 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     labels = [c for c in labels if c not in time_columns and not options.rules_out("symbol")]
     if options.symbol and not (in_header or in_names):
         others = [c for c in _spare(table, roles, time_columns) if c not in labels]
-        table = symbols.pick_rows(table, labels, others, options.symbol, notes)
+        whole, table = table, symbols.pick_rows(table, labels, others, options.symbol, notes)
+        if options.dayfirst is None and len(table) < len(whole):
+            options = replace(options, dayfirst=shared_dayfirst(whole, time_columns))
 
     times = read_times(table, time_columns, options, notes)
     if times.isna().all():
@@ -50,35 +51,46 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     roles = complete_roles(table, roles, time_columns, times, options, notes)
     if options.rules_out("volume"):
         roles.pop("volume", None)
-    if options.adjust and "adj_close" not in roles:
-        raise BarsError(
-            Option("adjust", "True"),
-            f" needs an adjusted close. {table.inventory()} Name it with ",
-            Option("columns", '{"adj_close": ...}'),
-            ".",
-        )
-    can_adjust = not options.adjust and roles.pop("adj_close", None) is not None
+    listed = {role: roles[role] for role in ACTIONS if role in roles}
+    actions = adjustment.action_roles(table, listed, options)
+    roles = {role: column for role, column in roles.items() if role not in ACTIONS}
+    if "adj_close" in actions:  # A line may end before its empty dividend and split cells.
+        roles["adj_close"] = actions["adj_close"]
     table, times = timed_rows(table, times, time_columns, roles, options.funding, notes)
     if labels:
-        symbols.check_one_symbol(table, labels[0], times, notes)
+        may_join = bool(options.symbol) or not options.one_of_many
+        symbols.check_one_symbol(table, labels[0], times, may_join, notes)
 
-    values = read_values(table, roles, time_columns, options, notes)
-    if options.adjust:
-        values = cleaning.adjusted(values, values.pop("adj_close"))
-        notes.say(f"scaled the prices to {table.label(roles['adj_close'])}")
+    roles |= actions
+    values, decimal = read_values(table, roles, time_columns, options, notes)
+    times = as_starts(times, ~np.isnan(values["close"]), table, time_columns, notes)
     spare = [] if options.rules_out("symbol") else _spare(table, roles, time_columns)
     spare = [column for column in spare if column not in labels[:1]]
     trades = are_trades(roles, options)
     refuse = partial(symbols.refuse_unnamed_symbols, table, spare, times, options.symbol)
     bars = cleaning.clean(table, times, values, roles, None if trades else refuse, options, notes)
     symbols.doubt_unnamed_symbols(table, spare, values["close"], bool(labels), notes)
+    bars = adjustment.adjusted(
+        bars, table, times, values["close"], actions, decimal, options, notes
+    )
     if options.resample is not None:
         bars = resampled(bars, options.resample, trades, notes)
     _keep_payments(bars, table, times, values, options, notes)
+    if spent := adjustment.spent_columns(table, listed, bars.columns[len(OHLCV) :]):
+        bars.attrs[adjustment.SPENT] = spent
     if options.doubt:
-        cleaning.doubt(bars, can_adjust, options.negative_prices, notes)
+        cleaning.doubt(bars, options.negative_prices, notes)
     notes.say(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
     return bars
+
+
+def with_time_columns(table: Table, options: Options) -> tuple[Table, dict[str, int], list[int]]:
+    """The table, the roles that `columns=` states, and the columns that hold the time."""
+    table, stated, time_columns = stated_roles(table, options.columns)
+    if not time_columns:
+        are_joined = options.resample is not None
+        table, time_columns = with_whole_times(table, set(stated.values()), are_joined)
+    return table, stated, time_columns
 
 
 def _keep_payments(

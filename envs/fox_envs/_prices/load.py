@@ -5,6 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import IO, Any, TypeAlias
 
 import pandas as pd
@@ -44,7 +45,8 @@ def load_bars(
     timezone: str | dt.tzinfo | None = None,
     resample: str | dt.timedelta | None = None,
     sheet: str | None = None,
-    adjust: bool = False,
+    adjust: bool | None = None,
+    splits: Mapping[Any, float] | str | None = None,
     extra: Sequence[str] | bool = (),
     max_bytes: int = MAX_BYTES,
     on_note: Callable[[Note], object] | None = None,
@@ -53,15 +55,16 @@ def load_bars(
 ) -> pd.DataFrame:
     """Read price bars from a DataFrame, or from CSV, TSV, JSON, Excel, Parquet or Feather.
 
-    Returns float64 open, high, low, close and volume on a rising DatetimeIndex. What was inferred
-    or dropped is listed in `bars.attrs["notes"]`, and what needs a look is also a `BarsWarning`.
+    Returns float64 open, high, low, close and volume on a rising DatetimeIndex of bar starts. What
+    was inferred or dropped is listed in `bars.attrs["notes"]`, and what needs a look is also a
+    `BarsWarning`.
     Input that is ambiguous or unsound raises `BarsError`, which names the option that settles it.
 
     Args:
         source: A path, an open file or a DataFrame.
         columns: Names or positions (from 0) by role: time, date, open, high, low, close, volume,
-            adj_close and symbol. Or a list that names the columns in order. A volume or symbol of
-            None says that there is none.
+            adj_close, dividend, split and symbol. Or a list that names the columns in order. None
+            for the volume, dividend, split or symbol says that there is none.
         dayfirst: Whether 01/02/2024 is in February.
         decimal: The decimal mark, "." or ",".
         symbol: The instrument to keep, where there are several.
@@ -70,7 +73,10 @@ def load_bars(
             are read in it, and others are shown in it.
         resample: Join trades or bars into bars of this length, such as "1min", "4h" or "1D".
         sheet: The sheet to read, where a workbook has prices on several.
-        adjust: Scale the prices by the adjusted close, for splits and dividends.
+        adjust: None adjusts for dividends and splits, by an adjusted close or else by columns of
+            them. True demands an adjusted close, and False gives the prices as written.
+        splits: Splits that the source does not record, as new shares per old share by date:
+            {"2020-08-31": 4}. 1 marks a real move. "auto" adjusts for each gap that matches one.
         extra: Further numeric columns to keep, or True for all of them.
         max_bytes: The largest size accepted, after decompression.
         on_note: Is given each `Note`, in order, once the bars are read. No warning is then issued.
@@ -92,12 +98,13 @@ def load_bars(
         resample=resample,
         sheet=sheet,
         adjust=adjust,
+        splits=splits,
         extra=extra,
         max_bytes=max_bytes,
         negative_prices=negative_prices,
         funding=funding,
     )
-    return _load(source, options, on_note)
+    return load(source, options, on_note)
 
 
 def options_of(*, extra: Sequence[str] | bool = (), **others: Any) -> Options:
@@ -136,7 +143,7 @@ def as_bars(
     options = as_options(
         **checked_loading(loading), extra=columns, all_extra=is_frame, doubt=not is_frame
     )
-    return _load(source, options, for_env=True)
+    return load(source, replace(options, spent=columns), for_env=True)
 
 
 def as_series(
@@ -152,7 +159,7 @@ def as_series(
     return [as_bars(source, columns, loading) for source in sources]
 
 
-def _load(
+def load(
     source: Source,
     options: Options,
     on_note: Callable[[Note], object] | None = None,

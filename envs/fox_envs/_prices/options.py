@@ -1,6 +1,8 @@
 """The options of `load_bars`, checked."""
 
+import contextlib
 import datetime as dt
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,7 +25,10 @@ class Options:
     timezone: dt.tzinfo | None = None
     resample: BarLength | None = None
     sheet: str | None = None
-    adjust: bool = False
+    adjust: bool | None = None
+    splits: Mapping[str, float] | str | None = None
+    # The columns of a DataFrame that an env observes. They are features, and adjust nothing.
+    spent: Sequence[str] = ()
     extra: Sequence[str] = ()
     all_extra: bool = False
     funding: str | None = None
@@ -33,14 +38,23 @@ class Options:
     one_of_many: bool = False  # of a table of assets, whose empty cells are expected
 
     def __post_init__(self) -> None:
-        if self.dayfirst not in (None, True, False):
-            raise InvalidInputError(f"dayfirst must be True, False or None, got {self.dayfirst!r}")
+        for name in ("dayfirst", "adjust"):
+            if (value := getattr(self, name)) not in (None, True, False):
+                raise InvalidInputError(f"{name} must be True, False or None, got {value!r}")
         if self.decimal not in (None, ".", ","):
             raise InvalidInputError(f'decimal must be ".", "," or None, got {self.decimal!r}')
         if isinstance(self.columns, str) or not isinstance(self.columns, Mapping | Sequence | None):
             raise InvalidTypeError(
                 f'columns must be a list, or a dict like {{"close": "Last"}}: {self.columns!r}'
             )
+
+    @property
+    def stated_splits(self) -> Mapping[str, float]:
+        return self.splits if isinstance(self.splits, Mapping) else {}
+
+    def states(self, role: str) -> bool:
+        """Whether `columns=` gives this role to a column, or to none."""
+        return isinstance(self.columns, Mapping) and role in (*self.columns, *self.columns.values())
 
     def rules_out(self, role: str) -> bool:
         """Whether `columns=` says that no column has this role."""
@@ -56,6 +70,7 @@ def as_options(
     max_bytes: int = MAX_BYTES,
     extra: Sequence[str] = (),
     funding: object = None,
+    splits: object = None,
     **others: Any,
 ) -> Options:
     """From the values that a user gives."""
@@ -64,6 +79,7 @@ def as_options(
     return Options(
         extra=list(dict.fromkeys([*extra, *filter(None, [funding])])),
         funding=funding or None,
+        splits=_as_splits(splits),
         symbol=None if symbol is None else str(symbol).strip(),
         timezone=as_zone(timezone),
         resample=as_length(resample),
@@ -73,9 +89,22 @@ def as_options(
     )
 
 
+def _as_splits(splits: Any) -> Mapping[str, float] | str | None:
+    if splits is None or (isinstance(splits, str) and splits == "auto"):
+        return splits
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        ratios = {f"{pd.Timestamp(str(day)):%Y-%m-%d}": float(r) for day, r in splits.items()}
+        if all(0 < ratio < math.inf for ratio in ratios.values()):
+            return ratios
+    raise InvalidInputError(
+        'splits must be "auto", or new shares per old share by date, such as {"2020-08-31": 4}, '
+        f"with 1 for a real move, got {splits!r}"
+    )
+
+
 def is_none(role: object, column: object) -> bool:
     """A command line gives None as text."""
-    return role in ("volume", "symbol") and str(column) in ("None", "null")
+    return role in ("volume", "symbol", "dividend", "split") and str(column) in ("None", "null")
 
 
 def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:

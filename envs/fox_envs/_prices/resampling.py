@@ -57,6 +57,7 @@ def resampled(
     joining = dict.fromkeys(rows.columns, "last") | _JOINING
     bars = rows.groupby(_starts(rows.index, length).rename("time")).agg(joining)
     bars.index = pd.DatetimeIndex(bars.index, freq=None)
+    bars.attrs = rows.attrs
     kind = "trade" if are_trades else "bar"
     notes.say(f"joined {counted(len(rows), kind)} into bars of {length.text}")
     if not are_trades and length.microseconds and len(rows) > 1:

@@ -11,9 +11,9 @@ from fox_envs._errors import BarsError, Option, SeveralSymbolsError
 from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed
 from fox_envs._prices.options import is_none
 from fox_envs._prices.table import Table
-from fox_envs._prices.vocabulary import Meaning, meaning, words
+from fox_envs._prices.vocabulary import Meaning, action_of, meaning, words
 
-ROLES = ("time", "date", *OHLCV, "adj_close", "symbol")
+ROLES = ("time", "date", *OHLCV, "adj_close", "dividend", "split", "symbol")
 _COLUMNS = Option("columns")
 # A volume counted in one of these is turnover, or only a part of the volume.
 _OTHER_VOLUMES = ("quote", "usd", "eur", "currency", "buy", "sell", "taker", "deliver", "to")
@@ -75,6 +75,11 @@ def named_roles(
     for name in (family + "adj", "adj" + family, family if family == "adj" else None):
         if name in families and "close" in families[name]:
             roles.setdefault("adj_close", families[name]["close"])
+    if "adj_close" in roles and not roles.keys() & set(PRICES):
+        roles["close"] = roles["adj_close"]
+    for column, name in enumerate(table.names):
+        if (action := action_of(name)) and column not in stated.values():
+            roles.setdefault(action, column)
     if "volume" not in roles and (volume := _volume(table, meanings, family, whole)) is not None:
         roles["volume"] = volume
     return roles, bool(asked) and family == asked

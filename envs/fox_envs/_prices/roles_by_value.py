@@ -34,7 +34,7 @@ def complete_roles(
     free = [
         column
         for column, name in enumerate(table.names)
-        if column not in time_columns
+        if column not in (*time_columns, roles.get("dividend"), roles.get("split"))
         and (meaning(name) is None or column in [roles.get(role) for role in PRICES])
     ]
     try:

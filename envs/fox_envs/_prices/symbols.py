@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -10,10 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Option, Part, SeveralSymbolsError
-from fox_envs._prices.notes import Notes, columns_option, listed
+from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed
 from fox_envs._prices.table import Table, plain_forms
-from fox_envs._prices.vocabulary import known_names, meaning, words
+from fox_envs._prices.vocabulary import has_role, known_names, meaning, words
 
+_UNNAMED = r"Unnamed: \d+(_level_\d+)?"  # pandas' name for an empty header cell
 _SYMBOL_WORDS = {"symbol", "ticker", "instrument", "security", "isin", "pair", "company"}
 
 
@@ -21,31 +23,60 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
     """Reduce several header rows to one. Also returns whether they named `symbol`."""
     if not table.levels:
         return table, False
-    rows = [table.names, *table.levels]
-    names = list(max(rows, key=known_names))
+    rows = [
+        ["" if re.fullmatch(_UNNAMED, cell) else cell for cell in row]
+        for row in (table.names, *table.levels)
+    ]
+    names = list(max(rows, key=lambda row: (sum(map(bool, map(meaning, row))), known_names(row))))
     others = [row for row in rows if row != names]
     for row in others:
         # yfinance heads its dates "Price", and puts "Date" alone on a later row.
         if not any(row[1:]) and (found := meaning(row[0])) and found.role == "time":
             names[0] = row[0]
+        for column in range(1, len(names)):  # A field may be named once over its tickers.
+            is_next = row[column] not in ("", row[column - 1]) and row.count(row[column]) > 1
+            if not names[column] and is_next and has_role(names[column - 1], *OHLCV):
+                names[column] = names[column - 1]
     roles = [found.role if found else "" for found in map(meaning, names)]
     closes = [c for c in range(len(names)) if roles[c] == "close" and (c or names[c] != "Price")]
-    closes = [c for c in closes if names[c] == names[closes[-1]]]
+    # Only some tickers may have an "Adj Close" too.
+    commonest = Counter(names[column] for column in reversed(closes)).most_common(1)
+    closes = [column for column in closes if names[column] == commonest[0][0]]
 
     asked = _plain(symbol or "").casefold()
     for row in others:
         if len(closes) > 1:
-            row = pd.Series([cell or None for cell in row]).ffill().fillna("").tolist()
+            row = _unmerged(row, names)
         symbols = list(dict.fromkeys(row[column] for column in closes))
         chosen = [each for each in symbols if asked and _plain(each).casefold() == asked]
         if chosen:
             keep = [c for c, own in enumerate(row) if own not in set(symbols) - set(chosen)]
-            keep = sorted({*keep, *(c for c, role in enumerate(roles) if role == "time")})
+            times = [column for column, role in enumerate(roles) if role == "time"]
+            has_own_times = any(row[column] in chosen for column in times)
+            keep = keep if has_own_times else sorted({*keep, *times})
             columns = [table.columns[column] for column in keep]
             return replace(table, names=[names[c] for c in keep], columns=columns, levels=[]), True
         if len(symbols) > 1 or (symbol and row[0].casefold() in ("ticker", "symbol")):
             raise SeveralSymbolsError(*_choose(symbols, symbol), symbols=symbols)
     return replace(table, names=names, levels=[]), False
+
+
+def _unmerged(row: list[str], names: list[str]) -> list[str]:
+    """Each column's ticker, where a merged cell names it once: first, or in the middle."""
+    if all(row[1:]):
+        return row
+    filled = pd.Series([cell or None for cell in row]).ffill().fillna("").tolist()
+    filled = [ticker if name else "" for ticker, name in zip(filled, names, strict=True)]
+    if all(ticker for ticker, name in zip(filled, names, strict=True) if has_role(name, *PRICES)):
+        return filled
+    # The next ticker's columns begin where a field comes again.
+    tickers, seen, block, spread = [cell for cell in row if cell], set[str](), 0, []
+    for name in names:
+        if name and name in seen:
+            seen, block = set(), block + 1
+        seen.add(name)
+        spread.append(tickers[block] if name and block < len(tickers) else "")
+    return spread if block + 1 == len(tickers) else filled
 
 
 def symbol_columns(table: Table, stated: int | None) -> list[int]:
@@ -135,15 +166,17 @@ def doubt_unnamed_symbols(
             )
 
 
-def check_one_symbol(table: Table, column: int, times: pd.DatetimeIndex, notes: Notes) -> None:
-    """Several symbols pass only if each follows the last, as after a change of name."""
+def check_one_symbol(
+    table: Table, column: int, times: pd.DatetimeIndex, may_join: bool, notes: Notes
+) -> None:
+    """Several symbols pass only if they `may_join` and each follows the last, as if renamed."""
     labels = _labels(table, column)
     symbols = _distinct(table, column)
     if len(symbols) < 2:
         return
     spans = pd.Series(times.asi8).groupby(labels.to_numpy()).agg(["min", "max"]).loc[symbols]
     spans = spans.sort_values("min")
-    if np.any(spans["min"].to_numpy()[1:] <= spans["max"].to_numpy()[:-1]):
+    if not may_join or np.any(spans["min"].to_numpy()[1:] <= spans["max"].to_numpy()[:-1]):
         where = f"in {table.label(column)}, "
         raise SeveralSymbolsError(where, *_choose(symbols, None), symbols=symbols)
     notes.warn(

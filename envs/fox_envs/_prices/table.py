@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Part
 from fox_envs._prices.notes import listed
+from fox_envs._prices.vocabulary import names_end
 
 SAMPLE_ROWS = 500
 
@@ -93,7 +94,7 @@ def from_frame(frame: pd.DataFrame) -> Table:
             columns.append(_cells(frame.index.get_level_values(depth).to_series()))
             is_time = pa.types.is_timestamp(columns[-1].type)
             for level in levels:
-                level.append("index" if is_time else _name(name))
+                level.append("index" if is_time and not names_end(_name(name)) else _name(name))
     return Table(levels[0], columns, np.arange(len(frame)), "row", levels[1:], attrs=frame.attrs)
 
 

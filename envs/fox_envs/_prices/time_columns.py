@@ -13,7 +13,7 @@ from fox_envs._prices.time_cells import (
     mostly,
     rounded_by_spreadsheet,
 )
-from fox_envs._prices.vocabulary import VAGUE_TIME, meaning
+from fox_envs._prices.vocabulary import VAGUE_TIME, meaning, names_end, names_start
 
 _NUMERIC_CLOCK = rf"\d{{1,6}}|\d\d?\.\d\d(?:\.\d\d)?|{DAY_FRACTION}"
 
@@ -29,7 +29,13 @@ def find_time_columns(table: Table, taken: set[int], trades: bool) -> list[int]:
         for column in range(len(table.names))
         if column not in taken
     }
-    ranks = {c: m.rank for c in cells if (m := meaning(table.names[c])) and m.role == "time"}
+    ranks: dict[int, float] = {
+        c: m.rank for c in cells if (m := meaning(table.names[c])) and m.role == "time"
+    }
+    # A bar goes by its start, though a DataFrame's index comes first. A contract's start is fixed.
+    starts = [c for c in ranks if names_start(table.names[c])]
+    starts = [c for c in starts if len(sample.columns[c].unique()) > 1 or len(table) == 1]
+    ranks |= {c: 0.5 + ranks[c] / (4 * VAGUE_TIME) for c in starts}
     dated = [c for c in cells if mostly(map(looks_like_time, cells[c]))]
     # Any large number could be a time, so a number needs a telling name or a leading place. One
     # that could also be a row's number needs more: a name that is clear, or no names at all.
@@ -62,14 +68,17 @@ def find_time_columns(table: Table, taken: set[int], trades: bool) -> list[int]:
         twins = [c for c in candidates if ranks[c] == ranks[best] and c not in worded]
         best = min(twins, key=lambda column: cells[column][0])
     if not _are_bare_dates(cells[best]):
-        return [best]
+        # A "timestamp" that equals the end is read as one.
+        ends = [c for c in candidates if names_end(table.names[c]) and cells[c] == cells[best]]
+        return [best if best in starts or not ends else ends[0]]
     for other in sorted(ranks.keys() - {best}, key=ranks.__getitem__):
         counts_time = not re.search("(?i)day|month|period|index|dat[eau]", table.names[other])
-        if ranks[other] <= VAGUE_TIME and _are_clocks(
-            cells[other], _NUMERIC_CLOCK if counts_time else ""
-        ):
+        # Beside daily bars, a "Close Time" is when the last trade was.
+        repeats = len(set(cells[best])) < len(cells[best])
+        is_own = ranks[other] <= VAGUE_TIME or (repeats and names_end(table.names[other]))
+        if is_own and _are_clocks(cells[other], _NUMERIC_CLOCK if counts_time else ""):
             return [best, other]
-        needed = ranks[other] < VAGUE_TIME or len(set(cells[best])) < len(cells[best])
+        needed = ranks[other] < VAGUE_TIME or repeats
         if other in candidates and needed and not _are_bare_dates(cells[other]):
             return [other]
     following = cells.get(best + 1, [])

@@ -1,7 +1,7 @@
 """From the cells of the time columns to each row's time."""
 
 import re
-from typing import TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -33,8 +33,6 @@ from fox_envs._prices.time_cells import (
 from fox_envs._prices.vocabulary import words
 from fox_envs._prices.zones import in_stated_zone, on_own_clock
 
-# The times, and if they were written with offsets from UTC, those offsets.
-_Times: TypeAlias = tuple[pd.DatetimeIndex, np.ndarray | None]
 # Each is applied to a column if it matches near either end.
 _RESPELLINGS = (
     (r"^(\d{6,})\.0*$", r"\1"),
@@ -45,6 +43,28 @@ _RESPELLINGS = (
 )
 
 
+class _Times(NamedTuple):
+    times: pd.DatetimeIndex
+    offsets: np.ndarray | None = None  # from UTC, if they were written
+    order: str | None = None  # of day, month and year, if it was not ISO 8601's
+
+
+def shared_dayfirst(table: Table, columns: list[int]) -> bool | None:
+    """What the rows of all a table's instruments show of `dayfirst`, which one's own may not."""
+    dates = pc.unique(table.columns[columns[0]])
+    if pa.types.is_timestamp(dates.type):
+        return None
+    distinct, notes = Table([""], [pa.chunked_array([dates])], np.arange(len(dates))), Notes()
+    try:
+        times, _, order = _from_text(distinct, [0], None, notes)
+    except BarsError:
+        return None
+    has_digits = pc.match_substring_regex(as_text(distinct.columns[0]), r"\d").fill_null(False)
+    is_sure = not any(note.is_warning for note in notes.taken)
+    fits = not (times.isna() & has_digits.to_numpy()).any()
+    return order == "dmy" if order and is_sure and fits else None
+
+
 def read_times(
     table: Table, columns: list[int], options: Options, notes: Notes
 ) -> pd.DatetimeIndex:
@@ -53,7 +73,7 @@ def read_times(
     if pa.types.is_timestamp(first.type) and len(columns) == 1:
         times = pd.DatetimeIndex(first.to_pandas()).as_unit("us")
     else:
-        times, offsets = _from_text(table, columns, options.dayfirst, notes)
+        times, offsets, _ = _from_text(table, columns, options.dayfirst, notes)
         name = table.names[columns[-1]]
         if times.tz is None and {"utc", "gmt"} & set(words(name)) and not re.search(r"\d", name):
             times = times.tz_localize("UTC")
@@ -83,7 +103,7 @@ def _from_text(table: Table, columns: list[int], dayfirst: bool | None, notes: N
                 f"{table.label(columns[0])} has times such as {quoted(ends[0])}, which a "
                 "spreadsheet has rounded: export the file again"
             )
-        return (from_ticks if are_ticks(ends) else from_numbers)(text, notes), None
+        return _Times((from_ticks if are_ticks(ends) else from_numbers)(text, notes))
     return _from_iso(text) or _from_words(text, ends, table, dayfirst, notes)
 
 
@@ -132,7 +152,8 @@ def _from_iso(text: pa.ChunkedArray) -> _Times | None:
             except pa.ArrowInvalid:
                 continue
             values = np.where(_plausible(values), values, np.datetime64("NaT", "us"))
-            return pd.DatetimeIndex(values).tz_localize(zone), _iso_offsets(text) if zone else None
+            times = pd.DatetimeIndex(values).tz_localize(zone)
+            return _Times(times, _iso_offsets(text) if zone else None)
     return None
 
 
@@ -179,13 +200,13 @@ def _from_words(
 
     if zones := sorted({clock.zone for clock in read if clock and clock.zone}):
         notes.say(f"times are left as written, in {' and '.join(zones[:3])}")
-        return pd.DatetimeIndex(times), None
+        return _Times(pd.DatetimeIndex(times), None, order)
     offsets = np.array([clock and clock.offset for clock in read], "timedelta64[m]")[clock_of_row]
     if np.isnat(offsets).all():
-        return pd.DatetimeIndex(times), None
+        return _Times(pd.DatetimeIndex(times), None, order)
     if (bare := np.isnat(offsets) & ~np.isnat(times)).any():
         raise BarsError(
             f"{table.place(int(bare.argmax()))} has no UTC offset, but "
             f"{table.place(int(np.isnat(offsets).argmin()))} has one: give all times one, or none"
         )
-    return pd.DatetimeIndex(times - offsets).tz_localize("UTC"), offsets
+    return _Times(pd.DatetimeIndex(times - offsets).tz_localize("UTC"), offsets, order)

@@ -13,17 +13,17 @@ from fox_envs._prices.volume import NO_VOLUME, report_no_volume, without_marks
 
 def read_values(
     table: Table, roles: dict[str, int], time_columns: list[int], options: Options, notes: Notes
-) -> dict[str, np.ndarray]:
-    """OHLCV, the adjusted close if it is needed, and the extra columns, as numbers."""
-    wanted = {role: roles[role] for role in (*OHLCV, "adj_close") if role in roles}
-    sources = {"time": time_columns} | {role: [column] for role, column in wanted.items()}
+) -> tuple[dict[str, np.ndarray], str]:
+    """OHLCV and the extra columns as numbers, and the decimal mark."""
+    wanted = {role: roles[role] for role in OHLCV if role in roles}
+    sources = {"time": time_columns} | {role: [column] for role, column in (wanted | roles).items()}
     used = (
         f"{role}=" + "+".join(repr(table.names[c] or c) for c in columns)
         for role, columns in sources.items()
     )
     notes.say(f"columns: {', '.join(used)}")
     for name in options.extra:
-        if name in (*OHLCV, "adj_close" * options.adjust):
+        if name in OHLCV:
             raise BarsError(f"{name!r} is always loaded, and cannot be an extra column")
         is_funding = name == options.funding
         asker: list[Part] = (
@@ -63,7 +63,7 @@ def read_values(
         notes.say("took a negative size to be a sale")
         volume = np.abs(volume)
     volume = without_marks(volume, table, notes)
-    unused = [column for column in witnesses if column not in kept]
+    unused = [column for column in witnesses if column not in (*kept, *roles.values())]
     if not ((volume > 0).any() or options.rules_out("volume")):
         warned = report_no_volume(table, unused, kept, values, decimal, notes)
         if not warned and "volume" not in values:
@@ -72,11 +72,15 @@ def read_values(
         table.names[c] or str(c) for c in unused if table.columns[c].null_count < len(table)
     ]:
         notes.say(f"unused columns: {listed(names)}")
-    return (
-        {name: values[name] for name in PRICES}
-        | {"volume": volume}
-        | {name: column for name, column in values.items() if name not in OHLCV}
-    )
+    extras = {name: column for name, column in values.items() if name not in OHLCV}
+    return {name: values[name] for name in PRICES} | {"volume": volume} | extras, decimal
+
+
+def read_adjusted_close(table: Table, column: int, closed: np.ndarray, decimal: str) -> np.ndarray:
+    values, unreadable = read_numbers(table.columns[column], decimal)
+    if (unreadable := unreadable & closed).any():
+        raise _unreadable(table, "adj_close", column, int(unreadable.argmax()), decimal)
+    return values
 
 
 def are_trades(roles: dict[str, int], options: Options) -> bool:
@@ -90,7 +94,9 @@ def _unreadable(table: Table, name: str, column: int, row: int, decimal: str) ->
         way = "set ", Option("decimal", f'"{other}"'), " if all numbers have that mark"
     elif name == "volume":
         way = "leave the column out with ", NO_VOLUME
-    elif name in (*PRICES, "adj_close"):
+    elif name == "adj_close":
+        way = "take the prices as written with ", Option("adjust", "False")
+    elif name in PRICES:
         way = "name another column with ", columns_option({name: "..."})
     else:
         way = "leave the column out of ", Option("extra")

@@ -24,12 +24,13 @@ _WORDS = {
         đóngcửa 收盘 收盘价 收盤 收盤價 收市 終値 종가 clot prccd preult
         last latest ltp settle settlement
         zuletzt letzter dernier último última ostatnio şimdi senaste laatste terakhir lầncuối
-        现价 현재가 price kurs cours precio preço prezzo цена""",
+        现价 현재가 prc dlyprc mthprc price kurs cours precio preço prezzo цена""",
     "volume": """stück stücke stuecke stückzahl volume vol v realvolume totalvolume basevolume
         volumetraded tradedvolume totaltradedquantity tottrdqty ttltrdqnty ttltradgvol
         sharestraded numberofshares noofshares shares quantity qty quantidade volumeqty
         volumefrom volumen volumi wolumen wol hacim hac объём volym kl khốilượng 成交量 交易量
-        成交股數 出来高 売買高 거래량 总手 cshtrd quatot tickvol tickvolume totalticks""",
+        成交股數 出来高 売買高 거래량 总手 cshtrd dlyvol mthvol quatot tickvol tickvolume
+        totalticks""",
     "time": """index opentime timeperiodstart starttime timeopen datetime timestamp unix
         unixtimestamp unixtime epoch tsevent gmttime localtime date time tradedate tradingday
         dtyyyymmdd dt ts t utc start begin windowstart day datum zeit uhrzeit data fecha hora
@@ -45,7 +46,15 @@ _TIME_WORDS = {"time", "date", "datetime", "timestamp"}
 _NOT_THIS_BAR = {"prev", "previous", "prvs", "pre", "next", "change", "chg", "pct", "percent", "52"}
 _NOT_THIS_BAR |= {"52w", "week", "interest", "int", "avg", "average", "ma", "ratio", "implied"}
 _NOT_THIS_BAR |= {"weight", "weighted", "vwap"}
-_SIDES = ("bid", "ask", "mid", "adj")
+_ACTIONS = {
+    "dividend": """dividend dividends exdividend div divs divcash cashdividend dividendamount
+        dividendpershare divamt dividende dividendo dividendos""",
+    "split": """split splits stocksplit stocksplits splitfactor splitratio splitcoefficient
+        cfacpr""",
+}
+_STARTS, _ENDS = {"open", "opening", "start", "begin"}, {"close", "closing", "end", "ending"}
+_SPANS = {"ts", "period", "bar", "window", "interval", "candle"}
+SIDES = ("bid", "ask", "mid", "adj")
 
 
 class Meaning(NamedTuple):
@@ -85,19 +94,23 @@ def meaning(name: str) -> Meaning | None:
     name = re.sub(r"^\d[a-z]?\. ", "", name.strip())
     parts = words(re.sub(r"(?i)(?<=\S)\s*[(\[\uff08](?!adj|bid|ask|prev|52).*", "", name))
     parts = ["adj" if part in _ADJUSTED else part for part in parts]
-    if len(parts) == 1 and parts[0].startswith(_SIDES) and parts[0][3:] in _ROLES:
+    if len(parts) == 1 and parts[0].startswith(SIDES) and parts[0][3:] in _ROLES:
         parts = [parts[0][:3], parts[0][3:]]
+    if "".join(parts) in ("end", "endtime", "closetime"):
+        return Meaning("time", VAGUE_TIME + 1, "")
     plain = [part for part in parts if part not in _FILLERS]
     for spelling in (parts, plain):
         if "".join(spelling) in _ROLES:
             return Meaning(*_ROLES["".join(spelling)], "")
 
-    if _TIME_WORDS & set(parts):
-        late = {"close", "end", "high", "low", "expiry", "expiration"} & set(parts)
+    # "Bar Close" is a price, and "Bar End" a time.
+    edges = _STARTS | _ENDS if "ts" in parts else {"start", "begin", "end", "ending"}
+    if _TIME_WORDS & set(parts) or (_SPANS & set(parts) and edges & set(parts)):
+        late = {*_ENDS, "high", "low", "expiry", "expiration"} & set(parts)
         return Meaning("time", VAGUE_TIME + bool(late), "")
     if _NOT_THIS_BAR & set(parts):
         return None
-    short_allowed = bool(set(_SIDES) & set(parts))
+    short_allowed = bool(set(SIDES) & set(parts))
     found = [part for part in plain if part in _ROLES and (len(part) > 2 or short_allowed)]
     found = [part for part in found if _ROLES[part][0] not in ("time", "symbol")]
     if not found:
@@ -110,6 +123,26 @@ def meaning(name: str) -> Meaning | None:
 def has_role(name: str, *roles: str) -> bool:
     found = meaning(name)
     return found is not None and found.role in roles
+
+
+def action_of(name: str) -> str | None:
+    """ "dividend" or "split", if a column of this name lists them."""
+    spelling = "".join(words(re.sub(r"^\d[a-z]?\. |\s*\([^%]*\)$", "", name[:80])))
+    found = (role for role, text in _ACTIONS.items() if spelling in text.split())
+    return None if "%" in name else next(found, None)
+
+
+def names_start(name: str) -> bool:
+    """Whether a column of times is named for the bars' starts."""
+    return has_role(name, "time") and bool(_STARTS & _time_words(name))
+
+
+def names_end(name: str) -> bool:
+    return has_role(name, "time") and bool(_ENDS & _time_words(name))
+
+
+def _time_words(name: str) -> set[str]:
+    return {word.removesuffix("time") for word in words(name)}
 
 
 def is_derived(name: str) -> bool:

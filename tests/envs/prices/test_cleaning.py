@@ -2,10 +2,9 @@ import contextlib
 import logging
 
 import numpy as np
-import pandas as pd
 import pytest
 
-from fox_envs import BarsError, BarsWarning, load_bars
+from fox_envs import BarsError, BarsWarning
 from tests.envs.prices.writing import (
     DAILY,
     HEADER,
@@ -117,20 +116,6 @@ def test_swapped_highs_and_lows_are_refused_and_a_stray_close_is_doubted():
         load(lines("Date,Open,Low,High,Close,Volume"))
     with pytest.warns(BarsWarning, match="outside the low and high on 1 bar of 60"):
         load(with_cell(TEXT, 5, 4, "1700"))
-
-
-@pytest.mark.parametrize(("factor", "name"), [(2, "2-for-1"), (1.5, "3-for-2"), (0.1, "1-for-10")])
-def test_an_unadjusted_split_is_doubted_and_can_be_adjusted(factor, name):
-    raw = DAILY.assign(**{"Adj Close": DAILY["close"]})
-    raw.iloc[:25, :4] *= factor
-    with pytest.warns(BarsWarning, match=f"2023-12-15.*{name} split.*adjust=True"):
-        assert load_bars(raw)["close"].iloc[0] == raw["close"].iloc[0]
-    pd.testing.assert_frame_equal(load_bars(raw, adjust=True), DAILY, rtol=1e-12)
-
-
-def test_adjusting_needs_an_adjusted_close():
-    with pytest.raises(BarsError, match="adjust=True needs"):
-        load_bars(DAILY, adjust=True)
 
 
 @pytest.mark.parametrize("header", [HEADER, ""])

@@ -107,7 +107,7 @@ def test_a_renamed_symbol_is_joined_with_a_warning():
 def test_extra_columns_are_kept_on_request():
     text = lines(HEADER + ",Adj Close,Change %,note,RSI", ROW + ",{a},-1.5%,hello,{i}")
     text[3] = text[3].removesuffix("2")
-    assert_same(load(text))
+    assert_same(load(text, adjust=False))
     bars = load(text, extra=True)
     assert list(bars.columns[5:]) == ["Change %", "RSI"]
     assert bars["Change %"].iloc[0] == -0.015

@@ -312,10 +312,19 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.parametrize("name", ["yahoo's page", "aligned with spaces"])
+def test_a_layouts_adjusted_close_becomes_its_close(name):
+    header, row, bars = LAYOUTS[name]
+    assert load(lines(header, row, bars))["close"].tolist() == pytest.approx(
+        (0.8 * bars["close"]).tolist(), abs=0.005
+    )
+
+
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_loads_without_options_or_warnings(name):
     header, row, bars = LAYOUTS[name]
-    assert_same(load(lines(header, row, bars)), bars)
+    adjust = False if name in ("tiingo", "yahoo's page", "aligned with spaces") else None
+    assert_same(load(lines(header, row, bars), adjust=adjust), bars)
 
 
 @pytest.mark.parametrize("separator", ["~", "^", ":", "\x01", "，"])

@@ -36,7 +36,7 @@ def test_so_is_one_that_is_constant_or_has_units_or_stands_beside_an_empty_volum
 
 def test_columns_that_cannot_be_the_volume_are_only_noted():
     text = lines(f"n,{PRICES},Adj Close,Change %,EMA,MACD", "{i}," + BARE + ",{a},3%,{c},-{i}")
-    notes = load(text).attrs["notes"]
+    notes = load(text, adjust=False).attrs["notes"]
     assert "unused columns: 'n', 'Adj Close', 'Change %', 'EMA', 'MACD'" in notes
 
 
