@@ -54,12 +54,12 @@ def adjusted(
     notes: Notes,
 ) -> pd.DataFrame:
     """`times` and `close` are of all `table`'s rows. An adjusted close covers every action."""
-    real, closes = np.isin(bars.index.asi8, table.attrs.get(REAL_JUMPS, ())), pd.DataFrame()
+    real, closes = np.isin(bars.index.asi8, table.attrs.get(REAL_JUMPS, ())), None
     if "adj_close" in roles:
         values = read_adjusted_close(table, roles["adj_close"], ~np.isnan(close), decimal)
         closes = pd.DataFrame({"adjusted": values, "raw": close}, times)
         closes = closes[((closes > 0) & np.isfinite(closes)).all(axis=1)]
-    if len(closes):
+    if closes is not None and len(closes):
         bars, vouched = _by_adjusted_close(bars, closes, table.label(roles["adj_close"]), notes)
         real |= vouched
     elif options.adjust:
@@ -172,7 +172,7 @@ def _by_actions(
             columns_option({"dividend": column}),
         )
         return bars
-    done = f"adjusted for {counted(np.count_nonzero(yields), 'dividend')} in {label}"
+    done = f"adjusted for {counted(int((yields > 0).sum()), 'dividend')} in {label}"
     if count or evidence >= actions.DECISIVE:
         notes.say(done)
     else:

@@ -65,6 +65,11 @@ def split_closes(table: Table, options: Options, notes: Notes) -> dict[str, tupl
             names = [*(table.names[c] for c in time), "close"]
             cells = [table.columns[c] for c in (*time, column)]
             parts[name] = replace(table, names=names, columns=cells, levels=[], short_lines={}), own
+    if len(parts) < 2:
+        raise BarsError(
+            "a portfolio needs at least 2 assets, and the columns that hold closes are "
+            f"{listed(list(parts)) or 'none'}. {table.inventory()}"
+        )
     notes.warn(
         f"took each of {listed(list(parts))} for an asset's closes, which also serve as open, high "
         "and low: orders fill at the next close, and an empty cell is a time with no bar"
@@ -88,6 +93,7 @@ def _time_columns(table: Table) -> list[int]:
 
 
 def _count_rows(values: np.ndarray) -> bool:
+    values = values[~np.isnan(values)]
     return not (values % 1).any() and len(np.unique(values)) == len(values)
 
 

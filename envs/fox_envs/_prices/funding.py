@@ -103,5 +103,5 @@ def _is_forward_filled(
     lengths, durations = np.diff(changes)[paid], np.diff(hours[changes])[paid]
     if len(lengths) >= 3 and (lengths > 1).mean() > 0.9 and durations.min() <= 24:
         return True
-    repeats = np.count_nonzero(rates[1:][rates[1:] == rates[:-1]])
-    return interval < 7 and 2 * repeats > np.count_nonzero(rates) and yearly > _HIGHEST_STILL
+    repeats = np.count_nonzero(rates[1:][rates[1:] == rates[:-1]]) / np.count_nonzero(rates)
+    return bool(interval < 7 and repeats > 0.5 and yearly > _HIGHEST_STILL)

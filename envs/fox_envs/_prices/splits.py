@@ -19,6 +19,8 @@ _TOLERANCE = (0.06, 0.1)
 # A split's gap is this many times the mean move of its neighbours on each side, none of which
 # undoes it. The ticks of a penny stock are not.
 _OUTLIER, _NEIGHBOURS = 6, 20
+# Fewer bars do not show what move is usual.
+_FEWEST_BARS = 6
 
 
 def log_gaps(bars: pd.DataFrame) -> np.ndarray:
@@ -96,7 +98,7 @@ def doubt_jumps(bars: pd.DataFrame, real: np.ndarray, options: Options, notes: N
     ratio = splits.get(row) or _nearest_half(before / after)
     fixes: list[Part] = ["If it was a split, set ", option(splits or {row: ratio})]
     fixes += [", and if it was a real move, ", option(dict.fromkeys(rows, 1))]
-    if splits and options.adjust is not False:
+    if splits and options.adjust is not False and len(bars) >= _FEWEST_BARS:
         parts = (
             f"{jump}matches a {_in_words(ratio)} split, and nothing adjusts for it. ",
             *fixes,

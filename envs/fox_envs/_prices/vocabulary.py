@@ -125,6 +125,7 @@ def has_role(name: str, *roles: str) -> bool:
     return found is not None and found.role in roles
 
 
+@lru_cache(maxsize=4096)
 def action_of(name: str) -> str | None:
     """ "dividend" or "split", if a column of this name lists them."""
     spelling = "".join(words(re.sub(r"^\d[a-z]?\. |\s*\([^%]*\)$", "", name[:80])))
