@@ -170,3 +170,21 @@ def test_the_trading_env_gets_it_by_its_id(tmp_path):
     agent = fitted("fox_envs:FoxTrading-v0", env_kwargs=env_kwargs, epochs=2)
     assert agent.update_path == "counterfactual"
     assert agent.evaluate(episodes=2).min() > 100 * 0.008  # each bar's 1%, less the fee to turn
+
+
+@pytest.mark.parametrize("sources", [2, 3, 4])
+def test_a_table_of_any_rank_is_learned(sources):
+    """Each of five actions but the first earns a slope times the signal, plus one of the noises."""
+    slopes = np.array([0, 1, -1, 0.3, -0.3])
+
+    class Table(gym.Env):
+        observation_space, action_space = gym.spaces.Box(-9, 9, (1,)), gym.spaces.Discrete(5)
+
+        def counterfactuals(self):
+            draws = np.random.default_rng(0).standard_normal((1_000, sources))
+            signal, noise = draws[:, :1], draws[:, 1 + np.arange(5) % (sources - 1)]
+            return {"observations": signal, "rewards": slopes * signal + 2 * slopes * noise}
+
+    agent = fitted(Table, epochs=1)
+    assert agent.predict([[1.0], [-1.0]]).tolist() == [1, 2]
+    np.testing.assert_allclose(agent.q_values([1.0]), slopes, atol=0.25)

@@ -48,11 +48,11 @@ class Terms(nn.Module):
         return torch.einsum("tr,mto->mro", left * right, self.coefficients)
 
     def set(self, left: Factors, right: Factors, coefficients: Tensor) -> None:
-        """Take up to `count` terms, with coefficients shaped (members, terms, outputs)."""
-        count = coefficients.shape[1]
+        """Take coefficients shaped (members, terms, outputs). Further terms and outputs are 0."""
+        _, count, outputs = coefficients.shape
         for own, first, second in zip(self._factors(), left, right, strict=True):
             own.view(2, -1)[:, :count] = torch.stack([first, second])
-        self.coefficients.zero_()[:, :count] = coefficients
+        self.coefficients.zero_()[:, :count, :outputs] = coefficients
 
     def _factors(self) -> Factors:
         return Factors(*map(self.get_buffer, Factors._fields))
