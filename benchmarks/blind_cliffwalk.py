@@ -29,7 +29,7 @@ PAPER, AUTO = "The paper's method", "Auto with top-K"
 METHODS: dict[str, dict[str, Any]] = {
     "Uniform": {"alpha": 0, "cooldown": 0, "topk_fraction": 0},
     PAPER: {"cooldown": 0, "topk_fraction": 0},
-    "Window of 50 with top-K": {},
+    "Window of 50 with top-K": {"cooldown": 50},
     "Auto": {"cooldown": "auto", "topk_fraction": 0},
     AUTO: {"cooldown": "auto"},
 }

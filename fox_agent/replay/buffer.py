@@ -83,7 +83,7 @@ class PrioritizedReplay(BaseReplay):
         beta_max: float = 1.0,
         beta_annealing_steps: int = 500_000,
         min_priority: float = 1e-6,
-        cooldown: int | Literal["auto"] = 50,
+        cooldown: int | Literal["auto"] = "auto",
         topk_fraction: float = 0.2,
         strategy: str = "proportional",
         device: torch.device | str = "cpu",

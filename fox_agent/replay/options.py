@@ -33,7 +33,7 @@ class Options:
     beta_annealing_steps: int = ranged(500_000, at_least=0, below=_INT64_END)
     min_priority: float = ranged(1e-6, at_least=0, at_most=LARGEST)
     max_priority: float | None = ranged(None, above=0, note="or None for no cap")
-    cooldown: int | Literal["auto"] = ranged(50, at_least=0, at_most=limits.COOLDOWN)
+    cooldown: int | Literal["auto"] = ranged("auto", at_least=0, at_most=limits.COOLDOWN)
     window_share: float | None = ranged(None, above=0, at_most=1, note="or None for no limit")
     topk_fraction: float = ranged(0.2, at_least=0, at_most=1)
     refresh_interval: int = ranged(50, at_least=1, below=_INT64_END)

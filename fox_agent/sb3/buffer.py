@@ -55,8 +55,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         n_steps: Length of the returns. By default the callback takes the model's.
         gamma: Discount of n-step returns. By default the callback takes the model's.
         seed: Seeds the draws. By default it follows from the model's seed.
-        **options: The sampling options of `fox_agent.replay.PrioritizedReplay`. Here `cooldown`
-            is "auto" and `window_share` 0.25 by default, and beta follows the run's progress unless
+        **options: The sampling options of `fox_agent.replay.PrioritizedReplay`. Here
+            `window_share` is 0.25 by default, and beta follows the run's progress unless
             `beta_annealing_steps` gives a number of gradient steps.
 
     Attributes:
@@ -93,7 +93,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0, 1)
         self._given = {"n_steps": n_steps is not None, "gamma": gamma is not None}
         self._beta_by_progress = "beta_annealing_steps" not in options
-        options.setdefault("cooldown", "auto")
         options.setdefault("window_share", _WINDOW_SHARE)
 
         shapes: Any = self.obs_shape

@@ -12,6 +12,7 @@ from fox_agent.replay import PrioritizedReplay
 
 OFF = {"cooldown": 0, "topk_fraction": 0}
 AUTO = {"cooldown": "auto"}
+FIXED = {"cooldown": 50}
 SWEEPING_ON_PURPOSE = pytest.mark.filterwarnings("ignore:.*sweeping the buffer")
 
 
@@ -43,12 +44,12 @@ def log_normal(count, sigma=1.5):
 class ReplayContract:
     @pytest.mark.parametrize("topk_fraction", [0, 0.2])
     def test_two_batches_of_32_from_100_are_disjoint(self, backend, topk_fraction):
-        replay = filled(backend, 100, log_normal(100), topk_fraction=topk_fraction)
+        replay = filled(backend, 100, log_normal(100), topk_fraction=topk_fraction, **FIXED)
         assert len({*drawn(replay, 32), *drawn(replay, 32)}) == 64
 
     @pytest.mark.parametrize("topk_fraction", [0, 0.2])
     def test_50_batches_of_10_draw_all_500_and_the_next_repeats(self, backend, topk_fraction):
-        replay = filled(backend, 500, log_normal(500, 4), topk_fraction=topk_fraction)
+        replay = filled(backend, 500, log_normal(500, 4), topk_fraction=topk_fraction, **FIXED)
         seen = []
         for _ in range(50):
             seen += drawn(replay, 10)
@@ -59,7 +60,7 @@ class ReplayContract:
         assert replay.metrics()["fallbacks"] == 0
 
     def test_two_batches_of_32_from_40_fall_back_without_repeats(self, backend):
-        replay = filled(backend, 40, log_normal(40))
+        replay = filled(backend, 40, log_normal(40), **FIXED)
         assert len(set(drawn(replay, 32))) == len(set(drawn(replay, 32))) == 32
         assert replay.metrics()["fallbacks"] == 1
 
@@ -79,7 +80,7 @@ class ReplayContract:
         assert [drawn(replay, 8).count(0) for _ in range(3)] == [1, 1, 1]
 
     def test_a_window_can_end_once_a_share_is_drawn(self, backend):
-        replay = filled(backend, 100, [1e9] + [1] * 99, window_share=0.3, topk_fraction=0)
+        replay = filled(backend, 100, [1e9] + [1] * 99, window_share=0.3, topk_fraction=0, **FIXED)
         assert [0 in drawn(replay, 10) for _ in range(7)] == [1, 0, 0, 1, 0, 0, 1]
 
     @pytest.mark.parametrize("options", [{}, {"topk_fraction": 1}, {"strategy": "rank"}])
@@ -127,7 +128,10 @@ class ReplayContract:
 
     def test_top_rows_are_the_highest_not_yet_drawn(self, backend):
         priorities = log_normal(300)
-        replay, waiting = filled(backend, 300, priorities), np.argsort(-priorities).tolist()
+        replay, waiting = (
+            filled(backend, 300, priorities, **FIXED),
+            np.argsort(-priorities).tolist(),
+        )
         for _ in range(5):
             batch = replay.sample(24)
             assert batch.indices[batch.top].tolist() == waiting[:4]
@@ -190,7 +194,9 @@ class ReplayContract:
         assert np.bincount(drawn(replay, 100)).tolist() == [5] * 20
         assert replay.sample(7).weights.tolist() == [1] * 7
 
-    @pytest.mark.parametrize("options", [{}, OFF, AUTO, {"cooldown": 0}, {"normalize": "buffer"}])
+    @pytest.mark.parametrize(
+        "options", [FIXED, OFF, AUTO, {"cooldown": 0}, FIXED | {"normalize": "buffer"}]
+    )
     @pytest.mark.parametrize("size", [1, 5, 32])
     def test_five_items_in_a_hundred_slots_give_sound_weights(self, backend, options, size):
         replay = filled(backend, 5, [0, 1e-8, 1, 5, 1e8], capacity=100, **options)

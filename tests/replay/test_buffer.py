@@ -1,4 +1,5 @@
 import copy
+import functools
 import pickle
 import subprocess
 import sys
@@ -10,10 +11,10 @@ import pytest
 import torch
 
 from fox_agent.errors import Refusal, SettingError
-from fox_agent.replay import PrioritizedReplay
+from fox_agent.replay import PrioritizedReplay, TransitionReplay
 from fox_kernels.dispatch import backend_for
 from tests.replay import contract
-from tests.replay.contract import AUTO, OFF, drawn, filled, log_normal
+from tests.replay.contract import AUTO, FIXED, OFF, drawn, filled, log_normal
 
 pytestmark = contract.SWEEPING_ON_PURPOSE
 
@@ -48,7 +49,7 @@ class TestOnTheCpu(contract.ReplayContract):
 )
 def test_the_weighted_mean_is_within_three_percent_at_beta_one(items, size, options):
     errors = log_normal(items)
-    replay = filled(None, items, errors, beta=1, **options)
+    replay = filled(None, items, errors, beta=1, **FIXED | options)
     batches = [replay.sample(size) for _ in range(1_000)]
     weights = torch.cat([batch.weights for batch in batches]).numpy()
     values = errors[torch.cat([batch.indices for batch in batches]).numpy()]
@@ -57,12 +58,31 @@ def test_the_weighted_mean_is_within_three_percent_at_beta_one(items, size, opti
 
 def test_the_very_first_window_is_unbiased_too():
     errors = log_normal(10_000)
-    replay = filled(None, 10_000, errors, beta=1)
+    replay = filled(None, 10_000, errors, beta=1, **FIXED)
     batches = [replay.sample(128) for _ in range(50)]
     weighted = sum(batch.weights.numpy() @ errors[batch.indices] for batch in batches)
     mean = weighted / sum(float(batch.weights.sum()) for batch in batches)
     assert mean == pytest.approx(errors.mean(), rel=0.03)
     assert (replay.metrics()["samples"], replay.metrics()["fallbacks"]) == (6_400, 0)
+
+
+def transitions(count, priorities, **options):
+    replay = TransitionReplay(count, num_envs=count // 4, seed=0, **options)
+    zeros = np.zeros(count // 4)
+    for _ in range(4):
+        replay.add(zeros, zeros, zeros, zeros, zeros == 0, zeros != 0)
+    replay.update_priorities(np.arange(count), priorities)
+    assert len(replay) == count
+    return replay
+
+
+@pytest.mark.parametrize("make", [functools.partial(filled, None), transitions])
+@pytest.mark.parametrize(("options", "share"), [({}, 0.2), (FIXED, 0.01)])
+def test_by_default_the_window_leaves_high_priorities_their_share(make, options, share):
+    """With 100 dominating items in every other batch of 256, their share is 100 / 512."""
+    replay = make(8_000, np.where(np.arange(8_000) % 80 == 0, 1e4, 0.1), **options)
+    ids = torch.cat([replay.sample(256).indices for _ in range(186)])
+    assert float((ids % 80 == 0).float().mean()) == pytest.approx(share, abs=0.01)
 
 
 def sweep_warnings(replay, batches, added=0, every=1):
@@ -76,14 +96,14 @@ def sweep_warnings(replay, batches, added=0, every=1):
 
 @pytest.mark.parametrize(("capacity", "added"), [(2_046, 0), (2_046, 4), (1_000_000, 0)])
 def test_a_window_that_sweeps_the_buffer_is_reported_once(capacity, added):
-    (message,) = sweep_warnings(filled(None, 2_046, capacity=capacity), 300, added)
+    (message,) = sweep_warnings(filled(None, 2_046, capacity=capacity, **FIXED), 300, added)
     assert "1,600 of the 2,046" in message
     assert 'cooldown="auto"' in message
 
 
 @pytest.mark.parametrize(("added", "every"), [(1, 1), (256, 64)])
 def test_a_large_buffer_that_has_begun_to_fill_is_not_reported(added, every):
-    assert not sweep_warnings(filled(None, 32, capacity=100_000), 600, added, every)
+    assert not sweep_warnings(filled(None, 32, capacity=100_000, **FIXED), 600, added, every)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +111,7 @@ def test_a_large_buffer_that_has_begun_to_fill_is_not_reported(added, every):
     [AUTO, OFF, {"cooldown": 10}, {"window_share": 0.25}, {"alpha": 0, "topk_fraction": 0}],
 )
 def test_a_window_that_costs_priorities_little_is_not_reported(options):
-    assert not sweep_warnings(filled(None, 1_000, **options), 150)
+    assert not sweep_warnings(filled(None, 1_000, **FIXED | options), 150)
 
 
 def test_single_draws_follow_the_priorities():

@@ -1,3 +1,4 @@
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,14 @@ def test_a_version_1_file_still_opens():
     assert batch.indices.tolist() == [9, 8, 7, 6, 5, 4]
     assert batch.data["obs"].tolist() == [[i, -i] for i in batch.indices.tolist()]
     assert torch.equal(batch.data["done"], batch.indices % 2 == 0)
+
+
+@pytest.mark.parametrize("kind", [PrioritizedReplay, TransitionReplay])
+def test_a_stored_buffer_keeps_its_fixed_window(kind, tmp_path):
+    replay = kind(20, cooldown=50)
+    replay.save(tmp_path / "replay.pt")
+    for loaded in (kind.load(tmp_path / "replay.pt"), pickle.loads(pickle.dumps(replay))):
+        assert loaded.state_dict()["options"]["cooldown"] == 50
 
 
 def test_a_version_1_file_keeps_its_counts():

@@ -62,12 +62,14 @@ def test_neither_inputs_nor_batches_share_memory_with_the_buffer():
     assert replay.sample(1).data["obs"].tolist() == [[1, 1, 1]]
 
 
-def test_an_item_costs_at_most_24_bytes_beyond_its_fields():
+@pytest.mark.parametrize(("cooldown", "reserved"), [(50, 0), ("auto", 4)])
+def test_an_item_costs_at_most_24_bytes_beyond_its_fields(cooldown, reserved):
+    """Of what "auto" reserves, it writes only one batch's worth."""
     capacity = 100_000
-    replay = PrioritizedReplay(capacity, normalize="buffer")
+    replay = PrioritizedReplay(capacity, cooldown=cooldown, normalize="buffer")
     replay.add(obs=np.zeros((1, 4), np.float32), action=[0], done=[False])  # the worst padding
     held = [*replay._state.tensors().values(), *replay._sampler._memory.values()]
-    assert sum(tensor.nbytes for tensor in held) / capacity <= memory.SAMPLER_BYTES
+    assert sum(tensor.nbytes for tensor in held) / capacity <= memory.SAMPLER_BYTES + reserved
     assert memory.SAMPLER_BYTES + replay._storage.width - 25 <= 24
 
 
