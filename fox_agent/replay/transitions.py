@@ -269,6 +269,15 @@ class TransitionReplay(BaseReplay):
             rewards, discounts = self._read_outcome(torch.from_numpy(slots).to(self._device))
         return slots, rewards.cpu().numpy(), discounts.cpu().numpy()
 
+    def actions(self) -> NDArray[Any]:
+        """The action of every transition that can be drawn, on the host."""
+        with self._lock:
+            self._prepare_to_read()
+            if self._storage is None:
+                return np.zeros(0, np.int64)
+            slots = torch.from_numpy(np.flatnonzero(self._drawable)).to(self._device)
+            return self._read_action(slots)[0].cpu().numpy()
+
     def peek(self, slots: NDArray[np.int64]) -> TransitionBatch:
         """The transitions in some of those slots, with weights of 1. Nothing counts as drawn."""
         with self._lock:
@@ -460,6 +469,7 @@ class TransitionReplay(BaseReplay):
             Column(at + n_step.DISCOUNT, (), torch.float32),
         ]
         self._read = storage.reader(self._backend, [*outcome, *obs])
+        self._read_action = storage.reader(self._backend, outcome[1:2])
         self._read_outcome = storage.reader(self._backend, outcome[2:])
         self._read_obs = storage.reader(self._backend, obs)
 

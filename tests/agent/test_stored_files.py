@@ -10,6 +10,7 @@ import torch
 
 from fox_agent import C51, C51Settings
 from fox_agent.agent.settings import RELEASED_VALUES
+from fox_agent.agent.stored.agent import StoredAgent
 from tests.trainers import quiet_trainer
 
 FILES = Path(__file__).parent / "files"
@@ -66,3 +67,12 @@ def test_a_version_2_checkpoint_predicts_what_it_did_and_resumes():
     np.testing.assert_allclose(agent.q_values(then["obs"]), then["q_values"], rtol=1e-4)
     quiet_trainer(max_epochs=3).fit(agent, ckpt_path=path)
     assert (agent.env_steps, len(agent.replay) > 200) == (240, True)
+
+
+@pytest.mark.parametrize("load", [C51.load_from_checkpoint, StoredAgent])
+@pytest.mark.parametrize("name", ["logs-v2.ckpt", "logs-v3.ckpt"])
+def test_an_agent_from_logs_chooses_what_it_did(name, load):
+    """Neither has data for action 1, which looks best. Only version 3 records that."""
+    then, agent = json.loads((FILES / "answers.json").read_text())[name], load(FILES / name)
+    np.testing.assert_allclose(agent.q_values(then["obs"]), then["q_values"], atol=1e-3)
+    assert agent.predict(then["obs"]).tolist() == then["actions"]

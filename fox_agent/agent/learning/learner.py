@@ -103,7 +103,7 @@ class Learner(BaseLearner):
             *choice, units.center, units.scale, units.horizon, self.weighter.fraction
         )
         outcome = batch.reward, batch.discount, batch.weights, batch.top
-        rows = kernel_loss.Rows(batch.action.long(), batch.next_obs.get(MASK), *outcome)
+        rows = kernel_loss.Rows(batch.action.long(), self._next_actions(batch), *outcome)
         result = backend_for(self.device).categorical_loss(head, outputs, rows)
         taken.backward(result.gradient)
         priorities = (
@@ -117,12 +117,19 @@ class Learner(BaseLearner):
         # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
         # -shift / scale. Subtracting a constant from each reward would change the best policy.
         reward = (batch.reward - (1 - batch.discount) * units.shift) / units.scale
-        self.next_action_mask = batch.next_obs.get(MASK)
+        self.next_action_mask = self._next_actions(batch)
         batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
-        with optimization.casting(self.device):
-            if optimization.compute_loss is None:
-                return self.compute_loss(batch, self.outputs)
-            return _checked(optimization.compute_loss(batch), len(reward))
+        try:
+            with optimization.casting(self.device):
+                if optimization.compute_loss is None:
+                    return self.compute_loss(batch, self.outputs)
+                return _checked(optimization.compute_loss(batch), len(reward))
+        finally:
+            self.next_action_mask = None
+
+    def _next_actions(self, batch: TransitionBatch) -> Tensor | None:
+        """The mask of those that a target may bootstrap from."""
+        return self.policy.tried.narrow(batch.next_obs.get(MASK), len(batch.reward))
 
     def compute_loss(self, batch: TransitionBatch, forward: Callable[..., Tensor]) -> Loss:
         """Each transition's n-step, double-Q loss. `forward` is `outputs`, or the agent's own."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.agent.distributed import ProcessGroup
@@ -97,6 +98,8 @@ class TrainingLoop(Loop):
             self._warm_at = self.env_steps + max(missing, 1)
         if not self._is_offline:
             self.collector.open(envs.open_training(), self.replay)
+        if not self.learner.policy.tried.is_complete:  # the user may have added to replay too
+            self._record_tried([self.replay.actions(), *self.collector.take_actions()])
         self._learning = False
         self._param_groups = optimization.optimizer.param_groups
         self._updater = Updater(self.learner, optimization, is_customised)
@@ -131,6 +134,8 @@ class TrainingLoop(Loop):
         self.env_steps += vector_steps * num_envs * self._group.size
         if not self._is_offline:
             self.learner.policy.inputs.observe(collector.take_seen(), settings, self._group)
+            if not self.learner.policy.tried.is_complete:
+                self._record_tried(collector.take_actions())
         if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
             self._feed_callbacks(progress, ends_epoch)
         if self.updates == updates_before:
@@ -156,6 +161,14 @@ class TrainingLoop(Loop):
             self._updater()
             self._updates_due -= 1
             self.updates += 1
+
+    def _record_tried(self, batches: list[NDArray[np.int64]]) -> None:
+        """Every process calls this, and ends with the actions of all."""
+        tried = self.learner.policy.tried
+        if batches := [batch for batch in batches if len(batch)]:
+            tried.add(np.concatenate(batches))
+        if self._group.size > 1:
+            tried.merge(np.any(self._group.gather(tried.mask.cpu().numpy()), 0))
 
     def _own_metrics(self) -> dict[str, float]:
         metrics = {"train/episodes": float(self.collector.episodes), "train/epsilon": self.epsilon}

@@ -45,7 +45,9 @@ class Updater:
         tensors = [(each.data_ptr(), id(each), each.requires_grad) for each in learner.parameters()]
         on_card = replay_is_on_a_card(learner)
         fused = on_card and path != "plain" and has_default_loss(learner)
-        chosen_for = path, fused, tensors, id(learner.policy.network.encoder)
+        # A graph also holds whether the targets leave out untried actions.
+        narrows = path == "cuda_graph" and learner.policy.tried.is_partial
+        chosen_for = path, fused, narrows, tensors, id(learner.policy.network.encoder)
         if chosen_for == self._chosen_for:
             return
         self._chosen_for, learner.policy.fast_greedy = chosen_for, None

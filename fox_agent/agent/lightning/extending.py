@@ -79,7 +79,7 @@ class Extensible(_Module):
     def next_action_mask(self) -> Tensor | None:
         """In `compute_loss`: (batch, branches, actions) true where legal at `batch.next_obs`.
 
-        None unless the agent has `action_mask`.
+        An untried action counts as illegal. None if there is neither one nor an `action_mask`.
         """
         return self._learner.next_action_mask
 

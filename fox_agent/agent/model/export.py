@@ -24,6 +24,7 @@ class GreedyPolicy(nn.Module):
         self.layout, self.cvar = policy.layout, policy.cvar
         self.inputs = copy.deepcopy(policy.inputs)
         self.network = copy.deepcopy(policy.network)
+        self.tried = copy.deepcopy(policy.tried)
         self.register_buffer("padding", policy.padding.clone())
         # The head's units lead to the rest of the agent, and choosing an action needs none.
         self.head = copy.deepcopy(policy.head, {id(policy.normalizer): None})
@@ -38,10 +39,12 @@ class GreedyPolicy(nn.Module):
         ranked = scores(self.head, self.network(self.inputs(fields)), self.cvar)
         ranked = ranked.masked_fill(self.padding, -torch.inf)
         is_sound = (ranked < torch.inf).flatten(1).all(1)
+        legal = None
         if action_mask is not None:
             legal = (action_mask[:, self.places] != 0) & ~self.padding
-            ranked = ranked.masked_fill(~legal, -torch.inf)
             is_sound = is_sound & legal.any(-1).all(1)
+        if (candidates := self.tried.narrow(legal, ranked.shape[0])) is not None:
+            ranked = ranked.masked_fill(~candidates, -torch.inf)
         for values in filter(torch.is_floating_point, fields.values()):
             is_sound = is_sound & (values.abs() < torch.inf).unsqueeze(-1).flatten(1).all(1)
         actions = (ranked.argmax(-1) + self.starts).where(is_sound.unsqueeze(1), NO_ACTION)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fox_agent.agent.model.heads import CategoricalHead, Head, ScalarHead
 from fox_agent.agent.model.inputs import Inputs
 from fox_agent.agent.model.network import DefaultEncoder, QNetwork, evaluating
+from fox_agent.agent.model.tried import TriedActions
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.agent.spaces.masks import MASK
@@ -26,6 +27,7 @@ class Policy(nn.Module):
     Attributes:
         through: What `outputs` calls with observations, so that the agent's `forward` is obeyed.
         fast_greedy: The fused form of `greedy`, during training.
+        tried: The actions that have data. Only training's own actions may be others.
         levels: How many entries of an observation are set by the last action, if that is known.
     """
 
@@ -61,6 +63,7 @@ class Policy(nn.Module):
         self._padded = min(sizes) < max(sizes)
         padding = torch.arange(max(sizes)) >= torch.tensor(sizes).unsqueeze(1)
         self.register_buffer("padding", padding, persistent=False)
+        self.tried = TriedActions(sizes)
 
     @property
     def support(self) -> Support | None:
@@ -70,7 +73,8 @@ class Policy(nn.Module):
         return self.network(self.inputs(fields))
 
     def best(self, outputs: Tensor, cvar: float | None = None, mask: Any = None) -> Tensor:
-        """Each branch's best legal action, counted from 0: (batch, branches)."""
+        """Each branch's best legal and tried action, counted from 0: (batch, branches)."""
+        mask = self.tried.narrow(mask, len(outputs))
         return self.only_legal(scores(self.head, outputs, cvar or self.cvar), mask).argmax(-1)
 
     def only_legal(self, values: Tensor, mask: Any = None) -> Tensor:
@@ -88,6 +92,11 @@ class Policy(nn.Module):
             if self.through is None:
                 return self(tensors)
             return self.through(self.layout.observations.nest(tensors))
+
+    def only_tried(self, fields: Fields) -> Fields:
+        """The observations, with an action mask that also forbids the untried actions."""
+        mask = self.tried.narrow_array(fields.get(MASK), len(next(iter(fields.values()))))
+        return fields if mask is None else fields | {MASK: mask}
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         ranked = scores(self.head, self.outputs(fields), cvar or self.cvar)
@@ -108,6 +117,12 @@ class Policy(nn.Module):
         """Normalised values in the env's reward units. In float64, as the shift can be large."""
         scale, shift = float(self.normalizer.scale), float(self.normalizer.shift)
         return values.detach().cpu().double().numpy() * scale + shift
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """A policy from before format version 3 lists no tried actions, and chose among all."""
+        if prefix + "normalizer.scale" in state:  # a whole policy, and not a few of its layers
+            state.setdefault(prefix + "tried.mask", ~self.padding)
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def _model(
         self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: Head | None

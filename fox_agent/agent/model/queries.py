@@ -37,7 +37,7 @@ class Queries:
         raise NotImplementedError
 
     def predict(self, obs: Any, cvar: float | None = None, action_mask: Any = None) -> Any:
-        """The greedy action, ready for `env.step`.
+        """The greedy action among those that training has data for, ready for `env.step`.
 
         Args:
             obs: One observation or a batch.
@@ -54,7 +54,7 @@ class Queries:
         if cvar is not None:
             cvar = _LEVELS.checked("The CVaR level", float, float(cvar))
         fields, single = policy.layout.fields(obs, action_mask)
-        actions = policy.layout.actions.to_env(policy.greedy(fields, cvar))
+        actions = policy.layout.actions.to_env(policy.greedy(policy.only_tried(fields), cvar))
         if not single:
             return actions
         return actions[0] if policy.layout.actions.shape else int(actions[0])

@@ -45,6 +45,7 @@ class Collector:
         self._paused: dict[str, Any] | None = None
         self._totals = np.zeros(0)
         self._seen: list[Fields] = []
+        self._taken: list[NDArray[np.int64]] = []
 
     @property
     def runner(self) -> EnvRunner:
@@ -110,6 +111,8 @@ class Collector:
         replay._add_own(step.obs, choices, step.reward, step.next_obs, flags, cargo)
         self.returns.add(step)
         self._seen.append(step.obs)
+        if not self._policy.tried.is_complete:
+            self._taken.append(choices[step.valid])
 
     def _step(
         self, epsilon: float, replay: TransitionReplay, actor: CardActor | None, goes_on: bool
@@ -151,6 +154,11 @@ class Collector:
         """The observations since the last call."""
         seen, self._seen = self._seen, []
         return seen
+
+    def take_actions(self) -> list[NDArray[np.int64]]:
+        """The actions since the last call. None are kept once all have been tried."""
+        taken, self._taken = self._taken, []
+        return taken
 
     def state_dict(self) -> dict[str, Any]:
         return {

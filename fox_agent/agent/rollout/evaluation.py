@@ -33,7 +33,7 @@ def greedy_returns(
         runner.reset(seed + len(returns), count)
         totals, running = np.zeros(runner.count), np.arange(runner.count) < count
         for _ in range(max_steps):
-            decision = Decision(policy, runner.obs, epsilon, random)
+            decision = Decision(policy, policy.only_tried(runner.obs), epsilon, random)
             step = runner.step(exploration.act(decision) if epsilon else decision.greedy)
             totals += np.where(running, step.reward, 0.0)
             running &= ~(step.terminated | step.truncated)

@@ -18,7 +18,7 @@ from fox_agent.atomic import replacing
 from fox_agent.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
 
 KEY = "fox_agent"
-VERSION = 2
+VERSION = 3  # added the tried actions to the state dict, which `Policy` migrates
 POLICY, POOL = "_learner.policy.", "._extra_state"  # how keys of the state dict begin and end
 _HEADS: dict[type, str] = {CategoricalHead: "categorical", ScalarHead: "scalar"}
 

@@ -107,7 +107,8 @@ class FusedUpdate:
             batch.action.numpy().astype(np.int64, copy=False),
             _arrays(batch.next_obs),
         )
-        choice = next_obs.get(MASK), self._learner.policy.cvar
+        policy = self._learner.policy
+        choice = policy.tried.narrow_array(next_obs.get(MASK), len(actions)), policy.cvar
         # An encoder's running statistics move before the other passes read them, as in torch's.
         self._inputs.write(_arrays(batch.obs), self._online.source, for_backward=True)
         self._target_inputs.write(next_obs, self._target.source)
