@@ -8,7 +8,15 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
+from fox_agent.agent.rollout.env_ids import find_spec, made_by_id, probe_of, spaces_of
+from fox_agent.agent.rollout.recording import numbered, records
 from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.rollout.training_options import (
+    KEYWORDS,
+    has_training_options,
+    keywords_off,
+    without_training_options,
+)
 from fox_agent.agent.rollout.workers import Workers
 from fox_agent.agent.rollout.wrappers import (
     CheckedShapes,
@@ -19,12 +27,10 @@ from fox_agent.agent.rollout.wrappers import (
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.agent.spaces.from_gymnasium import read_layout, text_entries
+from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
-
-# `gym.make` takes these for itself, and a native vector env need not know them.
-_MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker"}
 
 
 class EnvSource:
@@ -34,6 +40,7 @@ class EnvSource:
         layout: The env's observations and actions, as an agent with these settings sees them.
         left_out: The observation's entries that it does not see.
         size: How many envs there are, if that is not the caller's to choose.
+        records: Whether copies of the env would show or record their episodes over each other.
         counterfactuals: Those that the env offers, if `ask` was set.
     """
 
@@ -44,8 +51,10 @@ class EnvSource:
         kwargs: Mapping[str, Any] | None = None,
         *,
         ask: bool = False,
+        like: Layout | None = None,
     ) -> None:
-        self.env, self._settings = env, settings
+        """`like` is the layout of an agent that already exists."""
+        self.env, self._settings, self._strips = env, settings, False
         self.kwargs = dict(kwargs or {})
         self.is_instance = isinstance(env, gym.Env | VectorEnv)
         if self.is_instance and self.kwargs:
@@ -57,14 +66,20 @@ class EnvSource:
                 "env must be an id, a function that makes an env, an Env or a VectorEnv, "
                 f"not a {type(env).__name__}."
             )
-        # A native vector env may have other spaces than its single one, as Atari's has.
-        probe: Any = env if self.is_instance else self._native()
-        self._is_native = isinstance(env, str) and probe is not None
-        probe = self._make() if probe is None else probe
+        view = settings.history, settings.action_mask
+        probe: Any = env
+        if isinstance(env, str):
+            probe = probe_of(
+                env, self.kwargs, settings.async_envs, lambda own: own.seen_with(*view) == like
+            )
+        elif not self.is_instance:
+            probe = self._make()
+        self._is_native = isinstance(env, str) and isinstance(probe, VectorEnv)
         try:
-            spaces = _spaces_of(probe)
+            spaces = spaces_of(probe)
             self._own_layout, self.left_out = read_layout(*spaces), list(text_entries(spaces[0]))
-            self.layout = self._own_layout.seen_with(settings.history, settings.action_mask)
+            self.layout = self._own_layout.seen_with(*view)
+            self.records = records(probe)
             warn_of_running_statistics(probe)
             given = offered_counterfactuals(probe) if ask else None
             self.counterfactuals = (
@@ -107,6 +122,11 @@ class EnvSource:
             makers = [functools.partial(_same, each) for each in envs]
         if single:
             makers = [functools.partial(_wrapped, make, OneEpisode) for make in makers]
+        elif count > 1 and self.records:
+            makers = [
+                functools.partial(_wrapped, make, functools.partial(numbered, index=index))
+                for index, make in enumerate(makers)
+            ]
         # DISABLED wastes no step, and lets the final observation be copied before the reset.
         if asynchronous:
             check = functools.partial(CheckedShapes, layout=self._own_layout.observations)
@@ -120,57 +140,42 @@ class EnvSource:
         """A source of other envs like these. Raises ValueError if they cannot be copied."""
         if self.is_instance and not kwargs:
             return EnvSource(self._settings, functools.partial(_copy, _copy(self.env)))
-        return EnvSource(self._settings, self.env, self.kwargs | dict(kwargs)) if kwargs else self
+        if not kwargs:
+            return self
+        return EnvSource(self._settings, self.env, self.kwargs | dict(kwargs), like=self.layout)
 
-    def _native(self) -> VectorEnv | None:
-        """One of the id's own vector env, unless these settings need its single envs."""
-        if not isinstance(self.env, str) or (spec := _find(self.env)).vector_entry_point is None:
-            return None
-        singly = self._settings.async_envs or not _MAKE_ARGUMENTS.isdisjoint(self.kwargs)
-        if spec.entry_point is None:
-            return self._by_id(gym.make_vec)
-        try:
-            return None if singly else self._by_id(gym.make_vec)
-        except TypeError:  # a keyword that only the single env knows, or else it will say so too
-            return None
-
-    def _by_id(self, make: Callable[..., Any]) -> Any:
-        try:
-            return make(self.env, **self.kwargs)
-        except gym.error.DependencyNotInstalled as error:
-            raise InvalidInputError(
-                f"The env {self.env!r} needs another package: {error}"
-            ) from error
+    def for_evaluation(self, asked: Mapping[str, Any]) -> "EnvSource":
+        """These envs without the options that are only for training, but for those `asked` for."""
+        env: Any = self.env
+        if self.is_instance:
+            if not has_training_options(env):
+                return self
+            try:
+                return self.separate(None).for_evaluation(asked)
+            except InvalidInputError as error:
+                raise InvalidInputError(
+                    "This env ends an episode with each life, or clips or normalises rewards, so "
+                    f"evaluation needs a copy without that. {error}"
+                ) from error
+        source, make, given = copy.copy(self), env, self.kwargs
+        if isinstance(env, str):
+            spec = find_spec(env)
+            make = spec.vector_entry_point if self._is_native else spec.entry_point
+            given = spec.kwargs | given
+        source.kwargs = self.kwargs | keywords_off(make, given) | dict(asked)
+        source._strips = not any(asked.get(name) for name in KEYWORDS)
+        return source
 
     def _make(self) -> Any:
         env: Any = self.env
-        if isinstance(env, str):
-            return self._by_id(gym.make)
-        made = env(**self.kwargs)
+        made = (
+            made_by_id(gym.make, env, self.kwargs) if isinstance(env, str) else env(**self.kwargs)
+        )
         if not isinstance(made, gym.Env | VectorEnv):
             raise InvalidTypeError(
                 f"The env function must return a Gymnasium Env, not a {type(made).__name__}."
             )
-        return made
-
-
-def _find(env_id: str) -> gym.envs.registration.EnvSpec:
-    """The spec that `gym.make` would use: a `module:` prefix is imported, a version optional."""
-    try:
-        if env_id.startswith("Fox"):
-            import fox_envs  # noqa: F401  (registers the ids, so the prefix can be left out)
-        return gym.envs.registration._find_spec(env_id)
-    except (gym.error.Error, ModuleNotFoundError) as error:
-        raise InvalidInputError(
-            f"Unknown env id {env_id!r}. {error} "
-            "An env from another package is written 'package:Name-v0'."
-        ) from None
-
-
-def _spaces_of(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
-    if isinstance(env, VectorEnv):
-        return env.single_observation_space, env.single_action_space
-    return env.observation_space, env.action_space
+        return without_training_options(made) if self._strips else made
 
 
 def _same(env: gym.Env) -> gym.Env:
@@ -189,6 +194,8 @@ def _copy(env: Any) -> Any:
     try:
         return copy.deepcopy(env)
     except Exception as error:
+        if isinstance(env, VectorEnv) and env is env.unwrapped and env.spec is not None:
+            return gym.make_vec(env.spec)  # such as Atari's, whose state is in compiled code
         raise InvalidInputError(
             f"The env cannot be copied ({error}). Pass an id or a function that makes it."
         ) from error

@@ -12,6 +12,7 @@ from fox_agent.agent.rollout.env_source import EnvLike, EnvSource
 from fox_agent.agent.rollout.env_state import is_plain
 from fox_agent.agent.rollout.evaluation import greedy_returns
 from fox_agent.agent.rollout.logs import CheckedLogs, Logs, layout_of
+from fox_agent.agent.rollout.recording import record_every_episode
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import MOST_EPISODES, C51Settings
 from fox_agent.agent.spaces.counterfactuals import Counterfactuals
@@ -61,7 +62,8 @@ class AgentEnvs:
         self._evaluation: EnvSource | None = None
         self._open: EnvRunner | None = None
         if self.is_offline and eval_env is not None:
-            self._evaluation = EnvSource(settings, eval_env, eval_env_kwargs)
+            source = EnvSource(settings, eval_env, eval_env_kwargs, like=layout)
+            self._evaluation = source.for_evaluation(eval_env_kwargs or {})
             layout = layout or self._evaluation.layout
         elif self.is_offline and logs is not None:
             layout = layout or layout_of(logs).seen_with(settings.history, settings.action_mask)
@@ -139,13 +141,16 @@ class AgentEnvs:
             raise InvalidInputError(f"episodes must be at least 1, not {episodes}.")
         episodes = Range(at_most=MOST_EPISODES).checked("episodes", int, episodes)
         if env is not None:
-            source = self._matching(EnvSource(self._settings, env), "env")
+            source = self._matching(EnvSource(self._settings, env, like=self.layout), "env")
+            source = source.for_evaluation({})
         elif self.can_evaluate and self._evaluation is not None:
             source = self._evaluation
         else:
-            source = self._training_source().separate(self._given["eval_env_kwargs"])
+            source = self._training_source().separate(None).for_evaluation({})
         runner = self._open_for(source, episodes)
         try:
+            if not source.is_instance and source.size is None:
+                record_every_episode(runner.env)
             return self._returns(policy, runner, episodes, seed)
         finally:
             runner.close()
@@ -162,7 +167,7 @@ class AgentEnvs:
         return greedy_returns(policy, runner, episodes, seed, most, epsilon)
 
     def _open_for(self, source: EnvSource, episodes: int) -> EnvRunner:
-        count = source.count(None, min(episodes, _MOST_EVAL_ENVS))
+        count = source.count(None, 1 if source.records else min(episodes, _MOST_EVAL_ENVS))
         return source.open(count, asynchronous=self._settings.async_envs and count > 1, single=True)
 
     def _training_source(self) -> EnvSource:
@@ -174,9 +179,8 @@ class AgentEnvs:
                     "This agent's checkpoint could not hold its env. To train or evaluate it, "
                     "pass one: C51.load_from_checkpoint(path, env=...)."
                 )
-            source = EnvSource(
-                self._settings, self._given["env"], self._given["env_kwargs"], ask=self._ask
-            )
+            env, kwargs = self._given["env"], self._given["env_kwargs"]
+            source = EnvSource(self._settings, env, kwargs, ask=self._ask, like=self.layout)
             self._training = self._matching(source, "env")
             self._prepare_evaluation()
         return self._training
@@ -190,12 +194,14 @@ class AgentEnvs:
                     "eval_env is the training env itself, whose episodes evaluation would cut "
                     "short. Pass another instance, or leave eval_env out."
                 )
-            self._evaluation = self._matching(EnvSource(self._settings, env, kwargs), "eval_env")
+            source = EnvSource(self._settings, env, kwargs, like=self.layout)
+            self._evaluation = self._matching(source, "eval_env").for_evaluation(kwargs)
         elif kwargs:
-            self._evaluation = self._matching(self._training.separate(kwargs), "eval_env_kwargs")
+            source = self._training.separate(kwargs)
+            self._evaluation = self._matching(source, "eval_env_kwargs").for_evaluation(kwargs)
         elif self._settings.eval_episodes:
             try:
-                self._evaluation = self._training.separate(None)
+                self._evaluation = self._training.separate(None).for_evaluation({})
             except ValueError as error:
                 if self._validates:
                     advice = "Or pass eval_env, or eval_episodes=0."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import multiprocessing
 import os
 import signal
 import threading
@@ -11,13 +12,20 @@ from typing import Any
 
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from fox_agent.errors import WorkerError
+from fox_agent.errors import InvalidInputError, WorkerError
 
 _CLOSE_SECONDS = 5
 
 
 class Workers(AsyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
+        if multiprocessing.current_process().daemon:
+            self.closed = True  # there is nothing for `__del__` to close
+            raise InvalidInputError(
+                "async_envs gives each env a process, and a daemonic process, such as a Dask "
+                "worker, may start none. Set async_envs=False (--no-async-envs), or start Dask's "
+                "workers with DASK_DISTRIBUTED__WORKER__DAEMON=False."
+            )
         shielded = [functools.partial(_make_shielded, make, os.getpid()) for make in makers]
         super().__init__(shielded, autoreset_mode=AutoresetMode.DISABLED)
 

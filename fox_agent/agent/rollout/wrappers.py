@@ -1,6 +1,7 @@
 """The wrappers that the agent puts round envs, and what it must know of the user's."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -80,10 +81,20 @@ def offered_counterfactuals(env: gym.Env | VectorEnv) -> Any:
     return layer.counterfactuals() if hasattr(type(layer), "counterfactuals") else None
 
 
+def layers_of(env: Any) -> Iterator[Any]:
+    """Each wrapper from the outermost in, and the env. A `SyncVectorEnv` goes on to its first."""
+    yield env
+    if isinstance(env, gym.Wrapper | VectorWrapper):
+        yield from layers_of(env.env)
+    elif isinstance(env, SyncVectorEnv):
+        yield from layers_of(env.envs[0])
+
+
 def warn_of_running_statistics(env: gym.Env | VectorEnv) -> None:
-    layer: Any = env
-    while isinstance(layer, gym.Wrapper | VectorWrapper):
-        if getattr(layer, "update_running_mean", True) and _has_running_statistics(layer):
+    for layer in layers_of(env):
+        is_wrapper = isinstance(layer, gym.Wrapper | VectorWrapper)
+        is_live = is_wrapper and getattr(layer, "update_running_mean", True)
+        if is_live and _has_running_statistics(layer):
             warnings.warn(
                 f"The wrapper {type(layer).__name__} keeps running statistics, which validation, "
                 "evaluate, predict and checkpoints do not share with training, so their results "
@@ -91,9 +102,6 @@ def warn_of_running_statistics(env: gym.Env | VectorEnv) -> None:
                 "itself. Or freeze it first, with update_running_mean = False.",
                 stacklevel=2,
             )
-        layer = layer.env
-    if isinstance(layer, SyncVectorEnv):
-        warn_of_running_statistics(layer.envs[0])
 
 
 def _has_running_statistics(wrapper: Any) -> bool:

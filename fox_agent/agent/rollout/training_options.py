@@ -1,0 +1,94 @@
+"""Options that help learning but change the score, which evaluation therefore turns off.
+
+They end an episode at the loss of a life, or clip or normalise the rewards.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+
+from fox_agent.agent.rollout.wrappers import layers_of
+
+# As ALE, EnvPool, Gymnasium and Stable-Baselines3 name them, and their usual variants.
+KEYWORDS = (
+    *("episodic_life", "episode_life", "life_loss_info", "terminal_on_life_loss"),
+    *("reward_clipping", "reward_clip", "clip_reward", "clip_rewards"),
+    *("normalize_reward", "normalize_rewards", "norm_reward"),
+)
+# By name, since training scripts tend to carry their own copies.
+_WRAPPERS = {"EpisodicLifeEnv", "EpisodicLife", "ClipRewardEnv", "ClipReward", "NormalizeReward"}
+_ATTRIBUTE = "terminal_on_life_loss"  # of Gymnasium's AtariPreprocessing
+
+
+def parameters_of(make: Any) -> dict[str, Any]:
+    """The named parameters of an env function or entry point, with their defaults."""
+    make = gym.envs.registration.load_env_creator(make) if isinstance(make, str) else make
+    try:
+        parameters = inspect.signature(make).parameters.values()
+    except (TypeError, ValueError):  # compiled code need not tell
+        return {}
+    return {
+        p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+    }
+
+
+def keywords_off(make: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """What turns off each option that `make(**kwargs)` would have on, even by default."""
+    defaults, off = parameters_of(make), {}
+    for name in KEYWORDS:
+        if value := kwargs.get(name, defaults.get(name)):
+            if not defaults.get(name, True):
+                off[name] = defaults[name]
+            elif value is True:  # to a bound such as 1.0, False would mean 0
+                off[name] = False
+    return off
+
+
+def has_training_options(env: gym.Env | VectorEnv) -> bool:
+    return any(map(_is_for_training, layers_of(env)))
+
+
+def without_training_options(env: Any) -> Any:
+    """Changes `env`, and gives what stands in its place. What it replaces, it closes."""
+    if isinstance(env, gym.Wrapper | VectorWrapper):
+        env.env = without_training_options(env.env)
+        if vars(env).get(_ATTRIBUTE):
+            setattr(env, _ATTRIBUTE, False)
+        return env.env if type(env).__name__ in _WRAPPERS else env
+    if isinstance(env, SyncVectorEnv):
+        env.envs = [without_training_options(each) for each in env.envs]
+        return env
+    if not _is_for_training(env):
+        return env
+    env.close()
+    if isinstance(env, AsyncVectorEnv):
+        makers = [functools.partial(_made_without, make) for make in env.env_fns]
+        return AsyncVectorEnv(makers, context=env.context, autoreset_mode=env.autoreset_mode)
+    off = _base_keywords_off(env)
+    if isinstance(env, VectorEnv):
+        return gym.make_vec(env.spec, **off)
+    return gym.make(env.spec, **off).unwrapped
+
+
+def _is_for_training(layer: Any) -> bool:
+    if isinstance(layer, gym.Wrapper | VectorWrapper):
+        return type(layer).__name__ in _WRAPPERS or bool(vars(layer).get(_ATTRIBUTE))
+    if isinstance(layer, AsyncVectorEnv):  # whose own envs are out of reach
+        with layer.env_fns[0]() as sample:
+            return has_training_options(sample)
+    return bool(_base_keywords_off(layer))
+
+
+def _base_keywords_off(env: Any) -> dict[str, Any]:
+    """An env that was made by its id keeps its keywords in its spec."""
+    if env.spec is None or isinstance(env, SyncVectorEnv):
+        return {}
+    return keywords_off(type(env), env.spec.kwargs)
+
+
+def _made_without(make: Callable[[], gym.Env]) -> Any:
+    return without_training_options(make())
