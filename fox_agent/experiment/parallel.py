@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import queue
 import signal
+import sys
 import threading
 import warnings
 from collections.abc import Sequence
@@ -25,6 +26,8 @@ from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.progress import Callback, Reporter
 from fox_agent.experiment.remote import Task, register, registration, train_on
 from fox_agent.experiment.stopping import Interrupted, Stopped
+
+_MOST_ON_WINDOWS = 61  # `ProcessPoolExecutor` refuses more
 
 # A worker's ends of the channels to its parent, which can be handed over only at its start.
 _worker: dict[str, Any] = {}
@@ -49,7 +52,7 @@ class Workers(contextlib.ExitStack):
         super().__init__()
         self._home, self._reporter, self._executor = home, reporter, executor
         settings = home.config.run
-        self._count = settings.jobs or max(cpu_count() // settings.threads, 1)
+        self._count = _process_count(settings.jobs or max(cpu_count() // settings.threads, 1))
         self._pool: _Pool | None = None
 
     def train(self, tasks: Sequence[Task]) -> None:
@@ -74,6 +77,13 @@ class Workers(contextlib.ExitStack):
         except Stopped:
             message = Message("stopped. To go on: ", home.how_to_resume)
             raise Interrupted(message, home.path, request.signal or signal.SIGTERM) from None
+
+
+def _process_count(wanted: int) -> int:
+    """As many as can be had here. The results do not depend on it."""
+    if multiprocessing.current_process().daemon:  # such as a Dask worker, which may start none
+        return 1
+    return min(wanted, _MOST_ON_WINDOWS) if sys.platform == "win32" else wanted
 
 
 class _Pool(contextlib.ExitStack):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import pickle
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, wait
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, wait
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -24,7 +25,7 @@ from fox_agent.experiment.stopping import Stopped
 Task: TypeAlias = tuple[RunFolder, Job]
 Files: TypeAlias = dict[str, bytes]
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS, _WATCH_SECONDS = 10, 1
 _CANCELLED = "its job was cancelled, as it is when the executor or its scheduler has gone"
 
 
@@ -53,8 +54,6 @@ def connected(executor: Executor | None, cluster: str | None) -> Iterator[Execut
             "and give the address that it prints"
         ) from error
     with client:
-        if not client.nthreads():
-            caution(UserWarning(f"{cluster} has no workers yet, and training waits for one"))
         yield client.get_executor(pure=False)
 
 
@@ -77,9 +76,11 @@ def train_on(
             so_far = _read(run, [run.job_folder(job) / name for name in JOB_FILES])
             order = pickle.dumps((run.config, run.title, job, so_far))
             futures[executor.submit(_work, __version__, env, inputs[run.path], order)] = run, job
+        watch = _WorkerWatch(executor)
         while futures:
             if must_stop():
                 raise Stopped
+            watch.check()
             done, _ = wait(futures, timeout=0.1, return_when=FIRST_COMPLETED)
             for future in sorted(done, key=lambda f: f.cancelled() or bool(f.exception())):
                 run, job = futures.pop(future)
@@ -94,6 +95,35 @@ def train_on(
     finally:
         for future in futures:
             future.cancel()
+
+
+class _WorkerWatch:
+    """Warns each time that a Dask cluster has no workers, since its jobs then only wait."""
+
+    def __init__(self, executor: Executor) -> None:
+        # Dask's executor has no public way back to its client.
+        is_dask = type(executor).__module__.startswith("distributed.")
+        self._client: Any = getattr(executor, "_client", None) if is_dask else None
+        self._next_check, self._is_waiting = 0.0, False
+
+    def check(self) -> None:
+        client = self._client
+        if client is None or client.status != "running" or time.monotonic() < self._next_check:
+            return
+        try:
+            has_workers = bool(client.nthreads(callback_timeout=_CONNECT_SECONDS))
+        except (OSError, CancelledError):  # If the scheduler has gone, the jobs will say so.
+            return
+        self._next_check = time.monotonic() + _WATCH_SECONDS
+        if not (has_workers or self._is_waiting):
+            address = client.scheduler.address
+            caution(
+                UserWarning(
+                    f"{address} has no workers as of {time.strftime('%X')}, and training waits "
+                    f"for one: start it with `dask worker {address}`"
+                )
+            )
+        self._is_waiting = not has_workers
 
 
 def registration(env_id: str | None) -> Any:

@@ -1,9 +1,12 @@
+import multiprocessing
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import pytest
 
+from fox_agent.experiment import parallel, train
 from tests.experiment.conftest import TINY
 
 # No guard around its main code, and an env that only this script knows.
@@ -40,3 +43,21 @@ def test_a_plain_script_trains_in_several_processes_and_hears_from_them(capfd):
     assert len(script["run"].metrics["seeds"]) == 2
     assert Path("started").read_text() == "once"
     assert capfd.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("platform", "count"), [("win32", 61), ("linux", 128)])
+def test_a_pool_has_at_most_61_processes_on_windows(platform, count, monkeypatch):
+    def pool(processes, *others):
+        raise LookupError(processes)
+
+    monkeypatch.setattr(parallel, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(parallel, "cpu_count", lambda: 128)
+    monkeypatch.setattr(parallel, "ProcessPoolExecutor", pool)
+    with pytest.raises(LookupError, match=f"^{count}$"):
+        train("CartPole-v1", seeds=2, progress=False, **TINY | {"jobs": None})
+
+
+def test_a_daemonic_process_trains_its_seeds_in_turn(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    run = train("CartPole-v1", seeds=2, progress=False, **TINY | {"jobs": 2, "epochs": 1})
+    assert len(run.metrics["seeds"]) == 2

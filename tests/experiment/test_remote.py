@@ -1,3 +1,4 @@
+import multiprocessing
 import subprocess
 import sys
 import time
@@ -6,7 +7,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from distributed import LocalCluster
+from distributed import Client, LocalCluster
 
 from fox_agent.errors import WorkerError
 from fox_agent.experiment import train
@@ -48,6 +49,38 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_results(run, tmp_path, mo
     assert same(weights("run"), weights(run.path))
     assert list(Path("run/seed-1").glob("events.*"))
     assert "cluster" not in Path("run/config.yaml").read_text()
+
+
+@pytest.mark.filterwarnings("error:.*has no workers")
+def test_a_run_says_what_it_waits_for_once_the_last_worker_has_gone():
+    def close_the_worker_under_a_job():
+        deadline = time.monotonic() + 60
+        while not cluster.scheduler.tasks and time.monotonic() < deadline:
+            time.sleep(0.01)
+        time.sleep(0.3)
+        had_a_worker.append(bool(client.nthreads()))
+        cluster.scale(0)
+
+    had_a_worker = []
+    options = {"host": "127.0.0.1", "dashboard_address": None, "protocol": "tcp"}
+    with (
+        LocalCluster(n_workers=1, processes=False, **options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        pool.submit(close_the_worker_under_a_job)
+        address = cluster.scheduler_address
+        never_starts = client.get_executor(resources={"absent": 1})
+        for where in ({"executor": never_starts}, {"cluster": address}):
+            with pytest.raises(UserWarning, match=f"waits for one: .*dask worker {address}"):
+                train("CartPole-v1", **where, **TINY, progress=False)
+            assert had_a_worker == [True]
+
+
+def test_async_envs_on_a_daemonic_worker_is_refused_with_the_setting_to_change(monkeypatch):
+    monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(WorkerError, match="async_envs=False"):
+        train("CartPole-v1", executor=pool, async_envs=True, **TINY, progress=False)
 
 
 class FailsOnTheSecond(Executor):
