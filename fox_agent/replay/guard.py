@@ -93,6 +93,12 @@ _registry_lock = threading.RLock()  # taken before any buffer's lock, so make no
 _held: list[Guarded] = []
 
 
+def live_buffers() -> list[Any]:
+    """Every buffer in this process that has not been freed, garbage included."""
+    with _registry_lock:
+        return list(_buffers)
+
+
 @functools.cache
 def _watch_forks() -> None:
     if hasattr(os, "register_at_fork"):

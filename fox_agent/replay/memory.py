@@ -7,6 +7,7 @@ would be killed hours into a run, as it fills.
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from pathlib import Path
 
@@ -30,7 +31,8 @@ class NotEnoughMemoryError(MemoryError, Refusal):
 
 def require_memory(capacity: int, row_bytes: int, device: torch.device, allocated: int = 0) -> None:
     """Check room for `capacity` rows and their sampler, of which `allocated` bytes exist."""
-    needed, free = capacity * (row_bytes + SAMPLER_BYTES), available_bytes(device) + allocated
+    needed = capacity * (row_bytes + SAMPLER_BYTES)
+    free = _available_for(needed - allocated, device) + allocated
     if needed > free:
         what = f"{row_bytes:,} bytes of fields and {SAMPLER_BYTES} of priorities each"
         raise NotEnoughMemoryError(
@@ -44,11 +46,19 @@ def require_memory(capacity: int, row_bytes: int, device: torch.device, allocate
 
 def require_room(what: str, needed: int, device: torch.device, advice: str) -> None:
     """Check room for something other than the rows."""
-    if needed > _NEGLIGIBLE and needed > (free := available_bytes(device)):
+    if needed > _NEGLIGIBLE and needed > (free := _available_for(needed, device)):
         raise NotEnoughMemoryError(
             f"{what} needs {readable(needed)}, but {readable(free)} is available on {device}. "
             f"{advice}"
         )
+
+
+def _available_for(needed: int, device: torch.device) -> int:
+    """What is garbage, such as the buffer of a finished run, does not count as used."""
+    if needed <= (free := available_bytes(device)):
+        return free
+    gc.collect()
+    return available_bytes(device)
 
 
 def available_bytes(device: torch.device) -> int:

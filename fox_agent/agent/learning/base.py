@@ -105,6 +105,10 @@ class Loop(ABC):
         """This process's replay, also before `open`."""
 
     @abstractmethod
+    def drop_replay(self) -> None:
+        """Let go of it, and of any that a checkpoint brought."""
+
+    @abstractmethod
     def open(
         self,
         envs: AgentEnvs,

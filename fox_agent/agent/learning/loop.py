@@ -82,6 +82,9 @@ class TrainingLoop(Loop):
                 self._early_replay = self._new_replay(ProcessGroup(), host, envs.num_envs, math.inf)
         return self._early_replay
 
+    def drop_replay(self) -> None:
+        self.learner.replay, self._early_replay, self._saved = None, None, []
+
     def open(
         self,
         envs: AgentEnvs,

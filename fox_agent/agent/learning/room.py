@@ -1,16 +1,26 @@
 """Refuses a fit that has too little room, before its envs are made."""
 
+import gc
 import math
 
 import torch
 
 from fox_agent.agent.learning.base import BaseLearner
 from fox_agent.errors import InvalidInputError
+from fox_agent.replay.guard import live_buffers
 from fox_agent.replay.memory import NotEnoughMemoryError, available_bytes
 
 # Beside the two networks, a weight has its gradient and Adam's two moments. An activation is held
 # for two passes and as a gradient at least.
 _BYTES_PER_WEIGHT = _BYTES_PER_ACTIVATION = 12
+_WORTH_COLLECTING = 2**20  # bytes. A full collection takes some tenths of a second.
+
+
+def free_finished_replays(learner: BaseLearner) -> None:
+    """An earlier agent and its Trainer are a reference cycle, which keeps its replay alive."""
+    own = getattr(learner, "replay", None)
+    if sum(each.nbytes for each in live_buffers() if each is not own) > _WORTH_COLLECTING:
+        gc.collect()
 
 
 def check_room(learner: BaseLearner, num_envs: int, processes: int, device: torch.device) -> None:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.learning.counterfactual.loop import CounterfactualLoop
 from fox_agent.agent.learning.pouring import with_room_for
-from fox_agent.agent.learning.room import check_room
+from fox_agent.agent.learning.room import check_room, free_finished_replays
 from fox_agent.agent.lightning import compatibility
 from fox_agent.agent.lightning.allowance import Allowance
 from fox_agent.agent.lightning.assembly import assemble, levels_of, may_be_counterfactual
@@ -141,6 +141,12 @@ class C51Mixin(SaveLoad, Queries):
                 self._envs.close()
         return None if scores is None else float(scores.mean())
 
+    def drop_replay(self) -> None:
+        """Free replay's memory now. The agent answers as before, and another fit fills it anew."""
+        if self._training.is_open:
+            raise InvalidInputError("This agent is in the middle of a fit, which needs its replay.")
+        self._training.drop_replay()
+
     # Training. A Trainer step is one round of env steps and updates. Optimisation stays
     # "automatic", because only then does Lightning count steps, clip gradients and save by time;
     # the hooks that would make its one update are emptied.
@@ -173,6 +179,7 @@ class C51Mixin(SaveLoad, Queries):
                 self.settings, {"an assigned forward or compute_loss": self._has_own_code()}
             )
             processes, device = self.trainer.world_size, strategy.root_device
+            free_finished_replays(self._learner)
             check_room(self._learner, self._envs.num_envs, processes, device)
             self._learner.follow_network()
             if self._has_other_forward():

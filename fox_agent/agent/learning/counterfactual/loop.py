@@ -53,6 +53,9 @@ class CounterfactualLoop(Loop):
             self._replay = self._new_replay(len(envs.counterfactuals()), None, torch.device("cpu"))
         return self._replay
 
+    def drop_replay(self) -> None:
+        self._replay, self._saved = None, []
+
     def open(
         self,
         envs: AgentEnvs,
