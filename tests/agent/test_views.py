@@ -81,7 +81,8 @@ def test_an_ids_spaces_are_those_of_its_own_vector_env(monkeypatch):
     spec = gym.envs.registration.EnvSpec("Stacked-v0", Counting, vector_entry_point=vector)
     monkeypatch.setitem(gym.registry, spec.id, spec)
     assert trained(spec.id).q_values(np.zeros((4, 1))).shape == (2,)
-    assert trained(spec.id, env_kwargs={"length": 2}).q_values(np.zeros(1)).shape == (2,)
+    with pytest.raises(ValueError, match="does not take length=2"):
+        trained(spec.id, env_kwargs={"length": 2})
 
 
 def test_an_evaluation_epsilon_makes_that_share_of_actions_random():
