@@ -88,7 +88,8 @@ def train_on(
                     files, status = future.result()
                 except Exception as error:
                     cause = _CANCELLED if future.cancelled() else describe(error)
-                    lost = Message(f"{run.label(job)}: ", cause, ". To go on: ")
+                    stop = "" if cause.endswith(".") else "."
+                    lost = Message(f"{run.label(job)}: ", cause, stop, " To go on: ")
                     raise WorkerError(Message(lost, home.how_to_resume)) from error
                 _keep(run.job_folder(job), files)
                 show(status)

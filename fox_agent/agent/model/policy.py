@@ -118,11 +118,12 @@ class Policy(nn.Module):
         scale, shift = float(self.normalizer.scale), float(self.normalizer.shift)
         return values.detach().cpu().double().numpy() * scale + shift
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """A policy from before format version 3 lists no tried actions, and chose among all."""
+        state, prefix, *_ = args
         if prefix + "normalizer.scale" in state:  # a whole policy, and not a few of its layers
             state.setdefault(prefix + "tried.mask", ~self.padding)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _model(
         self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: Head | None

@@ -68,10 +68,8 @@ def without_training_options(env: Any) -> Any:
     if isinstance(env, AsyncVectorEnv):
         makers = [functools.partial(_made_without, make) for make in env.env_fns]
         return AsyncVectorEnv(makers, context=env.context, autoreset_mode=env.autoreset_mode)
-    off = _base_keywords_off(env)
-    if isinstance(env, VectorEnv):
-        return gym.make_vec(env.spec, **off)
-    return gym.make(env.spec, **off).unwrapped
+    make: Any = gym.make_vec if isinstance(env, VectorEnv) else gym.make
+    return make(env.spec, **_base_keywords_off(env)).unwrapped
 
 
 def _is_for_training(layer: Any) -> bool:
