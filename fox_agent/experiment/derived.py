@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,13 +18,16 @@ from fox_agent.experiment import checksums, user_code
 from fox_agent.experiment.failures import describe, naming_columns
 from fox_agent.experiment.joining import joined
 from fox_agent.experiment.layout import FUNCTIONS
-from fox_agent.experiment.messages import Message
+from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.pruning import copied, pruned
 from fox_agent.experiment.sources import Source
 from fox_agent.experiment.user_code import Function
+from fox_agent.experiment.withheld import WithheldError
 
 # A value has settled once it is within this many of its column's standard deviations.
 _SETTLED = 1e-3
 _PROBES, _BARS_PROBED, _BARS_COMPARED = 5, 100_000, 1_000
+_SHORT_HISTORIES = (1, 16, 256)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Derived:
             if name.lower() in taken or not name.strip():
                 raise InvalidInputError(f"the bars have a column {name!r}: rename that feature")
         # The stored copies are the ones that run, so that what cannot be stored fails now.
-        code = user_code.pack(functions)
+        code = _packed(functions, plain.values())
         stored = user_code.unpack(code, Path(FUNCTIONS), trusted=True)
         for key, bars in plain.items():
             series[key] = _with_columns(bars, stored, check=True)
@@ -68,7 +72,8 @@ class Derived:
         """For a new run of this user's."""
         if not self.history:
             return self
-        return Derived(self.history, user_code.pack(self.functions(own, source)))
+        plain = [bars.drop(columns=list(self.history)) for bars in own.values()]
+        return Derived(self.history, _packed(self.functions(own, source), plain))
 
     def functions(self, own: Mapping[str, pd.DataFrame], source: Source) -> dict[str, Function]:
         """The stored functions, or the source's in their place, if they answer as they did."""
@@ -123,6 +128,28 @@ class Derived:
         return cautions
 
 
+def _packed(functions: Mapping[str, Function], series: Collection[pd.DataFrame]) -> bytes:
+    """The functions, each with only what it uses on ``series``."""
+    first = next(iter(series))
+
+    def prune(name: str, function: Function) -> Function:
+        whole = copied(function)
+        expected = [_column(whole, bars, name) for bars in series]
+
+        def is_same(copy: Function) -> bool:
+            for bars, values in zip(series, expected, strict=True):
+                if not _agree(_column(copy, bars, name), values, _spread(values)):
+                    return False
+            for count in _SHORT_HISTORIES:  # They may take other branches, and may well fail.
+                with suppress(Exception):
+                    copy(first.iloc[:count].copy())
+            return True
+
+        return pruned(function, is_same, first.columns)
+
+    return user_code.pack(functions, prune)
+
+
 def _with_columns(
     bars: pd.DataFrame, functions: Mapping[str, Function], check: bool = False
 ) -> pd.DataFrame:
@@ -140,6 +167,10 @@ def _column(function: Function, bars: pd.DataFrame, name: str, check: bool = Fal
             values = checked_values(aligned, bars, label)[:, 0] if check else aligned(bars.copy())
     except Refusal:
         raise
+    except WithheldError as error:
+        problem = f"{label} needs {error}, which was not stored, since it went unused in training"
+        advice = Message(": give the function again as ", option("features"))
+        raise InvalidInputError(Message(problem, advice)) from None
     except Exception as error:
         raise InvalidInputError(Message(f"{label} failed: ", describe(error))) from error
     return np.where(np.isfinite(values), values, np.nan)

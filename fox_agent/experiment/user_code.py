@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fox_agent.errors import DamagedFileError, InvalidInputError, MissingFileError
+from fox_agent.errors import DamagedFileError, InvalidInputError, MissingFileError, Refusal
 from fox_agent.experiment import checksums, trust
 from fox_agent.experiment.failures import describe
 from fox_agent.experiment.layout import FUNCTIONS
@@ -57,22 +57,33 @@ def gather(specs: Mapping[str, str], source: Source) -> dict[str, Function]:
     return {n: given[n] if n in given else find(spec, source.trust) for n, spec in specs.items()}
 
 
-def pack(functions: Mapping[str, Function]) -> bytes:
-    """A line of JSON, and a pickle that holds the code of every module that is not installed."""
+def pack(functions: Mapping[str, Function], prune: Callable[[str, Function], Function]) -> bytes:
+    """A line of JSON, and a pickle that holds the code of every module that is not installed.
+
+    Args:
+        prune: From a function's name and the function, the copy of it that is to be stored.
+    """
     import cloudpickle
+
+    from fox_agent.experiment.pruning import dumps
 
     with _BY_VALUE, ExitStack() as stack:
         for module in _users_modules():
             if module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        try:
-            code = cloudpickle.dumps(dict(functions))
-        except (pickle.PicklingError, TypeError, RecursionError) as error:
-            raise InvalidInputError(
-                f"the functions {', '.join(functions)} cannot be stored with the run ({error}): "
-                "let them use no open file, connection or lock"
-            ) from error
+        copies = {}
+        for name, function in functions.items():
+            try:
+                copies[name] = prune(name, function)
+            except Refusal:
+                raise
+            except Exception as error:  # Pickling and loading run the objects' own code.
+                raise InvalidInputError(
+                    f"the feature {name!r} cannot be stored with the run ({error}): let it use "
+                    "no open file, connection, lock or random draw"
+                ) from error
+        code = dumps(copies)
     header = {
         "format": _VERSION,
         "python": _PYTHON,

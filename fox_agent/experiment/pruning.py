@@ -1,0 +1,256 @@
+"""Copy a function without what it merely has in reach, which may be a secret.
+
+Pickling ``lambda bars: bars.rolling(feed.window)`` takes all of ``feed``, its class, and whatever
+those refer to. Here each part that could hold a secret is replaced by `Withheld`, and put back
+only if the function then fails or gives other values, which is found by bisection.
+
+Numbers always stay. So does an object or a function that the remaining code names, since a branch
+that was not taken may need it. Text stays only if it is used.
+"""
+
+from __future__ import annotations
+
+import datetime
+import io
+import numbers
+import os
+import pickle
+import re
+from collections.abc import Callable, Collection, Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from fox_agent.experiment.withheld import Withheld, WithheldError
+
+_SHORT_TEXT, _SMALL_INTEGER = 3, 100_000
+# A longer sequence is a lookup table, whose other entries later bars may need.
+_LONGEST_RECORD = 6
+_BLANK = "<withheld>"
+
+
+class _Part(NamedTuple):
+    """A value, by the attribute or key that holds it, if any, and by its text or else its type."""
+
+    name: str
+    content: str | bytes | type
+    is_literal: bool = False
+
+    @property
+    def is_text(self) -> bool:
+        return not isinstance(self.content, type)
+
+
+def dumps(value: Any) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
+
+
+def copied(function: Any) -> Any:
+    """A whole copy, whose calls change none of the user's objects."""
+    return _Copier(function, (), lambda part, is_structure: False).load()
+
+
+def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str]) -> Any:
+    """A copy of ``function`` with no more than it needs.
+
+    Args:
+        is_same: Whether a copy gives the values that ``function`` does.
+        public: Text that is no secret.
+    """
+    kept: set[_Part] = set()
+    unused: set[_Part] = set()
+
+    def works(copier: _Copier) -> bool:
+        try:
+            return is_same(pickle.loads(dumps(copier.load())))
+        except (Exception, WithheldError):
+            return False
+
+    def needed(parts: list[_Part]) -> list[_Part]:
+        group = {*parts}
+        if works(_Copier(function, public, lambda part, is_structure: part in group)):
+            return []
+        half = len(parts) // 2
+        return needed(parts[:half]) + needed(parts[half:]) if half else parts
+
+    def smallest(blanked: Collection[_Part] = ()) -> _Copier:
+        def withholds(part: _Part, is_structure: bool) -> bool:
+            return not is_structure and part not in kept
+
+        return _Copier(function, public, withholds, blanked)
+
+    if smallest().withheld and not is_same(pickle.loads(dumps(copied(function)))):
+        raise pickle.PicklingError("it does not give the same values twice")
+    # Each round opens the parts that the last one kept.
+    while True:
+        copier = smallest()
+        named = [p for p in copier.withheld if not p.is_text and p.name in copier.names]
+        if not named and (not copier.withheld or works(copier)):
+            break
+        untried = [part for part in copier.withheld if part not in unused]
+        if not (more := named or (needed(untried))):
+            raise pickle.PicklingError("what it uses cannot be told from what it does not")
+        kept.update(more)
+        unused.update(() if named else untried)
+    # A literal cannot be made to raise, and an Enum's member is read as it is loaded.
+    blanked: list[_Part] = []
+    for part in copier.tokens:
+        if works(smallest([*blanked, part])):
+            blanked.append(part)
+    return smallest(blanked).load()
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        for name in ("environ", "environb"):
+            if value is getattr(os, name, None):  # Read where the feature runs, and never copied.
+                return getattr, (os, name)
+        return super().reducer_override(value)
+
+
+class _Copier(_Pickler):
+    """Pickles ``function`` in memory, without the parts that are to be withheld or blanked.
+
+    Args:
+        withholds: Takes a part, and whether it seems to be a name, a key or a table's entry.
+
+    Attributes:
+        withheld: The parts that were left out.
+        tokens: The text that stayed and looks like a credential.
+        names: The globals, attributes and keys that the code which stayed refers to.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        public: Collection[str],
+        withholds: Callable[[_Part, bool], bool],
+        blanked: Collection[_Part] = (),
+    ) -> None:
+        self._file, self._withholds, self._blanked = io.BytesIO(), withholds, blanked
+        super().__init__(self._file)
+        self.withheld: dict[_Part, None] = {}
+        self.tokens: dict[_Part, None] = {}
+        self.names = {"__del__"}
+        self._public, self._structure = {*public}, set[object]()
+        self._shared: list[Any] = []  # What the copy gets as it is.
+        self._seen: dict[int, Any] = {}  # Held, so that no other object gets the same id.
+        self._entries: set[tuple[int, int]] = set()
+        self._previous: Any = None
+        self.dump(function)
+
+    def load(self) -> Any:
+        shared = self._shared
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, place: int) -> Any:
+                return shared[place]
+
+        return Unpickler(io.BytesIO(self._file.getvalue())).load()
+
+    def reducer_override(self, value: Any) -> Any:
+        reduced = super().reducer_override(value)
+        # cloudpickle knows a class again by an id, and would prune the user's own as it loads.
+        if isinstance(reduced, tuple) and isinstance(value, type) and len(reduced) > 2:
+            make, (*arguments, _, extra), *state = reduced
+            return make, (*arguments, None, extra), *state
+        return reduced
+
+    def persistent_id(self, value: Any) -> int | None:
+        """Pickle asks this of every object, and of a dict's value right after its key."""
+        key, self._previous = self._previous, value
+        part = self._part(key if (id(key), id(value)) in self._entries else "", value)
+        if part is not None and self._withholds(
+            part, not part.name and part.content in self._structure
+        ):
+            self.withheld[part] = None
+            return self._share(Withheld(part.name or "a text"))
+        if part is not None and part.name and self._is_blanked(part):
+            return self._share(_BLANK)
+        if type(value) is CodeType:
+            return self._share(self._constant(value))
+        if type(value) is Withheld or isinstance(value, datetime.date | np.number | np.datetime64):
+            return self._share(value)
+        if id(value) not in self._seen:
+            self._seen[id(value)] = value
+            self._look_into(value)
+        return None
+
+    def _share(self, value: Any) -> int:
+        self._shared.append(value)
+        return len(self._shared) - 1
+
+    def _part(self, name: str, value: Any) -> _Part | None:
+        is_special = name.startswith("__") and name.endswith("__") and name != "__doc__"
+        if type(value) is Withheld or (is_special and not callable(value)):
+            return None
+        if isinstance(value, str | bytes):
+            is_public = len(value) <= _SHORT_TEXT or value in self._public
+            return None if is_public else _Part(name, value)
+        return _Part(name, type(value)) if name and not _is_numeric(value) else None
+
+    def _look_into(self, value: Any) -> None:
+        if isinstance(value, dict):
+            for key, item in dict.items(value):
+                if type(key) is str and not key[:1].isdigit():
+                    self._entries.add((id(key), id(item)))
+                    self._structure.add(key)
+                else:
+                    self._structure.update(_table_text([key, item]))
+        elif isinstance(value, list | tuple | set | frozenset) and len(value) > _LONGEST_RECORD:
+            self._structure.update(_table_text(value))
+        elif isinstance(value, type | FunctionType):
+            self._structure.update((value.__module__, value.__qualname__, value.__name__))
+        elif isinstance(value, ModuleType):
+            self._structure.add(value.__name__)
+
+    def _constant(self, value: Any) -> Any:
+        """Code, or one of its constants, with the literals blanked that are to be."""
+        if type(value) is CodeType:
+            self.names.update(value.co_names)
+            return value.replace(co_consts=tuple(map(self._constant, value.co_consts)))
+        if type(value) is tuple and len(value) <= _LONGEST_RECORD:
+            return tuple(map(self._constant, value))
+        if type(value) is str:
+            self.names.add(value)
+            if value not in self._public and self._is_blanked(_Part("", value, is_literal=True)):
+                return _BLANK
+        return value
+
+    def _is_blanked(self, part: _Part) -> bool:
+        if isinstance(part.content, str) and _is_token(part.content):
+            self.tokens[part] = None
+        return part in self._blanked
+
+
+def _is_numeric(value: Any, depth: int = 3) -> bool:
+    if type(value) in (list, tuple, dict):
+        items = value.values() if type(value) is dict else value
+        keys = value if type(value) is dict else ()
+        has_tokens = any(type(key) is str and _is_token(key) for key in keys)
+        return depth > 0 and not has_tokens and all(_is_numeric(x, depth - 1) for x in items)
+    if type(value) is np.ndarray:
+        return value.dtype.kind in "biufcmM"
+    if type(value) is int:  # An account's number is not small.
+        return abs(value) < _SMALL_INTEGER or depth < 3
+    return value is None or isinstance(value, numbers.Number)
+
+
+def _table_text(rows: Collection[Any], depth: int = 2) -> Iterator[str]:
+    for row in rows:
+        if type(row) is str and not _is_token(row):
+            yield row
+        elif type(row) in (list, tuple) and depth:
+            yield from _table_text(row, depth - 1)
+
+
+def _is_token(text: str) -> bool:
+    """Whether it looks like an API key: one long word, which is no name like ``mean_200``."""
+    if not re.fullmatch(r"(?=.*[A-Za-z])[\w+/=-]{12,}", text):
+        return False
+    if all(re.fullmatch(r"[A-Za-z]*\d{0,4}[a-z]?", word) for word in text.split("_")):
+        return False
+    return any(map(str.isdigit, text)) or ("-" in text and not text.islower())
