@@ -16,6 +16,7 @@ import numbers
 import os
 import pickle
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -50,7 +51,7 @@ def dumps(value: Any) -> bytes:
 
 def copied(function: Any) -> Any:
     """A whole copy, whose calls change none of the user's objects."""
-    return _Copier(function, (), lambda part, is_structure: False).load()
+    return pickle.loads(dumps(_Copier(function, (), lambda part, is_structure: False).load()))
 
 
 def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str]) -> Any:
@@ -82,7 +83,7 @@ def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str
 
         return _Copier(function, public, withholds, blanked)
 
-    if smallest().withheld and not is_same(pickle.loads(dumps(copied(function)))):
+    if smallest().withheld and not is_same(copied(function)):
         raise pickle.PicklingError("it does not give the same values twice")
     # Each round opens the parts that the last one kept.
     while True:
@@ -172,7 +173,7 @@ class _Copier(_Pickler):
             return self._share(_BLANK)
         if type(value) is CodeType:
             return self._share(self._constant(value))
-        if type(value) is Withheld or isinstance(value, datetime.date | np.number | np.datetime64):
+        if type(value) is Withheld or isinstance(value, datetime.date) or _is_compiled(value):
             return self._share(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value
@@ -224,6 +225,18 @@ class _Copier(_Pickler):
         if isinstance(part.content, str) and _is_token(part.content):
             self.tokens[part] = None
         return part in self._blanked
+
+
+def _is_compiled(value: Any) -> bool:
+    """Whether a library's compiled code restores it, which a pruned state could crash."""
+    if type(value) is np.ndarray and value.dtype == object:  # Its items may be anything.
+        return False
+    return any(
+        name in vars(kind) and not isinstance(vars(kind)[name], FunctionType | Withheld)
+        for kind in type(value).__mro__
+        if kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+        for name in ("__reduce__", "__reduce_ex__", "__setstate__")
+    )
 
 
 def _is_numeric(value: Any, depth: int = 3) -> bool:

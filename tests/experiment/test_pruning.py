@@ -125,7 +125,8 @@ def test_no_file_of_a_run_or_of_its_refit_holds_the_secret_and_the_users_objects
         "def late(bars): return bars['open']\n"
         "f = lambda b: b.close if b.index[-1].year < 2016 or len(b) <= 300 else late(b)",
         "HOW = 'median'\nf = lambda b: b.close.expanding().agg(HOW if len(b) < 5 else 'median')",
-        "from sklearn.linear_model import Ridge\nmodel = Ridge().fit([[0.0], [1.0]], [0, 2])\n"
+        "from sklearn.tree import DecisionTreeRegressor as Tree\n"
+        "model = Tree().fit([[90.0], [110.0]], [0, 2])\n"
         "f = lambda bars: model.predict(bars[['close']].to_numpy())",
         "import pandas as pd\n"
         "R = pd.DataFrame({'rate': range(900)}, pd.date_range('2015', periods=900))\n"
