@@ -12,7 +12,7 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fox_agent.errors import InvalidInputError, MissingFileError, OccupiedError
@@ -95,7 +95,10 @@ def _finishing(run: RunFolder) -> Iterator[None]:
         raise
     if run.path == home:
         return
-    if checksums.recorded_id(home) == run.id:  # The same run, whose evaluations stay.
+    is_amended = False
+    with suppress(InvalidInputError):  # A damaged run can be replaced.
+        is_amended = checksums.recorded_id(home) == run.id
+    if is_amended:  # Its evaluations stay.
         staging.link(home, run.path, (n for n in run_entries(home) if n.startswith(EVALUATIONS)))
     else:
         tries.keep_those_of_evaluations(home)
@@ -147,11 +150,11 @@ def check_unused(path: Path, overwrite: bool, resumable: bool = False) -> None:
     if is_run(path):
         if not overwrite:
             go_on = Message(option("resume", True), " to go on with it or ")
-            advice = Message("add ", go_on if resumable else "", _OVERWRITE)
             raise OccupiedError(
                 Message(
-                    f"{path} already holds a run: ",
-                    advice,
+                    f"{path} already holds a run: add ",
+                    go_on if resumable else "",
+                    _OVERWRITE,
                     " to replace it, or ",
                     _ELSEWHERE,
                     "" if resumable else _how_to_finish(path),
@@ -159,11 +162,10 @@ def check_unused(path: Path, overwrite: bool, resumable: bool = False) -> None:
             )
     elif path.is_file():
         raise _not_a_folder(path)
-    elif path.exists():
-        for name in itertools.islice(run_entries(path), 1):
-            raise OccupiedError(
-                Message(f"{path} is not a run, and its {name} would be overwritten: ", _ELSEWHERE)
-            )
+    elif path.exists() and (name := next(run_entries(path), None)):
+        raise OccupiedError(
+            Message(f"{path} is not a run, and its {name} would be overwritten: ", _ELSEWHERE)
+        )
 
 
 def _how_to_finish(path: Path) -> str:

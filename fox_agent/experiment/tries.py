@@ -17,7 +17,7 @@ from fox_agent.experiment import checksums
 from fox_agent.experiment.config import INCIDENTAL, SETTINGS, Config
 from fox_agent.experiment.folder import RUNS
 from fox_agent.experiment.layout import EVALUATIONS, TESTED
-from fox_agent.experiment.messages import caution
+from fox_agent.experiment.messages import Message, caution
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -119,5 +119,6 @@ def _tests_in(path: Path) -> list[dict[str, Any]]:
     try:
         return checksums.read_signed(path)["tests"] if path.exists() else []
     except (InvalidInputError, OSError):  # Another run's file must not cost this one its result.
-        caution(UserWarning(f"{path} is damaged or unreadable, so its tests are not counted"))
+        text = Message(f"{path} is damaged or unreadable, so its tests are not counted")
+        caution(UserWarning(text))
         return []

@@ -1,0 +1,116 @@
+fox_agent_format: 1
+run:
+  env: null
+  prices:
+  - /tmp/tmp78j0o3jb/prices.csv
+  demo: false
+  steps: 160
+  seeds: 1
+  jobs: null
+  threads: 1
+  accelerator: auto
+  precision: 32-true
+  gradient_clip_val: null
+  validations: 25
+  checkpoint_seconds: 10.0
+trading:
+  fee: 0.0005
+  spread: 0.0
+  slippage: 0.0
+  borrow_rate: 0.0
+  initial_capital: 10000.0
+  positions:
+  - -1.0
+  - 0.0
+  - 1.0
+  bracket: false
+  reward: log_return
+  lookback: 16
+  episode_length: 128
+  features:
+    stretch: /tmp/tmp78j0o3jb/mine.py:stretch
+  contract: {}
+  session: {}
+  funding: null
+  cash_rate: 0.0
+  max_leverage: null
+  impact: 0.0
+  portfolio: false
+  max_gross: null
+  max_net: null
+evaluation:
+  validation_fraction: 0.2
+  test_fraction: 0.2
+  validation_start: null
+  test_start: null
+  folds: 1
+  window: expanding
+  confidence: 0.95
+  learn_validation: true
+loading:
+  columns: {}
+  dayfirst: null
+  decimal: null
+  symbol: null
+  encoding: null
+  adjust: false
+  extra: []
+  max_bytes: 2147483648
+  timezone: null
+  resample: null
+  sheet: null
+agent:
+  seed: 0
+  steps_per_epoch: 160
+  num_envs: null
+  rollout_length: null
+  async_envs: false
+  updates_per_step: null
+  learning_starts: 1000
+  total_steps: null
+  head: categorical
+  scalar_loss: huber
+  hidden_sizes:
+  - 4
+  layer_norm: true
+  dueling: true
+  normalize_observations: true
+  num_atoms: 11
+  atom_learning_rate: 0.0
+  gamma: 0.99
+  n_steps: 3
+  double_q: true
+  batch_size: 16
+  learning_rate: 0.0008
+  final_learning_rate_fraction: 0.02
+  target_update_rate: 0.03
+  epsilon_start: 1.0
+  epsilon_end: 0.02
+  exploration_fraction: 0.2
+  exploration_repeat: 100
+  cvar: null
+  buffer_size: 100000
+  use_per: true
+  per_alpha: 0.6
+  per_beta_start: 0.4
+  per_beta_max: 1.0
+  per_beta_annealing_steps: 1000
+  per_topk_fraction: 0.05
+  per_cooldown: auto
+  per_window_share: 0.25
+  atom_warm_start: true
+  popart: true
+  curriculum: true
+  curriculum_warmup_epochs: 2
+  fused: true
+  cuda_graph: true
+  save_replay: true
+  robust_observations: true
+  atom_source: targets
+  cut_returns: true
+  adaptive_repeat: true
+  per_signal: surprise
+  counterfactual: null
+  members: 2
+  eval_time_share: 0.2
+  replay_save_minutes: 30.0
