@@ -104,7 +104,7 @@ def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str
     return smallest(blanked).load()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         for name in ("environ", "environb"):
             if value is getattr(os, name, None):  # Read where the feature runs, and never copied.
