@@ -5,8 +5,8 @@
 
 A cycle is one sample, as torch tensors, and one priority update from a torch tensor. Each buffer is
 full, starts from the same log-normal priorities and runs on one thread. Rounds are interleaved and
-timed in CPU time, and each figure is the median round. A round is a multiple of 50 cycles, so the
-defaults pay for their share of refreshes.
+timed in CPU time, and each figure is the median round. A round is a multiple of 50 cycles, so
+top-K pays for its share of refreshes.
 """
 
 import itertools
@@ -34,7 +34,11 @@ CAPACITY, WIDTH, ALPHA, BETA = 2**20, 32, 0.6, 0.4
 BATCHES, ADDS = (32, 256, 16_384), (1, 64)
 ROUNDS, ROUND_SECONDS = 7, 0.1
 RESULTS = Path(__file__).parent / "results" / "replay.json"
-MODES: dict[str, dict[str, Any]] = {"off": {"cooldown": 0, "topk_fraction": 0}, "defaults": {}}
+MODES: dict[str, dict[str, Any]] = {
+    "off": {"cooldown": 0, "topk_fraction": 0},
+    "fixed": {"cooldown": 50},
+    "defaults": {},
+}
 
 Fields = dict[str, np.ndarray]
 Call = Callable[[], object]
@@ -176,15 +180,15 @@ def tables(result: dict[str, dict[int, dict[str, float]]]) -> str:
     def shown(micro: float) -> str:
         return f"{micro / 1000:.2f} ms" if micro >= 1000 else f"{micro:.1f} µs"
 
-    modes = "Diversity and top-K off | Defaults |"
-    lines = [f"| Work | {' | '.join(PEERS)} | {modes}", "|---" * 6 + "|"]
+    modes = "Diversity and top-K off | `cooldown=50` | Defaults |"
+    lines = [f"| Work | {' | '.join(PEERS)} | {modes}", "|---" * 7 + "|"]
     for key, label in (("cycle_us", "Sample and update {:,}"), ("add_us", "Add {}")):
         for size, times in result[key].items():
             fastest = min(times[peer] for peer in PEERS)
             cells = [shown(times[peer]) for peer in PEERS]
             cells += [f"{shown(times[mode])} ({fastest / times[mode]:.1f}x)" for mode in MODES]
             lines.append(f"| {label.format(size)} | {' | '.join(cells)} |")
-    lines += ["", f"| At ten times the capacity | {modes}", "|---" * 3 + "|"]
+    lines += ["", f"| At ten times the capacity | {modes}", "|---" * 4 + "|"]
     for size, times in result["cycle_us"].items():
         pairs = [(times[f"{mode}, 10x"], times[mode]) for mode in MODES]
         cells = [f"{shown(large)} ({large / small:.2f} times as long)" for large, small in pairs]

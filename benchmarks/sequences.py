@@ -33,6 +33,7 @@ ROUNDS, ROUND_SECONDS = 7, 0.3
 RESULTS = Path(__file__).parent / "results" / "sequences.json"
 MODES: dict[str, dict[str, Any]] = {
     "Diversity and top-K off": {"cooldown": 0, "topk_fraction": 0},
+    "`cooldown=50`": {"cooldown": 50},
     "Defaults": {},
 }
 PEERS = {"TorchRL, whole slices": True, "TorchRL, short slices allowed": False}
