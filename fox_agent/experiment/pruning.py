@@ -4,8 +4,8 @@ Pickling ``lambda bars: bars.rolling(feed.window)`` takes all of ``feed``, its c
 those refer to. Here each part that could hold a secret is replaced by `Withheld`, and put back
 only if the function then fails or gives other values, which is found by bisection.
 
-Numbers always stay. So does an object or a function that the remaining code names, since a branch
-that was not taken may need it. Text stays only if it is used.
+Floats and small integers always stay. So does an object or a function that the remaining code
+names, since a branch that was not taken may need it. Text stays only if it is used.
 """
 
 from __future__ import annotations

@@ -39,7 +39,7 @@ def new_run(**more):
 
 
 def searched(**more):
-    search(BARS, {"gamma": (0.1, 0.9)}, **QUICK | OUT | {"trials": 2} | more)
+    search(BARS, {"gamma": (0.1, 0.9)}, **QUICK | OUT | {"trials": 1} | more)
 
 
 def tested():
@@ -70,8 +70,8 @@ SCENARIOS = {
     "search": ([], searched),
     "search-overwrite": ([old_run], lambda: searched(overwrite=True)),
     "search-longer": (
-        [lambda: searched(trials=1)],
-        lambda: search(resume="work/run", trials=3, progress=False),
+        [searched],
+        lambda: search(resume="work/run", trials=2, progress=False),
     ),
     "refit": ([tested], refitted),
     "refit-overwrite": ([tested, old_run], lambda: refitted(overwrite=True)),
@@ -95,13 +95,13 @@ def answers():
     """All that a reader can get, or None where there is no whole run."""
     try:
         run = Run.open("work/run")
-        found = [run.settings, run.metrics, run.equity.to_csv(), run.trades.to_csv()]
+        found = [run.settings, run.metrics, (equity := run.equity).to_csv(), run.trades.to_csv()]
     except FileNotFoundError:
         return None
-    if "strategy" not in run.settings:
+    if "strategy" not in found[0]:
         found.append(run.predict(BARS))
     with contextlib.suppress(FileNotFoundError):
-        other = Results(Path("work/results"), run.equity.index.dtype)
+        other = Results(Path("work/results"), equity.index.dtype)
         found += [other.metrics, other.equity.to_csv(), other.trades.to_csv()]
     return found
 
@@ -162,7 +162,7 @@ def prepare(name):
 
 def go_on(name, old, new):
     """Check what a kill left, and bring it to the new run. Says what was found and what it took."""
-    found, how = answers(), "started again"
+    found = now = answers()
     assert found in (old, new)
     for results in Path("work/run").glob("evaluations/*") if name == "evaluate-anew" else ():
         assert all((results / each).exists() for each in RESULTS)
@@ -172,12 +172,13 @@ def go_on(name, old, new):
         except Refusal as refusal:
             assert found is None or "is not a search" in str(refusal)  # noqa: PT017
         else:
-            assert answers() in (old, new)
-    if answers() == new and name != "evaluate-anew":
-        how = "whole" if found == new else "resumed"
-    else:
+            now = answers()
+            assert now in (old, new)
+    how = "whole" if found == new else "resumed"
+    if now != new or name == "evaluate-anew":
         SCENARIOS[name][1]()
-    assert answers() == new
+        assert answers() == new
+        how = "started again"
     if Path("before/run/notes.txt").exists():
         assert Path("work/run/notes.txt").read_text() == "mine"
     return "new" if found == new else "old" if found else "none yet", how

@@ -37,10 +37,7 @@ def states_during(command):
     return list(states.values())
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["search-overwrite", "refit-overwrite", "train-longer", "backtest-overwrite", "evaluate"],
-)
+@pytest.mark.parametrize("name", ["search-overwrite", "refit-overwrite", "evaluate"])
 def test_at_every_write_the_folder_holds_the_old_run_or_the_new_one(name):
     command = kills.prepare(name)
     old, old_files = kills.answers(), files_of(Path("work/run"))

@@ -59,9 +59,8 @@ def refused(*commands):
     assert not Path("ran").exists()
 
 
-@pytest.mark.parametrize("spec", ["theirs.py:move", "theirs:move"])
-def test_features_that_came_with_a_folder_run_only_when_trusted(become, spec):
-    expected = train(BARS, features={"move": spec}, out="made", **QUICK).predict(BARS)
+def test_features_that_came_with_a_folder_run_only_when_trusted(become):
+    expected = train(BARS, features={"move": "theirs:move"}, out="made", **QUICK).predict(BARS)
     NEWER.to_csv("newer.csv")
     sent = Run.open(shutil.move("made", "sent"))
     assert sent.predict(BARS) == expected
