@@ -100,6 +100,8 @@ def answers():
         return None
     if "strategy" not in found[0]:
         found.append(run.predict(BARS))
+    with contextlib.suppress(ValueError):  # Only a search has them.
+        found.append(run.trials.to_csv())
     with contextlib.suppress(FileNotFoundError):
         other = Results(Path("work/results"), equity.index.dtype)
         found += [other.metrics, other.equity.to_csv(), other.trades.to_csv()]
