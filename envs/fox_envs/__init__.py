@@ -13,7 +13,7 @@ from fox_envs._leaks import suspected_leak
 from fox_envs._portfolio import PortfolioEnv, PortfolioVectorEnv
 from fox_envs._prices.assets import load_assets
 from fox_envs._prices.load import demo_bars, load_bars
-from fox_envs._prices.zones import first_at, shared_zone
+from fox_envs._prices.zones import first_at, in_one_zone, shared_zone
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
 from fox_envs._settling import Ledger, PortfolioLedger
 from fox_envs._standing import standing_names, with_standing
@@ -49,6 +49,7 @@ __all__ = [
     "above_zero",
     "demo_bars",
     "first_at",
+    "in_one_zone",
     "latest_observation",
     "load_assets",
     "load_bars",

@@ -65,8 +65,12 @@ class Market:
     @property
     def follows_orders(self) -> bool:
         """Whether the position held is always the last one that was ordered on a traded bar."""
-        limited = self.contract and (self.contract.get("margin") or "max_leverage" in self.terms)
-        return not (limited or self.terms.get("session", {}).get("flat"))
+        return not (self.cuts_contracts or self.terms.get("session", {}).get("flat"))
+
+    @property
+    def cuts_contracts(self) -> bool:
+        """Whether a margin or a cap can leave fewer contracts than were ordered."""
+        return bool(self.contract and (self.contract.get("margin") or "max_leverage" in self.terms))
 
     @property
     def shares_limits(self) -> bool:
@@ -94,6 +98,18 @@ class Market:
             "stop_loss": self.menu["stop_losses"],
             "take_profit": self.menu["take_profits"],
         }
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Those that can be ordered, other than flat."""
+        sizes = self.menu.get("sizes", ())
+        menu = np.array(self.menu.get("positions") or [*(-size for size in sizes), *sizes], float)
+        return menu[menu != 0]
+
+    @property
+    def dust(self) -> float:
+        """The largest holding that counts as flat."""
+        return _DUST * float(np.abs(self.positions).min())
 
     @property
     def action_shape(self) -> tuple[int, ...]:
@@ -172,10 +188,8 @@ class Market:
 
         It is 0 for dust, and where none is on the same side.
         """
-        sizes = self.menu.get("sizes", ())
-        menu = np.array(self.menu.get("positions") or [*(-size for size in sizes), *sizes], float)
-        menu = menu[menu != 0]
-        ratios = np.where(np.abs(held) > _DUST * np.abs(menu).min(), held, 0.0)[:, None] / menu
+        menu = self.positions
+        ratios = np.where(np.abs(held) > self.dust, held, 0.0)[:, None] / menu
         factors = np.divide(1, ratios, out=np.full(ratios.shape, np.inf), where=ratios > 0)
         factors = np.maximum(factors, ratios)
         return np.where(factors.min(axis=1) < np.inf, menu[factors.argmin(axis=1)], 0.0)

@@ -149,6 +149,8 @@ def _found(name: str, series: Mapping[str, pd.DataFrame], trust: bool) -> Any:
         )
     # A series needs no target before its first, or at a time when only the others have a bar.
     known = table.notna()
+    if Path(name).name == TARGETS:  # A run's own copy is empty wherever no target was given.
+        return {each: table[each][known[each]] for each in series}
     needed = {n: known[n].cummax() & known.index.isin(bars.index) for n, bars in series.items()}
     return {name: table[name][known[name] | needed[name]] for name in series}
 

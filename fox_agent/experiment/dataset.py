@@ -87,9 +87,7 @@ class Dataset:
 
     def refolded(self, config: Config, fold: Fold) -> Dataset:
         """One fold with no test, and none of the bars that follow its validation period."""
-        end = fold.validation.last
-        series = {name: bars[bars.index <= end] for name, bars in self.market.series.items()}
-        series = {name: bars for name, bars in series.items() if len(bars)}  # or yet to list
+        series = self.market.closed_by(fold.validation.last).series
         market = dataclasses.replace(market_of(config, series), portfolio=self.market.portfolio)
         cut = dataclasses.replace(self, market=market, has_test=False)
         return cut.refitted(config, [dataclasses.replace(fold, test=fold.validation)])

@@ -25,8 +25,9 @@ from fox_agent.experiment import checksums
 from fox_agent.experiment.agents import accelerator_for, make_agent
 from fox_agent.experiment.checkpoints import naming, verified
 from fox_agent.experiment.dataset import Dataset
-from fox_agent.experiment.folder import JOB_FILES, Job, RunFolder
+from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.isolation import DISK_FULL, isolated, quiet_trainer
+from fox_agent.experiment.layout import JOB_FILES
 from fox_agent.experiment.messages import Message
 from fox_agent.experiment.progress import Callback, Status
 from fox_agent.experiment.stopping import Stopped
@@ -72,6 +73,7 @@ def _fit(run: RunFolder, job: Job, keeper: _Keeper) -> None:
             if isinstance(ending.__context__, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
             raise
+        agent.drop_replay()  # It would last until Python collects the agent and its Trainer.
         summary = {
             "epochs": config.epochs,
             "best": keeper.best,

@@ -20,7 +20,6 @@ from fox_agent.experiment.config import INCIDENTAL, Config, read_config, resolve
 from fox_agent.experiment.layout import (
     CONFIG,
     FUNCTIONS,
-    JOB_FILES,
     METRICS,
     RECIPE,
     RESULTS,
@@ -30,8 +29,6 @@ from fox_agent.experiment.layout import (
 )
 from fox_agent.experiment.messages import Message, message_of
 from fox_agent.experiment.values import convert
-
-__all__ = ["JOB_FILES", "RUNS", "Job", "RunFolder", "bars_file", "is_run", "signatures_in"]
 
 RUNS = Path("runs")
 # A comment, so that a copy of the file keeps it, and it is written in one piece with what it signs.

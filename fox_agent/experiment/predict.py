@@ -18,7 +18,7 @@ from fox_agent.experiment.config import merge, resolve
 from fox_agent.experiment.dataset import Dataset, warn_of
 from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.isolation import isolated, quiet
-from fox_agent.experiment.joining import apart, spacing_of
+from fox_agent.experiment.joining import apart, joined, spacing_of
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.sources import Source
 from fox_envs import Features, Ledger, Note, PortfolioLedger
@@ -27,8 +27,8 @@ from fox_envs import Features, Ledger, Note, PortfolioLedger
 _SHOWN_CVAR = 0.05
 # Two feeds of one instrument differ by less than this share of the price.
 _OTHER_PRICES = 0.1
-# Prices move a position by less than this factor. Below this share of the smallest, it is flat.
-_DRIFT, _DUST = 2.0, 0.01
+# Prices move a position by less than this factor.
+_DRIFT = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,8 @@ def predict(
             n: [_order(market, agent, each) for each, _ in seen] for n, agent in agents.items()
         }
         if market.portfolio:
-            orders = {n: _as_weights(market, each) for n, each in orders.items()}
+            listed = np.array([facts["listed"] for _, facts in seen])
+            orders = {n: _as_weights(market, each, listed) for n, each in orders.items()}
         for place, (observation, facts) in enumerate(seen):
             answers.append(
                 {
@@ -92,6 +93,7 @@ def _observe(
     warn_of(shared)
     doubts = {name: _all_doubts(name, market.series[name], own.market, features) for name in names}
     warn_of(_once_each(doubts))
+    delisted = dict(zip(names, market.timeline().delisted, strict=True))
     for name, (position, trade_return) in zip(names, question.states(names), strict=True):
         bars = market.series[name]
         held = _undrifted(market, position * (assets or 1))
@@ -106,6 +108,7 @@ def _observe(
                 "close": float(bars["close"].iloc[-1]),
                 "current_position": position,
                 "treated_as": held / (assets or 1),
+                **({"listed": not delisted[name]} if market.portfolio else {}),
                 "warnings": [note.render(flags=True) for note in shared] + doubts[name],
             },
         )
@@ -128,7 +131,7 @@ def _all_doubts(name: str, bars: pd.DataFrame, own: Market, features: Features) 
     history = max(own.series.values(), key=len)
     doubts = [
         *_missing(name, bars, history, features.columns),
-        *_doubts(name, bars["close"], own),
+        *_doubts(name, bars, own),
         *freshness.doubts(name, bars.index[-1], history.index),
         *freshness.holes(name, bars.index[-features.lookback - 1 :], history.index),
     ]
@@ -145,9 +148,11 @@ def _all_doubts(name: str, bars: pd.DataFrame, own: Market, features: Features) 
     return doubts
 
 
-def _as_weights(market: Market, orders: list[dict[str, float]]) -> list[dict[str, float]]:
+def _as_weights(
+    market: Market, orders: list[dict[str, float]], listed: np.ndarray
+) -> list[dict[str, float]]:
     """Each asset's position as a share of the one account, within its limits."""
-    levels = np.array([order["target_position"] for order in orders])
+    levels = np.where(listed, [order["target_position"] for order in orders], 0.0)
     limits = {name: market.terms.get(name) for name in ("max_gross", "max_net")}
     weights = PortfolioLedger.limited(levels / max(market.portfolio, len(levels)), **limits)
     return [{"target_position": weight} for weight in weights.tolist()]
@@ -177,42 +182,43 @@ def _missing(
     return doubts
 
 
-def _doubts(name: str, close: pd.Series, own: Market) -> list[str]:
+def _doubts(name: str, bars: pd.DataFrame, own: Market) -> list[str]:
     """Signs that the file is not the latest bars of something that the run was trained on."""
-    doubts, known = [], [bars["close"] for bars in own.series.values()]
+    doubts, close, known = [], bars["close"], [each["close"] for each in own.series.values()]
     if close.index[-1] < (end := min(each.index[-1] for each in known)):
         doubts.append(f"{name} is stale: it ends at {close.index[-1]}, and the run's bars at {end}")
     gaps = [apart(close, each.reindex(close.index)) for each in known]
-    if all(len(gap) and gap.median() > _OTHER_PRICES for gap in gaps):
+    differs = all(len(gap) and gap.median() > _OTHER_PRICES for gap in gaps)
+    if differs and all(joined(each, bars) is None for each in own.series.values()):
         doubts.append(f"{name} may be another instrument: its prices differ from the run's")
     return doubts
 
 
 def _undrifted(market: Market, position: float) -> float:
     """The target that ``position`` has drifted from, which is what the agent saw in training."""
-    menu = market.menu.get("positions") or [
-        side * size for side in (-1, 1) for size in market.menu["sizes"]
-    ]
-    if abs(position) <= _DUST * min(abs(each) for each in menu if each):
-        return 0.0
-    same_side = (each for each in menu if each * position > 0)
-    factors = {each: max(each / position, position / each) for each in same_side}
+    held = float(market.nearest_positions(np.array([position]))[0])
     if market.contract and position % 1:
         raise InvalidInputError(
             Message(option("position"), f" is a whole number of contracts, not {position:g}")
         )
+    menu = market.positions
+    # The test showed the agent the contracts that its margin or cap had left it.
+    if market.cuts_contracts and menu.min(initial=0) <= position <= menu.max(initial=0):
+        return position
     # A limit may have cut a position to any size.
-    is_limited = market.contract or market.terms.keys() & {"max_gross", "max_net"}
-    if not factors or (min(factors.values()) > _DRIFT and not is_limited):
-        known = ", ".join(f"{each:g}" for each in sorted({0.0, *menu}))
-        raise InvalidInputError(
-            Message(
-                option("position"),
-                f" is a share of equity, and {position:g} is not within a factor of {_DRIFT:g} of "
-                f"one that the agent can hold: {known}",
-            )
+    is_limited = market.contract or market.shares_limits
+    if held and (is_limited or 1 / _DRIFT <= position / held <= _DRIFT):
+        return held
+    if abs(position) <= market.dust:
+        return 0.0
+    known = ", ".join(f"{each:g}" for each in sorted({0.0, *menu}))
+    raise InvalidInputError(
+        Message(
+            option("position"),
+            f" is a share of equity, and {position:g} is not within a factor of {_DRIFT:g} of "
+            f"one that the agent can hold: {known}",
         )
-    return min(factors, key=factors.__getitem__)
+    )
 
 
 def _checked_trade(market: Market, position: float, trade_return: float | None) -> float:

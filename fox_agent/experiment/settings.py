@@ -132,8 +132,9 @@ class TradingSettings:
             learns from counterfactuals has no episodes.
         features: Features that are computed from the bars, as name=module:function or
             name=file.py:function. The run stores their code.
-        contract: Trade whole contracts: multiplier=50 tick=0.25 commission=2.25 margin=12000. The
-            last two are money a contract. With a commission, the fee is 0 unless it is given.
+        contract: Trade whole contracts: multiplier=50 tick=0.25 commission=2.25 margin=12000
+            maintenance=11000. The last three are money a contract. With a commission, the fee is 0
+            unless it is given.
         session: Trading hours: open=09:30 close=16:00 timezone=America/New_York flat=true. With
             flat, nothing is held past the close.
         funding: The column of funding rates, which a long pays and a short receives.

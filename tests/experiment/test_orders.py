@@ -1,14 +1,17 @@
 """What an order does, and what a result is compared with, through `backtest` and `predict`."""
 
+import itertools
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.experiment import backtest
+from fox_agent.experiment import backtest, train
 from fox_envs import Ledger, TradingEnv
 from tests.envs.samples import random_walk
 from tests.envs.test_instruments import ES, assert_exactly, bars_of, level, settled
 from tests.envs.test_portfolio import shared
+from tests.evaluation.prices import make_bars
 
 pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
 
@@ -149,3 +152,26 @@ def test_the_break_even_fee_is_of_the_gain_over_cash():
     metrics = backtested(bars, held, cash_rate=0.5).metrics
     assert metrics["zero_costs"]["agent"]["return"] < metrics["flat"]["return"]
     assert metrics["break_even_fee"] is None
+
+
+QUICK = {"steps": 2_000, "lookback": 16, "progress": False, "jobs": 1, "fee": 1e-3}
+
+
+@pytest.mark.parametrize("limit", [{"max_net": 0.2}, {"max_gross": 0.3}])
+def test_under_a_limit_predict_gives_the_tests_weights(limit):
+    assets = {str(seed): make_bars(700, seed, momentum=0.3) for seed in range(4)}
+    assets["gone"] = make_bars(600, 9, momentum=0.3)
+    run = train(assets, portfolio=True, positions=[-1, -0.5, 0, 0.5, 1], **limit, **QUICK)
+    held = run.positions.xs("agent", axis=1, level=1)[-13:]
+    assert not np.isin(held.to_numpy() * 5, [-1, -0.5, 0, 0.5, 1]).all()
+    for time, following in itertools.pairwise(held.index):
+        answers = run.predict({n: bars[:time] for n, bars in assets.items()}, dict(held.loc[time]))
+        found = [answer["target_position"] for answer in answers.values()]
+        assert_exactly(found, held.loc[following])
+
+
+def test_predict_sees_the_contracts_that_the_margin_left():
+    bars = make_bars(400, momentum=0.3)
+    run = train(bars, contract={"multiplier": 1, "margin": 4_000}, positions=[-3, 0, 3], **QUICK)
+    assert set(run.positions["agent"].abs()) == {0, 2}
+    assert run.predict(bars, position=2)["treated_as"] == 2

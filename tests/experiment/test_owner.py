@@ -153,3 +153,11 @@ def test_no_other_writer_gets_in_while_a_run_is_being_replaced(old):
 
     replace(progress=lambda status: tried or intrude(status))
     assert ["another fox-agent" in error for error in tried] == [True] * 3
+
+
+def test_a_link_in_a_run_is_replaced_and_not_written_through(old):
+    kept = Path(shutil.move(old.path / "tested.json", "mine.json")).absolute()
+    before = kept.read_bytes()
+    (old.path / "tested.json").symlink_to(kept)
+    train(OTHER, out=old.path, overwrite=True, **QUICK)
+    assert kept.read_bytes() == before != (old.path / "tested.json").read_bytes()

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import runpy
 from pathlib import Path
@@ -7,7 +8,8 @@ import gymnasium as gym
 import pytest
 
 from fox_agent.experiment import parallel, train
-from tests.experiment.conftest import TINY
+from fox_agent.replay.guard import live_buffers
+from tests.experiment.conftest import TINY, hourly_bars
 
 # No guard around its main code, and an env that only this script knows.
 SCRIPT = f"""
@@ -61,3 +63,18 @@ def test_a_daemonic_process_trains_its_seeds_in_turn(monkeypatch):
     monkeypatch.setattr(multiprocessing.current_process(), "daemon", True)
     run = train("CartPole-v1", seeds=2, progress=False, **TINY | {"jobs": 2, "epochs": 1})
     assert len(run.metrics["seeds"]) == 2
+
+
+@pytest.mark.parametrize("source", ["CartPole-v1", hourly_bars()], ids=["env", "prices"])
+def test_no_finished_seeds_replay_is_still_held(source):
+    def count(status=None):
+        held.append(len(set(live_buffers()) - set(earlier)))
+
+    earlier, held = live_buffers(), []
+    gc.disable()
+    try:
+        train(source, seeds=5, progress=count, **TINY | {"epochs": 1})
+        count()
+    finally:
+        gc.enable()
+    assert (max(held), held[-1]) == (1, 0)
