@@ -64,3 +64,34 @@ def test_a_short_bar_and_a_gap_between_sessions_keep_their_starts():
 def test_a_date_as_an_end_takes_in_that_day_and_a_midnight_does_not(name, ends, starts):
     bars = load_bars(BARS[:3].reset_index(drop=True).assign(**{name: ends}))
     assert list(bars.index.strftime("%m-%d"))[1:] == starts
+
+
+def stamped(ends):
+    """The same bars as a DataFrame, by index and by column, and as a file."""
+    bars = BARS.set_axis(ends.rename("close_time"))
+    return load_bars(bars), load_bars(bars.reset_index()), load(bars.to_csv().encode())
+
+
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+@pytest.mark.parametrize("clock", ["0h", "16h", "23:59:59.999"])
+@pytest.mark.parametrize(
+    ("ends", "starts"),
+    [("W-FRI", "W-MON"), ("W-SUN", "W-MON"), ("ME", "MS"), ("BME", "MS"), ("QE", "QS")],
+)
+def test_weeks_start_on_monday_and_months_on_the_first(ends, starts, clock, zone):
+    ends = pd.date_range("2024-01-01", periods=8, freq=ends) + pd.Timedelta(clock)
+    for bars in stamped(ends.tz_localize(zone)):
+        assert list(bars.index) == list(pd.date_range("2024", periods=8, freq=starts, tz=zone))
+
+
+def test_so_do_short_weeks_and_those_that_end_at_the_next_midnight():
+    mondays = pd.date_range("2024-01-01", periods=8, freq="W-MON")
+    for bars in stamped(mondays + pd.to_timedelta([3, 4, 4, 3, 4, 4, 4, 0], "D")):
+        assert list(bars.index) == list(mondays)
+    assert list(stamped(mondays + pd.Timedelta(7, "D"))[0].index) == list(mondays)
+
+
+def test_a_day_that_closes_in_the_afternoon_starts_by_its_midnight():
+    days = pd.bdate_range("2024-01-05", periods=8)
+    for bars in stamped(days + pd.Timedelta("16h")):
+        assert ((days - pd.Timedelta(1, "D") < bars.index) & (bars.index <= days)).all()
