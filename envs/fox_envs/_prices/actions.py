@@ -3,6 +3,8 @@
 Vendors list dividends and splits beside raw prices and beside adjusted ones, so the gaps decide.
 """
 
+import math
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -17,7 +19,9 @@ from fox_envs._prices.table import Table
 
 # A log-likelihood ratio of this size outweighs what a vendor's column names suggest.
 DECISIVE = 4.0
-_HIGHEST_STEADY_YIELD = 0.12
+# A change of the adjustment factor beyond this is a split. One below the other is rounding.
+SMALLEST_SPLIT, ROUNDING = math.log(1.2), 1e-4
+_HIGHEST_STEADY_YIELD, _HIGHEST_USUAL_PAYMENT = 0.12, 0.03
 _RATIO = r"(?i)^\s*(?P<new>[\d.,]+)\s*(?:[:/]|-?for-?)\s*(?P<old>[\d.,]+)\s*$"
 
 
@@ -55,6 +59,45 @@ def read_dividends(
     return np.nan_to_num(on_bars(paid, bars.index))
 
 
+def steps_of_factor(factors: pd.Series, bars: pd.DataFrame) -> np.ndarray:
+    """The log of what an adjustment factor adds to each bar's return."""
+    logs = np.log(factors.where(factors > 0))
+    own = logs.fillna(0).to_numpy()
+    # A factor is cumulative, or is 1 on all but the ex-dates. It multiplies prices, or divides.
+    not_one = np.abs(own) > ROUNDING
+    is_cumulative = (not_one[1:] & not_one[:-1]).any()
+    steps = logs.ffill().diff().fillna(0).to_numpy() if is_cumulative else own
+    splits = np.abs(steps) > SMALLEST_SPLIT
+    return steps * np.sign(-log_gaps(bars)[splits] @ steps[splits] if splits.any() else steps.sum())
+
+
+def steps_of_returns(returns: pd.Series, bars: pd.DataFrame) -> np.ndarray:
+    """The log of what total returns add to the closes' own. CRSP's -66 to -99 mean "missing"."""
+    moves = np.log(bars["close"].where(bars["close"] > 0)).diff()
+    steps = (np.log1p(returns.where(returns > -1)) - moves).fillna(0).to_numpy()
+    return np.where(np.abs(steps) > ROUNDING, steps, 0.0)
+
+
+def are_actions(steps: np.ndarray, bars: pd.DataFrame) -> bool:
+    """Whether each step is a payment or closes a split's gap, as few do in other units."""
+    gaps, splits = log_gaps(bars), np.abs(steps) > SMALLEST_SPLIT
+    payments = np.where(splits | (np.abs(steps) <= ROUNDING), 0, steps)
+    return bool(
+        (np.abs(gaps + steps) < np.abs(gaps))[splits].all()
+        and (payments >= 0).all()
+        and np.median(payments) < _HIGHEST_USUAL_PAYMENT
+        and not is_yearly_rate(payments, bars.index)
+    )
+
+
+def follows_close(closes: pd.DataFrame) -> bool:
+    """Whether the adjusted close moves with the raw one, as a flag or a factor does not."""
+    moves = np.log(closes).diff().dropna().query("raw != 0")
+    return bool(
+        (moves["adjusted"] - moves["raw"]).abs().median() < 0.9 * moves["raw"].abs().median()
+    )
+
+
 def is_yearly_rate(yields: np.ndarray, index: pd.DatetimeIndex) -> bool:
     """Whether a column is a trailing dividend or one filled forward, and no list of payments."""
     years = (index[-1] - index[0]) / pd.Timedelta(365.25, "D")
@@ -65,6 +108,8 @@ def is_yearly_rate(yields: np.ndarray, index: pd.DatetimeIndex) -> bool:
 def evidence_of_drops(bars: pd.DataFrame, yields: np.ndarray) -> float:
     """The log-likelihood ratio of prices that drop by `yields` on ex-dates to adjusted ones."""
     gaps, paying = log_gaps(bars), yields > 0
+    if paying.all() or not paying.any():
+        return 0.0
     if not gaps[paying].any():  # The opens are copies of the closes before them.
         gaps = log_gaps(bars.assign(open=bars["close"]))
     # Student's t with 4 degrees of freedom, so that one day's news does not decide.

@@ -8,19 +8,18 @@ import pandas as pd
 
 from fox_envs._errors import BarsError, Option
 from fox_envs._prices import actions
+from fox_envs._prices.actions import ROUNDING, SMALLEST_SPLIT
 from fox_envs._prices.notes import PRICES, Notes, columns_option, counted
+from fox_envs._prices.numbers import read_numbers
 from fox_envs._prices.options import Options
 from fox_envs._prices.splits import doubt_jumps, log_gaps, matching_splits, stated_splits
 from fox_envs._prices.table import Table
 from fox_envs._prices.values import read_adjusted_close
-from fox_envs._prices.vocabulary import words
+from fox_envs._prices.vocabulary import ACTIONS, VAGUE_CLOSE, is_like_action, meaning, words
 
-ACTIONS = ("adj_close", "dividend", "split")
 # Keys in `attrs` that keep a second load from adjusting again: the action columns that were kept
 # as extras, and the times, in microseconds, of the jumps that were accepted.
 SPENT, REAL_JUMPS = "spent_columns", "real_jumps"
-# A change of the adjustment factor beyond this is a split. One below the other is rounding.
-_SMALLEST_SPLIT, _ROUNDING = math.log(1.2), 1e-4
 _VOLUME_BARS = 20
 
 
@@ -35,11 +34,10 @@ def action_roles(table: Table, roles: dict[str, int], options: Options) -> dict[
         )
     if options.adjust is not None:
         return {"adj_close": roles["adj_close"]} if options.adjust else {}
-    spent = {name.casefold() for name in table.attrs.get(SPENT, ())}
     return {
         role: column
         for role, column in roles.items()
-        if not options.rules_out(role) and table.names[column].casefold() not in spent
+        if not options.rules_out(role) and not _is_spent(table, column)
     }
 
 
@@ -55,10 +53,19 @@ def adjusted(
 ) -> pd.DataFrame:
     """`times` and `close` are of all `table`'s rows. An adjusted close covers every action."""
     real, closes = np.isin(bars.index.asi8, table.attrs.get(REAL_JUMPS, ())), None
-    if "adj_close" in roles:
-        values = read_adjusted_close(table, roles["adj_close"], ~np.isnan(close), decimal)
+    if (column := roles.get("adj_close")) is not None:
+        found = None if options.states("adj_close") else meaning(table.names[column])
+        is_vague = found is not None and found.rank == VAGUE_CLOSE
+        values = read_adjusted_close(table, column, ~np.isnan(close) & (not is_vague), decimal)
         closes = pd.DataFrame({"adjusted": values, "raw": close}, times)
         closes = closes[((closes > 0) & np.isfinite(closes)).all(axis=1)]
+        if (
+            is_vague
+            and not np.array_equal(values, close, equal_nan=True)
+            and not actions.follows_close(closes)
+        ):
+            closes = None
+            _warn_unused(table, column, "does not follow the close", "adj_close", notes)
     if closes is not None and len(closes):
         bars, vouched = _by_adjusted_close(bars, closes, table.label(roles["adj_close"]), notes)
         real |= vouched
@@ -92,7 +99,42 @@ def adjusted(
 
 def spent_columns(table: Table, roles: dict[str, int], kept: Collection[str]) -> list[str]:
     names = {table.names[roles[role]].casefold() for role in ACTIONS if role in roles}
-    return [name for name in kept if name.casefold() in names]
+    return [name for name in kept if name.casefold() in names or is_like_action(name)]
+
+
+def doubt_unused(
+    table: Table, roles: dict[str, int], used: dict[str, int], options: Options, notes: Notes
+) -> None:
+    """Name each column with no role that may hold what the prices are not adjusted for."""
+    settled = used.keys() & {"adj_close", "total_return"} or options.rules_out("dividend")
+    if settled or options.adjust is not None:
+        return
+    asked = {name.casefold() for name in options.extra}
+    for column, name in enumerate(table.names):
+        is_free = not (column in roles.values() or name.casefold() in asked)
+        is_suspect = is_free and (name == "RET" or is_like_action(name))
+        if is_suspect and not _is_spent(table, column) and len(table.columns[column].unique()) > 1:
+            role = "total_return" if name == "RET" else _likely_role(name)
+            _warn_unused(table, column, "may record dividends or splits", role, notes)
+
+
+def _likely_role(name: str) -> str:
+    hints = {"fac": "adj_factor", "adj": "adj_close", "ret": "adj_close", "split": "split"}
+    return next((role for hint, role in hints.items() if hint in name.lower()), "dividend")
+
+
+def _warn_unused(table: Table, column: int, why: str, role: str, notes: Notes) -> None:
+    notes.warn(
+        f"{table.label(column)} {why}, and the prices are not adjusted by it: give it a role, "
+        "as in ",
+        columns_option({role: column}),
+        ", or take the prices as written with ",
+        Option("adjust", "False"),
+    )
+
+
+def _is_spent(table: Table, column: int) -> bool:
+    return table.names[column].casefold() in map(str.casefold, table.attrs.get(SPENT, ()))
 
 
 def _by_adjusted_close(
@@ -104,7 +146,7 @@ def _by_adjusted_close(
         return bars, np.zeros(len(bars), bool)
     if not closes.index.is_unique:
         each = closes["factor"].groupby(level=0)
-        if (differ := each.max() / each.min() > 1 + _ROUNDING).any():
+        if (differ := each.max() / each.min() > 1 + ROUNDING).any():
             raise BarsError(
                 f"{label} has two values at {differ.idxmax()}, as when downloads of different "
                 "days are joined: download the whole history at once, or set ",
@@ -127,7 +169,7 @@ def _by_adjusted_close(
             first = last + 1 + np.abs(gaps[last + 1 : following + 1] + step).argmin()
             filled[first:following] = filled[following]
     notes.say(f"scaled the prices to {label}")
-    vouches = np.ptp(np.log(filled)) > _ROUNDING
+    vouches = np.ptp(np.log(filled)) > ROUNDING
     scaled = _scaled(bars, filled)
     for name in PRICES:  # Rounding must not push a high that equals the close below it.
         exact = bars[name].to_numpy() == closes["raw"].to_numpy()
@@ -144,32 +186,47 @@ def _by_actions(
     options: Options,
     notes: Notes,
 ) -> pd.DataFrame:
+    steps = _implied_steps(bars, table, times, roles, decimal, options, notes)
+    if steps.any():
+        bars = _scaled(bars, _factors(np.exp(steps)))
     ratios = np.ones(len(bars))
     if "split" in roles:
         ratios = actions.read_splits(table, roles["split"], times, bars, decimal)
     if count := int(np.count_nonzero(ratios[1:] != 1)):
         bars = _scaled(bars, _factors(ratios))
         notes.say(f"adjusted for {counted(count, 'split')} in {table.label(roles['split'])}")
-    if (column := roles.get("dividend")) is None:
+    if ((steps > ROUNDING) & (steps < SMALLEST_SPLIT)).any():  # The payments are counted.
         return bars
 
-    amounts = actions.read_dividends(table, column, times, bars, decimal) * _factors(ratios)
-    yields = np.r_[0.0, np.where(amounts[1:] > 0, amounts[1:] / bars["close"].to_numpy()[:-1], 0)]
-    if not yields.any():
+    paid: dict[str, np.ndarray] = {}
+    for role in (role for role in ("dividend", "capital_gain") if role in roles):
+        amounts = actions.read_dividends(table, roles[role], times, bars, decimal)
+        amounts = (amounts * _factors(ratios * np.exp(steps)))[1:]
+        if amounts.any():
+            paid[role] = np.r_[
+                0.0, np.where(amounts > 0, amounts / bars["close"].to_numpy()[:-1], 0)
+            ]
+    if not paid:
         return bars
-    label, is_stated = table.label(column), options.states("dividend")
+    columns = {role: roles[role] for role in paid}
+    yields, larger = np.sum([*paid.values()], axis=0), np.max([*paid.values()], axis=0)
+    column, is_stated = next(iter(columns.values())), any(map(options.states, paid))
+    label = " and ".join(map(table.label, columns.values()))
     if not is_stated and actions.is_yearly_rate(yields, bars.index):
         raise actions.not_dividends(table, column, "has a dividend on most bars")
     if (excess := (yields >= 1) | (yields < 0)).any():
         problem = f"has a dividend above the price at {bars.index[excess.argmax()]}"
         raise actions.not_dividends(table, column, problem)
+    if len(paid) > 1:  # Yahoo's dividends may include the capital gains.
+        apart, included = (actions.evidence_of_drops(bars, each) for each in (yields, larger))
+        yields = larger if included > max(apart, 0) + actions.DECISIVE else yields
     evidence = math.inf if is_stated else actions.evidence_of_drops(bars, yields)
     # With these two columns and no adjusted close, yfinance has adjusted the prices itself.
     is_yfinance = {"dividends", "stocksplits"} <= {"".join(words(n[:80])) for n in table.names}
     if evidence < (actions.DECISIVE if is_yfinance and not count else -actions.DECISIVE):
         notes.say(
             f"took the prices to be adjusted for {label} already; if they are not, set ",
-            columns_option({"dividend": column}),
+            columns_option(columns),
         )
         return bars
     done = f"adjusted for {counted(int((yields > 0).sum()), 'dividend')} in {label}"
@@ -178,9 +235,43 @@ def _by_actions(
     else:
         notes.warn(
             f"{done}, though the prices do not show whether they already were: if so, set ",
-            columns_option({"dividend": None}),
+            columns_option(dict.fromkeys(columns)),
         )
     return _scaled(bars, _factors(1 / (1 - yields)))
+
+
+def _implied_steps(
+    bars: pd.DataFrame,
+    table: Table,
+    times: pd.DatetimeIndex,
+    roles: dict[str, int],
+    decimal: str,
+    options: Options,
+    notes: Notes,
+) -> np.ndarray:
+    """The log of what a total return, or else a factor, adds to each bar's return."""
+    readers = {"total_return": actions.steps_of_returns, "adj_factor": actions.steps_of_factor}
+    for role in (role for role in readers if role in roles):
+        column, label = roles[role], table.label(roles[role])
+        values = pd.Series(read_numbers(table.columns[column], decimal)[0], times)
+        values = values[np.isfinite(values)].groupby(level=0).first().reindex(bars.index)
+        steps = readers[role](values, bars)
+        is_sound = values.notna().any() and actions.are_actions(steps, bars)
+        if is_sound and not steps.any():
+            continue
+        if is_sound and role == "adj_factor" and not options.states(role):
+            # A factor stands beside adjusted prices too.
+            yields = np.where(steps > ROUNDING, -np.expm1(-steps), 0)
+            is_sound = actions.evidence_of_drops(bars, yields) > -actions.DECISIVE
+        if is_sound:
+            notes.say(f"adjusted the prices by {label}")
+            return steps
+        notes.warn(
+            f"{label} does not fit the prices as dividends and splits would, so they are not "
+            "adjusted by it: correct it, or leave it out with ",
+            columns_option({role: None}),
+        )
+    return np.zeros(len(bars))
 
 
 def _factors(ratios: np.ndarray) -> np.ndarray:
@@ -192,7 +283,7 @@ def _scaled(bars: pd.DataFrame, factors: np.ndarray) -> pd.DataFrame:
     """The volume is restated in the latest shares too, unless the vendor has done that."""
     scaled = bars.assign(**{name: bars[name] * factors for name in PRICES})
     steps, volume = np.diff(np.log(factors), prepend=np.log(factors[0])), bars["volume"].to_numpy()
-    steps[np.abs(steps) < _SMALLEST_SPLIT] = 0
+    steps[np.abs(steps) < SMALLEST_SPLIT] = 0
     as_raw = as_restated = 0.0
     for row in np.flatnonzero(steps):
         before = np.median(volume[max(row - _VOLUME_BARS, 0) : row])

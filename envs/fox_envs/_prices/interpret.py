@@ -8,7 +8,6 @@ import pandas as pd
 
 from fox_envs._errors import BarsError
 from fox_envs._prices import adjustment, cleaning, funding, symbols
-from fox_envs._prices.adjustment import ACTIONS
 from fox_envs._prices.bar_ends import as_starts
 from fox_envs._prices.notes import OHLCV, Notes, counted
 from fox_envs._prices.options import Options
@@ -21,7 +20,7 @@ from fox_envs._prices.time_parts import with_whole_times
 from fox_envs._prices.times import read_times, shared_dayfirst
 from fox_envs._prices.trades import RESAMPLE
 from fox_envs._prices.values import are_trades, read_values
-from fox_envs._prices.vocabulary import has_role, meaning
+from fox_envs._prices.vocabulary import ACTIONS, has_role, meaning
 
 
 def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
@@ -73,6 +72,7 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     bars = adjustment.adjusted(
         bars, table, times, values["close"], actions, decimal, options, notes
     )
+    adjustment.doubt_unused(table, roles | listed, actions, options, notes)
     if options.resample is not None:
         bars = resampled(bars, options.resample, trades, notes)
     _keep_payments(bars, table, times, values, options, notes)

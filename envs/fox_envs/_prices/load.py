@@ -63,8 +63,9 @@ def load_bars(
     Args:
         source: A path, an open file or a DataFrame.
         columns: Names or positions (from 0) by role: time, date, open, high, low, close, volume,
-            adj_close, dividend, split and symbol. Or a list that names the columns in order. None
-            for the volume, dividend, split or symbol says that there is none.
+            symbol, adj_close, adj_factor, total_return, dividend, capital_gain and split. None
+            for the volume or a later role says that there is none. Or a list that names the
+            columns in order.
         dayfirst: Whether 01/02/2024 is in February.
         decimal: The decimal mark, "." or ",".
         symbol: The instrument to keep, where there are several.
@@ -73,8 +74,8 @@ def load_bars(
             are read in it, and others are shown in it.
         resample: Join trades or bars into bars of this length, such as "1min", "4h" or "1D".
         sheet: The sheet to read, where a workbook has prices on several.
-        adjust: None adjusts for dividends and splits, by an adjusted close or else by columns of
-            them. True demands an adjusted close, and False gives the prices as written.
+        adjust: None adjusts for dividends and splits, by whatever the source records. True
+            demands an adjusted close, and False gives the prices as written.
         splits: Splits that the source does not record, as new shares per old share by date:
             {"2020-08-31": 4}. 1 marks a real move. "auto" adjusts for each gap that matches one.
         extra: Further numeric columns to keep, or True for all of them.

@@ -13,6 +13,7 @@ from fox_envs._arguments import integer
 from fox_envs._errors import InvalidInputError, InvalidTypeError
 from fox_envs._prices.limits import MAX_BYTES
 from fox_envs._prices.resampling import BarLength, as_length
+from fox_envs._prices.vocabulary import ACTIONS
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _as_splits(splits: Any) -> Mapping[str, float] | str | None:
 
 def is_none(role: object, column: object) -> bool:
     """A command line gives None as text."""
-    return role in ("volume", "symbol", "dividend", "split") and str(column) in ("None", "null")
+    return role in ("volume", "symbol", *ACTIONS) and str(column) in ("None", "null")
 
 
 def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:

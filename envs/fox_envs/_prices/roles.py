@@ -11,9 +11,9 @@ from fox_envs._errors import BarsError, Option, SeveralSymbolsError
 from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed
 from fox_envs._prices.options import is_none
 from fox_envs._prices.table import Table
-from fox_envs._prices.vocabulary import Meaning, action_of, meaning, words
+from fox_envs._prices.vocabulary import ACTIONS, Meaning, action_of, meaning, words
 
-ROLES = ("time", "date", *OHLCV, "adj_close", "dividend", "split", "symbol")
+ROLES = ("time", "date", *OHLCV, *ACTIONS, "symbol")
 _COLUMNS = Option("columns")
 # A volume counted in one of these is turnover, or only a part of the volume.
 _OTHER_VOLUMES = ("quote", "usd", "eur", "currency", "buy", "sell", "taker", "deliver", "to")
@@ -72,13 +72,20 @@ def named_roles(
 
     roles = {role: c for role, c in families.get(family, {}).items() if role in PRICES} | stated
     _refuse_twins(table, meanings, {r: c for r, c in roles.items() if r not in stated})
-    for name in (family + "adj", "adj" + family, family if family == "adj" else None):
+    adjusted = [family + "adj", "adj" + family, family if family == "adj" else None]
+    own = [name for name in families if name.endswith("adj") and "close" in families[name]]
+    if len(own) == 1 and not roles.keys() & set(PRICES):  # "HYG.Adjusted", with no whole bars
+        adjusted += own
+    for name in adjusted:
         if name in families and "close" in families[name]:
             roles.setdefault("adj_close", families[name]["close"])
     if "adj_close" in roles and not roles.keys() & set(PRICES):
         roles["close"] = roles["adj_close"]
+    # Only beside CRSP's price is "RET" known to be a total return.
+    is_crsp = "close" in roles and table.names[roles["close"]].lower().endswith("prc")
     for column, name in enumerate(table.names):
-        if (action := action_of(name)) and column not in stated.values():
+        action = action_of(name)
+        if action and column not in stated.values() and (is_crsp or action != "total_return"):
             roles.setdefault(action, column)
     if "volume" not in roles and (volume := _volume(table, meanings, family, whole)) is not None:
         roles["volume"] = volume

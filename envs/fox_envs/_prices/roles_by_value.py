@@ -11,7 +11,7 @@ from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.options import Options
 from fox_envs._prices.table import SAMPLE_ROWS, Table
 from fox_envs._prices.trades import RESAMPLE, are_irregular, named_size, price_and_size
-from fox_envs._prices.vocabulary import has_role, meaning
+from fox_envs._prices.vocabulary import ACTIONS, has_role, meaning
 from fox_envs._prices.volume import is_a_price
 
 _COLUMNS = Option("columns")
@@ -34,7 +34,7 @@ def complete_roles(
     free = [
         column
         for column, name in enumerate(table.names)
-        if column not in (*time_columns, roles.get("dividend"), roles.get("split"))
+        if column not in (*time_columns, *map(roles.get, ACTIONS[1:]))
         and (meaning(name) is None or column in [roles.get(role) for role in PRICES])
     ]
     try:

@@ -7,7 +7,7 @@ from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, listed,
 from fox_envs._prices.numbers import choose_decimal, read_numbers
 from fox_envs._prices.options import Options
 from fox_envs._prices.table import Table
-from fox_envs._prices.vocabulary import has_role, meaning
+from fox_envs._prices.vocabulary import action_of, has_role, meaning
 from fox_envs._prices.volume import NO_VOLUME, report_no_volume, without_marks
 
 
@@ -52,7 +52,8 @@ def read_values(
         name = table.names[column] or str(column)
         found = meaning(name)
         # An adjusted price has later dividends and splits in it.
-        if name not in (*values, "volume") and not (found and "adj" in found.qualifier):
+        looks_ahead = (found and "adj" in found.qualifier) or action_of(name) == "adj_factor"
+        if name not in (*values, "volume") and not looks_ahead:
             numbers, unreadable = read_numbers(table.columns[column], decimal)
             if not (unreadable.any() or np.isnan(numbers).all()):
                 values[name] = numbers

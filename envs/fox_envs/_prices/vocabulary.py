@@ -41,7 +41,16 @@ _WORDS = {
         tic sym symb ric cusip sedol figi permno gvkey""",
 }
 _FILLERS = {"price", "px", "pric", "value", "rate", "kurs", "cours", "precio", "preco", "de", "gia"}
-_ADJUSTED = {"adj", "adjusted", "adjust", "ajustado", "ajuste", "bereinigt"}
+_ADJUSTED = {
+    "adj",
+    "adjusted",
+    "adjust",
+    "adjustment",
+    "ajustado",
+    "ajuste",
+    "ajustee",
+    "bereinigt",
+}
 _TIME_WORDS = {"time", "date", "datetime", "timestamp"}
 _NOT_THIS_BAR = {"prev", "previous", "prvs", "pre", "next", "change", "chg", "pct", "percent", "52"}
 _NOT_THIS_BAR |= {"52w", "week", "interest", "int", "avg", "average", "ma", "ratio", "implied"}
@@ -51,7 +60,14 @@ _ACTIONS = {
         dividendpershare divamt dividende dividendo dividendos""",
     "split": """split splits stocksplit stocksplits splitfactor splitratio splitcoefficient
         cfacpr""",
+    "capital_gain": "capitalgain capitalgains",
+    "adj_factor": "adjfactor adjustfactor adjustmentfactor",
+    "total_return": "ret dlyret mthret",
 }
+ACTIONS = ("adj_close", *_ACTIONS)
+_LIKE_ACTION = (
+    r"\b(adj(ust\w*)?|div(idend\w*|s)?|splits?|distributions?|cap\w* gains?|tot\w* ret\w*)\b"
+)
 _STARTS, _ENDS = {"open", "opening", "start", "begin"}, {"close", "closing", "end", "ending"}
 _SPANS = {"ts", "period", "bar", "window", "interval", "candle"}
 SIDES = ("bid", "ask", "mid", "adj")
@@ -81,6 +97,8 @@ _ROLES = {
 }
 # The rank of a name such as "Bar Time". One such as "Close Time" comes just after it.
 VAGUE_TIME = 1000
+# The rank of a name such as "Adjusted", which a flag or a factor may have too.
+VAGUE_CLOSE = 1000
 
 
 @lru_cache(maxsize=4096)
@@ -90,12 +108,17 @@ def meaning(name: str) -> Meaning | None:
     name = re.sub(r"^((?:Adj )?Close)\s*(?:Adjusted close|Close) price .*", r"\1", name)
     if "%" in name or len(name) > 80:
         return None
+    if vague := re.fullmatch(r"(?i)(.+\.)?adjusted|adj(usted)?[\W_]*price", name):
+        close = meaning(f"{vague[1] or ''}Adj Close")
+        return close and close._replace(rank=VAGUE_CLOSE)
     # Numbering ("1. open") and units ("Close (USD)") say nothing, but "Close (adj)" does.
     name = re.sub(r"^\d[a-z]?\. ", "", name.strip())
     parts = words(re.sub(r"(?i)(?<=\S)\s*[(\[\uff08](?!adj|bid|ask|prev|52).*", "", name))
     parts = ["adj" if part in _ADJUSTED else part for part in parts]
     if len(parts) == 1 and parts[0].startswith(SIDES) and parts[0][3:] in _ROLES:
         parts = [parts[0][:3], parts[0][3:]]
+    if parts == ["closeadj"]:
+        parts = ["close", "adj"]
     if "".join(parts) in ("end", "endtime", "closetime"):
         return Meaning("time", VAGUE_TIME + 1, "")
     plain = [part for part in parts if part not in _FILLERS]
@@ -127,10 +150,15 @@ def has_role(name: str, *roles: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def action_of(name: str) -> str | None:
-    """ "dividend" or "split", if a column of this name lists them."""
+    """The role, such as "dividend", of a column of this name that may adjust the prices."""
     spelling = "".join(words(re.sub(r"^\d[a-z]?\. |\s*\([^%]*\)$", "", name[:80])))
     found = (role for role, text in _ACTIONS.items() if spelling in text.split())
     return None if "%" in name else next(found, None)
+
+
+def is_like_action(name: str) -> bool:
+    is_other = meaning(name) is not None and not has_role(name, "close")
+    return not is_other and bool(re.search(_LIKE_ACTION, " ".join(words(name[:80]))))
 
 
 def names_start(name: str) -> bool:

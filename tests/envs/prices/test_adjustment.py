@@ -227,3 +227,113 @@ def test_a_stated_split_adjusts_only_the_asset_that_gaps_by_it():
 def test_unsound_splits_are_refused(splits):
     with pytest.raises(ValueError, match="splits must be"):
         load_bars(TOTAL, splits=splits)
+
+
+@pytest.mark.parametrize(
+    "name", ["Adjusted", "closeadj", "AdjustmentClose", "Adjusted Price", "adj_price"]
+)
+def test_an_adjusted_close_has_many_names_and_is_no_feature(name):
+    raw = only(quoted(4), "Adj Close", "dividend").rename(columns={"Adj Close": name})
+    bars = load(raw.to_csv().encode(), extra=True)
+    assert_total(bars)
+    assert name not in bars
+
+
+def test_quantmods_columns_are_adjusted_alone_and_side_by_side():
+    raw = only(quoted(), "Adj Close").set_axis([*TOTAL.columns.str.title(), "Adjusted"], axis=1)
+    assert_total(load_bars(raw.add_prefix("HYG.")))
+    both = raw.add_prefix("HYG.").join(raw.add_prefix("LOW."))
+    for bars in map(load_assets(both).get, ["hyg", "low"]):
+        assert_total(bars)
+    with pytest.warns(BarsWarning, match="only price"):
+        closes = load_bars(both[["HYG.Close", "HYG.Adjusted"]])["close"]
+    np.testing.assert_allclose(closes, TOTAL["close"])
+
+
+@pytest.mark.parametrize("cells", [True, "yes", np.linspace(0.9, 1, 120)])
+def test_a_flag_or_a_factor_named_adjusted_is_no_price(cells):
+    with pytest.warns(BarsWarning, match="'Adjusted' does not follow the close"):
+        assert_total(load_bars(TOTAL.assign(Adjusted=cells)))
+
+
+@pytest.mark.parametrize("others", [[], ["dividend", "split"]])
+@pytest.mark.parametrize("ratio", [1, 4, 0.1])
+@pytest.mark.parametrize(
+    "spelt", [lambda f: f, lambda f: 7 * f, lambda f: 1 / f, lambda f: (f.shift() / f).fillna(1)]
+)
+def test_an_adjustment_factor_counts_once(spelt, ratio, others):
+    raw = quoted(ratio)
+    raw = only(raw, *others).assign(adj_factor=spelt(raw["Adj Close"] / raw["close"]))
+    assert_total(load(raw[::-1].to_csv().encode()))
+    assert_total(load_bars(load_bars(raw, extra=["adj_factor"])))
+    assert "adj_factor" not in load_bars(raw, extra=True)
+
+
+def test_a_factor_of_splits_alone_leaves_the_dividends_to_their_column():
+    raw = quoted(4)
+    assert_total(load_bars(only(raw, "dividend").assign(AdjustmentFactor=1 / raw["split"])))
+
+
+@pytest.mark.parametrize("ratio", [1, 4])
+def test_a_factor_beside_adjusted_prices_is_named_and_not_applied(ratio):
+    raw = quoted(ratio)
+    frame = TOTAL.assign(adj_factor=raw["Adj Close"] / raw["close"])
+    with pytest.warns(BarsWarning, match="'adj_factor' does not fit"):
+        assert_total(load_bars(frame))
+    assert_total(load_bars(frame, columns={"adj_factor": None}))
+
+
+RETURNS = TOTAL["close"].pct_change()
+
+
+@pytest.mark.parametrize("others", [[], ["dividend", "split"]])
+@pytest.mark.parametrize("ratio", [1, 4, 0.1])
+def test_crsps_total_return_counts_once(ratio, others):
+    raw = only(quoted(ratio), *others).rename(columns={"close": "PRC"})
+    returns = RETURNS.round(6).astype(object)
+    returns.iloc[[0, 5]] = "C", -99
+    bars = load(raw.assign(RET=returns).to_csv().encode())
+    pd.testing.assert_frame_equal(bars, TOTAL, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "returns", [100 * RETURNS, 1 + RETURNS, RETURNS.shift(-1), RETURNS - 0.001, RETURNS + 0.001]
+)
+def test_a_return_in_another_unit_or_sense_changes_no_price(returns):
+    raw = only(quoted())
+    with pytest.warns(BarsWarning, match="'RET' does not fit"):
+        assert_total(load_bars(raw.rename(columns={"close": "PRC"}).assign(RET=returns)), raw)
+
+
+def test_a_return_of_unknown_meaning_counts_only_when_given_the_role():
+    raw = only(quoted()).assign(**{"return": RETURNS, "ret": RETURNS})
+    assert_total(load_bars(raw), only(raw))
+    assert_total(load_bars(raw, columns={"total_return": "return"}))
+
+
+@pytest.mark.parametrize(("dividends", "gains"), [(0.25, 0.75), (0, 1), (1, 0.75)])
+def test_capital_gains_count_once_though_the_dividends_may_include_them(dividends, gains):
+    raw = quoted(paid=0.04)
+    paid = {"Dividends": dividends * raw["dividend"], "Capital Gains": gains * raw["dividend"]}
+    for prices in (only(raw), TOTAL):
+        assert_total(load_bars(prices.assign(**paid, **{"Stock Splits": 0})))
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "role"),
+    [
+        ("Distribution", quoted()["dividend"], "dividend"),
+        ("TOT_RETURN_INDEX", TOTAL["close"], "adj_close"),
+        ("Dividend Adjusted Close", TOTAL["close"], "adj_close"),
+        ("cum_adj_factor", TOTAL["close"] / quoted()["close"], "adj_factor"),
+        ("RET", RETURNS, "total_return"),
+    ],
+)
+def test_an_unused_column_that_looks_like_an_adjustment_is_named(name, cells, role):
+    raw = only(quoted()).assign(**{name: cells})
+    with pytest.warns(BarsWarning, match=f"'{name}' may record.*\"{role}\": 5"):
+        assert_total(load_bars(raw), only(raw))
+    assert_total(load_bars(raw, columns={role: 5}))
+    assert_total(load_bars(raw.assign(**{"Adj Close": TOTAL["close"]})))
+    for options in ({"adjust": False}, {"extra": [name]}):
+        assert_total(load_bars(raw, **options), only(raw))

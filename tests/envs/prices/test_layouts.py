@@ -323,7 +323,9 @@ def test_a_layouts_adjusted_close_becomes_its_close(name):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_layout_loads_without_options_or_warnings(name):
     header, row, bars = LAYOUTS[name]
-    adjust = False if name in ("tiingo", "yahoo's page", "aligned with spaces") else None
+    adjust = (
+        False if name in ("tiingo", "quantmod", "yahoo's page", "aligned with spaces") else None
+    )
     assert_same(load(lines(header, row, bars), adjust=adjust), bars)
 
 
