@@ -54,7 +54,7 @@ def ours_without_verdict(bars: pd.DataFrame, targets: pd.Series, folder: Path):
     market = Market({"bars": load_bars(bars)}, costs, CAPITAL, {"positions": ()})
     period, orders = Period(bars.index[1], bars.index[-1]), targets.to_numpy()[:-1]
     record = settle(market, "bars", period, orders, (*RECORDED, *DETAILS))
-    Clock.of(market.timeline(period)).measure([account_of(record)])
+    Clock.of(market.timeline(period), record).measure([account_of(record)])
     round_trips = round_trips_of(record)
     return lambda: (record["equity"], round_trips["profit"].iloc[:-1])
 

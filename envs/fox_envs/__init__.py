@@ -16,6 +16,7 @@ from fox_envs._prices.load import demo_bars, load_bars
 from fox_envs._prices.zones import first_at, in_one_zone, shared_zone
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
 from fox_envs._settling import Ledger, PortfolioLedger
+from fox_envs._stamps import check_stamps
 from fox_envs._standing import standing_names, with_standing
 from fox_envs._timeline import Timeline
 from fox_envs._trading import (
@@ -47,6 +48,7 @@ __all__ = [
     "TradingEnv",
     "TradingVectorEnv",
     "above_zero",
+    "check_stamps",
     "demo_bars",
     "first_at",
     "in_one_zone",

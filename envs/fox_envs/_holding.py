@@ -40,9 +40,9 @@ OPEN, HIGH, LOW, CLOSE, SPACING, TRADED, RANGED, VOLUME, FUNDING, CLOSING = rang
 # close, and the time from this one's start to its close.
 BREAK, DURATION, BAR_FIELDS = range(10, 13)
 # In a portfolio, OPENING is 1 in the row in which a bar that can be traded starts. DEFERRED is 1
-# there, and in the row in which it closes, if its open is not known as orders are sized. DELISTED
-# is 1 in the row after an asset's last close.
-OPENING, DEFERRED, DELISTED, SHARED_BAR_FIELDS = range(BAR_FIELDS, BAR_FIELDS + 4)
+# there, and in the row in which it closes, if its open is not known as orders are sized. STALE is
+# 1 in the rows that a bar outlasts, and DELISTED in the row after an asset's last close.
+OPENING, DEFERRED, STALE, DELISTED, SHARED_BAR_FIELDS = range(BAR_FIELDS, BAR_FIELDS + 5)
 
 # Keeping this share of equity over one bar, or less, is ruin. Its log is ruin's reward, which is
 # therefore the lowest that a bar can give.

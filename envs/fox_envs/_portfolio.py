@@ -81,7 +81,7 @@ class Portfolio(Simulation):
             warn_of_leaks(frame)
             check_volume(frame["volume"].to_numpy(), self.terms)
         self.names, self.weights = tuple(assets), menu / len(assets)
-        shared = SharedBars(list(assets.values()), session, funding)
+        shared = SharedBars(assets, session, funding)
         self.timeline, self.bars = shared.times, shared.bars
         self._checksum = zlib.crc32(shared.as_saved().data)
         self._times = self.timeline.asi8.view(UNIT)

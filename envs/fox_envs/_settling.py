@@ -1,6 +1,5 @@
 """The envs' ledger without an env: any orders, settled in one compiled call."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -156,9 +155,9 @@ class PortfolioLedger:
     ) -> None:
         if any(bars["low"].min() <= 0 for bars in assets.values()):
             raise InvalidInputError("a portfolio's prices must be above zero")
-        shared = SharedBars(list(assets.values()), session, funding, rows)
+        shared = SharedBars(assets, session, funding, rows)
         self.timeline, self._bars, self.payments = shared.times, shared.bars, payments(shared.bars)
-        self.stamped_at_close = list(itertools.compress(assets, shared.stamped_at_close))
+        self.stamped_at_close = shared.stamped_at_close
 
     def settle(
         self,

@@ -1,6 +1,6 @@
 """Several assets' bars on one timeline, as the portfolio's ledger reads them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,7 @@ import pandas as pd
 
 from fox_envs import _holding
 from fox_envs._bars import SECONDS_PER_YEAR, ledger_bars, set_times, spacings
-from fox_envs._stamps import stamped_at_close
+from fox_envs._stamps import check_stamps
 from fox_envs._timeline import Timeline, microseconds
 
 
@@ -19,20 +19,21 @@ class SharedBars:
         timeline: Of the assets' `rows`.
         times: Its rows from the last before any asset can trade.
         bars: (times, assets, fields).
-        stamped_at_close: For each asset, whether its orders are filled at the close for that.
+        stamped_at_close: The assets that may be so, whose orders are filled at the close.
     """
 
     def __init__(
         self,
-        frames: Sequence[pd.DataFrame],
+        assets: Mapping[str, pd.DataFrame],
         session: Any = None,
         funding: str | None = None,
         rows: Sequence[slice] | None = None,
     ) -> None:
+        frames = list(assets.values())
         rows = rows or [slice(None)] * len(frames)
         self.timeline = timeline = Timeline([frame.index for frame in frames], rows)
         self.times = timeline.times[timeline.first :]
-        self.stamped_at_close = stamped_at_close(frames)
+        self.stamped_at_close = check_stamps(assets)
         self._own = [
             ledger_bars(*each, session, funding) for each in zip(frames, rows, strict=True)
         ]
@@ -44,15 +45,19 @@ class SharedBars:
         is_deferred, ends = np.zeros(len(bars), bool), starts.copy()
         for opens, closes in zip(timeline.opens, timeline.closes, strict=True):
             is_deferred[opens[opens != closes]] = True
-        for place, own in enumerate(self._own):
+        for place, (name, own) in enumerate(zip(assets, self._own, strict=True)):
             opens, closes, column = timeline.opens[place], timeline.closes[place], bars[:, place]
             column[opens, _holding.OPENING] = own[:, _holding.TRADED]
             column[opens, _holding.DEFERRED] = column[closes, _holding.DEFERRED] = is_deferred[
                 opens
             ]
+            edges = np.bincount(opens, minlength=len(bars)) - np.bincount(
+                closes, minlength=len(bars)
+            )
+            column[:, _holding.STALE] = edges.cumsum()
             if timeline.delisted[place]:
                 column[closes[-1] + 1 :][:1, _holding.DELISTED] = 1
-            if self.stamped_at_close[place]:
+            if name in self.stamped_at_close:
                 column[:, : _holding.CLOSE] = column[:, [_holding.CLOSE]]
             durations = np.rint(own[:, _holding.DURATION] * SECONDS_PER_YEAR * 1e6).astype(np.int64)
             ends[closes] = np.maximum(ends[closes], starts[opens] + durations)

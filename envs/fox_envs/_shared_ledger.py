@@ -46,6 +46,7 @@ from fox_envs._holding import (
     RUIN_SHARE,
     SESSION,
     SIGNAL,
+    STALE,
     TRADED,
     TURNOVER,
     UNITS,
@@ -58,6 +59,8 @@ from fox_envs._holding import (
 from fox_envs._terms import BORROW_RATE, CASH_RATE, COST_RATE, MAX_GROSS, MAX_NET
 
 _SLACK = 1e-12
+# A holding whose price at some moment is unknown may be a hedge that had gained this share by then.
+_UNSEEN_GAIN = 0.5
 
 
 @compiled
@@ -219,24 +222,25 @@ def _accrue(book: np.ndarray, prices: np.ndarray, years: float, terms: np.ndarra
 
 
 @in_place
-def _survives_extremes(book: np.ndarray, bars: np.ndarray) -> bool:
-    """Whether equity stays above zero within the bars, whose extremes have no times.
+def _survives_extremes(book: np.ndarray, bars: np.ndarray, deferred: bool) -> bool:
+    """Whether equity stays above zero within the bars that are `deferred`, or within the others.
 
-    Assets that move together have their lows at once, and their highs. An inverse pair has at
-    once the extremes that are farther from its opens. Ruin is what happens under both readings.
+    Extremes have no times. Assets that move together have their lows at once, and their highs. An
+    inverse pair has at once the extremes that are farther from its opens. Ruin is what happens
+    under both readings.
     """
-    lows = highs = far = near = book[0, CASH]
-    deferred = prompt = False
+    lows = highs = far = near = 0.0
+    rest = book[0, CASH]
     for i in range(len(bars)):
-        units, low, high = book[1 + i, UNITS], bars[i, LOW], bars[i, HIGH]
+        leg, low, high = book[1 + i], bars[i, LOW], bars[i, HIGH]
+        units = leg[UNITS]
+        if bars[i, STALE] or bool(bars[i, DEFERRED]) != deferred:
+            rest += units * bars[i, CLOSE] + _UNSEEN_GAIN * abs(_value(leg, bars[i, CLOSE]))
+            continue
         lows, highs = lows + units * low, highs + units * high
         falls = low * high < bars[i, OPEN] ** 2
         far, near = far + units * (low if falls else high), near + units * (high if falls else low)
-        if units:
-            closes = bars[i, DEFERRED] > 0 and not book[1 + i, PENDING]
-            deferred, prompt = deferred or closes, prompt or not closes
-    # Extremes of bars that span different times cannot be set against each other.
-    return (deferred and prompt) or min(lows, highs) > 0 or min(far, near) > 0
+    return rest + max(min(lows, highs), min(far, near)) > 0
 
 
 @compiled
@@ -279,7 +283,15 @@ def trade_bars(
             prices[i] = bars[i, OPEN]
         opening += legs[i, UNITS] * prices[i]
     opening += account[CASH]
+    # While a stale price may hide a hedge's gain, ruin waits for its bar to close.
+    unseen = unbooked = 0.0
+    for i in range(len(legs)):
+        gain = _UNSEEN_GAIN * abs(_value(legs[i], prices[i]))
+        unseen += gain * bars[i, STALE]
+        unbooked += gain * max(bars[i, STALE], bars[i, DEFERRED])
     solvent = _order(book, targets, rebalance, bars, prices, rates, terms)
+    if not solvent and unbooked:
+        solvent, opening = opening + unbooked > 0, before
     for i in range(len(legs)):
         leg, bar = legs[i], bars[i]
         if bar[DEFERRED]:
@@ -294,7 +306,9 @@ def trade_bars(
     if solvent:
         _accrue(book, prices, bars[0, DURATION], terms)
 
-    solvent, held = solvent and _survives_extremes(book, bars), 0.0
+    held = 0.0
+    for deferred in (False, True):
+        solvent = solvent and _survives_extremes(book, bars, deferred)
     for i in range(len(legs)):
         units = legs[i, UNITS]
         if solvent and bars[i, CLOSING] and bars[i, TRADED] and units:
@@ -303,6 +317,8 @@ def trade_bars(
         held += legs[i, UNITS] * bars[i, CLOSE]
 
     equity = account[CASH] + held
+    if solvent and not survives(before, equity) and survives(before, equity + unseen):
+        equity = before
     solvent = solvent and survives(before, equity)
     if not solvent:
         _liquidate(book, bars, equity)

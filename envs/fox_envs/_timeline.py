@@ -17,10 +17,13 @@ _CONTIGUOUS = 1.5
 # A bar's length is the commonest of so many spacings before it, if that recurs this often. Tick
 # and volume bars have no such length, and each lasts until the next.
 _HISTORY, _RECURRENCES = 16, 3
+# Nor have they if over this share of spacings are neither that length nor a daily or weekly break.
+_IRREGULAR_SHARE = 0.2
 # This many longer spacings in a row are longer bars, and no breaks in trading.
 _STRETCH = 8
-# Fewer days than this without a bar may be a holiday.
-_DELISTED_DAYS = 7
+# A series may be late by a few bars, or for a holiday, but not by more than this many days.
+_LATE_BARS, _DELISTED_DAYS = 3, 7
+_MOST_ANCHORS = 8
 
 
 def microseconds(index: pd.DatetimeIndex) -> np.ndarray:
@@ -37,11 +40,18 @@ def bar_closes(index: pd.DatetimeIndex) -> np.ndarray:
     history = sliding_window_view(spacings, width)
     is_long = spacings >= _CONTIGUOUS * spacings.min()
     odd = np.append(np.flatnonzero(is_long[:-1]), len(spacings) - 1)
-    values = np.sort(history[(odd - width).clip(0)], axis=1)  # so that a tie goes to the shorter
+    firsts = (odd - width).clip(0)
+    values = np.sort(history[firsts], axis=1)  # so that a tie goes to the shorter
     counts = np.stack([(values == each[:, None]).sum(axis=1) for each in values.T])
     commonest = values[np.arange(len(odd)), counts.argmax(axis=0)]
     following = sliding_window_view(np.pad(spacings, (0, _STRETCH)), _STRETCH)[odd].min(axis=1)
     holds = counts.max(axis=0) >= min(_RECURRENCES, len(spacings) // 2)
+    cycle = np.where(commonest < DAY / _CONTIGUOUS, DAY, 7 * DAY)[:, None]
+    in_phase = (starts[odd, None] - sliding_window_view(starts, width)[firsts]) % cycle == 0
+    is_break = history[firsts] >= _CONTIGUOUS * commonest[:, None]
+    is_scheduled = (in_phase & is_break).sum(axis=1) >= _RECURRENCES - 1
+    is_irregular = ~is_scheduled & (np.abs(spacings[odd] / commonest - 1) > 0.15)
+    holds &= is_scheduled | (is_irregular.cumsum() <= _IRREGULAR_SHARE * odd + _RECURRENCES)
     holds &= following < _CONTIGUOUS * commonest
     lengths = spacings.copy()
     lengths[odd[holds]] = commonest[holds]
@@ -77,38 +87,44 @@ class Timeline:
         self.times: pd.DatetimeIndex = functools.reduce(pd.DatetimeIndex.union, used)
         starts = microseconds(self.times)
         self.close_times, self.lengths = [], []
+        self.delisted = []
         for index, own in zip(indexes, rows, strict=True):
             self.close_times.append((closes := bar_closes(index))[own])
-            self.lengths.append(int(np.median(closes - microseconds(index))))
+            self.lengths.append(length := int(np.median(closes - microseconds(index))))
+            self.delisted.append(bool(starts[-1] - closes[-1] >= _longest_break(index, length)))
         self.opens = [starts.searchsorted(microseconds(index)) for index in used]
         self.closes = [starts.searchsorted(closes) - 1 for closes in self.close_times]
         self.synchronous = all(map(np.array_equal, self.opens, self.closes))
-        self.delisted = [
-            bool(starts[-1] - microseconds(index)[-1] > _longest_break(index, length))
-            for index, length in zip(indexes, self.lengths, strict=True)
-        ]
 
     @property
     def first(self) -> int:
         """The last row before any series can trade, since its first bar only decides."""
         return max(int(min(own[min(1, len(own) - 1)] for own in self.opens)) - 1, 0)
 
-    def valuation_rows(self) -> np.ndarray:
-        """The rows between which an account's returns are measured, from `first` to the last.
+    def valuation_rows(self) -> list[np.ndarray]:
+        """Ways to choose the rows, from `first` to the last, between which returns are measured.
 
         Between the closes of the longest bars some price is stale, which would hide how the
-        series move together. Among series of that length, the one that closes last sets the rows.
+        series move together. There is a way for each time of day at which those bars close, and
+        the first leaves prices the least stale.
         """
         last = len(self.times) - 1
         if self.synchronous:
-            return np.arange(self.first, last + 1)
-        chosen, covered = np.zeros(last + 1, bool), np.zeros(last + 1, bool)
-        for series in self._longest_first():
-            closes = self.closes[series]
-            chosen[closes[~covered[closes]]] = True
-            covered[self.opens[series][0] : closes[-1] + 1] = True
-        chosen[[self.first, last]] = True
-        return self.first + np.flatnonzero(chosen[self.first :])
+            return [np.arange(self.first, last + 1)]
+        order, ways = self._longest_first(), {}
+        for anchor in (n for n in order if _CONTIGUOUS * self.lengths[n] > max(self.lengths)):
+            if (time_of_day := np.median(self.close_times[anchor] % DAY)) in ways:
+                continue
+            chosen, covered = np.zeros(last + 1, bool), np.zeros(last + 1, bool)
+            for series in (anchor, *order):  # The others fill in where the anchor is not listed.
+                closes = self.closes[series]
+                chosen[closes[~covered[closes]]] = True
+                covered[self.opens[series][0] : closes[-1] + 1] = True
+            chosen[[self.first, last]] = True
+            ways[time_of_day] = self.first + np.flatnonzero(chosen[self.first :])
+            if len(ways) == _MOST_ANCHORS:
+                break
+        return list(ways.values())
 
     def _longest_first(self) -> list[int]:
         longest = [
@@ -128,5 +144,5 @@ class Timeline:
 
 def _longest_break(index: pd.DatetimeIndex, length: int) -> int:
     """The longest that a series has gone without a bar, short of a suspension."""
-    longest = int(np.diff(microseconds(index)).max(initial=0))
+    longest = int(np.diff(microseconds(index)).max(initial=_LATE_BARS * length))
     return min(longest, max(_DELISTED_DAYS * DAY, 2 * length))

@@ -30,6 +30,7 @@ from fox_agent.evaluation.verdict import judge
 Orders = Mapping[int, Mapping[str, np.ndarray]]
 
 _STRESSES = {"zero_costs": 0.0, "double_costs": 2.0}
+_OPEN_BARS = Doubt("open_bars", "the targets may have seen longer bars that had not closed")
 _HIGHEST_FEE = 0.1
 # No market is traded for less than this share of the value: a twentieth of a basis point.
 _TOKEN_COST = 5e-6
@@ -80,10 +81,12 @@ def assess_orders(
     unfair: str | None = None,
     tries: int = 1,
     own_costs: Mapping[str, float] | None = None,
+    cautious: Mapping[str, np.ndarray] | None = None,
 ) -> Assessment:
     """Judge orders, by seed and series, that cover consecutive periods in one account.
 
     ``own_costs`` are those of the run's own test, so that the verdict can say if these are lower.
+    An edge must also hold with the ``cautious`` orders, which wait for every bar that had started.
     `judge` describes the other keywords.
     """
     period = Period(folds[0].first, folds[-1].last)
@@ -96,7 +99,7 @@ def assess_orders(
     holdings, cash = baselines.holding(market, period), baselines.cash(market, period)
     held = total_account(market, period, holdings)
     flat = None if cash is None else total_account(market, period, cash)
-    clock = Clock.of(market.timeline(period), flat)
+    clock = Clock.of(market.timeline(period), held, flat)
     per_year, riskless = clock.per_year, clock.riskless
     logs, (held_logs,) = clock.logs(list(agent.values())), clock.logs([held])
     by_seed = {seed: clock.figures_of(each) for seed, each in agent.items()}
@@ -126,7 +129,7 @@ def assess_orders(
             return {name: {"agent": overall, "buy_and_hold": baseline} for name in market.series}
         found = {}
         for name, record in holdings.items():
-            alone = Clock.of(market.only(name).timeline(period), cash and cash[name])
+            alone = Clock.of(market.only(name).timeline(period), record, cash and cash[name])
             found[name] = {
                 "agent": alone.measure([account_of(own[name]) for own in records.values()]),
                 "buy_and_hold": alone.measure([account_of(record)]),
@@ -159,17 +162,15 @@ def assess_orders(
         labels=wording.baselines(market.portfolio),
     )
     verdict, failed = verdict_on(gains, held_gains, fixed), None
+
+    def is_edge(own: np.ndarray, kept: np.ndarray | bool = True) -> bool:
+        return verdict_on((own - riskless) * kept, held_gains * kept, fixed * kept)["edge"]
+
     if verdict["edge"]:
-        failed = _first_failed(
-            market,
-            period,
-            clock,
-            orders,
-            doubts,
-            lambda own, kept: verdict_on((own - riskless) * kept, held_gains * kept, fixed * kept)[
-                "edge"
-            ],
-        )
+        failed = _first_failed(market, period, clock, orders, doubts, is_edge)
+    if verdict["edge"] and not failed and cautious:
+        account = total_account(market, period, settle_all(market, period, cautious))
+        failed = None if is_edge(clock.logs([account])) else _OPEN_BARS
     if failed:
         verdict = verdict_on(gains, held_gains, fixed, unproven=failed.reason)
 

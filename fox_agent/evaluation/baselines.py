@@ -43,11 +43,15 @@ def fixed_exposure(
     It pays and receives funding as a real position would.
     """
     if market.portfolio:
-        gains, paid = 0.0, market.shared_ledger(period).payments.cumsum(axis=0)[clock.rows]
-        for record, funding in zip(own.values(), np.diff(paid.T), strict=True):
-            price = record["price"].to_numpy()[clock.rows]
-            moves = _moves(price, funding) - np.expm1(clock.riskless) * (price[:-1] > 0)
-            gains = gains + account_of(record)["exposure"].iloc[1:].mean() * moves
+        gains, timeline = 0.0, market.timeline(period)
+        paid = np.diff(market.shared_ledger(period).payments.cumsum(axis=0)[clock.rows].T)
+        for record, funding, closes in zip(own.values(), paid, timeline.closes, strict=True):
+            # The rows, and the periods, in which the asset is listed.
+            first, last = closes[[1, -1]] - timeline.first
+            listed = (clock.rows[1:] >= first) & (clock.rows[:-1] < last)
+            exposure = account_of(record)["exposure"].iloc[first : last + 1].mean()
+            moves = _moves(record["price"].to_numpy()[clock.rows], funding)
+            gains = gains + exposure * (moves - np.expm1(clock.riskless)) * listed
         return np.log(np.maximum(1 + np.asarray(gains), RUIN_SHARE))
     accounts = []
     for name, record in held.items():

@@ -20,9 +20,7 @@ _TIMES = ("time", "entry_time", "exit_time")
 
 
 def write_text(path: Path, text: str) -> None:
-    if (
-        path.is_symlink()
-    ):  # In a folder that someone sent, it could lead to any file.
+    if path.is_symlink():  # In a folder that someone sent, it could lead to any file.
         path.unlink()
     with replacing(path) as file:
         file.write(text.encode("utf-8"))

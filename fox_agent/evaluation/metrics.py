@@ -136,10 +136,14 @@ class Clock:
     riskless: np.ndarray | float = 0.0
 
     @classmethod
-    def of(cls, timeline: Timeline, flat: pd.DataFrame | None = None) -> Clock:
-        """For accounts with the rows of ``timeline`` from its first, as ``flat`` has."""
-        rows = timeline.valuation_rows()
-        clock = cls(rows - timeline.first, timeline.times[rows])
+    def of(cls, timeline: Timeline, held: pd.DataFrame, flat: pd.DataFrame | None = None) -> Clock:
+        """For accounts with the rows of ``timeline`` from its first, as the baselines' have.
+
+        Times cannot tell which bars of different zones share a session. Those do that move
+        together, so the clock is the one that shows the most risk in holding them all.
+        """
+        ways = [cls(r - timeline.first, timeline.times[r]) for r in timeline.valuation_rows()]
+        clock = max(ways, key=lambda each: np.square(each.logs([held])).sum())
         return clock if flat is None else cls(clock.rows, clock.times, clock.logs([flat])[0])
 
     @property
@@ -183,7 +187,7 @@ class Clock:
         return {
             **figures,
             "growth": figures["growth"] + float(np.mean(self.riskless)),
-            "max_drawdown": float(drawdown(account).min()),
+            "max_drawdown": float(drawdown(account[["equity"]].iloc[self.rows]).min()),
             "exposure": float(gross.mean()),
             "net_exposure": float(exposure.mean()),
             "turnover": float(turns / self.periods * self.per_year),

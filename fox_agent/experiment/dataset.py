@@ -27,7 +27,7 @@ from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.reading import read_series, standing_columns
 from fox_agent.experiment.settings import TradingSettings, price_budget
 from fox_agent.experiment.sources import Source
-from fox_envs import BarsWarning, Features, Ledger, Note, suspected_leak
+from fox_envs import BarsWarning, Features, Ledger, Note, check_stamps, suspected_leak
 
 _OHLCV = 5
 
@@ -59,6 +59,7 @@ class Dataset:
     def read(cls, config: Config, source: Source) -> Dataset:
         """Read and split the bars that ``config`` names."""
         series, notes, cautions = read_series(config, source)
+        check_stamps(series)
         derived = Derived.add_to(series, user_code.gather(config.trading.features, source))
         split = config.evaluation
         folds = make_folds(
@@ -188,7 +189,7 @@ class Dataset:
         own = next(iter(self.market.series.values())).index
         had_volume = {bool(bars["volume"].any()) for bars in self.market.series.values()}
         for name, bars in series.items():
-            _check_spacing(name, bars.index, own)
+            _check_spacing(name, bars.index, self.market.series)
             if (has_volume := bool(bars["volume"].any())) not in had_volume:
                 theirs, ours = ("volume", "without") if has_volume else ("no volume", "with")
                 cautions.append(
@@ -349,10 +350,13 @@ def _read_kept(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
             raise DamagedFileError(path) from error
 
 
-def _check_spacing(name: str, index: pd.DatetimeIndex, trained: pd.DatetimeIndex) -> None:
+def _check_spacing(name: str, index: pd.DatetimeIndex, own: Mapping[str, pd.DataFrame]) -> None:
+    """Against the run's series of that name, or else the one that is most alike."""
     if len(index) < 2:
         return
-    theirs, ours = spacing_of(index), spacing_of(trained)
+    theirs = spacing_of(index)
+    trained = (spacing_of(own[each].index) for each in ([name] if name in own else own))
+    ours = min(trained, key=lambda each: max(each / theirs, theirs / each))
     if not 2 / 3 < theirs / ours < 3 / 2:
         raise InvalidInputError(
             f"{name} has a bar every {_in_words(theirs)}, but the run was trained on one every "

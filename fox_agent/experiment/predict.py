@@ -29,6 +29,8 @@ _SHOWN_CVAR = 0.05
 _OTHER_PRICES = 0.1
 # Prices move a position by less than this factor.
 _DRIFT = 2.0
+# A file that is no further behind the others is taken to be late, and its asset still listed.
+_LONGEST_OUTAGE = pd.Timedelta(days=7)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +95,11 @@ def _observe(
     warn_of(shared)
     doubts = {name: _all_doubts(name, market.series[name], own.market, features) for name in names}
     warn_of(_once_each(doubts))
-    delisted = dict(zip(names, market.timeline().delisted, strict=True))
+    timeline = market.timeline()
+    delisted = {
+        name: ends and timeline.times[-1] - market.series[name].index[-1] > _LONGEST_OUTAGE
+        for name, ends in zip(names, timeline.delisted, strict=True)
+    }
     for name, (position, trade_return) in zip(names, question.states(names), strict=True):
         bars = market.series[name]
         held = _undrifted(market, position * (assets or 1))
@@ -128,7 +134,7 @@ def _once_each(doubts: dict[str, list[str]]) -> list[Note]:
 
 
 def _all_doubts(name: str, bars: pd.DataFrame, own: Market, features: Features) -> list[str]:
-    history = max(own.series.values(), key=len)
+    history = own.series[name] if name in own.series else max(own.series.values(), key=len)
     doubts = [
         *_missing(name, bars, history, features.columns),
         *_doubts(name, bars, own),

@@ -14,12 +14,16 @@ _LONGER = 1.5
 
 
 def schedule(
-    series: Mapping[str, pd.DataFrame], targets: Mapping[str, pd.Series], notes: list[str] | None
+    series: Mapping[str, pd.DataFrame],
+    targets: Mapping[str, pd.Series],
+    notes: list[str] | None,
+    cautious: bool = False,
 ) -> dict[str, np.ndarray]:
     """For each bar of the series of one account: its target, and the rebalances so far.
 
     A target is decided at the close of the bar that it is labelled with. Ready-made ones are given
     ``notes``: where they may have come from another series' longer bars, they wait for those.
+    With ``cautious``, each waits for every bar that had started by its time.
     """
     timeline = Timeline([bars.index for bars in series.values()])
     labels = [timeline.times.searchsorted(targets[name].index) for name in series]
@@ -33,8 +37,10 @@ def schedule(
     orders = {}
     for place, name in enumerate(series):
         opens, values = timeline.opens[place], targets[name].to_numpy()
-        decided = latest.copy()
-        decided[opens] = timeline.closes[place]
+        decided = np.maximum.accumulate(latest)
+        if not cautious:
+            decided = latest.copy()
+            decided[opens] = timeline.closes[place]
         decided = decided[labels[place]]
         if notes is not None and not timeline.synchronous:
             is_order = restated[place] | (np.diff(values, prepend=0) != 0)

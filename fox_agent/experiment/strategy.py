@@ -21,7 +21,7 @@ from fox_agent.experiment.failures import naming_columns
 from fox_agent.experiment.results import Outcome
 from fox_agent.experiment.scheduling import by_own_bars, schedule
 from fox_agent.experiment.settings import EvaluationSettings
-from fox_envs import Timeline, suspected_leak
+from fox_envs import Timeline, check_stamps, suspected_leak
 
 MAX_LEVERAGE = 100
 # The loader may have dropped this share of the rows that the positions were computed on.
@@ -36,6 +36,7 @@ class Strategy:
     Attributes:
         targets: By series, the share of equity wanted, at the time of the bar that decided it.
         orders: By series, the orders that follow from them, for each of its bars.
+        cautious: For ready-made targets beside longer bars, the orders if they had seen those.
         folds: The "test" period of each, and for a function its "train" period, as in JSON.
         leak: Why the targets seem to know the future, if they do.
         notes: What was inferred about them.
@@ -43,6 +44,7 @@ class Strategy:
 
     targets: dict[str, pd.Series]
     orders: dict[str, np.ndarray]
+    cautious: dict[str, np.ndarray]
     folds: list[dict[str, dict[str, str]]]
     leak: str | None
     notes: list[str]
@@ -58,6 +60,7 @@ class Strategy:
 
 def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) -> Strategy:
     """Check ready-made targets, or walk a function forward to get them."""
+    check_stamps(series)
     notes: list[str] = []
     together, is_function = config.trading.portfolio, callable(positions)
     accounts = [series] if together else [{name: bars} for name, bars in series.items()]
@@ -84,9 +87,11 @@ def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) 
     orders: dict[str, np.ndarray] = {}
     for account in accounts:
         orders |= schedule(account, targets, None if is_function else notes)
+    may_leak = together and not is_function and not timeline.synchronous
+    cautious = schedule(series, targets, None, cautious=True) if may_leak else {}
     leaks = (_leak(series[name], each, orders[name]) for name, each in targets.items())
     leak = next(filter(None, leaks), None)
-    return Strategy(targets, orders, folds, leak, list(dict.fromkeys(notes)))
+    return Strategy(targets, orders, cautious, folds, leak, list(dict.fromkeys(notes)))
 
 
 def judge(
@@ -100,10 +105,13 @@ def judge(
     own_costs: Mapping[str, float] | None = None,
 ) -> Outcome:
     """The strategy's results, in which it is the agent with seed 0."""
-    orders, market = {}, market.within(strategy.period)
-    for name in market.series:
-        orders[name] = strategy.orders[name][market.filled_rows(name, strategy.period)]
-        largest = np.abs(orders[name][:, 0]).max()
+    market = market.within(strategy.period)
+    orders, cautious = (
+        {n: each[n][market.filled_rows(n, strategy.period)] for n in market.series if each}
+        for each in (strategy.orders, strategy.cautious)
+    )
+    for own in orders.values():
+        largest = np.abs(own[:, 0]).max()
         if largest * market.cost_rate >= 1 and not market.contract:
             raise InvalidInputError(
                 f"at a position of {largest:g}, costs of {market.cost_rate:g} would take all "
@@ -117,6 +125,7 @@ def judge(
         unfair=strategy.leak and "the positions seem to know the future",
         tries=tries,
         own_costs=own_costs,
+        cautious=cautious,
     )
     for fold, periods in zip(found.metrics["folds"], strategy.folds, strict=True):
         fold |= periods

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fox_agent.experiment import backtest, train
-from fox_envs import Ledger, TradingEnv
+from fox_envs import Ledger, TradingEnv, load_bars
 from tests.envs.samples import random_walk
 from tests.envs.test_instruments import ES, assert_exactly, bars_of, level, settled
 from tests.envs.test_portfolio import shared
@@ -175,3 +175,23 @@ def test_predict_sees_the_contracts_that_the_margin_left():
     run = train(bars, contract={"multiplier": 1, "margin": 4_000}, positions=[-3, 0, 3], **QUICK)
     assert set(run.positions["agent"].abs()) == {0, 2}
     assert run.predict(bars, position=2)["treated_as"] == 2
+
+
+@pytest.mark.parametrize("hour", [5, 6, 7])
+@pytest.mark.parametrize(("hedge", "ruined"), [(-4, False), (-0.01, True)])
+def test_a_crash_ruins_only_what_a_longer_bar_does_not_hedge(hour, hedge, ruined):
+    fast = level(*[100] * 40, index=pd.date_range("2024-01-01", periods=40, freq="h"))
+    fast.iloc[hour, 2:4], fast.iloc[hour + 1 :, :4] = 70, 70
+    assets = {"fast": fast, "slow": load_bars(fast, resample="4h")}
+    targets = np.tile([4.0, hedge], (39, 1)) * (np.arange(1, 40) >= 4)[:, None]
+    assert_exactly(shared(assets, targets)["equity"][-1, 0], 0 if ruined else 10_000)
+
+
+@pytest.mark.parametrize("listed", [slice(400, None), slice(200)])
+def test_a_permanent_short_has_no_edge_for_being_listed_only_a_while(listed):
+    falling = random_walk(600, 1).mul(0.994 ** np.arange(600), axis=0)[listed]
+    assets = {"a": random_walk(600), "b": falling}
+    held = {"a": pd.Series(0.0, assets["a"].index), "b": pd.Series(-0.2, falling.index)}
+    verdict = backtested(assets, held, portfolio=True).metrics["verdict"]
+    assert verdict["against"]["flat"]["result"] == "better"
+    assert verdict["against"]["fixed_exposure"]["result"] != "better"
