@@ -189,7 +189,7 @@ def test_a_crash_ruins_only_what_a_longer_bar_does_not_hedge(hour, hedge, ruined
 
 @pytest.mark.parametrize("listed", [slice(400, None), slice(200)])
 def test_a_permanent_short_has_no_edge_for_being_listed_only_a_while(listed):
-    falling = random_walk(600, 1).mul(0.994 ** np.arange(600), axis=0)[listed]
+    falling = random_walk(600, 1).mul(0.99 ** np.arange(600), axis=0)[listed]
     assets = {"a": random_walk(600), "b": falling}
     held = {"a": pd.Series(0.0, assets["a"].index), "b": pd.Series(-0.2, falling.index)}
     verdict = backtested(assets, held, portfolio=True).metrics["verdict"]
