@@ -192,6 +192,6 @@ def test_a_permanent_short_has_no_edge_for_being_listed_only_a_while(listed):
     falling = random_walk(600, 1).mul(0.99 ** np.arange(600), axis=0)[listed]
     assets = {"a": random_walk(600), "b": falling}
     held = {"a": pd.Series(0.0, assets["a"].index), "b": pd.Series(-0.2, falling.index)}
-    verdict = backtested(assets, held, portfolio=True).metrics["verdict"]
-    assert verdict["against"]["flat"]["result"] == "better"
-    assert verdict["against"]["fixed_exposure"]["result"] != "better"
+    against = backtested(assets, held, portfolio=True).metrics["verdict"]["against"]
+    gain, timing = (against[n]["annual_log_return_difference"] for n in ("flat", "fixed_exposure"))
+    assert abs(timing) < 0.1 * gain
