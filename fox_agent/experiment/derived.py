@@ -22,7 +22,7 @@ from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.pruning import copied, pruned
 from fox_agent.experiment.sources import Source
 from fox_agent.experiment.user_code import Function
-from fox_agent.experiment.withheld import WithheldError
+from fox_agent.experiment.withheld import WithheldError, watching
 
 # A value has settled once it is within this many of its column's standard deviations.
 _SETTLED = 1e-3
@@ -68,11 +68,13 @@ class Derived:
             raise MissingFileError(f"{self.code} is missing: restore it, or train again")
         return checksums.verified(self.code).read_bytes()
 
-    def repacked(self, own: Mapping[str, pd.DataFrame], source: Source) -> Derived:
-        """For a new run of this user's."""
+    def repacked(
+        self, own: Mapping[str, pd.DataFrame], new: Mapping[str, pd.DataFrame], source: Source
+    ) -> Derived:
+        """For a new run of this user's, whose bars are ``new``."""
         if not self.history:
             return self
-        plain = [bars.drop(columns=list(self.history)) for bars in own.values()]
+        plain = [bars.drop(columns=list(self.history)) for bars in new.values()]
         return Derived(self.history, _packed(self.functions(own, source), plain))
 
     def functions(self, own: Mapping[str, pd.DataFrame], source: Source) -> dict[str, Function]:
@@ -141,11 +143,11 @@ def _packed(functions: Mapping[str, Function], series: Collection[pd.DataFrame])
                 if not _agree(_column(copy, bars, name), values, _spread(values)):
                     return False
             for count in _SHORT_HISTORIES:  # They may take other branches, and may well fail.
-                with suppress(Exception):
+                with suppress(Exception), watching():
                     copy(first.iloc[:count].copy())
             return True
 
-        return pruned(function, is_same, first.columns)
+        return pruned(name, function, is_same, first.columns)
 
     return user_code.pack(functions, prune)
 
@@ -160,7 +162,8 @@ def _column(function: Function, bars: pd.DataFrame, name: str, check: bool = Fal
     label = f"the feature {name!r}"
 
     def aligned(part: pd.DataFrame) -> np.ndarray:
-        return _aligned(function(part), part.index, label)
+        with watching():
+            return _aligned(function(part), part.index, label)
 
     try:
         with naming_columns(label, bars.columns):

@@ -5,7 +5,9 @@ those refer to. Here each part that could hold a secret is replaced by `Withheld
 only if the function then fails or gives other values, which is found by bisection.
 
 Floats and small integers always stay. So does an object or a function that the remaining code
-names, since a branch that was not taken may need it. Text stays only if it is used.
+names, since a branch that was not taken may need it. Text stays only if it is used, or is a
+word or a date in a lookup table. No value is ever changed: where a credential is unused and cannot
+be withheld, the feature is refused.
 """
 
 from __future__ import annotations
@@ -24,12 +26,24 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.withheld import Withheld, WithheldError
 
 _SHORT_TEXT, _SMALL_INTEGER = 3, 100_000
 # A longer sequence is a lookup table, whose other entries later bars may need.
 _LONGEST_RECORD = 6
-_BLANK = "<withheld>"
+_WORD = "(?:[A-Z]?[a-z]{1,13}|[A-Z]{1,8})"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
+_YEAR = r"(?:19|20)\d\d"
+_WORD_OR_DATE = re.compile(
+    rf"{_WORD}(?:[ _-]{_WORD})?"
+    rf"|(?=.*(?:{_YEAR}|\d[:/]\d))(?:{_MONTH}|\d{{1,9}}(?!\d)|[ :/.,+TZQWFY-]){{1,20}}"
+)
+# The usual prefixes of API keys, a JSON Web Token, and a URL with a password.
+_CREDENTIAL = re.compile(
+    r"\b(?:[sr]k[-_](?:live|test|proj|ant)[-_]|gh[pos]_|xox[bp]-|AKIA)[\w-]{10}"
+    r"|\beyJ[\w-]+\.eyJ|://[^\s/:]*:[^\s/@{%$<]+@"
+)
 
 
 class _Part(NamedTuple):
@@ -37,7 +51,6 @@ class _Part(NamedTuple):
 
     name: str
     content: str | bytes | type
-    is_literal: bool = False
 
     @property
     def is_text(self) -> bool:
@@ -54,8 +67,10 @@ def copied(function: Any) -> Any:
     return pickle.loads(dumps(_Copier(function, (), lambda part, is_structure: False).load()))
 
 
-def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str]) -> Any:
-    """A copy of ``function`` with no more than it needs.
+def pruned(
+    name: str, function: Any, is_same: Callable[[Any], bool], public: Collection[str]
+) -> Any:
+    """A copy of ``function``, the feature ``name``, with no more than it needs.
 
     Args:
         is_same: Whether a copy gives the values that ``function`` does.
@@ -77,11 +92,11 @@ def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str
         half = len(parts) // 2
         return needed(parts[:half]) + needed(parts[half:]) if half else parts
 
-    def smallest(blanked: Collection[_Part] = ()) -> _Copier:
+    def smallest(altered: str | bytes | None = None) -> _Copier:
         def withholds(part: _Part, is_structure: bool) -> bool:
             return not is_structure and part not in kept
 
-        return _Copier(function, public, withholds, blanked)
+        return _Copier(function, public, withholds, altered)
 
     if smallest().withheld and not is_same(copied(function)):
         raise pickle.PicklingError("it does not give the same values twice")
@@ -96,12 +111,15 @@ def pruned(function: Any, is_same: Callable[[Any], bool], public: Collection[str
             raise pickle.PicklingError("what it uses cannot be told from what it does not")
         kept.update(more)
         unused.update(() if named else untried)
-    # A literal cannot be made to raise, and an Enum's member is read as it is loaded.
-    blanked: list[_Part] = []
-    for part in copier.tokens:
-        if works(smallest([*blanked, part])):
-            blanked.append(part)
-    return smallest(blanked).load()
+    # A literal cannot be made to raise, and a key or an Enum's member is read as it is loaded.
+    for text, place in copier.credentials.items():
+        if works(smallest(altered=text)):
+            raise InvalidInputError(
+                f"the feature {name!r} would store what looks like a credential, {place}, which "
+                "changes none of its values: take it out, or read it from os.environ where it is "
+                "needed"
+            )
+    return copier.load()
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -113,14 +131,15 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Copier(_Pickler):
-    """Pickles ``function`` in memory, without the parts that are to be withheld or blanked.
+    """Pickles ``function`` in memory, without the parts that are to be withheld.
 
     Args:
         withholds: Takes a part, and whether it seems to be a name, a key or a table's entry.
+        altered: A credential to replace, in a copy that only shows whether it is used.
 
     Attributes:
         withheld: The parts that were left out.
-        tokens: The text that stayed and looks like a credential.
+        credentials: Those that stayed, and where each is.
         names: The globals, attributes and keys that the code which stayed refers to.
     """
 
@@ -129,17 +148,18 @@ class _Copier(_Pickler):
         function: Any,
         public: Collection[str],
         withholds: Callable[[_Part, bool], bool],
-        blanked: Collection[_Part] = (),
+        altered: str | bytes | None = None,
     ) -> None:
-        self._file, self._withholds, self._blanked = io.BytesIO(), withholds, blanked
+        self._file, self._withholds, self._altered = io.BytesIO(), withholds, altered
         super().__init__(self._file)
         self.withheld: dict[_Part, None] = {}
-        self.tokens: dict[_Part, None] = {}
+        self.credentials: dict[str | bytes, str] = {}
         self.names = {"__del__"}
         self._public, self._structure = {*public}, set[object]()
         self._shared: list[Any] = []  # What the copy gets as it is.
         self._seen: dict[int, Any] = {}  # Held, so that no other object gets the same id.
         self._entries: set[tuple[int, int]] = set()
+        self._named_tuples: set[tuple[int, ...]] = set()
         self._previous: Any = None
         self.dump(function)
 
@@ -169,8 +189,8 @@ class _Copier(_Pickler):
         ):
             self.withheld[part] = None
             return self._share(Withheld(part.name or "a text"))
-        if part is not None and part.name and self._is_blanked(part):
-            return self._share(_BLANK)
+        if part is not None and self._is_altered(value, "in a key, a set or an attribute"):
+            return self._share(value[1:])
         if type(value) is CodeType:
             return self._share(self._constant(value))
         if type(value) is Withheld or isinstance(value, datetime.date) or _is_compiled(value):
@@ -195,36 +215,44 @@ class _Copier(_Pickler):
 
     def _look_into(self, value: Any) -> None:
         if isinstance(value, dict):
+            items = dict.values(value)
+            large = sum(type(item) is int and not _is_numeric(item) for item in items)
+            has_amounts = large > 1 and _is_numeric([*items])
             for key, item in dict.items(value):
-                if type(key) is str and not key[:1].isdigit():
-                    self._entries.add((id(key), id(item)))
+                if type(key) is str:
                     self._structure.add(key)
-                else:
+                if type(key) is not str or has_amounts or re.search(rf"^\d|{_YEAR}", key):
                     self._structure.update(_table_text([key, item]))
-        elif isinstance(value, list | tuple | set | frozenset) and len(value) > _LONGEST_RECORD:
-            self._structure.update(_table_text(value))
+                else:
+                    self._entries.add((id(key), id(item)))
+        elif isinstance(value, tuple) and hasattr(value, "_fields"):
+            self._named_tuples.add(tuple(map(id, value)))  # Pickle goes on with a plain tuple.
+        elif isinstance(value, list | tuple | set | frozenset):
+            if _is_table(value) and tuple(map(id, value)) not in self._named_tuples:
+                self._structure.update(_table_text(value))
         elif isinstance(value, type | FunctionType):
-            self._structure.update((value.__module__, value.__qualname__, value.__name__))
+            self._public.update((value.__module__, value.__qualname__, value.__name__))
         elif isinstance(value, ModuleType):
-            self._structure.add(value.__name__)
+            self._public.add(value.__name__)
 
-    def _constant(self, value: Any) -> Any:
-        """Code, or one of its constants, with the literals blanked that are to be."""
+    def _constant(self, value: Any, function: str = "") -> Any:
+        """Code, or one of the constants of ``function``."""
         if type(value) is CodeType:
             self.names.update(value.co_names)
-            return value.replace(co_consts=tuple(map(self._constant, value.co_consts)))
-        if type(value) is tuple and len(value) <= _LONGEST_RECORD:
-            return tuple(map(self._constant, value))
+            constants = (self._constant(each, value.co_name) for each in value.co_consts)
+            return value.replace(co_consts=tuple(constants))
+        if type(value) in (tuple, frozenset):
+            return type(value)(self._constant(each, function) for each in value)
         if type(value) is str:
             self.names.add(value)
-            if value not in self._public and self._is_blanked(_Part("", value, is_literal=True)):
-                return _BLANK
-        return value
+        # Not as data is altered, so that a literal no longer finds its key.
+        return value[:-1] if self._is_altered(value, f"in the code of {function}") else value
 
-    def _is_blanked(self, part: _Part) -> bool:
-        if isinstance(part.content, str) and _is_token(part.content):
-            self.tokens[part] = None
-        return part in self._blanked
+    def _is_altered(self, value: Any, place: str) -> bool:
+        if not isinstance(value, str | bytes) or value in self._public or not _is_credential(value):
+            return False
+        self.credentials[value] = place
+        return value == self._altered
 
 
 def _is_compiled(value: Any) -> bool:
@@ -243,8 +271,8 @@ def _is_numeric(value: Any, depth: int = 3) -> bool:
     if type(value) in (list, tuple, dict):
         items = value.values() if type(value) is dict else value
         keys = value if type(value) is dict else ()
-        has_tokens = any(type(key) is str and _is_token(key) for key in keys)
-        return depth > 0 and not has_tokens and all(_is_numeric(x, depth - 1) for x in items)
+        has_secret = any(type(key) is str and _is_credential(key) for key in keys)
+        return depth > 0 and not has_secret and all(_is_numeric(x, depth - 1) for x in items)
     if type(value) is np.ndarray:
         return value.dtype.kind in "biufcmM"
     if type(value) is int:  # An account's number is not small.
@@ -252,18 +280,30 @@ def _is_numeric(value: Any, depth: int = 3) -> bool:
     return value is None or isinstance(value, numbers.Number)
 
 
+def _is_table(rows: Collection[Any]) -> bool:
+    """Not a record, whose fields are few or of several types, and not a command line."""
+    return (
+        len(rows) > _LONGEST_RECORD
+        and len({type(row) for row in rows} - {type(None), float}) == 1
+        and not any(type(row) is str and row.startswith("-") for row in rows)
+    )
+
+
 def _table_text(rows: Collection[Any], depth: int = 2) -> Iterator[str]:
     for row in rows:
-        if type(row) is str and not _is_token(row):
+        if type(row) is str and _WORD_OR_DATE.fullmatch(row):
             yield row
         elif type(row) in (list, tuple) and depth:
             yield from _table_text(row, depth - 1)
 
 
-def _is_token(text: str) -> bool:
-    """Whether it looks like an API key: one long word, which is no name like ``mean_200``."""
-    if not re.fullmatch(r"(?=.*[A-Za-z])[\w+/=-]{12,}", text):
-        return False
-    if all(re.fullmatch(r"[A-Za-z]*\d{0,4}[a-z]?", word) for word in text.split("_")):
-        return False
-    return any(map(str.isdigit, text)) or ("-" in text and not text.islower())
+def _is_credential(text: str | bytes) -> bool:
+    """Whether it has a known form, or a long run of random letters and digits outside a path."""
+    if isinstance(text, bytes):
+        return text.isascii() and _is_credential(text.decode())
+    return bool(_CREDENTIAL.search(text)) or any(
+        re.search(r"\d", run)
+        and not re.fullmatch(r"([A-Za-z]{3,}\d{1,3})+", run)  # Such as sma20ema50macd12.
+        and 3 * len(re.findall(r"[A-Z]?[a-z]+|[A-Z]+|\d+", run)) > len(run)
+        for run in re.findall(r"[A-Za-z\d]{16,}", re.sub(r"(^|:/)/[^\s?]*", " ", text))
+    )

@@ -89,7 +89,8 @@ def recipe_of(
     latest = _with_newer(own, config, source) if source.settings else own
     timeline = shared_timeline(latest.market.series.values())
     dataset = latest.refolded(config, _last_fold(own, timeline, config))
-    dataset = dataclasses.replace(dataset, derived=own.derived.repacked(own.market.series, source))
+    derived = own.derived.repacked(own.market.series, dataset.market.series, source)
+    dataset = dataclasses.replace(dataset, derived=derived)
     if own.budget(tested.config).items() <= tested.config.values().items():  # It had the default.
         config = resolve(config.values() | dataset.budget(config) | place)
     carried = {
