@@ -29,7 +29,7 @@ class Arcade(gym.Env):
 
     def __init__(self, difficulty=0, obs_type="rgb", episodic_life=False):
         self.observation_space = spaces.Box(0, 255, (8,) if obs_type == "ram" else SCREEN, np.uint8)
-        self.length = 2 if episodic_life else 6
+        self.episodic_life, self.length = episodic_life, 2 if episodic_life else 6
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -113,11 +113,13 @@ def test_so_does_a_run(tmp_path):
     assert run.metrics["mean_return"] == WHOLE
 
 
-@pytest.mark.filterwarnings("ignore:.*running statistics")
+@pytest.mark.filterwarnings("ignore:.*running statistics", "error:Evaluation may")
 @pytest.mark.parametrize(
     "make",
     [
         clipped,
+        lambda: type("Mine", (ClipReward,), {})(Arcade(), -1, 1),
+        functools.partial(ArcadeVector, 1, episodic_life=True),
         lambda: NormalizeReward(Preprocessing(Arcade())),
         functools.partial(Arcade, episodic_life=True),
         lambda: gym.make(ID, episodic_life=True),
@@ -138,6 +140,51 @@ def test_an_instance_is_scored_without_them_and_left_as_it_was(make):
     assert agent.trainer.callback_metrics["train/return"] == 2
     env.reset(seed=0)
     assert env.step(np.zeros(1, int))[1] == 1
+
+
+class OneLife(Arcade):
+    def __init__(self):
+        super().__init__(episodic_life=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: ArcadeVector(1, episodic_life=True),
+        lambda: TimeLimit(Arcade(episodic_life=True), 99),
+        lambda: AsyncVectorEnv([OneLife]),
+    ],
+)
+def test_options_that_cannot_be_turned_off_get_a_warning(make):
+    advice = "episodic_life.* cannot be turned off. Pass its id, or an eval_env"
+    with pytest.warns(UserWarning, match=advice):
+        agent = small_agent(make, num_envs=None)
+    with pytest.warns(UserWarning, match=advice):
+        agent.evaluate(make, 1)
+
+
+@pytest.mark.filterwarnings("error:Evaluation may")
+def test_an_eval_env_answers_that_warning():
+    whole = ArcadeVector(1, reward_clipping=False)
+    agent = small_agent(lambda: ArcadeVector(1, True), eval_env=whole, num_envs=None)
+    assert agent.validate() == WHOLE
+
+
+def test_an_option_may_be_given_as_a_number():
+    assert small_agent(ID, env_kwargs={"reward_clipping": 1}).validate() == WHOLE
+
+
+def test_a_value_that_the_vector_env_refuses_is_told_from_a_keyword_that_it_lacks():
+    def strict(num_envs, episodic_life=False):
+        if not isinstance(episodic_life, bool):
+            raise TypeError("incompatible function arguments")
+        return ArcadeVector(num_envs, episodic_life)
+
+    gym.registry[ID].vector_entry_point = strict
+    with pytest.raises(InvalidInputError, match=r"type of episodic_life=1 \(by default False\)\.$"):
+        small_agent(ID, env_kwargs={"episodic_life": 1})
+    with pytest.raises(InvalidInputError, match="not take difficulty=1, and"):
+        small_agent(ID, env_kwargs={"episodic_life": 1, "difficulty": 1})
 
 
 def test_one_that_cannot_be_copied_is_refused():

@@ -59,7 +59,8 @@ def probe_of(
         with suppress(TypeError):  # a keyword that only the single env knows, or that neither does
             return made_by_id(gym.make_vec, env_id, kwargs)
     # The two are compared under as many of the keywords as the vector env takes.
-    named = parameters_of(spec.vector_entry_point).keys()
+    defaults = parameters_of(spec.vector_entry_point)
+    named = defaults.keys()
     for names in (kwargs.keys() - (_MAKE_ARGUMENTS - named), kwargs.keys() & named, set()):
         shared = {name: kwargs[name] for name in names}
         if native := _layout(gym.make_vec, env_id, shared):
@@ -69,10 +70,15 @@ def probe_of(
     single = _layout(gym.make, env_id, kwargs)
     if single and (fits(single) or (plain and _kinds(single) != _kinds(plain))):
         return made_by_id(gym.make, env_id, kwargs)
-    if not (refused := [f"{name}={kwargs[name]!r}" for name in kwargs if name not in shared]):
+    if not (refused := [name for name in kwargs if name not in shared]):
         return made_by_id(gym.make_vec, env_id, kwargs)
+    if not (unknown := [f"{name}={kwargs[name]!r}" for name in refused if name not in named]):
+        given = (f"{name}={kwargs[name]!r} (by default {defaults[name]!r})" for name in refused)
+        raise InvalidInputError(
+            f"The vector env of {env_id!r} refuses the value or the type of {' or '.join(given)}."
+        )
     raise InvalidInputError(
-        f"The vector env of {env_id!r} does not take {', '.join(refused)}, and its single env has "
+        f"The vector env of {env_id!r} does not take {', '.join(unknown)}, and its single env has "
         "other observations or actions. Keep to the vector env's keywords "
         f"({', '.join(sorted(named - {'num_envs'}))}), or pass a function that makes the single "
         "env and preprocesses it."

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,9 @@ from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.rollout.training_options import (
     KEYWORDS,
     has_training_options,
+    hidden_options,
     keywords_off,
+    parameters_of,
     without_training_options,
 )
 from fox_agent.agent.rollout.workers import Workers
@@ -80,6 +83,7 @@ class EnvSource:
             self._own_layout, self.left_out = read_layout(*spaces), list(text_entries(spaces[0]))
             self.layout = self._own_layout.seen_with(*view)
             self.records = records(probe)
+            self._hidden = hidden_options(probe)
             warn_of_running_statistics(probe)
             given = offered_counterfactuals(probe) if ask else None
             self.counterfactuals = (
@@ -144,14 +148,22 @@ class EnvSource:
             return self
         return EnvSource(self._settings, self.env, self.kwargs | dict(kwargs), like=self.layout)
 
-    def for_evaluation(self, asked: Mapping[str, Any]) -> "EnvSource":
+    def for_evaluation(self, asked: Mapping[str, Any], *, is_eval_env: bool = False) -> "EnvSource":
         """These envs without the options that are only for training, but for those `asked` for."""
         env: Any = self.env
+        hidden = self._hidden - {*self.kwargs, *(parameters_of(env) if callable(env) else ())}
+        if hidden and not is_eval_env:
+            warnings.warn(
+                "Evaluation may score single lives, or clipped or normalised rewards: this env was "
+                f"made from its class, so {', '.join(sorted(hidden))} cannot be turned off. Pass "
+                "its id, or an eval_env that is made with those off.",
+                stacklevel=2,
+            )
         if self.is_instance:
             if not has_training_options(env):
                 return self
             try:
-                return self.separate(None).for_evaluation(asked)
+                return self.separate(None).for_evaluation(asked, is_eval_env=True)
             except InvalidInputError as error:
                 raise InvalidInputError(
                     "This env ends an episode with each life, or clips or normalises rewards, so "

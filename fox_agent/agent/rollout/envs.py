@@ -63,7 +63,7 @@ class AgentEnvs:
         self._open: EnvRunner | None = None
         if self.is_offline and eval_env is not None:
             source = EnvSource(settings, eval_env, eval_env_kwargs, like=layout)
-            self._evaluation = source.for_evaluation(eval_env_kwargs or {})
+            self._evaluation = source.for_evaluation(eval_env_kwargs or {}, is_eval_env=True)
             layout = layout or self._evaluation.layout
         elif self.is_offline and logs is not None:
             layout = layout or layout_of(logs).seen_with(settings.history, settings.action_mask)
@@ -195,7 +195,8 @@ class AgentEnvs:
                     "short. Pass another instance, or leave eval_env out."
                 )
             source = EnvSource(self._settings, env, kwargs, like=self.layout)
-            self._evaluation = self._matching(source, "eval_env").for_evaluation(kwargs)
+            source = self._matching(source, "eval_env")
+            self._evaluation = source.for_evaluation(kwargs, is_eval_env=True)
         elif kwargs:
             source = self._training.separate(kwargs)
             self._evaluation = self._matching(source, "eval_env_kwargs").for_evaluation(kwargs)

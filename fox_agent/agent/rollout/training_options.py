@@ -43,8 +43,8 @@ def keywords_off(make: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if value := kwargs.get(name, defaults.get(name)):
             if not defaults.get(name, True):
                 off[name] = defaults[name]
-            elif value is True:  # to a bound such as 1.0, False would mean 0
-                off[name] = False
+            elif value is True or defaults.get(name) is True:
+                off[name] = False  # which to a bound such as 1.0 would mean 0
     return off
 
 
@@ -58,7 +58,7 @@ def without_training_options(env: Any) -> Any:
         env.env = without_training_options(env.env)
         if vars(env).get(_ATTRIBUTE):
             setattr(env, _ATTRIBUTE, False)
-        return env.env if type(env).__name__ in _WRAPPERS else env
+        return env.env if _is_training_wrapper(env) else env
     if isinstance(env, SyncVectorEnv):
         env.envs = [without_training_options(each) for each in env.envs]
         return env
@@ -72,9 +72,25 @@ def without_training_options(env: Any) -> Any:
     return make(env.spec, **_base_keywords_off(env)).unwrapped
 
 
+def hidden_options(env: Any) -> set[str]:
+    """The options that may be on in an env made from its class, which keeps no keywords."""
+    *_, base = layers_of(env)
+    if isinstance(base, AsyncVectorEnv):
+        with base.env_fns[0]() as sample:
+            return hidden_options(sample)
+    if base.spec is not None:
+        return set()
+    taken = {name for kind in type(base).__mro__ for name in parameters_of(kind)}
+    return {name for name in taken.intersection(KEYWORDS) if getattr(base, name, True)}
+
+
+def _is_training_wrapper(layer: Any) -> bool:
+    return any(kind.__name__ in _WRAPPERS for kind in type(layer).__mro__)
+
+
 def _is_for_training(layer: Any) -> bool:
     if isinstance(layer, gym.Wrapper | VectorWrapper):
-        return type(layer).__name__ in _WRAPPERS or bool(vars(layer).get(_ATTRIBUTE))
+        return _is_training_wrapper(layer) or bool(vars(layer).get(_ATTRIBUTE))
     if isinstance(layer, AsyncVectorEnv):  # whose own envs are out of reach
         with layer.env_fns[0]() as sample:
             return has_training_options(sample)
