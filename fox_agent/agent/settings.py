@@ -17,21 +17,18 @@ _MOST_LAYERS, _MOST_PROCESSES = 100, 1_024
 MOST_TABLE_ENTRIES, MOST_TABLE_ACTIONS = 512, 256
 _FOR_STEPPING = (
     *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
-    *("exploration_fraction", "exploration_repeat", "cut_returns", "adaptive_repeat"),
-    *("layer_norm", "normalize_observations", "robust_observations", "atom_source", "per_signal"),
+    *("exploration_fraction", "exploration_repeat", "cut_returns"),
+    *("layer_norm", "normalize_observations", "per_signal"),
     "grid_reach",
 )
 
 # The first release's behaviour, for each setting that has been added or has had its default
 # changed since. A stored file that lacks one of these was trained with this value.
 RELEASED_VALUES: dict[str, Any] = {
-    "robust_observations": False,
-    "atom_source": "returns",
     "atom_learning_rate": 0.01,
     "n_steps": 2,
     "cut_returns": False,
     "learning_rate": 1e-3,
-    "adaptive_repeat": False,
     "per_cooldown": 50,
     "per_signal": "td",
     "per_topk_fraction": 0.2,
@@ -45,9 +42,11 @@ RELEASED_VALUES: dict[str, Any] = {
     "replay_save_minutes": None,
     "grid_reach": 0,
 }
+# Stored files may name these. They changed how an agent trained, and not how it answers.
+REMOVED_SETTINGS = ("robust_observations", "atom_source", "adaptive_repeat")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class C51Settings:
     """The keyword arguments of `C51`.
 
@@ -69,12 +68,7 @@ class C51Settings:
         layer_norm: Normalise each hidden layer.
         dueling: Split the head into a state value and advantages.
         normalize_observations: Standardise vector observations by their running statistics.
-        robust_observations: Keep outliers out of those statistics and let old values fade, and
-            scale byte images by the values that they really hold.
         num_atoms: Atoms in each action branch's support.
-        atom_source: "targets" places the atoms on the values being learned, leaves outlying
-            rewards out, and keeps predictions as atoms move. "returns" places them on the returns
-            of the exploring policy.
         atom_learning_rate: Step size of the SGD that refines the atoms. 0 turns it off.
         gamma: Discount factor.
         n_steps: Rewards summed before bootstrapping.
@@ -90,7 +84,6 @@ class C51Settings:
         exploration_fraction: Share of the run over which epsilon falls.
         exploration_repeat: Most steps for which one random action is held. 1 is plain
             epsilon-greedy.
-        adaptive_repeat: Let go of a held action once it changes nothing, or pays less than it did.
         cvar: Act on the mean of this worst share of returns. None acts on the mean of all.
         buffer_size: Rows that replay holds, all processes together.
         use_per: Prioritize replay. False samples uniformly, with no diversity or top-K.
@@ -175,11 +168,7 @@ class C51Settings:
     fused: bool = True
     cuda_graph: bool = True
     save_replay: bool = True
-    # A new setting goes last, since these can be given by position.
-    robust_observations: bool = True
-    atom_source: Literal["targets", "returns"] = "targets"
     cut_returns: bool = True
-    adaptive_repeat: bool = True
     per_signal: Literal["td", "surprise"] = "surprise"
     counterfactual: bool | None = None
     members: int = ranged(5, at_least=2, at_most=64)
@@ -251,5 +240,7 @@ def with_settings_in_signature(init: Init) -> Init:
 def _advice(name: str, known: list[str]) -> str:
     if name.replace("_", "").lower() in ("vmin", "vmax"):
         return "It needs no value range: the atoms are placed from the returns it sees."
+    if name in REMOVED_SETTINGS:
+        return "It has been removed: leave it out."
     near = difflib.get_close_matches(name, known, n=1)
     return f"Did you mean {near[0]!r}?" if near else f"The settings are: {', '.join(known)}."

@@ -17,6 +17,7 @@ from fox_agent.agent.settings import (
     MOST_TABLE_ACTIONS,
     MOST_TABLE_ENTRIES,
     RELEASED_VALUES,
+    REMOVED_SETTINGS,
     C51Settings,
 )
 from fox_agent.errors import InvalidInputError, MissingFileError, SettingError, UnknownSettingError
@@ -204,6 +205,8 @@ def checked(
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    if name in REMOVED_SETTINGS:
+        return "It has been removed: leave it out."
     near = difflib.get_close_matches(name, list(known), n=1)
     return f"Did you mean {near[0]}?" if near else ""
 
@@ -274,6 +277,7 @@ def _flatten(document: Any) -> dict[str, Any]:
         values |= entries
     if not is_saved_run or values.get("strategy"):
         return values
+    values = {name: value for name, value in values.items() if name not in REMOVED_SETTINGS}
     if not values.get("env"):
         values = {"learn_validation": False} | values
     unused = () if values.get("env") else _ENV_ONLY

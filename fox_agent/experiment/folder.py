@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fox_agent.agent.settings import REMOVED_SETTINGS
 from fox_agent.errors import InvalidInputError, MissingFileError
 from fox_agent.evaluation.files import write_text
 from fox_agent.experiment import checksums, staging, trust
@@ -118,7 +119,7 @@ class RunFolder:
         """Refuse a config that no longer says how the run was made."""
         values = checksums.as_stored(self._defining())
         for name, then in checksums.recorded_settings(self.path).items():
-            if values.get(name) != then:
+            if values.get(name) != then and name not in REMOVED_SETTINGS:
                 raise InvalidInputError(
                     f"{self.path / CONFIG} has {name} {values.get(name)!r}, but the run was made "
                     f"with {then!r}: put that back. Give other settings to evaluate, or to train "

@@ -36,7 +36,6 @@ def test_outlying_observations_hardly_move_the_scale(wild):
     rounds = normal(60)
     rounds[wild] *= 1e6
     np.testing.assert_allclose(shown(VECTOR, rounds, SCALES), [[1, 1, 1]], atol=0.12)
-    assert shown(VECTOR, rounds, SCALES, robust_observations=False).abs().max() < 0.1
 
 
 @pytest.mark.parametrize(("factor", "rounds"), [(1000, 100), (0.1, 500)])
@@ -58,8 +57,6 @@ def test_bytes_are_scaled_by_the_codes_that_they_hold():
     rounds[1, 0] = 255
     peaks = shown(space, rounds, rounds[0]).amax((0, 2, 3))
     assert peaks.tolist() == [1, 1, 1]
-    fixed = shown(space, rounds, rounds[0], robust_observations=False).amax((0, 2, 3))
-    assert fixed.tolist() == pytest.approx([10 / 255, 5 / 255, 1])
 
 
 def test_looking_up_equals_multiplying_one_hot_rows():

@@ -199,7 +199,7 @@ class TrainingLoop(Loop):
 
     def _follows_targets(self) -> bool:
         has_atoms = self.learner.policy.support is not None
-        return has_atoms and self._settings.atom_source == "targets" and self.updates > 0
+        return has_atoms and self.updates > 0
 
     def _follow_atoms(self, old: Tensor) -> None:
         if self._follows_targets():

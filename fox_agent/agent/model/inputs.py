@@ -56,11 +56,10 @@ class Standardizer(nn.Module):
         rows, step = values.reshape(-1, self.width), self.step
         return np.hstack([rows[:, step:] - rows[:, :-step], rows[:, -step:]]) if step else rows
 
-    def moments(self, values: Tensor, robust: bool) -> tuple[int, Floats, Floats]:
+    def moments(self, values: Tensor) -> tuple[int, Floats, Floats]:
         """The count, mean and variance of some observations, for `merge`."""
         rows = self._changes(values.reshape(-1, self.width)).to(torch.float64, copy=True)
-        if robust:
-            rows.clamp_(*torch.from_numpy(np.stack(self._fences(rows))).to(rows.device))
+        rows.clamp_(*torch.from_numpy(np.stack(self._fences(rows))).to(rows.device))
         mean = rows.mean(0)
         return len(rows), mean.cpu().numpy(), rows.sub_(mean).square_().mean(0).cpu().numpy()
 
@@ -181,17 +180,16 @@ class Inputs(nn.Module):
 
     def observe(self, seen: Sequence[Fields], settings: C51Settings, group: ProcessGroup) -> None:
         """Take the latest observations of every process into the statistics."""
-        robust = settings.robust_observations
-        memory = max(settings.buffer_size, _SHORTEST_MEMORY) if robust else math.inf
+        memory = max(settings.buffer_size, _SHORTEST_MEMORY)
 
         def values(name: str) -> Tensor:
             return joined([{name: each[name]} for each in seen])[name]
 
         for name, part in self.parts.items():
             if isinstance(part, Standardizer) and part.enabled:
-                for moments in group.gather(part.moments(values(name), robust)):
+                for moments in group.gather(part.moments(values(name))):
                     part.merge(*moments, memory)
-            elif isinstance(part, Picture) and part.holds_bytes and robust and self._normalize:
+            elif isinstance(part, Picture) and part.holds_bytes and self._normalize:
                 for peaks in group.gather(part.peaks(values(name))):
                     part.seen.copy_(part.seen.maximum(peaks.to(part.seen)))
 

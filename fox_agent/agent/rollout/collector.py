@@ -33,11 +33,9 @@ class Collector:
     ) -> None:
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
-        self.returns = ReturnLog(policy, settings.gamma, robust=settings.atom_source == "targets")
+        self.returns = ReturnLog(policy, settings.gamma)
         self._policy = policy
-        self._exploration = exploration or EpsilonGreedy(
-            settings.exploration_repeat, settings.adaptive_repeat
-        )
+        self._exploration = exploration or EpsilonGreedy(settings.exploration_repeat, adaptive=True)
         self._cuts_returns = settings.cut_returns and settings.n_steps > 1
         self._sizes = policy.layout.actions.sizes
         self._random = np.random.default_rng(seed)

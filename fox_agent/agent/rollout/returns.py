@@ -24,10 +24,9 @@ class ReturnLog:
     which keeps the atoms open for an end that has not been found yet.
     """
 
-    def __init__(self, policy: Policy, gamma: float, *, robust: bool) -> None:
+    def __init__(self, policy: Policy, gamma: float) -> None:
         self.informed = False
         self.limit = RewardLimit()
-        self._robust = robust
         self._first_reward: float | None = None
         self._policy = policy
         self._gamma = gamma
@@ -78,10 +77,9 @@ class ReturnLog:
         rewards = rows[..., 0][valid]
         if not len(rewards):
             return None
-        if self._robust:
-            self.limit.observe(rewards)
-            rows[..., 0] = rows[..., 0].clip(-self.limit.for_sums(1), self.limit.for_sums(1))
-            rewards = rows[..., 0][valid]
+        self.limit.observe(rewards)
+        rows[..., 0] = rows[..., 0].clip(-self.limit.for_sums(1), self.limit.for_sums(1))
+        rewards = rows[..., 0][valid]
         terminated = ((rows[..., 2] > 0) & (rows[..., 3] == 0))[valid]
         if self._first_reward is None:
             self._first_reward = float(rewards[0])

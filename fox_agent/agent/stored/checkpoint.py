@@ -11,7 +11,7 @@ from fsspec.core import url_to_fs
 
 from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.model.policy import Policy
-from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
+from fox_agent.agent.settings import RELEASED_VALUES, REMOVED_SETTINGS, C51Settings
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.archive import is_damaged
 from fox_agent.atomic import replacing
@@ -135,7 +135,8 @@ def agent_part(checkpoint: Any) -> dict[str, Any]:
         raise _incomplete(min(missing))
     try:
         part = _from_version_1(part) if part["version"] == 1 else part
-        settings = RELEASED_VALUES | part["settings"]
+        saved = RELEASED_VALUES | part["settings"]
+        settings = {name: value for name, value in saved.items() if name not in REMOVED_SETTINGS}
         Layout.from_plain(part["layout"])
     except (KeyError, TypeError, AttributeError) as error:
         raise _incomplete("a whole description of its agent") from error
