@@ -6,18 +6,15 @@ FoxRegime-v0.
 
 import gymnasium as gym
 
-from fox_envs._bars import above_zero
 from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
 from fox_envs._features import Features
 from fox_envs._leaks import suspected_leak
 from fox_envs._portfolio import PortfolioEnv, PortfolioVectorEnv
 from fox_envs._prices.assets import load_assets
 from fox_envs._prices.load import demo_bars, load_bars
-from fox_envs._prices.zones import first_at, in_one_zone, shared_zone
 from fox_envs._regime import RegimeEnv, RegimeVectorEnv
 from fox_envs._settling import Ledger, PortfolioLedger
-from fox_envs._stamps import check_stamps
-from fox_envs._standing import standing_names, with_standing
+from fox_envs._standing import with_standing
 from fox_envs._timeline import Timeline
 from fox_envs._trading import (
     BracketTradingEnv,
@@ -47,17 +44,11 @@ __all__ = [
     "Timeline",
     "TradingEnv",
     "TradingVectorEnv",
-    "above_zero",
-    "check_stamps",
     "demo_bars",
-    "first_at",
-    "in_one_zone",
     "latest_observation",
     "load_assets",
     "load_bars",
     "run_actions",
-    "shared_zone",
-    "standing_names",
     "suspected_leak",
     "with_standing",
 ]

@@ -14,8 +14,8 @@ from rich.text import Text
 from fox_agent.cli.messages import printing
 from fox_agent.errors import printable
 from fox_agent.evaluation import wording
-from fox_agent.evaluation.files import to_json
 from fox_agent.experiment import Results
+from fox_agent.io.files import to_json
 
 
 class _Literal(Console):

@@ -8,8 +8,8 @@ from typing import Any
 from fox_agent.cli.messages import printing
 from fox_agent.cli.output import console, table
 from fox_agent.errors import printable
-from fox_agent.evaluation.files import to_json
 from fox_agent.experiment import Run, staging
+from fox_agent.io.files import to_json
 
 
 def run(arguments: argparse.Namespace) -> int:

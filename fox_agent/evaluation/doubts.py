@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.evaluation.backtest import delayed
-from fox_envs import Ledger, above_zero
+from fox_envs import Ledger
+from fox_envs._internal import above_zero
 
 # Two prices are the same if they differ by less than this share of a bar's usual move.
 _SAME = 0.01

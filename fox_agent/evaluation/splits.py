@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError
-from fox_envs import first_at
+from fox_envs._internal import first_at
 
 MIN_PERIOD_BARS = 20
 

@@ -12,10 +12,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
-from fox_agent.evaluation.files import write_json
-from fox_agent.experiment import checksums, owner, user_code
+from fox_agent.experiment import owner, user_code
 from fox_agent.experiment.config import BACKTEST_SETTINGS, Config, checked, names_function, resolve
 from fox_agent.experiment.dataset import leaks_in, market_of, save_bars, warn_of
 from fox_agent.experiment.folder import RunFolder
@@ -29,6 +27,9 @@ from fox_agent.experiment.strategy import Strategy, judge, prepare
 from fox_agent.experiment.training import PathLike, layered
 from fox_agent.experiment.tries import Try
 from fox_agent.experiment.values import convert
+from fox_agent.io import checksums
+from fox_agent.io.atomic import replacing
+from fox_agent.io.files import write_json
 from fox_envs import Note
 
 _SPLIT = ("test_fraction", "test_start", "folds", "window")

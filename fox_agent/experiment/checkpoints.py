@@ -15,9 +15,9 @@ from fox_agent.errors import (
     MissingCheckpointError,
     MissingFileError,
 )
-from fox_agent.experiment import checksums
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import Job, RunFolder
+from fox_agent.io import checksums
 
 Agent = TypeVar("Agent")
 

@@ -10,13 +10,11 @@ from typing import Any
 
 import pandas as pd
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import DamagedFileError, InvalidInputError
-from fox_agent.evaluation.files import write_json
 from fox_agent.evaluation.market import COSTS, TERMS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.evaluation.wording import dates
-from fox_agent.experiment import checksums, ready_made, user_code
+from fox_agent.experiment import ready_made, user_code
 from fox_agent.experiment.config import SETTINGS, Config
 from fox_agent.experiment.derived import Derived
 from fox_agent.experiment.folder import RunFolder
@@ -27,7 +25,11 @@ from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.reading import read_series, standing_columns
 from fox_agent.experiment.settings import TradingSettings, price_budget
 from fox_agent.experiment.sources import Source
-from fox_envs import BarsWarning, Features, Ledger, Note, check_stamps, suspected_leak
+from fox_agent.io import checksums
+from fox_agent.io.atomic import replacing
+from fox_agent.io.files import write_json
+from fox_envs import BarsWarning, Features, Ledger, Note, suspected_leak
+from fox_envs._internal import check_stamps
 
 _OHLCV = 5
 

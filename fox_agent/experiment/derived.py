@@ -14,7 +14,7 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
 from fox_agent.evaluation.lookahead import checked_values
-from fox_agent.experiment import checksums, user_code
+from fox_agent.experiment import user_code
 from fox_agent.experiment.failures import describe, naming_columns
 from fox_agent.experiment.joining import joined
 from fox_agent.experiment.layout import FUNCTIONS
@@ -23,6 +23,7 @@ from fox_agent.experiment.pruning import copied, pruned
 from fox_agent.experiment.sources import Source
 from fox_agent.experiment.user_code import Function
 from fox_agent.experiment.withheld import WithheldError, watching
+from fox_agent.io import checksums
 
 # A value has settled once it is within this many of its column's standard deviations.
 _SETTLED = 1e-3

@@ -17,11 +17,9 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 
 from fox_agent.agent.c51 import C51
+from fox_agent.agent.checkpoint import format as stored
 from fox_agent.agent.lightning.checkpoint import WholeFiles
-from fox_agent.agent.stored import checkpoint as stored
 from fox_agent.errors import DiskFullError
-from fox_agent.evaluation.files import write_json
-from fox_agent.experiment import checksums
 from fox_agent.experiment.agents import accelerator_for, make_agent
 from fox_agent.experiment.checkpoints import naming, verified
 from fox_agent.experiment.dataset import Dataset
@@ -31,6 +29,8 @@ from fox_agent.experiment.layout import JOB_FILES
 from fox_agent.experiment.messages import Message
 from fox_agent.experiment.progress import Callback, Status
 from fox_agent.experiment.stopping import Stopped
+from fox_agent.io import checksums
+from fox_agent.io.files import write_json
 
 _CHOICE = "fox_agent_choice"
 _STATUS_SECONDS = 0.25

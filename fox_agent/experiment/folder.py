@@ -15,8 +15,7 @@ from typing import Any
 
 from fox_agent.agent.settings import REMOVED_SETTINGS
 from fox_agent.errors import InvalidInputError, MissingFileError
-from fox_agent.evaluation.files import write_text
-from fox_agent.experiment import checksums, staging, trust
+from fox_agent.experiment import staging, trust
 from fox_agent.experiment.config import INCIDENTAL, Config, read_config, resolve
 from fox_agent.experiment.layout import (
     CONFIG,
@@ -30,6 +29,8 @@ from fox_agent.experiment.layout import (
 )
 from fox_agent.experiment.messages import Message, message_of
 from fox_agent.experiment.values import convert
+from fox_agent.io import checksums
+from fox_agent.io.files import write_text
 
 RUNS = Path("runs")
 # A comment, so that a copy of the file keeps it, and it is written in one piece with what it signs.

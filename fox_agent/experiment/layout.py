@@ -20,7 +20,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fox_agent.experiment.checksums import LIST
+from fox_agent.io.checksums import LIST
 
 CONFIG, FUNCTIONS, TESTED = "config.yaml", "functions.pkl", "tested.json"
 SEARCH, TRIALS, RECIPE, TARGETS = "search.json", "trials", "recipe", "targets.parquet"

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fox_agent.errors import InvalidInputError, MissingFileError, OccupiedError
-from fox_agent.experiment import checksums, staging, tries, trust
+from fox_agent.experiment import staging, tries, trust
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import RUNS, RunFolder, is_run
 from fox_agent.experiment.layout import CONFIG, EVALUATIONS, METRICS, RESULTS, run_entries
@@ -24,6 +24,7 @@ from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.results import Outcome
 from fox_agent.experiment.staging import NEXT_RESULTS, NEXT_RUN
 from fox_agent.experiment.stopping import Interrupted
+from fox_agent.io import checksums
 
 _OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", option("out"))
 

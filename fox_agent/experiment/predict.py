@@ -12,7 +12,7 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.market import Market
-from fox_agent.experiment import checksums, freshness, ready_made
+from fox_agent.experiment import freshness, ready_made
 from fox_agent.experiment.checkpoints import load_best
 from fox_agent.experiment.config import merge, resolve
 from fox_agent.experiment.dataset import Dataset, warn_of
@@ -21,6 +21,7 @@ from fox_agent.experiment.isolation import isolated, quiet
 from fox_agent.experiment.joining import apart, joined, spacing_of
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.sources import Source
+from fox_agent.io import checksums
 from fox_envs import Features, Ledger, Note, PortfolioLedger
 
 # The tail that is shown when the policy acts on the mean.
@@ -53,7 +54,7 @@ def predict(
     seen = [each for question in questions for each in _observe(run, own, job, question, settings)]
     config = resolve(merge(run.config.values(), settings))
 
-    from fox_agent.agent.stored.agent import StoredAgent
+    from fox_agent.agent.checkpoint.inference import StoredAgent
 
     level, market, answers = config.agent.cvar or _SHOWN_CVAR, own.market, []
     with isolated(config.run.threads):

@@ -9,22 +9,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError, MissingFileError
-from fox_agent.experiment import checksums
 from fox_agent.experiment.config import Config
 from fox_agent.experiment.folder import RunFolder, is_run
 from fox_agent.experiment.layout import bars_file
 from fox_agent.experiment.sources import Source
-from fox_envs import (
-    BarsError,
-    Note,
-    Option,
-    demo_bars,
-    in_one_zone,
-    load_assets,
-    load_bars,
-    standing_names,
-    with_standing,
-)
+from fox_agent.io import checksums
+from fox_envs import BarsError, Note, Option, demo_bars, load_assets, load_bars, with_standing
+from fox_envs._internal import in_one_zone, standing_names
 
 DEMO_NAME = "NASDAQ Composite"
 # A run takes prices below zero when it trades contracts, and has no option of its own for them.

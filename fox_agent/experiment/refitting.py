@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, OccupiedError
-from fox_agent.evaluation.files import write_json
 from fox_agent.evaluation.splits import Fold, Period, shared_timeline
-from fox_agent.experiment import checksums, owner
+from fox_agent.experiment import owner
 from fox_agent.experiment.config import Config, merge, resolve
 from fox_agent.experiment.dataset import Dataset
 from fox_agent.experiment.folder import RunFolder
@@ -27,7 +25,10 @@ from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.sources import Source, kept_in
 from fox_agent.experiment.training import announce, finish
-from fox_envs import above_zero
+from fox_agent.io import checksums
+from fox_agent.io.atomic import replacing
+from fox_agent.io.files import write_json
+from fox_envs._internal import above_zero
 
 # Two feeds of one instrument have returns that correlate by more than this.
 _SAME_INSTRUMENT = 0.9

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fox_agent import __version__
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, SettingTypeError, WorkerError
-from fox_agent.experiment import checksums
 from fox_agent.experiment.failures import describe
 from fox_agent.experiment.folder import Job, RunFolder
 from fox_agent.experiment.layout import JOB_FILES, bars_file
 from fox_agent.experiment.messages import Message, caution, option
 from fox_agent.experiment.progress import Callback, Status
 from fox_agent.experiment.stopping import Stopped
+from fox_agent.io import checksums
+from fox_agent.io.atomic import replacing
 
 Task: TypeAlias = tuple[RunFolder, Job]
 Files: TypeAlias = dict[str, bytes]

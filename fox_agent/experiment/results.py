@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fox_agent.errors import InvalidInputError, MissingFileError, printable
-from fox_agent.evaluation import files, wording
+from fox_agent.evaluation import wording
 from fox_agent.experiment import staging
-from fox_agent.experiment.checksums import verified
+from fox_agent.io import files
+from fox_agent.io.checksums import verified
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fox_agent.errors import InvalidInputError, UntrustedCodeError
-from fox_agent.experiment import checksums, staging, user_code
+from fox_agent.experiment import staging, user_code
 from fox_agent.experiment.config import EVALUATE_SETTINGS, PREDICT_SETTINGS, REFIT_SETTINGS, checked
 from fox_agent.experiment.folder import RunFolder
 from fox_agent.experiment.layout import SEARCH
@@ -21,6 +21,7 @@ from fox_agent.experiment.progress import Callback, Reporter
 from fox_agent.experiment.results import Results, consistent
 from fox_agent.experiment.sources import Bars, Source, SourceLike
 from fox_agent.experiment.values import convert
+from fox_agent.io import checksums
 
 if TYPE_CHECKING:
     import pandas as pd

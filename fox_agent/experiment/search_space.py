@@ -10,10 +10,10 @@ from typing import Any, TypeAlias, get_origin
 import yaml
 
 from fox_agent.errors import InvalidInputError, SettingError, SettingTypeError
-from fox_agent.experiment.checksums import as_stored
 from fox_agent.experiment.config import SETTINGS, checked
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.values import read_yaml, required_type
+from fox_agent.io.checksums import as_stored
 
 # By setting: {"choices": [...]}, or {"low": ..., "high": ..., "log": ...}.
 Space: TypeAlias = dict[str, dict[str, Any]]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError
-from fox_agent.experiment import checksums, search_space
+from fox_agent.experiment import search_space
 from fox_agent.experiment.config import SETTINGS, Config, merge, resolve
 from fox_agent.experiment.folder import RunFolder
 from fox_agent.experiment.layout import SEARCH, TRIALS
@@ -25,6 +25,7 @@ from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFA
 from fox_agent.experiment.sources import SourceLike
 from fox_agent.experiment.training import PathLike, Request, announce, finish, resumed, started
 from fox_agent.experiment.values import convert
+from fox_agent.io import checksums
 from fox_agent.ranges import Range
 
 if TYPE_CHECKING:

@@ -24,10 +24,10 @@ from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
-from fox_agent.experiment.checksums import LIST
 from fox_agent.experiment.layout import CONFIG, METRICS, RESULTS, TRIALS, run_entries
+from fox_agent.io.atomic import replacing
+from fox_agent.io.checksums import LIST
 
 T = TypeVar("T")
 

@@ -21,7 +21,8 @@ from fox_agent.experiment.failures import naming_columns
 from fox_agent.experiment.results import Outcome
 from fox_agent.experiment.scheduling import by_own_bars, schedule
 from fox_agent.experiment.settings import EvaluationSettings
-from fox_envs import Timeline, check_stamps, suspected_leak
+from fox_envs import Timeline, suspected_leak
+from fox_envs._internal import check_stamps
 
 MAX_LEVERAGE = 100
 # The loader may have dropped this share of the rows that the positions were computed on.

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from fox_agent.agent.settings import idle_with_counterfactuals
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
-from fox_agent.experiment import checksums, owner, staging
+from fox_agent.experiment import owner, staging
 from fox_agent.experiment.config import SETTINGS, Config, checked, merge, read_config, resolve
 from fox_agent.experiment.folder import Job, RunFolder, is_run, signatures_in
 from fox_agent.experiment.layout import CONFIG, RECIPE, RESULTS
@@ -25,6 +24,8 @@ from fox_agent.experiment.run import Run
 from fox_agent.experiment.sources import Source, SourceLike
 from fox_agent.experiment.trust import check_settings
 from fox_agent.experiment.values import convert
+from fox_agent.io import checksums
+from fox_agent.io.atomic import replacing
 
 if TYPE_CHECKING:
     from fox_agent.experiment.dataset import Dataset

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fox_agent.errors import InvalidInputError
-from fox_agent.experiment import checksums
 from fox_agent.experiment.config import INCIDENTAL, SETTINGS, Config
 from fox_agent.experiment.folder import RUNS
 from fox_agent.experiment.layout import EVALUATIONS, TESTED
 from fox_agent.experiment.messages import Message, caution
+from fox_agent.io import checksums
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -50,7 +50,7 @@ class Try:
     @classmethod
     def of(cls, recipe: dict[str, Any], series: Mapping[str, pd.DataFrame], period: Period) -> Try:
         """``recipe`` holds whatever shapes the result, as plain values."""
-        from fox_envs import above_zero
+        from fox_envs._internal import above_zero
 
         returns = []
         for bars in series.values():

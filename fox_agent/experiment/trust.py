@@ -17,11 +17,11 @@ from typing import Any
 
 from filelock import FileLock
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import UntrustedCodeError
 from fox_agent.experiment.config import names_function
 from fox_agent.experiment.layout import FUNCTIONS
 from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.io.atomic import replacing
 
 # Not under an XDG variable, which a cron job would lack.
 _KEY_FILE, _KEY_BYTES = "~/.fox-agent/signing.key", 32

@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fox_agent.errors import DamagedFileError, InvalidInputError, MissingFileError, Refusal
-from fox_agent.experiment import checksums, trust
+from fox_agent.experiment import trust
 from fox_agent.experiment.failures import describe
 from fox_agent.experiment.layout import FUNCTIONS
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.sources import Source
+from fox_agent.io import checksums
 
 Function: TypeAlias = Callable[..., Any]
 

@@ -12,8 +12,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, SettingError
+from fox_agent.io.atomic import replacing
 from fox_agent.replay import disk, files, limits, snapshot
 from fox_agent.replay.guard import Guarded
 from fox_agent.replay.memory import require_memory, require_room

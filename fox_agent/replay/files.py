@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from fox_agent.archive import is_damaged
 from fox_agent.errors import DiskFullError, InvalidInputError
+from fox_agent.io.archive import is_damaged
 
 
 def read(path: str | os.PathLike[str]) -> Any:

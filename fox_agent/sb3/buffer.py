@@ -22,8 +22,8 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError, Refusal
+from fox_agent.io.atomic import replacing
 from fox_agent.replay import files, limits, snapshot
 from fox_agent.replay.options import Options, real, whole
 from fox_agent.replay.values import as_array, cast_array

@@ -11,7 +11,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
 from fox_agent import C51
-from fox_agent.agent.stored.agent import StoredAgent
+from fox_agent.agent.checkpoint.inference import StoredAgent
 from fox_agent.errors import InvalidInputError
 from tests.agent.shop import Shop
 from tests.agent.tiny import assert_same_weights

@@ -9,7 +9,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.plugins import TorchCheckpointIO
 
 from fox_agent import C51
-from fox_agent.agent.stored.agent import StoredAgent
+from fox_agent.agent.checkpoint.inference import StoredAgent
 from fox_agent.errors import CheckpointError
 from tests.agent.tiny import assert_same_weights, small_agent, trained
 from tests.trainers import quiet_trainer

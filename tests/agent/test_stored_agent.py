@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fox_agent import C51
+from fox_agent.agent.checkpoint.inference import StoredAgent
 from fox_agent.agent.model.draws import OwnDraws
-from fox_agent.agent.stored.agent import StoredAgent
 from fox_agent.errors import CheckpointError
 from tests.agent.tiny import small_agent
 
@@ -38,7 +38,7 @@ def test_it_refuses_an_agent_that_needs_code(tmp_path):
 
 def test_it_imports_no_framework():
     program = (
-        "import sys; from fox_agent.agent.stored.agent import StoredAgent;"
+        "import sys; from fox_agent.agent.checkpoint.inference import StoredAgent;"
         f"StoredAgent({str(FILES / 'whole-v2.ckpt')!r}).predict([0.6, -1.0]); print(*sys.modules)"
     )
     loaded = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from fox_agent import C51, C51Settings
+from fox_agent.agent.checkpoint.inference import StoredAgent
 from fox_agent.agent.settings import RELEASED_VALUES
-from fox_agent.agent.stored.agent import StoredAgent
 from tests.trainers import quiet_trainer
 
 FILES = Path(__file__).parent / "files"

@@ -11,8 +11,8 @@ from gymnasium import spaces
 from pytorch_lightning.callbacks import LambdaCallback
 
 from fox_agent import C51, Exploration, Logs
+from fox_agent.agent.checkpoint.inference import StoredAgent
 from fox_agent.agent.learning.base import Optimization
-from fox_agent.agent.stored.agent import StoredAgent
 from tests.agent.test_fused import assert_equal_to_plain, sgd
 from tests.agent.tiny import Cue, small_agent, trained
 from tests.emulator.machine import emulated_accelerator, emulated_machine

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from fox_agent.errors import Refusal, printable
-from fox_agent.evaluation.files import read_json, write_json
-from fox_agent.experiment import Run, checksums
+from fox_agent.experiment import Run
+from fox_agent.io import checksums
+from fox_agent.io.files import read_json, write_json
 from tests.evaluation.prices import make_bars
 
 NAME, SHOWN = "\x1b[31m\x07\x9b\u202e[bold]A", r"\x1b[31m\x07\x9b\u202e[bold]A"

@@ -10,15 +10,8 @@ from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.experiment import backtest, train
 from fox_agent.experiment.config import resolve
 from fox_agent.experiment.strategy import prepare
-from fox_envs import (
-    PortfolioEnv,
-    Timeline,
-    check_stamps,
-    load_assets,
-    load_bars,
-    standing_names,
-    with_standing,
-)
+from fox_envs import PortfolioEnv, Timeline, load_assets, load_bars, with_standing
+from fox_envs._internal import check_stamps, standing_names
 from tests.envs.markets import Listing, cut, paths, random_listings
 from tests.envs.samples import random_walk
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from fox_agent.errors import UntrustedCodeError
-from fox_agent.experiment import Run, backtest, checksums, search, train
+from fox_agent.experiment import Run, backtest, search, train
+from fox_agent.io import checksums
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY

@@ -1,4 +1,7 @@
-"""Describes the public names, arguments and flags. To record a release, run this file on it."""
+"""Describes the public names, arguments and flags.
+
+To record what a release's docs show, run this file on it, from its root.
+"""
 
 import contextlib
 import dataclasses
@@ -7,13 +10,14 @@ import inspect
 import io
 import json
 import re
+from pathlib import Path
 
 PACKAGES = [
     *("fox_agent", "fox_agent.lightning", "fox_agent.replay", "fox_agent.sb3", "fox_agent.cli"),
     *("fox_agent.experiment", "fox_agent.errors"),
     *("fox_callbacks", "fox_kernels", "fox_envs"),
 ]
-COMMANDS = ["train", "walk-forward", "evaluate", "predict", "doctor"]
+COMMANDS = ["train", "walk-forward", "search", "backtest", "evaluate", "refit", "predict", "doctor"]
 
 
 def arguments(function):
@@ -62,5 +66,21 @@ def describe():
     return {name: " ".join(words) for name, words in surface.items()}
 
 
+def documented(surface, text):
+    """The entries whose every name is in `text`, with the optional arguments that are."""
+    words, shown = set(re.findall(r"\w+", text + text.replace("-", "_"))), {}
+    words |= {"__init__", *re.findall(r"Fox\w+-v\d", text)}
+    for name, entry in surface.items():
+        if " " in name:
+            known = (w for w in entry.split() if w in words or w[2:].replace("-", "_") in words)
+            shown[name] = " ".join(known)
+        elif set(name.split(".")) <= words:
+            positional, star, keywords = entry.partition("* ")
+            named = [word for word in keywords.split() if word.strip("*=") in words or "*" in word]
+            shown[name] = positional + star + " ".join(named)
+    return shown
+
+
 if __name__ == "__main__":
-    print(json.dumps(describe(), indent=0))
+    pages = [Path("README.md"), *Path("docs").glob("*.md"), *Path("examples").glob("*.*")]
+    print(json.dumps(documented(describe(), "\n".join(p.read_text() for p in pages)), indent=0))

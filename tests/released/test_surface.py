@@ -8,10 +8,13 @@ import pytest
 
 from tests.released.surface import describe
 
+# Arguments that CHANGELOG.md withdraws.
+WITHDRAWN = {"robust_observations=", "atom_source=", "adaptive_repeat="}
+
 
 def still_accepts(then, now):
     """Whether every call that fitted the first signature fits the second."""
-    then, now = then.split(), now.split()
+    then, now = [word for word in then.split() if word not in WITHDRAWN], now.split()
     positional = [
         list(itertools.takewhile(lambda word: word[0] != "*", each)) for each in (then, now)
     ]

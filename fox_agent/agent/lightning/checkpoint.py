@@ -6,7 +6,7 @@ from typing import Any
 from fsspec.utils import get_protocol
 from lightning_fabric.plugins import TorchCheckpointIO
 
-from fox_agent.agent.stored.checkpoint import check_whole, read, write
+from fox_agent.agent.checkpoint.format import check_whole, read, write
 
 
 class WholeFiles(TorchCheckpointIO):

@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple, NoReturn, Self
 import pytorch_lightning
 import torch
 
+from fox_agent.agent.checkpoint import format as stored
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.lightning import large_replay
 from fox_agent.agent.lightning.assembly import assemble, may_be_counterfactual
@@ -19,9 +20,8 @@ from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.settings import RELEASED_VALUES
 from fox_agent.agent.spaces.layout import Layout
-from fox_agent.agent.stored import checkpoint as stored
-from fox_agent.atomic import replacing
 from fox_agent.errors import CheckpointError, InvalidInputError, InvalidTypeError
+from fox_agent.io.atomic import replacing
 
 _TARGET = "_learner.target."
 

@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from fox_agent.atomic import replacing
+from fox_agent.io.atomic import replacing
 
 
 def test_of_two_writers_the_last_to_finish_wins(tmp_path):

@@ -13,9 +13,9 @@ from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import RELEASED_VALUES, REMOVED_SETTINGS, C51Settings
 from fox_agent.agent.spaces.layout import Layout
-from fox_agent.archive import is_damaged
-from fox_agent.atomic import replacing
 from fox_agent.errors import CheckpointError, DamagedCheckpointError, MissingCheckpointError
+from fox_agent.io.archive import is_damaged
+from fox_agent.io.atomic import replacing
 
 KEY = "fox_agent"
 VERSION = 3  # added the tried actions to the state dict, which `Policy` migrates

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fox_agent.atomic import replacing
 from fox_agent.errors import InvalidInputError
+from fox_agent.io.atomic import replacing
 
 if TYPE_CHECKING:
     import pandas as pd

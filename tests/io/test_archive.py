@@ -3,7 +3,7 @@ import io
 import torch
 from torch.utils import serialization
 
-from fox_agent.archive import is_damaged
+from fox_agent.io.archive import is_damaged
 
 
 def saved():

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from fox_agent.errors import DamagedFileError, Refusal
-from fox_agent.evaluation.files import read_json, to_json, write_json
+from fox_agent.io.files import read_json, to_json, write_json
 
 LIST = "checksums.json"
 

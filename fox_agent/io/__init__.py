@@ -1,0 +1,1 @@
+"""Stored files: atomic writes, checksums, and versioned JSON and CSV."""
