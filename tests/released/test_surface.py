@@ -10,6 +10,7 @@ from tests.released.surface import describe
 
 # Arguments that CHANGELOG.md withdraws.
 WITHDRAWN = {"robust_observations=", "atom_source=", "adaptive_repeat="}
+WITHDRAWN |= {"--robust-observations", "--atom-source", "--adaptive-repeat"}
 
 
 def still_accepts(then, now):
@@ -40,6 +41,6 @@ def test_every_released_name_argument_and_flag_is_still_there(release):
     assert not released.keys() - today.keys()
     for name, then in released.items():
         if " " in name:  # flags and env ids
-            assert not set(then.split()) - set(today[name].split()), name
+            assert not set(then.split()) - WITHDRAWN - set(today[name].split()), name
         elif then:  # empty for what is not a function of ours
             assert still_accepts(then, today[name]), name
