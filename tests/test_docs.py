@@ -38,6 +38,10 @@ def short_runs(monkeypatch):
         monkeypatch.setattr(kind, "learn", learn)
 
 
+# The runs are cut short, one resumes under a plainer Trainer, and the bars are years old.
+@pytest.mark.filterwarnings("ignore:Be aware that when using `ckpt_path`")
+@pytest.mark.filterwarnings("ignore:The number of training batches")
+@pytest.mark.filterwarnings("ignore:.* is old:fox_envs.BarsWarning")
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)])
 def test_a_pages_python_runs_from_top_to_bottom(page, short_runs, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
