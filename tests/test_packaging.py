@@ -18,4 +18,4 @@ def test_the_wheel_holds_every_source_file_and_no_other_package(tmp_path):
     }
     assert held == sources
     assert {f"{Path(package).name}/py.typed" for package in PACKAGES} <= held
-    assert "fox_kernels/cuda/sort.cu" in held
+    assert "fox_kernels/cuda/csrc/sort.cu" in held

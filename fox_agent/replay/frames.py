@@ -19,8 +19,7 @@ from fox_agent.errors import InvalidInputError
 from fox_agent.replay.disk import MappedFile
 from fox_agent.replay.memory import require_room
 from fox_kernels.interface import Backend
-from fox_kernels.state import zeros
-from fox_kernels.tensors import has_memory
+from fox_kernels.tensors import has_memory, zeros
 from fox_kernels.transfers import Parcel, Uploads
 
 _SMALLEST_FRAME = 128  # bytes; below this a row's other parts outweigh what could be saved

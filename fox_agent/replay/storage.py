@@ -20,8 +20,7 @@ from fox_agent.replay.frames import Frames, Stacking
 from fox_agent.replay.memory import SAMPLER_BYTES, available_bytes, require_memory
 from fox_agent.replay.values import as_tensor, cast_tensor
 from fox_kernels.interface import Backend, Column
-from fox_kernels.state import zeros
-from fox_kernels.tensors import has_memory
+from fox_kernels.tensors import has_memory, zeros
 from fox_kernels.transfers import Uploads
 
 Array = NDArray[Any] | Tensor

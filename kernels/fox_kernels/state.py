@@ -9,9 +9,10 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from enum import IntEnum
 
-import numpy as np
 import torch
 from torch import Tensor
+
+from fox_kernels.tensors import zeros
 
 FAN = 16
 """Slots per cooling word, and children per tree node."""
@@ -137,17 +138,3 @@ class SamplerState:
 
     def tensors(self) -> dict[str, Tensor]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-
-def zeros(count: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """A zeroed vector that starts on a cache line.
-
-    Host memory comes from NumPy, which asks for huge pages and touches none until it is used.
-    Random access to a large buffer is otherwise dominated by misses in the page tables' cache.
-    """
-    if torch.device(device).type != "cpu" or not count:
-        return torch.zeros(count, dtype=dtype, device=device)
-    size = count * dtype.itemsize
-    memory = np.zeros(size + 64, np.uint8)
-    start = -memory.ctypes.data % 64
-    return torch.from_numpy(memory[start : start + size]).view(dtype)

@@ -6,6 +6,9 @@ the values' opposites there, and `vmap`'s tensors hold a whole batch somewhere e
 
 from __future__ import annotations
 
+import functools
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -33,3 +36,26 @@ def written_out(tensor: Tensor) -> Tensor:
     elif tensor._is_zerotensor():  # torch has no public way to ask
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.resolve_conj().resolve_neg()
+
+
+def zeros(count: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
+    """A zeroed vector that starts on a cache line.
+
+    Host memory comes from NumPy, which asks for huge pages and touches none until it is used.
+    Random access to a large buffer is otherwise dominated by misses in the page tables' cache.
+    """
+    if torch.device(device).type != "cpu" or not count:
+        return torch.zeros(count, dtype=dtype, device=device)
+    size = count * dtype.itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64
+    return torch.from_numpy(memory[start : start + size]).view(dtype)
+
+
+@functools.cache
+def numpy_dtype(dtype: torch.dtype) -> np.dtype | None:
+    """Return NumPy's equivalent of a torch dtype, or None if it has none, as for bfloat16."""
+    try:
+        return torch.empty(0, dtype=dtype, device="cpu").numpy().dtype
+    except TypeError:
+        return None

@@ -10,7 +10,7 @@ import torch
 from numba import config, njit
 
 import fox_kernels
-from fox_kernels.cpu import jit, powers, ranking
+from fox_kernels.cpu import jit, ranking, simd
 from fox_kernels.disk_cache import cached
 from fox_kernels.dispatch import backend_for
 from fox_kernels.state import SamplerSettings, SamplerState
@@ -44,7 +44,7 @@ class TestSampler(contract.SamplerContract):
 
 
 def test_the_vectorised_log_and_exp_agree_with_numpy():
-    both = njit(lambda x, y: (powers.log(x), powers.exp(y)))
+    both = njit(lambda x, y: (simd.log(x), simd.exp(y)))
     xs = np.concatenate([np.logspace(-38, 38, 997), 1 - np.logspace(-12, -1, 50), [1.0]])
     ys = np.linspace(-200, 200, len(xs))
     logs, exps = np.transpose([both(x, y) for x, y in zip(xs, ys, strict=True)])
@@ -90,7 +90,7 @@ def test_a_second_run_of_a_read_only_installation_compiles_nothing(tmp_path):
         import torch, fox_kernels.cpu
         half = torch.full((1, 1, 2), 0.5)
         assert fox_kernels.project(torch.tensor([[0.0, 1.0]]), half, half).equal(half)
-        stats = fox_kernels.cpu.projection.project.stats
+        stats = fox_kernels.cpu.backend._project.stats
         print(len(stats.cache_misses), len(stats.cache_hits), fox_kernels.__file__)
     """
     env = {name: value for name, value in os.environ.items() if name != "NUMBA_CACHE_DIR"}

@@ -14,7 +14,7 @@ from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, buffer
-from fox_kernels.cpu import CpuBackend
+from fox_kernels.cpu.backend import CpuBackend
 from tests.replay.damage import damaged
 from tests.replay.full_disk import disk_of
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fox_kernels.cpu import lanes, powers
+from fox_kernels.cpu import simd
 from fox_kernels.cpu.jit import inlined, kernel, routine
 from fox_kernels.cpu.memory import f32, f64, i32, i64, prefetch
 from fox_kernels.cpu.tree import (
@@ -36,7 +36,7 @@ def _priority_of(tree: Any, error: float) -> float:
 
 @routine
 def _default_priority(tree: Any) -> float:
-    highest = np.float64(lanes.highest(f32(tree.peak), summit(tree)))
+    highest = np.float64(simd.highest(f32(tree.peak), summit(tree)))
     if highest > 0:
         return highest
     return _clamp(min(max(1.0, tree.min_priority), tree.max_priority))
@@ -45,7 +45,7 @@ def _default_priority(tree: Any) -> float:
 @routine
 def _to_masses(values: Any, count: int, exponent: float) -> None:
     for i in range(count):
-        values[i] = _clamp(powers.exp(exponent * powers.log(values[i])))
+        values[i] = _clamp(simd.exp(exponent * simd.log(values[i])))
 
 
 @routine

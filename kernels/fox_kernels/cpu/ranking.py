@@ -10,7 +10,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from fox_kernels.cpu import lanes
+from fox_kernels.cpu import simd
 from fox_kernels.cpu.jit import kernel
 from fox_kernels.cpu.memory import i32, i64, prefetch
 from fox_kernels.cpu.tree import tree_at
@@ -58,9 +58,9 @@ def _expand(
     for i in range(len(parents)):
         prefetch(bits, 16 * (parents[min(i + 12, len(parents) - 1)] & _INDEX))
         first = 16 * (parents[i] & _INDEX)
-        chosen = lanes.reaching(bits, first, floor)
+        chosen = simd.reaching(bits, first, floor)
         while chosen:
-            child = first + lanes.first_of(chosen)
+            child = first + simd.first_of(chosen)
             out[kept] = (_TOP - bits[child]) << 32 | child
             kept += np.uint64(1)
             chosen &= chosen - 1

@@ -10,8 +10,9 @@ import torch
 from numpy import empty
 from torch import Tensor, from_numpy
 
-from fox_kernels.cpu import draws, priorities, ranking, tree
-from fox_kernels.state import SMALLEST, Counter, SamplerSettings, SamplerState, zeros
+from fox_kernels.cpu import draw, priorities, ranking, tree
+from fox_kernels.state import SMALLEST, Counter, SamplerSettings, SamplerState
+from fox_kernels.tensors import zeros
 
 _INT64, _FLOAT32, _BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.bool_)
 
@@ -63,9 +64,7 @@ class CpuSampler:
         ids = from_numpy(empty(size, _INT64))
         weights = from_numpy(empty(size, _FLOAT32))
         is_top = from_numpy(empty(size, _BOOL))
-        draws.sample(
-            self._address, size, top, ids.data_ptr(), weights.data_ptr(), is_top.data_ptr()
-        )
+        draw.sample(self._address, size, top, ids.data_ptr(), weights.data_ptr(), is_top.data_ptr())
         return ids, weights, is_top
 
     def rank(self, count: int) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from numba import from_dtype
 
-from fox_kernels.cpu import lanes
+from fox_kernels.cpu import simd
 from fox_kernels.cpu.jit import inlined, kernel, routine
 from fox_kernels.cpu.memory import address_as, copy, f32, f64, i64, prefetch
 from fox_kernels.state import Counter
@@ -85,13 +85,13 @@ def prefetch_group(sums: Any, node: int) -> None:
 
 @routine
 def total_mass(tree: Any) -> float:
-    return lanes.total(f64(tree.total), summit(tree), 0)
+    return simd.total(f64(tree.total), summit(tree), 0)
 
 
 @routine
 def live_mass(tree: Any) -> float:
     window = i64(tree.counters)[Counter.WINDOW.value]
-    return lanes.total(live_sums(tree, summit(tree), window), summit(tree), 0)
+    return simd.total(live_sums(tree, summit(tree), window), summit(tree), 0)
 
 
 @routine
@@ -117,18 +117,18 @@ def repair(tree: Any, slots: Any, count: int) -> None:
         if level == 0:
             for i in range(count):
                 node = slots[i]
-                total[node] = lanes.total(mass, 16 * node, 0)
-                peak[node] = lanes.highest(priority, 16 * node)
+                total[node] = simd.total(mass, 16 * node, 0)
+                peak[node] = simd.highest(priority, 16 * node)
         else:
             below = starts[level - 1]
             for i in range(count):
                 node = slots[i]
-                total[here + node] = lanes.total(total, below + 16 * node, 0)
-                peak[here + node] = lanes.highest(peak, below + 16 * node)
+                total[here + node] = simd.total(total, below + 16 * node, 0)
+                peak[here + node] = simd.highest(peak, below + 16 * node)
         if tree.normalize_by_buffer:
             children = mass if level == 0 else f32(tree.least + 4 * starts[level - 1])
             for i in range(count):
-                least[here + slots[i]] = lanes.lowest(children, 16 * slots[i])
+                least[here + slots[i]] = simd.lowest(children, 16 * slots[i])
 
 
 @routine
@@ -147,9 +147,9 @@ def repair_live(tree: Any, slots: Any, count: int) -> None:
                 stamp[group] = window
                 copy(tree.live + 128 * group, tree.total + 128 * group, 128)
             if level == 0:
-                live[node] = lanes.total(mass, 16 * node, cooling_bits(cooling[node], window))
+                live[node] = simd.total(mass, 16 * node, cooling_bits(cooling[node], window))
             else:
-                live[here + node] = lanes.total(live, below + 16 * node, 0)
+                live[here + node] = simd.total(live, below + 16 * node, 0)
 
 
 @routine
@@ -163,9 +163,9 @@ def _descend_together(tree: Any, here: int, points: Any, slots: Any, count: int)
         parent = slots[i]
         first = here + 16 * parent
         sums = live_sums(tree, first, window) if any_cooling else f64(tree.total)
-        filled = lanes.lay_out(sums, first, edges)
+        filled = simd.lay_out(sums, first, edges)
         while i < count and slots[i] == parent:
-            child = lanes.locate(edges, filled, points[i])
+            child = simd.locate(edges, filled, points[i])
             slots[i], points[i] = 16 * parent + child, points[i] - edges[child]
             i += 1
 
@@ -187,7 +187,7 @@ def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
         for i in range(count):
             first = here + 16 * slots[i]
             sums = live_sums(tree, first, window) if any_cooling else total
-            child, points[i] = lanes.pick(sums, first, 0, points[i])
+            child, points[i] = simd.pick(sums, first, 0, points[i])
             node = slots[i] = 16 * slots[i] + child
             if level == 0:
                 prefetch(mass, 16 * node)
@@ -200,7 +200,7 @@ def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
     for i in range(count):
         node = slots[i]
         hidden = cooling_bits(cooling[node], window) if any_cooling else 0
-        slots[i] = 16 * node + lanes.pick(mass, 16 * node, hidden, points[i])[0]
+        slots[i] = 16 * node + simd.pick(mass, 16 * node, hidden, points[i])[0]
 
 
 @kernel

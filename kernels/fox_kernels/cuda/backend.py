@@ -1,4 +1,4 @@
-"""`interface.Backend` for a CUDA card."""
+"""The CUDA back end: launches the projection, the loss and the gathers."""
 
 from __future__ import annotations
 
@@ -7,17 +7,25 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fox_kernels.cuda import loss, sorting
-from fox_kernels.cuda.launch import Kernel, blocks_for
-from fox_kernels.cuda.reader import CudaReader
+from fox_kernels.cuda import sorting, source
+from fox_kernels.cuda.launch import Kernel, Packed, Struct, blocks_for
 from fox_kernels.cuda.sampler import CudaSampler
 from fox_kernels.interface import Column
 from fox_kernels.loss import Head, Outputs, Result, Rows
 from fox_kernels.state import SamplerSettings, SamplerState
 
 _project = Kernel("project.cu", "project")
-_follow = Kernel("links.cu", "follow")
-_frames = Kernel("links.cu", "frames")
+_follow = Kernel("gather.cu", "follow")
+_frames = Kernel("gather.cu", "frames")
+
+_Head = Struct("loss.cu", "Head")
+_compare = Kernel("loss.cu", "compare")
+_weigh = Kernel("loss.cu", "weigh")
+_gradient = Kernel("loss.cu", "gradient")
+
+_COLUMNS = source.constants("gather.cu")["COLUMNS"]
+_gather = Kernel("gather.cu", "gather")
+_Table = Struct("gather.cu", "Table")
 
 
 class CudaBackend:
@@ -40,7 +48,7 @@ class CudaBackend:
         return result
 
     def categorical_loss(self, head: Head, outputs: Outputs, rows: Rows) -> Result:
-        return loss.categorical_loss(head, outputs, rows)
+        return _categorical_loss(head, outputs, rows)
 
     def sampler(self, settings: SamplerSettings, state: SamplerState) -> CudaSampler:
         return CudaSampler(settings, state)
@@ -61,3 +69,68 @@ class CudaBackend:
         out = blocks.new_empty((numbers.numel(), size), dtype=torch.uint8)
         _frames(len(out), blocks, len(blocks), per_block, size, numbers, out)
         return out
+
+
+def _categorical_loss(head: Head, outputs: Outputs, rows: Rows) -> Result:
+    count, branches, lines, n_atoms = outputs.taken.shape
+    shape = _Head(
+        atoms=head.atoms,
+        sizes=head.sizes,
+        rows=count,
+        branches=branches,
+        actions=lines - head.dueling,
+        n_atoms=n_atoms,
+        dueling=int(head.dueling),
+    )
+    empty = outputs.taken.new_empty
+    points, following, gaps = empty((3, count, branches, n_atoms))
+    errors, surprises, weights = empty((3, count))
+    parts, loss, gradient = empty((3, count, branches)), empty(()), empty(outputs.taken.shape)
+    choice = rows.action, rows.legal, float(head.cvar)
+    outcome = rows.reward, rows.discount, head.center, head.scale, float(head.horizon)
+    _compare(count * branches, shape, *outputs, *choice, *outcome, points, following, gaps, parts)
+    _weigh(
+        1, shape, parts, rows.weights, rows.keep, head.fraction, errors, surprises, weights, loss
+    )
+    blocks = blocks_for(gradient.numel(), _gradient.threads)
+    _gradient(blocks, shape, gaps, weights, rows.action, gradient)
+    return Result(loss, gradient, errors, surprises, points, following)
+
+
+class CudaReader:
+    """Maps ids to one tensor per column, with one launch for every eight columns."""
+
+    def __init__(self, rows: Tensor, columns: Sequence[Column]) -> None:
+        self._rows, self._columns = rows, list(columns)
+        self._tables = {
+            first: _describe(rows, self._columns[first : first + _COLUMNS])
+            for first in range(0, len(self._columns), _COLUMNS)
+        }
+        self._unused = [None] * (-len(self._columns) % _COLUMNS)
+
+    def __call__(self, ids: Tensor) -> list[Tensor]:
+        size, allocate = ids.numel(), self._rows.new_empty
+        fields = [allocate((size, *shape), dtype=dtype) for _, shape, dtype in self._columns]
+        outs = fields + self._unused
+        for first, table in self._tables.items():
+            blocks = blocks_for(size * table.values["pieces"], _gather.threads)
+            _gather(blocks, table, ids, size, *outs[first : first + _COLUMNS])
+        return fields
+
+
+def _describe(rows: Tensor, columns: list[Column]) -> Packed:
+    capacity, width = rows.shape
+    piece_bytes, piece_count = [], []
+    for column in columns:
+        alignment = rows.data_ptr() | width | column.offset | column.nbytes
+        piece_bytes.append(next(size for size in (16, 4, 1) if alignment % size == 0))
+        piece_count.append(column.nbytes // piece_bytes[-1])
+    return _Table(
+        rows=rows,
+        capacity=capacity,
+        width=width,
+        pieces=sum(piece_count),
+        offset=[column.offset for column in columns],
+        piece_bytes=piece_bytes,
+        piece_count=piece_count,
+    )

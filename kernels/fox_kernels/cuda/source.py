@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-FOLDER = Path(__file__).parent
+FOLDER = Path(__file__).parent / "csrc"
 
 # No fused multiply-add: it rounds once where the CPU back end rounds twice, and draws would differ.
 OPTIONS = ("--std=c++17", "--fmad=false")

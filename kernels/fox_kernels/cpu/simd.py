@@ -1,23 +1,34 @@
-"""Branch-free operations on 16 sibling nodes at once.
+"""SIMD building blocks: operations on 16 sibling nodes at once, and a vectorisable log and exp.
 
-They are written as LLVM vectors, which compile to whatever SIMD the machine has. In each,
-`values[at : at + 16]` are the siblings, and those whose bit is set in `hidden` count as 0.
+The sibling operations are branch-free LLVM vector code, which compiles to whatever SIMD the machine
+has. In each, `values[at : at + 16]` are the siblings, and those whose bit is set in `masked` count
+as 0.
+
+`log` and `exp` are polynomials, accurate to 1e-11. A call into the C library would keep LLVM from
+vectorising the loop around it, and two or three powers a row would take a fifth of a batch's time.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from fox_kernels.cpu.jit import inlined
 
 _INT16, _INT32, _INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _DOUBLES = ir.VectorType(ir.DoubleType(), 16)
 _INTS = ir.VectorType(_INT32, 16)
 _FLAGS = ir.VectorType(ir.IntType(1), 16)
 _ZEROS = ir.Constant(_DOUBLES, [0.0] * 16)
+
+_LN2 = math.log(2)
+_ROOT_HALF_BITS = int(np.float64(math.sqrt(0.5)).view(np.int64))
 
 
 def _load(builder: Any, pointer: Any, at: Any, vector: Any) -> Any:
@@ -173,3 +184,26 @@ def locate(typing: Any, edges: Any, filled: Any, point: Any) -> Any:
         return _holder(builder, _load(builder, args[0], _INT64(1), _DOUBLES), *args[1:])
 
     return types.int64(edges, types.int64, types.float64), generate
+
+
+@inlined
+def log(x: float) -> float:
+    """For a normal, positive x. The series is that of 2 atanh((m - 1) / (m + 1))."""
+    bits = np.float64(x).view(np.int64)
+    exponent = (bits - _ROOT_HALF_BITS) >> 52
+    mantissa = np.int64(bits - (exponent << 52)).view(np.float64)
+    s = (mantissa - 1.0) / (mantissa + 1.0)
+    z = s * s
+    series = 2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11 + z * (2 / 13)))))
+    return float(np.int32(exponent) * _LN2 + s * (2.0 + z * series))
+
+
+@inlined
+def exp(x: float) -> float:
+    """For any x; it saturates at exp(-700) and exp(700)."""
+    x = min(max(x, -700.0), 700.0)
+    exponent = np.int32(np.floor(x * (1 / _LN2) + 0.5))
+    r = x - exponent * _LN2
+    tail = 1 / 120 + r * (1 / 720 + r * (1 / 5040 + r * (1 / 40320 + r * (1 / 362880))))
+    series = 1.0 + r * (1.0 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * tail))))
+    return float(series * np.int64((np.int64(exponent) + 1023) << 52).view(np.float64))

@@ -1,0 +1,368 @@
+"""The kernel that draws a batch: the diversity window, top-K, stratified draws and the weights.
+
+The numbered steps are those of `Sampler.sample` in `fox_kernels.interface`.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fox_kernels.cpu import simd
+from fox_kernels.cpu.jit import inlined, kernel, routine
+from fox_kernels.cpu.memory import f32, f64, i32, i64, prefetch, u8
+from fox_kernels.cpu.tree import (
+    CHUNK,
+    cooling_bits,
+    descend,
+    live_mass,
+    prefetch_group,
+    repair_live,
+    summit,
+    total_mass,
+    tree_at,
+)
+from fox_kernels.state import LARGEST, RIVALS, SMALLEST, Counter, Gauge
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+@inlined
+def _mix(z: np.uint64) -> np.uint64:
+    """The output function of SplitMix64."""
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+@routine
+def _draw_round(tree: Any, slots: Any, filled: int, size: int, turn: int, distinct: bool) -> int:
+    """Draw once for each open row. Returns how many rows are then filled."""
+    counters, points, nodes = i64(tree.counters), f64(tree.points), i64(tree.nodes)
+    seed, batch = np.uint64(counters[Counter.SEED.value]), counters[Counter.BATCHES.value]
+    key = _mix(_mix(seed) + _GOLDEN * np.uint64(batch + 1))
+    missing, live, previous = size - filled, live_mass(tree), -1
+    for first in range(0, missing, CHUNK):
+        count = min(CHUNK, missing - first)
+        for i in range(count):
+            bits = _mix(key + _GOLDEN * np.uint64((turn << 32) + first + i + 1))
+            uniform = np.int64(bits >> np.uint64(11)) * 2.0**-53
+            points[i] = (first + i + uniform) / missing * live
+        descend(tree, points, nodes, count)
+        for i in range(count):
+            slot = slots[filled] = nodes[i]
+            # A point that rounds onto the next stratum's start must not lead to a later repeat.
+            filled += slot > previous or not distinct
+            previous = max(previous, slot)
+    return filled
+
+
+@kernel
+def sample(address: int, size: int, top: int, ids: int, weights: int, is_top: int) -> None:
+    tree = tree_at(address)
+    counters, gauges, slots = i64(tree.counters), f64(tree.gauges), i64(ids)
+    if tree.mass_share > 0:
+        make_room_by_mass(tree, size)
+    elif tree.cooldown > 0:
+        make_room(tree, size)
+    plain = counters[Counter.DRAWABLE.value] < size or (tree.cooldown == 0 and top == 0)
+    distinct = tree.cooldown > 0 and not plain
+
+    taken = take_top(tree, slots, top) if top > 0 and not plain else 0
+    filled, turn = taken, np.int64(0)
+    while filled < size:
+        if not plain:
+            gauges[Gauge.PRESSURE.value] += (size - filled) * total_mass(tree) / live_mass(tree)
+        start, filled = filled, _draw_round(tree, slots, filled, size, turn, distinct)
+        if distinct:
+            cool(tree, slots, start, filled)
+        turn += 1
+    weigh(tree, slots, size, top, taken, plain, weights)
+    if tree.mass_share > 0 and not plain:
+        for i in range(size):
+            i32(tree.previous)[i] = slots[i]
+        counters[Counter.PREVIOUS.value] = size
+
+    head = counters[Counter.HEAD.value]
+    edge = head % tree.capacity
+    lap, previous_lap = head - edge, head - edge - tree.capacity
+    for i in range(size):
+        slots[i] += lap if slots[i] < edge else previous_lap
+    for i in range(size):
+        u8(is_top)[i] = i < taken
+    counters[Counter.BATCHES.value] += 1
+    counters[Counter.SAMPLES.value] += size
+    if not plain:
+        counters[Counter.WINDOW_BATCHES.value] += 1
+        if tree.cooldown == 0:
+            close_window(tree)
+
+
+@inlined
+def _is_cooling(cooling: Any, slot: int, window: int) -> int:
+    return cooling_bits(cooling[slot >> 4], window) >> (slot & 15) & 1
+
+
+@routine
+def _free_all(tree: Any) -> None:
+    counters = i64(tree.counters)
+    counters[Counter.CURSOR.value] = counters[Counter.COOLING.value] = 0
+    counters[Counter.WINDOW.value] += 1
+
+
+@routine
+def close_window(tree: Any) -> None:
+    counters, gauges = i64(tree.counters), f64(tree.gauges)
+    counters[Counter.LAST_BATCHES.value] = counters[Counter.WINDOW_BATCHES.value]
+    counters[Counter.LAST_REACH.value] = counters[Counter.REACH.value]
+    gauges[Gauge.LAST_PRESSURE.value] = gauges[Gauge.PRESSURE.value]
+    gauges[Gauge.LAST_RAREST.value] = gauges[Gauge.RAREST.value]
+    counters[Counter.WINDOW_BATCHES.value] = counters[Counter.REACH.value] = 0
+    gauges[Gauge.PRESSURE.value] = gauges[Gauge.RAREST.value] = 0.0
+    _free_all(tree)
+
+
+@routine
+def make_room(tree: Any, size: int) -> None:
+    counters = i64(tree.counters)
+    drawable, cooling = counters[Counter.DRAWABLE.value], counters[Counter.COOLING.value]
+    batches = counters[Counter.WINDOW_BATCHES.value]
+    due = batches >= tree.cooldown or 0 < tree.window_share * drawable <= cooling
+    short = drawable - cooling < size
+    counters[Counter.FALLBACKS.value] += (short and not due) or drawable < size
+    if (due or short) and batches > 0:
+        close_window(tree)
+
+
+@routine
+def make_room_by_mass(tree: Any, size: int) -> None:
+    counters, previous, cooling = i64(tree.counters), i32(tree.previous), i64(tree.cooling)
+    drawable, cooled = counters[Counter.DRAWABLE.value], counters[Counter.COOLING.value]
+    batches, window = counters[Counter.WINDOW_BATCHES.value], counters[Counter.WINDOW.value]
+    over = batches > 1 and (
+        batches >= tree.cooldown
+        or 0 < tree.window_share * drawable <= cooled
+        or drawable - cooled < size
+        or live_mass(tree) <= (1 - tree.mass_share) * total_mass(tree)
+    )
+    if over or batches == 1:
+        carried = np.int64(0)
+        for i in range(counters[Counter.PREVIOUS.value]):
+            slot = previous[carried] = previous[i]
+            carried += _is_cooling(cooling, slot, window)
+        fits = drawable - carried >= size
+        counters[Counter.FALLBACKS.value] += not fits
+        counters[Counter.PREVIOUS.value] = 0
+        if over or not fits:
+            close_window(tree)
+        else:
+            _free_all(tree)
+        if fits:
+            cool(tree, previous, np.int64(0), carried)
+    else:
+        counters[Counter.FALLBACKS.value] += drawable < size
+    f64(tree.gauges)[Gauge.PRESSURE.value] = f64(tree.gauges)[Gauge.RAREST.value] = 0.0
+
+
+@routine
+def cool(tree: Any, slots: Any, start: int, stop: int) -> None:
+    """Take the mass of `slots[start:stop]` out of the live tree."""
+    cooling, nodes, counters = i64(tree.cooling), i64(tree.nodes), i64(tree.counters)
+    window = counters[Counter.WINDOW.value]
+    for first in range(start, stop, CHUNK):
+        count = min(CHUNK, stop - first)
+        for i in range(count):
+            slot = nodes[i] = slots[first + i]
+            bits = cooling_bits(cooling[slot >> 4], window) | 1 << (slot & 15)
+            cooling[slot >> 4] = window << 16 | bits
+            prefetch(i32(tree.mass), slot)
+            prefetch_group(f64(tree.live), slot >> 4)
+            prefetch_group(f64(tree.total), slot >> 4)
+            prefetch(i64(tree.stamp), slot >> 8)
+            prefetch(i32(tree.place), slot)  # for its weight
+        repair_live(tree, nodes, count)
+    counters[Counter.COOLING.value] += stop - start
+
+
+@routine
+def _bar(tree: Any, wanted: int) -> float:
+    """The priority that an entry before the frontier needs, to be a top row again."""
+    counters, bar = i64(tree.counters), np.float32(0)
+    frontier, ranked = counters[Counter.FRONTIER.value], counters[Counter.RANKED.value]
+    if ranked - frontier >= wanted + counters[Counter.COOLING.value]:
+        for i in range(frontier, min(frontier + RIVALS, ranked)):
+            bar = max(bar, f32(tree.priority)[i32(tree.ranking)[i]])
+    return float(bar)
+
+
+@routine
+def take_top(tree: Any, slots: Any, wanted: int) -> int:
+    ranking, place, cooling = i32(tree.ranking), i32(tree.place), i64(tree.cooling)
+    counters = i64(tree.counters)
+    window, ranked = counters[Counter.WINDOW.value], counters[Counter.RANKED.value]
+    cursor, found = counters[Counter.CURSOR.value], np.int64(0)
+    frontier = counters[Counter.FRONTIER.value]
+    bar = _bar(tree, wanted) if cursor < frontier else 0.0
+    while found < wanted and cursor < ranked:
+        ahead = ranking[min(cursor + 16, ranked - 1)]
+        prefetch(place, ahead)
+        prefetch(cooling, ahead >> 4)
+        slot = slots[found] = ranking[cursor]
+        if cursor >= frontier or f32(tree.priority)[slot] > bar:
+            found += (place[slot] == cursor) & (_is_cooling(cooling, slot, window) == 0)
+        cursor += 1
+    counters[Counter.CURSOR.value] = counters[Counter.REACH.value] = cursor
+    if tree.mass_share > 0:
+        counters[Counter.FRONTIER.value] = max(frontier, cursor)
+    cool(tree, slots, np.int64(0), found)
+    return int(found)
+
+
+@routine
+def _beta(tree: Any) -> float:
+    steps = i64(tree.counters)[Counter.STEPS.value]
+    if steps >= tree.beta_annealing_steps:
+        return tree.beta_max
+    return tree.beta + (tree.beta_max - tree.beta) * steps / tree.beta_annealing_steps
+
+
+@routine
+def _window_model(tree: Any, size: int, top: int) -> tuple[int, float, int]:
+    """A window's batches, its pressure, and how far its top rows reach into the ranking."""
+    counters, gauges = i64(tree.counters), f64(tree.gauges)
+    if tree.cooldown <= 1:
+        return tree.cooldown, gauges[Gauge.PRESSURE.value], 0
+    batches = counters[Counter.LAST_BATCHES.value]
+    if batches > 0:
+        return batches, gauges[Gauge.LAST_PRESSURE.value], counters[Counter.LAST_REACH.value]
+    drawable = counters[Counter.DRAWABLE.value]
+    batches = min(tree.cooldown, drawable // size)
+    if tree.window_share > 0:
+        batches = min(batches, math.ceil(tree.window_share * drawable / size))
+    return batches, -drawable * math.log(1 - min(batches * size / drawable, 0.999)), top * batches
+
+
+@inlined
+def _inclusion(expected: float, batches: int) -> float:
+    """The chance of a hit in any of several batches, when `expected` hits are spread over them."""
+    missed = max(1.0 - expected * (1.0 / batches), SMALLEST)
+    chance = 1.0 - simd.exp(batches * simd.log(missed))
+    return expected if expected < 1e-6 else chance
+
+
+@routine
+def _to_chances(masses: Any, count: int, rate: float, batches: int) -> None:
+    if batches == 0:
+        for i in range(count):
+            masses[i] = min(max(rate * masses[i], SMALLEST), LARGEST)
+    else:
+        for i in range(count):
+            masses[i] = max(_inclusion(rate * masses[i], batches), SMALLEST)
+
+
+@routine
+def _length_by_mass(tree: Any, size: int) -> int:
+    """How many batches the open window is taken to last."""
+    counters = i64(tree.counters)
+    drawable, done = counters[Counter.DRAWABLE.value], counters[Counter.WINDOW_BATCHES.value] + 1
+    if drawable < 2 * size:
+        return 1
+    length = counters[Counter.LAST_BATCHES.value]
+    if length == 0:
+        drawn = max(1.0 - live_mass(tree) / total_mass(tree), SMALLEST)
+        most = min(tree.cooldown, drawable // size)
+        if tree.window_share > 0:
+            most = min(most, math.ceil(tree.window_share * drawable / size))
+        length = math.ceil(min(tree.mass_share * done / drawn, most))
+    return max(length, done, 2)
+
+
+@inlined
+def _carried_inclusion(hit: float, batches: int) -> float:
+    """As `_inclusion`, if a hit in one window's last batch bars a hit in the next one's first."""
+    missed = max(1.0 - hit, SMALLEST)
+    between = simd.exp((batches - 2) * simd.log(missed))
+    barred = hit * between / (1.0 + hit)
+    chance = 1.0 - between * missed * (missed + hit * barred)
+    return hit * batches if hit < 1e-7 else chance
+
+
+@routine
+def _to_carried_chances(masses: Any, count: int, rate: float, batches: int) -> None:
+    if batches == 1:
+        for i in range(count):
+            masses[i] = min(max(rate * masses[i], SMALLEST), 1.0)
+    else:
+        for i in range(count):
+            masses[i] = max(_carried_inclusion(min(rate * masses[i], 1.0), batches), SMALLEST)
+
+
+@routine
+def _chances_by_mass(tree: Any, slots: Any, size: int, top: int, taken: int, out: int) -> None:
+    """Turn the masses at `out`, and the one in `tree.points`, into chances."""
+    counters, values = i64(tree.counters), f32(out)
+    batches, pressure = _length_by_mass(tree, size), f64(tree.gauges)[Gauge.PRESSURE.value]
+    rate = (pressure if pressure > 0 else 1.0) / total_mass(tree)
+    _to_carried_chances(f32(out + 4 * taken), size - taken, rate, batches)
+    _to_carried_chances(f32(tree.points), np.int64(1), rate, batches)
+    for i in range(taken):
+        values[i] = 1.0
+    to_come = top * (batches - 1 - counters[Counter.WINDOW_BATCHES.value])
+    if to_come > 0:
+        cursor, ranked = counters[Counter.CURSOR.value], counters[Counter.RANKED.value]
+        for i in range(taken, size):
+            place = i32(tree.place)[slots[i]]
+            if cursor <= place < ranked and (place - cursor) * (1.0 - values[i]) < to_come:
+                values[i] = 1.0
+
+
+@routine
+def weigh(tree: Any, slots: Any, size: int, top: int, taken: int, plain: bool, out: int) -> None:
+    """Write the weights of a batch whose first `taken` rows came from the ranking."""
+    gauges, values, mass = f64(tree.gauges), f32(out), f32(tree.mass)
+    for i in range(size):
+        values[i] = mass[slots[i]]
+    floor = f32(tree.points)
+    floor[0] = simd.lowest(f32(tree.least), summit(tree)) if tree.normalize_by_buffer else 1.0
+
+    if not plain and tree.mass_share > 0:
+        _chances_by_mass(tree, slots, size, top, taken, out)
+    elif not plain:
+        batches, pressure, reach = _window_model(tree, size, top)
+        rate = (pressure if pressure > 0 else 1.0) / total_mass(tree)
+        _to_chances(f32(out + 4 * taken), size - taken, rate, batches)
+        _to_chances(floor, np.int64(1), rate, batches)
+        floor[0] = min(floor[0], 1.0)
+        for i in range(taken):
+            values[i] = 1.0
+        if reach > 0:
+            for i in range(taken, size):
+                values[i] = 1.0 if i32(tree.place)[slots[i]] < reach else values[i]
+
+    # Positive floats order as their bits do, and a minimum of integers is vectorised.
+    bits = i32(out)[0]
+    for i in range(size):
+        bits = min(bits, i32(out)[i])
+    reference = np.float64(np.int32(bits).view(np.float32))
+    if not plain:
+        if gauges[Gauge.RAREST.value] > 0:
+            reference = min(reference, gauges[Gauge.RAREST.value])
+        gauges[Gauge.RAREST.value] = reference
+        settled = i64(tree.counters)[Counter.LAST_BATCHES.value] > 0
+        if settled and tree.cooldown > 1 and tree.mass_share == 0:
+            reference = gauges[Gauge.LAST_RAREST.value]
+    if tree.normalize_by_buffer:
+        reference = np.float64(floor[0])
+
+    beta, anchor = _beta(tree), simd.log(reference)
+    for i in range(size):
+        exponent = beta * min(anchor - simd.log(np.float64(values[i])), 0.0)
+        values[i] = max(simd.exp(exponent), SMALLEST)
+    first = second = 0.0
+    for i in range(size):
+        weight = np.float64(values[i])
+        first += weight
+        second += weight * weight
+    gauges[Gauge.EFFECTIVE_SIZE.value] = first * first / second
