@@ -2,7 +2,7 @@
 
 A figure is wall time per call, Python included: the median of several rounds of calls made back to
 back, with the two sides taking turns. `device_ms` is the same work replayed as a CUDA graph, which
-leaves only the card's share.
+leaves only the GPU's share.
 """
 
 import argparse
@@ -43,7 +43,7 @@ class TorchBuffer:
 
 
 class TorchRlBuffer:
-    """TorchRL's prioritized buffer, with its storage and its trees on the card."""
+    """TorchRL's prioritized buffer, with its storage and its trees on the GPU."""
 
     def __init__(self, fields, errors):
         from tensordict import TensorDict
@@ -146,8 +146,8 @@ class Bench:
 
     def whole_fit(self, **peer):
         """A default agent's second and third epochs, with the env, acting and the callbacks."""
-        with self._accelerator() as card:
-            sides = [{"accelerator": card}, {"accelerator": card} | peer]
+        with self._accelerator() as gpu:
+            sides = [{"accelerator": gpu}, {"accelerator": gpu} | peer]
             rounds = [[self._fit(**side) for side in sides] for _ in range(min(self.rounds, 3))]
         times = [statistics.median(times) for times in zip(*rounds, strict=True)]
         return dict(zip(("ms", "peer_ms"), times, strict=True))
@@ -157,13 +157,13 @@ class Bench:
         import original_scale
 
         small = {"num_envs": 8, "batch_size": 16, "learning_starts": 32, "steps_per_epoch": 160}
-        with self._accelerator() as card:
+        with self._accelerator() as gpu:
             sizes = (
                 [small] * 3 if self.rehearsal else [{"steps_per_epoch": 2**n} for n in (19, 22, 19)]
             )
             speeds = [
                 original_scale.steps_per_second(where, **size)
-                for where, size in zip((card, card, "cpu"), sizes, strict=True)
+                for where, size in zip((gpu, gpu, "cpu"), sizes, strict=True)
             ]
         return {"ms": 1e6 / speeds[1], "peer_ms": 1e6 / speeds[2]}
 

@@ -22,7 +22,7 @@ TESTS = ROOT / "tests/gpu"
 FORMAT_VERSION = 2
 # Seconds from the start by which each part is stopped, and what it then gets to write its report.
 DEADLINES = {"machine": 100, "tests": 330, "benchmark": 465}
-# The graphs and whole fits go first, since they are what a card alone can show.
+# The graphs and whole fits go first, since they are what a GPU alone can show.
 FIRST = ["test_update.py", "test_overlap.py", "test_front_ends.py"]
 EXCUSED = {"needs two cards", "this card has no bfloat16"}
 GRACE = 5
@@ -33,10 +33,10 @@ import json, platform, sys, time, torch
 from fox_kernels.dispatch import backend_for
 from fox_kernels.interface import BackendUnavailableError
 
-found = {"python": platform.python_version(), "torch": torch.__version__, "card": None}
+found = {"python": platform.python_version(), "torch": torch.__version__, "gpu": None}
 if torch.cuda.is_available():
-    card, start = torch.cuda.get_device_properties(0), time.perf_counter()
-    found |= {"card": card.name, "architecture": f"sm_{card.major}{card.minor}"}
+    gpu, start = torch.cuda.get_device_properties(0), time.perf_counter()
+    found |= {"gpu": gpu.name, "architecture": f"sm_{gpu.major}{gpu.minor}"}
     try:
         backend_for("cuda")
         found["cupy"] = sys.modules["cupy"].__version__
@@ -130,7 +130,7 @@ def judged(problems, machine, tests, benchmark, rehearse=False):
     reasons = {
         "failed": problems or tests["failed"],
         "rehearsed": rehearse,
-        "no card": not machine.get("card"),
+        "no GPU": not machine.get("gpu"),
         "incomplete": not_run,
         "targets missed": missed,
         "passed": True,

@@ -23,8 +23,8 @@ TIMED = {"work": "sort", "target_met": True}
         ({"failed": {"test": "why"}}, [TIMED], "failed"),
     ],
 )
-def test_the_status_on_a_card(tests, rows, status):
-    report = judged([], {"card": "H100"}, TESTS | tests, rows)
+def test_the_status_on_a_gpu(tests, rows, status):
+    report = judged([], {"gpu": "H100"}, TESTS | tests, rows)
     assert report["status"] == status
     assert bool(report["not_run"]) == (status == "incomplete")
     assert report["missed_targets"] == ["sort"] * (status == "targets missed")

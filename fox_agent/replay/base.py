@@ -67,7 +67,7 @@ class BaseReplay(Guarded):
         self._state = SamplerState.empty(self._capacity, seed, self._device, by_mass)
         self._sampler = self._backend.sampler(self._settings, self._state)
         self._storage: Storage | None = None
-        self._on_card = self._device.type == "cuda"
+        self._on_gpu = self._device.type == "cuda"
         self._on_disk = directory is not None
         self._away = None if self._device.type == "cpu" else self._device
         self._head = 0
@@ -224,7 +224,7 @@ class BaseReplay(Guarded):
         """
         with self._lock:
             state = self._borrowed_state()
-            if copy and self._storage is not None and not self._on_card:
+            if copy and self._storage is not None and not self._on_gpu:
                 stored = state["storage"]
                 stacks = stored["frames"].values()
                 size = stored["rows"].numel() + sum(b.numel() for s in stacks for b in s["blocks"])
@@ -385,7 +385,7 @@ class BaseReplay(Guarded):
 
     def _draw(self, batch_size: int) -> tuple[Tensor, Tensor, Tensor]:
         """Ids, weights and the mask of top-K rows. The caller holds the lock."""
-        if self._on_card and torch.cuda.is_current_stream_capturing():
+        if self._on_gpu and torch.cuda.is_current_stream_capturing():
             size, top, self._ranked_for, self._until_refresh, *_ = self._plan(batch_size, False)
             self._routine = _NO_ROUTINE
             return self._sampler.sample(size, top)

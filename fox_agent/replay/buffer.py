@@ -141,7 +141,7 @@ class PrioritizedReplay(BaseReplay):
             first = self._head
             if count:
                 self._surely(self._store, storage, nesting, first, count, values, errors)
-        if self._on_card:
+        if self._on_gpu:
             return torch.arange(first, first + count, device=self._device)
         return torch.from_numpy(np.arange(first, first + count))
 

@@ -129,7 +129,7 @@ class Frames:
         file: MappedFile | None,
         uploads: Uploads,
     ) -> None:
-        self._on_card, self._uploads = device.type != "cpu", uploads
+        self._on_gpu, self._uploads = device.type != "cpu", uploads
         self.stacking, self._capacity, self._device, self._file = stacking, capacity, device, file
         most, self._per_block = stacking.block_shape(capacity)
         self._size = stacking.frame_bytes
@@ -187,7 +187,7 @@ class Frames:
         parcels: list[Parcel] = []
         for number, frame in plan.fresh:
             block, place = divmod(number, self._per_block)
-            if self._on_card:
+            if self._on_gpu:
                 parcels.append((np.frombuffer(frame, np.uint8), self._blocks[block][place].copy_))
             else:
                 self._blocks[block].numpy()[place] = np.frombuffer(frame, np.uint8)

@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Guarded:
     """Every call holds `_lock`, and begins with `_settle` or, if it writes, `_prepare`."""
 
-    _on_card: bool
+    _on_gpu: bool
     _on_disk: bool
 
     def __init__(self) -> None:
@@ -72,8 +72,8 @@ class Guarded:
         raise NotImplementedError
 
     def _report_fork(self) -> None:
-        if self._on_card or self._on_disk:
-            where = "on a card" if self._on_card else "in its parent's file"
+        if self._on_gpu or self._on_disk:
+            where = "on a GPU" if self._on_gpu else "in its parent's file"
             raise InvalidInputError(
                 f"This replay buffer is {where}, which a forked process cannot use. Send the "
                 "items to the process that made the buffer, for example through a queue."

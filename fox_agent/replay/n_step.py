@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.memory import require_room
 from fox_agent.replay.storage import carrier
-from fox_kernels.cpu.jit import kernel, routine
+from fox_kernels.cpu.jit import internal, kernel
 from fox_kernels.cpu.memory import f32, i32, i64
 from fox_kernels.interface import Column
 
@@ -227,7 +227,7 @@ def _advance(
     return latest[1], latest[2], latest[3]
 
 
-@routine
+@internal
 def _open_steps(rows: Any, env: int) -> int:
     steps = 0
     while rows[env, steps + 1] >= 0:
@@ -235,7 +235,7 @@ def _open_steps(rows: Any, env: int) -> int:
     return steps
 
 
-@routine
+@internal
 def _complete(
     arrays: Any, place: int, env: int, first: int, last: int, gamma: float, capacity: int
 ) -> None:

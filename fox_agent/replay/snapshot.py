@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fox_agent.errors import InvalidInputError
-from fox_kernels.state import FAN, LARGEST, UNRANKED, Counter, SamplerState
+from fox_kernels.state import FANOUT, LARGEST, UNRANKED, Counter, SamplerState
 
 VERSION = 3
 """Version 2 added `previous` and the counters PREVIOUS and FRONTIER, for cooldown="auto". Version 3
@@ -72,7 +72,7 @@ def check(state: SamplerState, saved: Mapping[str, Tensor], used: int) -> None:
 
     words = host["cooling"]
     bits = torch.where(words >> 16 == counters[Counter.WINDOW], words & 0xFFFF, 0).int()
-    cooling = (bits[:, None] >> torch.arange(FAN, dtype=torch.int32) & 1).view(-1).bool()
+    cooling = (bits[:, None] >> torch.arange(FANOUT, dtype=torch.int32) & 1).view(-1).bool()
     _require(not (words >> 16 > counters[Counter.WINDOW]).any(), "cooling")
     _require(int(cooling.sum()) == counters[Counter.COOLING], "cooling")
     _require(not (cooling & ~drawable).any(), "cooling")
@@ -90,8 +90,8 @@ def check(state: SamplerState, saved: Mapping[str, Tensor], used: int) -> None:
 
 
 def _lengths(state: SamplerState, used: int, previous: int) -> dict[str, int]:
-    groups = -(-used // FAN)
-    lengths = dict.fromkeys(state.tensors(), groups * FAN) | {"previous": previous}
+    groups = -(-used // FANOUT)
+    lengths = dict.fromkeys(state.tensors(), groups * FANOUT) | {"previous": previous}
     return lengths | {"cooling": groups, "counters": len(Counter), "gauges": len(state.gauges)}
 
 

@@ -49,10 +49,10 @@ class Storage:
         directory: Path | None = None,
     ) -> None:
         self.capacity, self.layout, self.stacks = capacity, layout, dict(stacks or {})
-        self._on_card, self.uploads = device.type != "cpu", Uploads(device)
+        self._on_gpu, self.uploads = device.type != "cpu", Uploads(device)
         self.columns, self._saved_width = packed(layout)
-        # A card gathers 16 bytes at a time where a field and every row are aligned for that.
-        is_wide = self._on_card and any(
+        # A GPU gathers 16 bytes at a time where a field and every row are aligned for that.
+        is_wide = self._on_gpu and any(
             c.nbytes and c.nbytes % 16 == 0 for c in self.columns.values()
         )
         self.width = -(-self._saved_width // 16) * 16 if is_wide else self._saved_width
@@ -77,7 +77,7 @@ class Storage:
             name: Frames(stack, capacity, device, files.get(name), self.uploads)
             for name, stack in self.stacks.items()
         }
-        self._host = None if self._on_card else self._views(self.rows.numpy())
+        self._host = None if self._on_gpu else self._views(self.rows.numpy())
         # An array that already has a field's dtype is taken as it is. NumPy has no bfloat16.
         self._expected = {
             name: (shape, carrier(dtype) if _carrier_dtype(dtype) == dtype else np.dtype("V1"))
@@ -237,7 +237,7 @@ class Storage:
                 self._bytes_of(name, target)[:, : column.nbytes] = values
 
     def _convert(self, name: str, value: Any) -> Array:
-        """The value in the field's dtype: an array, unless it and the rows are both on a card."""
+        """The value in the field's dtype: an array, unless it and the rows are both on a GPU."""
         tensor, dtype = as_tensor(name, value, keep_precision=True), self.layout[name][1]
         if self._host is not None and not tensor.is_cpu:
             tensor = tensor.cpu()

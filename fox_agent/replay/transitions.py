@@ -154,7 +154,7 @@ class TransitionReplay(BaseReplay):
         flags: Flags,
         cargo: Sequence[Parcel],
     ) -> None:
-        """The agent's `add`. Its `cargo` may travel to a card with the step.
+        """The agent's `add`. Its `cargo` may travel to a GPU with the step.
 
         Tensors are trusted to be well formed, on the device, and to follow on from the last step.
         """
@@ -335,12 +335,12 @@ class TransitionReplay(BaseReplay):
             self._windows, self._nesting = windows, nesting
             self._attach(storage)
         head = first + len(step.starting) + len(step.continuing)
-        if not self._on_card:
+        if not self._on_gpu:
             self._write(storage, step, first, obs, next_obs, plans)
             self._commit(again, first, head, step, step.ids)
             return True
         ids: list[Tensor] = []
-        with storage.uploads.together():
+        with storage.uploads.batched():
             self._write(storage, step, first, obs, next_obs, plans)
             storage.uploads.post((step.numbers, ids.append), *cargo)
         self._commit(again, first, head, step, ids[0])

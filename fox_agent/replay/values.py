@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.errors import InvalidTypeError
-from fox_kernels.tensors import has_memory, written_out
+from fox_kernels.tensors import has_memory, materialize
 
 
 def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
     """A dense tensor without gradients, which may share memory with `value`."""
     try:
-        tensor = written_out(value) if isinstance(value, Tensor) else _from_array(value)
+        tensor = materialize(value) if isinstance(value, Tensor) else _from_array(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidTypeError(
             f"{name!r} must be a rectangular array or tensor of numbers, but is a "
@@ -98,7 +98,7 @@ def cast_array(name: str, array: NDArray[Any], dtype: np.dtype) -> NDArray[Any]:
 
 
 def cast_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same rule, but no float becomes an integer. On a card only the dtypes are checked."""
+    """The same rule, but no float becomes an integer. On a GPU only the dtypes are checked."""
     if not torch.can_cast(tensor.dtype, dtype):
         _refuse(name, dtype, f"these {tensor.dtype} values")
     cast = tensor.to(dtype)

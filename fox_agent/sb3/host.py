@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fox_kernels.cpu.jit import kernel
 from fox_kernels.cpu.memory import f32, i64
-from fox_kernels.tensors import has_memory, written_out
+from fox_kernels.tensors import has_memory, materialize
 
 
 def suits_dqn(output: Tensor, batch: Any) -> bool:
@@ -34,7 +34,7 @@ def dqn_errors(values: Tensor, next_values: Tensor, batch: Any, gamma: float) ->
     if values.shape != (rows, choices) or batch.actions.numel() != rows:
         raise ValueError("A Q-network must give one row of values for each observation.")
     if not suits_dqn(values, batch):
-        values = written_out(values).float().contiguous()
+        values = materialize(values).float().contiguous()
     errors = torch.from_numpy(np.empty(rows, np.float32))
     _dqn_errors(
         values.data_ptr(),

@@ -153,7 +153,7 @@ class StepReplay(BaseReplay):
 
             action, *obs = self._read_start(ids)
             newest = (self.steps - 1) * self._envs
-            if rescale or self._on_card:
+            if rescale or self._on_gpu:
                 returns = self._returns(ids, newest, n_steps, gamma, rescale)
             else:
                 fields = [self._rows.on_host(name) for name in _SCALARS]

@@ -24,7 +24,7 @@ class _CheckedFiles(IndexDataCacheFile):
         super().save(key, (key, zlib.crc32(code), code))
 
     def load(self, key: Any) -> Any:
-        """Damaged machine code would crash the process, or worse, run."""
+        """Return the cached code, or None if its checksum fails: running it could crash."""
         with contextlib.suppress(Exception):
             saved_key, checksum, code = super().load(key)
             if saved_key == key and checksum == zlib.crc32(code):
@@ -45,7 +45,7 @@ class _Cache(FunctionCache):
 
 
 def cached(dispatcher: Any) -> Any:
-    """Do to a function under `njit` what `cache=True` would."""
+    """Enable disk caching for an `njit` function, in place of `cache=True`."""
     # `cache=True` lets a failed write raise from the first call, and Numba has no public way to
     # choose another cache. A test fails if it stops reading `_cache` or `_cache_file`.
     with contextlib.suppress(RuntimeError):  # no folder is writable, so compile in every process

@@ -1,4 +1,4 @@
-"""Choose the back end for a device, once."""
+"""Choose and cache the back end of each device."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _TRAIN_ON_THE_CPU = (
 
 
 def backend_for(device: torch.device | str) -> Backend:
-    """The back end of a device. Raises BackendUnavailableError, saying what to do, if none."""
+    """Return a device's back end, or raise BackendUnavailableError with what to install."""
     found = _load(_indexed(torch.device(device)))
     if isinstance(found, str):
         raise BackendUnavailableError(found)
@@ -25,12 +25,13 @@ def backend_for(device: torch.device | str) -> Backend:
 
 
 def find_backend(device: torch.device) -> Backend | None:
+    """Return a device's back end, or None if it has none."""
     found = _load(_indexed(device))
     return None if isinstance(found, str) else found
 
 
 def replay_device(device: torch.device | str, *, for_training: bool = True) -> torch.device:
-    """Where replay can live beside a network: on `device`, or else on the host, with a warning.
+    """Return `device` if it has a back end for replay, or else the CPU, with a warning.
 
     With `for_training`, the warning also says how to move the training to the CPU.
     """
@@ -50,7 +51,7 @@ def _indexed(device: torch.device) -> torch.device:
 
 @functools.cache
 def _load(device: torch.device) -> Backend | str:
-    """The back end, or the reason why there is none. Imports wait until here: both are slow."""
+    """Return the back end, or the reason why there is none. Importing either one is slow."""
     if device.type not in ("cpu", "cuda"):
         return f"There are replay kernels for 'cpu' and 'cuda' devices, and none for '{device}'."
     try:

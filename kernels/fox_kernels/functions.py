@@ -1,4 +1,4 @@
-"""Sort and projection for any tensor: check the arguments, then run where they are.
+"""The public sort and projection: check the arguments, then dispatch on their device.
 
 `torch.compile` cannot trace Numba or CuPy. It is given torch's own sort, whose order is the same,
 and the projection as one opaque operation, since plain torch rounds that differently.
@@ -9,35 +9,35 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fox_kernels import portable
+from fox_kernels import reference
 from fox_kernels.dispatch import find_backend
 from fox_kernels.interface import Backend
-from fox_kernels.tensors import has_memory, written_out
+from fox_kernels.tensors import has_memory, materialize
 
 _NUMPY_SORTS = (torch.float64, torch.int64, torch.int32)
 
 
 def sort(values: Tensor) -> Tensor:
-    """An ascending 1-D copy of all of `values`, with -0.0 before 0.0 and every NaN last."""
-    values = _prepared("values", values).view(-1)
-    backend = _sorter(values)
-    return backend.sort(values) if backend else portable.sort(values)
+    """Return an ascending 1-D copy of `values`, with -0.0 before 0.0 and every NaN last."""
+    values = _as_contiguous("values", values).view(-1)
+    backend = _sort_backend(values)
+    return backend.sort(values) if backend else reference.sort(values)
 
 
 def sort_by_key(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Copies of two vectors, in the order of ascending `keys`.
+    """Return copies of two vectors, stably sorted by ascending `keys`.
 
     Ties keep their order. -0.0 ties with 0.0, and NaN keys come last.
     """
-    keys, values = _prepared("keys", keys), _prepared("values", values)
+    keys, values = _as_contiguous("keys", keys), _as_contiguous("values", values)
     if keys.ndim != 1 or keys.shape != values.shape:
         raise ValueError(
             "keys and values must be vectors of one length, "
             f"but their shapes are {tuple(keys.shape)} and {tuple(values.shape)}."
         )
     _check_one_device(keys=keys, values=values)
-    backend = _sorter(keys, values)
-    return backend.sort_by_key(keys, values) if backend else portable.sort_by_key(keys, values)
+    backend = _sort_backend(keys, values)
+    return backend.sort_by_key(keys, values) if backend else reference.sort_by_key(keys, values)
 
 
 def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
@@ -55,8 +55,11 @@ def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
     Returns:
         (B, D, N), float32.
     """
-    atoms = _prepared("atoms", atoms).float()
-    targets, probs = _prepared("targets", targets).float(), _prepared("probs", probs).float()
+    atoms = _as_contiguous("atoms", atoms).float()
+    targets, probs = (
+        _as_contiguous("targets", targets).float(),
+        _as_contiguous("probs", probs).float(),
+    )
     if atoms.ndim != 2 or atoms.shape[1] < 2:
         raise ValueError(f"atoms must be (branches, 2 or more), but are {tuple(atoms.shape)}.")
     if targets.ndim != 3 or targets.shape[1] != len(atoms) or probs.shape != targets.shape:
@@ -71,7 +74,7 @@ def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
 def _project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
     backend = _backend(targets, atoms, probs)
     if backend is None:
-        return portable.project(atoms, targets, probs)
+        return reference.project(atoms, targets, probs)
     return backend.project(atoms, targets, probs)
 
 
@@ -83,12 +86,12 @@ def _project_shape(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
     return atoms.new_empty(targets.shape[0], *atoms.shape)
 
 
-def _prepared(name: str, tensor: Tensor) -> Tensor:
+def _as_contiguous(name: str, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}: use as_tensor.")
     if torch.compiler.is_compiling():
         return tensor.detach().contiguous()
-    return written_out(tensor).contiguous()
+    return materialize(tensor).contiguous()
 
 
 def _check_one_device(**tensors: Tensor) -> None:
@@ -98,12 +101,12 @@ def _check_one_device(**tensors: Tensor) -> None:
 
 
 def _backend(*tensors: Tensor) -> Backend | None:
-    """Plain torch serves tensors that have no memory to read, as under `vmap`."""
+    """Return the back end, or None for tensors that have no memory to read, as under `vmap`."""
     readable = tensors[0].numel() and (tensors[0].is_meta or all(map(has_memory, tensors)))
     return find_backend(tensors[0].device) if readable else None
 
 
-def _sorter(keys: Tensor, *values: Tensor) -> Backend | None:
+def _sort_backend(keys: Tensor, *values: Tensor) -> Backend | None:
     if torch.compiler.is_compiling():
         return None
     backend = _backend(keys, *values)

@@ -1,4 +1,4 @@
-"""What `Backend.categorical_loss` takes and gives, and its definition in plain torch.
+"""The inputs and results of `Backend.categorical_loss`, and its reference in plain torch.
 
 There are B rows, D branches, A actions and N atoms. Tensors are float32 unless stated.
 """
@@ -10,18 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fox_kernels import portable
+from fox_kernels import reference
 
 
 class Head(NamedTuple):
-    """
+    """The categorical head's support, units and options.
+
     Attributes:
         atoms: (D, N), strictly increasing.
         sizes: (D,) int64, each branch's number of actions.
-        dueling: Whether a branch's outputs begin with a line for the state's value.
-        cvar: The next action is chosen on the mean of this worst share of its returns.
-        center: With `scale` and `horizon`, the units of the atoms, as a `Normalizer` has them.
-        fraction: The curriculum's, as a `LossWeighter` has it.
+        dueling: Whether a branch's outputs begin with the logits of the state's value.
+        cvar: The next action maximises the CVaR at this level; 1 is the mean.
+        center: With `scale` and `horizon`, the units of the atoms, as in `Normalizer`.
+        fraction: The curriculum's fraction, as in `LossWeighter`.
     """
 
     atoms: Tensor
@@ -35,7 +36,13 @@ class Head(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Last layers' (B, D, dueling + A, N) outputs: at the state, and twice at the next one."""
+    """The last layer's outputs, each (B, D, dueling + A, N).
+
+    Attributes:
+        taken: The online network's, at the observation.
+        chooser: Those that select the next action, at the next observation.
+        target: The target network's, at the next observation.
+    """
 
     taken: Tensor
     chooser: Tensor
@@ -43,7 +50,14 @@ class Outputs(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """(B, D) int64 actions; (B, D, A) bool legal next ones, or None; and the rest (B,)."""
+    """A batch of transitions, without their observations.
+
+    Attributes:
+        action: (B, D) int64.
+        legal: (B, D, A) bool mask of the next actions, or None if all are legal.
+        reward: (B,), as are `discount` and the importance `weights`.
+        keep: (B,) bool, true for the rows that the curriculum does not reweight.
+    """
 
     action: Tensor
     legal: Tensor | None
@@ -54,7 +68,16 @@ class Rows(NamedTuple):
 
 
 class Result(NamedTuple):
-    """The weighted mean loss, its gradient for `taken`, each row's errors, and the target."""
+    """The loss and its by-products.
+
+    Attributes:
+        loss: The weighted mean cross-entropy.
+        gradient: Its gradient with respect to `Outputs.taken`.
+        td_errors: (B,) absolute errors of the mean, averaged over the branches.
+        surprises: (B,) `(td_error / (2 * predicted standard deviation)) ** 2`, and at least 1.
+        points: (B, D, N) locations of the target distribution before its projection.
+        probs: (B, D, N) their probabilities.
+    """
 
     loss: Tensor
     gradient: Tensor
@@ -65,6 +88,7 @@ class Result(NamedTuple):
 
 
 def categorical_loss(head: Head, outputs: Outputs, rows: Rows) -> Result:
+    """Return the C51 cross-entropy of a batch, weighted by importance and by the curriculum."""
     atoms, lines = head.atoms, outputs.taken.shape[2]
     real = torch.arange(lines - head.dueling, device=atoms.device) < head.sizes.unsqueeze(1)
 
@@ -82,22 +106,22 @@ def categorical_loss(head: Head, outputs: Outputs, rows: Rows) -> Result:
         choices = choices.minimum((head.cvar - choices.cumsum(-1) + choices).clamp(min=0))
     scores = (choices * atoms.unsqueeze(1)).sum(-1)
     best = scores.where(real if rows.legal is None else rows.legal, -torch.inf).argmax(-1)
-    following = at(outputs.target, best).softmax(-1)
+    next_probs = at(outputs.target, best).softmax(-1)
     origins = (rows.reward - (1 - rows.discount) * (head.center * head.horizon)) / head.scale
     points = origins.view(-1, 1, 1) + rows.discount.view(-1, 1, 1) * atoms
-    wanted = portable.project(atoms, points, following)
+    projected = reference.project(atoms, points, next_probs)
 
     with torch.enable_grad():
         taken = outputs.taken.detach().requires_grad_()
         log_probs = at(taken, rows.action).log_softmax(-1)
         probs = log_probs.detach().exp()
-        errors = ((wanted - probs) * atoms).sum(-1).abs().mean(1)
+        errors = ((projected - probs) * atoms).sum(-1).abs().mean(1)
         ranks = errors.masked_fill(rows.keep, torch.inf).argsort(stable=True).argsort()
         sides = (2 * ranks - ((~rows.keep).sum() - 1)).sign() * ~rows.keep
         weights = rows.weights * (1 + (2 * head.fraction - 1) * sides)
-        loss = (-(wanted * log_probs).sum(-1).mean(1) * weights).mean()
+        loss = (-(projected * log_probs).sum(-1).mean(1) * weights).mean()
         (gradient,) = torch.autograd.grad(loss, taken)
     variances = (probs * (atoms - (probs * atoms).sum(-1, keepdim=True)).square()).sum(-1)
     deviations = (variances.sqrt() + 1e-3 * (atoms[:, -1] - atoms[:, 0])).mean(1)
     surprises = (errors / (2 * deviations)).square().clamp(min=1)
-    return Result(loss.detach(), gradient, errors, surprises, points, following)
+    return Result(loss.detach(), gradient, errors, surprises, points, next_probs)

@@ -1,7 +1,7 @@
-"""Tell the tensors whose memory holds their values from those that only stand for values.
+"""Prepare tensors for kernels that read raw memory at `data_ptr()`.
 
-A kernel reads what lies at `data_ptr()`. The gradient of `sgn` has no memory, a negated view has
-the values' opposites there, and `vmap`'s tensors hold a whole batch somewhere else.
+Not every tensor holds its values there. The gradient of `sgn` has no memory, a negated view stores
+the opposite values, and a tensor inside `vmap` wraps a whole batch.
 """
 
 from __future__ import annotations
@@ -14,18 +14,18 @@ from torch import Tensor
 
 
 def has_memory(tensor: Tensor) -> bool:
-    """Whether there is anything at `data_ptr()`. An empty tensor needs nothing there."""
+    """Return whether `data_ptr()` points at real memory. An empty tensor counts as having it."""
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return False  # a subclass that computes its own values, such as a fake or a masked tensor
     try:
-        # The tensor's own pointer will not do: a slice of no memory has its offset for one.
+        # Not the tensor's own pointer: for a slice without memory, that is its nonzero offset.
         return tensor.untyped_storage().data_ptr() != 0 or not tensor.numel()
     except (RuntimeError, NotImplementedError):
         return False
 
 
-def written_out(tensor: Tensor) -> Tensor:
-    """The same values, dense and without gradients. Check `has_memory` before reading them."""
+def materialize(tensor: Tensor) -> Tensor:
+    """Return a dense, detached tensor of the same values. Check `has_memory` before reading it."""
     tensor = tensor.detach()
     if tensor.is_nested:
         raise TypeError("A nested tensor is not rectangular. Pad it first.")
@@ -39,10 +39,10 @@ def written_out(tensor: Tensor) -> Tensor:
 
 
 def zeros(count: int, dtype: torch.dtype, device: torch.device | str = "cpu") -> Tensor:
-    """A zeroed vector that starts on a cache line.
+    """Return a zeroed vector that is aligned to a cache line.
 
     Host memory comes from NumPy, which asks for huge pages and touches none until it is used.
-    Random access to a large buffer is otherwise dominated by misses in the page tables' cache.
+    Random access to a large buffer is otherwise dominated by TLB misses.
     """
     if torch.device(device).type != "cpu" or not count:
         return torch.zeros(count, dtype=dtype, device=device)

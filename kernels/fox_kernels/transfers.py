@@ -1,7 +1,7 @@
-"""Copies between the host and a card that do not wait for the work queued on it.
+"""Batched, non-blocking copies between the host and a GPU.
 
-A copy from or to ordinary memory does wait. These go through pinned memory, which torch hands out
-again only once the copy is done, and pack many arrays into one copy.
+A copy from or to pageable memory waits for the work queued on the GPU. These pack many arrays into
+one copy through pinned memory, which torch reuses only once the copy is done.
 """
 
 from __future__ import annotations
@@ -17,59 +17,60 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Parcel = tuple[NDArray[Any], Callable[[Tensor], object]]
-"""An array, and what to do with it on the device."""
+"""A host array, and the callback that receives its copy on the device."""
 
 _ALIGNMENT = 16
 
 
 def upload(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
-    starts = _starts([array.nbytes for array in arrays])
+    """Copy arrays to `device` in one transfer, and return a tensor for each."""
+    starts = _aligned_offsets([array.nbytes for array in arrays])
     pinned = device.type == "cuda"
     staging = torch.empty(starts[-1], dtype=torch.uint8, device="cpu", pin_memory=pinned)
-    room, kinds = staging.numpy(), []
+    host, dtypes = staging.numpy(), []
     for array, start in zip(arrays, starts, strict=False):
-        room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
-        kinds.append(getattr(torch, array.dtype.name))
+        host[start : start + array.nbytes].view(array.dtype).reshape(array.shape)[...] = array
+        dtypes.append(getattr(torch, array.dtype.name))
     moved = staging.to(device, non_blocking=pinned)
     return [
-        moved[start : start + array.nbytes].view(kind).view(array.shape)
-        for array, start, kind in zip(arrays, starts, kinds, strict=False)
+        moved[start : start + array.nbytes].view(dtype).view(array.shape)
+        for array, start, dtype in zip(arrays, starts, dtypes, strict=False)
     ]
 
 
 class Uploads:
-    """Sends what is posted at once, or inside `together`, in one copy at its end."""
+    """Host-to-device copies, made at once or, inside `batched`, together when the block ends."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._held: list[Parcel] | None = None
+        self._deferred: list[Parcel] | None = None
 
-    def post(self, *parcels: Parcel) -> None:
-        """An array must not change until it is sent."""
-        if self._held is not None:
-            self._held += parcels
-        elif parcels:
-            tensors = upload([array for array, _ in parcels], self._device)
-            for (_, use), tensor in zip(parcels, tensors, strict=True):
-                use(tensor)
+    def post(self, *copies: Parcel) -> None:
+        """Upload arrays and call their callbacks. An array must not change until it is sent."""
+        if self._deferred is not None:
+            self._deferred += copies
+        elif copies:
+            tensors = upload([array for array, _ in copies], self._device)
+            for (_, callback), tensor in zip(copies, tensors, strict=True):
+                callback(tensor)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """After an exception, nothing is sent."""
-        held: list[Parcel] = []
+    def batched(self) -> Iterator[None]:
+        """Defer the block's uploads to one copy at its end. After an exception, nothing is sent."""
+        deferred: list[Parcel] = []
         try:
-            self._held = held
+            self._deferred = deferred
             yield
         finally:
-            self._held = None
-        self.post(*held)
+            self._deferred = None
+        self.post(*deferred)
 
 
 class Download:
-    """Starts to copy tensors to the host. `wait` waits for that, and not for later work."""
+    """An asynchronous device-to-host copy of several tensors."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._kinds = [(str(each.dtype).removeprefix("torch."), each.shape) for each in tensors]
+        self._specs = [(str(each.dtype).removeprefix("torch."), each.shape) for each in tensors]
         self._sizes = [each.nbytes for each in tensors]
         packed = torch.cat([each.reshape(-1).contiguous().view(torch.uint8) for each in tensors])
         self._host = packed.to("cpu", non_blocking=packed.is_cuda)
@@ -78,14 +79,15 @@ class Download:
         )
 
     def wait(self) -> list[NDArray[Any]]:
+        """Wait for this copy, but not for later work, and return the arrays."""
         if self._done is not None:
             self._done.synchronize()
         parts = np.split(self._host.numpy(), np.cumsum(self._sizes[:-1], dtype=int))
         return [
-            part.copy().view(kind).reshape(shape)
-            for part, (kind, shape) in zip(parts, self._kinds, strict=True)
+            part.copy().view(dtype).reshape(shape)
+            for part, (dtype, shape) in zip(parts, self._specs, strict=True)
         ]
 
 
-def _starts(sizes: list[int]) -> list[int]:
+def _aligned_offsets(sizes: list[int]) -> list[int]:
     return [0, *itertools.accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]

@@ -11,7 +11,7 @@ CACHE = HERE.parents[1] / "build" / "emulator"
 COMPILER = shutil.which("g++")
 
 _FLAGS = ["-std=c++20", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-ffp-contract=off"]
-# A card faults on a misaligned access, which the host would let through.
+# A GPU faults on a misaligned access, which the host would let through.
 _SANITIZER_FLAGS = {
     None: ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"],
     "address": ["-g1", "-fsanitize=address,alignment,shift,signed-integer-overflow"],

@@ -61,7 +61,7 @@ T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
 
 namespace emulator {
 
-// Atomics are relaxed, as they are on a card. One that changes nothing only reads.
+// Atomics are relaxed, as they are on a GPU. One that changes nothing only reads.
 template <class T, class Change>
 T atomically(T* address, Change change) {
     before_atomic(address);

@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on the host, so that code which captures one can run without a card.
+"""A stand-in for CUDA graphs on the host, so that code which captures one can run without a GPU.
 
 It keeps what makes a graph treacherous. A capture records operations without running them, and
 reading a value in it is an error. A replay runs no Python: it repeats the recorded operations on
@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from fox_kernels.cuda import driver
 
 _aten = torch.ops.aten
-# The last is `torch.tensor(data)`, which on a card copies from the host and waits.
+# The last is `torch.tensor(data)`, which on a GPU copies from the host and waits.
 _WAITS = (_aten._local_scalar_dense, _aten.nonzero, _aten.equal, _aten.lift_fresh)
 
 

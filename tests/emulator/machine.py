@@ -1,4 +1,4 @@
-"""The emulated kernels and graphs together, in the place of a card."""
+"""The emulated kernels and graphs together, in the place of a GPU."""
 
 from contextlib import contextmanager
 from unittest import mock
@@ -7,7 +7,7 @@ from fox_agent.replay.base import BaseReplay
 from fox_agent.replay.frames import Frames
 from fox_agent.replay.storage import Storage
 from fox_kernels import dispatch
-from tests.emulator.card import emulated_card
+from tests.emulator.gpu import emulated_gpu
 from tests.emulator.graph import emulated_graphs
 
 
@@ -18,21 +18,21 @@ def _pinned(owner, attribute, value):
 
 @contextmanager
 def emulated_machine():
-    """Yields the back end. It serves host tensors everywhere, and replay acts as on a card."""
+    """Yields the back end. It serves host tensors everywhere, and replay acts as on a GPU."""
     with (
-        emulated_card() as card,
+        emulated_gpu() as gpu,
         emulated_graphs(),
-        mock.patch.object(dispatch, "_load", return_value=card.backend),
-        _pinned(BaseReplay, "_on_card", True),
-        _pinned(Storage, "_on_card", True),
-        _pinned(Frames, "_on_card", True),
+        mock.patch.object(dispatch, "_load", return_value=gpu.backend),
+        _pinned(BaseReplay, "_on_gpu", True),
+        _pinned(Storage, "_on_gpu", True),
+        _pinned(Frames, "_on_gpu", True),
     ):
-        yield card.backend
+        yield gpu.backend
 
 
 @contextmanager
 def emulated_accelerator():
-    """Inside `emulated_machine`: a name for the Trainer, on which C51 updates as on a card."""
+    """Inside `emulated_machine`: a name for the Trainer, on which C51 updates as on a GPU."""
     from fox_agent.agent.learning import paths
 
     with mock.patch.object(paths, "replay_is_on_a_card", return_value=True):

@@ -5,7 +5,7 @@ import sys
 from fox_kernels.cuda import source
 from fox_kernels.cuda.crosscheck import CHECKS, Lockstep, check_loss
 from fox_kernels.state import SamplerSettings
-from tests.emulator.card import emulated_card, planted
+from tests.emulator.gpu import emulated_gpu, planted
 
 # Each is a file, a piece of it, what replaces that, and the check that then runs.
 FAULTS = {
@@ -26,27 +26,27 @@ FAULTS = {
 }
 
 
-def every_kernel(card):
+def every_kernel(gpu):
     for check in CHECKS.values():
-        check(card.backend)
-    check_loss(card.backend, 3, (2,), 5)  # fewer atoms than lanes
+        check(gpu.backend)
+    check_loss(gpu.backend, 3, (2,), 5)  # fewer atoms than lanes
     # Trees of one to three levels that end inside a node, drawn from until nothing is left.
     for capacity, size in ((1, 1), (3, 600), (33, 16), (1025, 1025)):
-        both = Lockstep(card.backend, SamplerSettings(capacity))
+        both = Lockstep(gpu.backend, SamplerSettings(capacity))
         both.call("add", capacity)
         both.call("rank", capacity)
         for _ in range(3):
             ids, weights, _ = both.call("sample", size, size // 3)
             both.call("update", ids, weights * ids.float() ** 3)
     kernels = {name for file in source.files() for name in source.signatures(file)}
-    assert {name for name, _ in card.launches} == kernels
+    assert {name for name, _ in gpu.launches} == kernels
 
 
 if __name__ == "__main__":
-    with emulated_card() as card:
+    with emulated_gpu() as gpu:
         if len(sys.argv) == 1:
-            every_kernel(card)
+            every_kernel(gpu)
         else:
             *fault, check = FAULTS[sys.argv[1]]
             with planted(*fault):
-                CHECKS[check](card.backend)
+                CHECKS[check](gpu.backend)

@@ -250,7 +250,7 @@ class Pair:
 
         counters = {counter.name: state["counters"][counter] for counter in Counter}
         expected = {name: model.counts[name] for name in list(counters)[Counter.SAMPLES :]}
-        expected |= {"HEAD": model.head, "DRAWABLE": model.drawable, "FRESH": model.fresh}
+        expected |= {"HEAD": model.head, "DRAWABLE": model.drawable, "ADDED": model.added}
         expected |= {"COOLING": len(model.window.slots), "RANKED": len(model.ranking)}
         expected |= {"FRONTIER": model.frontier}
         assert {name: counters[name] for name in expected} == expected

@@ -5,7 +5,7 @@ from collections import Counter as Tally
 
 import numpy as np
 
-from fox_kernels.state import LARGEST, RIVALS, SMALLEST
+from fox_kernels.state import LARGEST, LOOKAHEAD, SMALLEST
 
 GOLDEN, MASK = 0x9E3779B97F4A7C15, 2**64 - 1
 
@@ -39,8 +39,8 @@ def project(atoms, targets, probs):
 class Window:
     def __init__(self):
         self.slots = set()
-        self.batches = self.reach = 0
-        self.pressure, self.rarest = 0.0, math.inf
+        self.batches = self.scanned = 0
+        self.draw_rate, self.min_prob = 0.0, math.inf
 
 
 class NaiveSampler:
@@ -55,7 +55,7 @@ class NaiveSampler:
         self.window, self.last = Window(), None
         self.ranking, self.place = [], {}
         self.previous = set()
-        self.cursor = self.frontier = self.fresh = 0
+        self.cursor = self.frontier = self.added = 0
         self.counts = Tally()
 
     @property
@@ -78,15 +78,15 @@ class NaiveSampler:
             if held:
                 self.priority[slot] = self.mass[slot] = 0
             elif errors is not None and math.isfinite(errors[j]):
-                self._admit(slot, self._priority_of(errors[j]))
+                self._assign_masses(slot, self._priority_of(errors[j]))
             else:
                 self.counts["NON_FINITE"] += errors is not None
-                self._admit(slot, default)
+                self._assign_masses(slot, default)
 
     def release(self, ids):
         default = self._default()
         for item in ids:
-            self._admit(item % self.settings.capacity, default)
+            self._assign_masses(item % self.settings.capacity, default)
 
     def update(self, ids, errors):
         capacity = self.settings.capacity
@@ -106,7 +106,7 @@ class NaiveSampler:
         order = np.argsort(-self.priority, kind="stable")
         self.ranking = order[: min(count, self.drawable)].tolist()
         self.place = {slot: i for i, slot in enumerate(self.ranking)}
-        self.cursor = self.frontier = self.fresh = 0
+        self.cursor = self.frontier = self.added = 0
         if self.settings.by_rank:
             for slot, i in self.place.items():
                 self.mass[slot] = stored((i + 1.0) ** -self.settings.alpha)
@@ -118,7 +118,7 @@ class NaiveSampler:
         cooldown, items = self.settings.cooldown, self.drawable
         by_mass = self.settings.mass_share > 0
         if by_mass:
-            self._make_room_by_mass(size)
+            self._update_window_by_mass(size)
         elif cooldown:
             share, cooling = self.settings.window_share, len(self.window.slots)
             due = self.window.batches >= cooldown or (share > 0 and cooling >= share * items)
@@ -130,25 +130,25 @@ class NaiveSampler:
         lowest = self.mass[self.mass > 0].min()
         if items < size or not (cooldown or top):
             slots, taken = self._draw(size, 0), 0
-            chances = self.mass[slots]
-            reference = lowest if self.settings.normalize_by_buffer else chances.min()
+            probs = self.mass[slots]
+            reference = lowest if self.settings.normalize_by_buffer else probs.min()
         else:
             slots = self._take_top(top)
             taken = len(slots)
             self._fill(slots, size)
-            chance = (self._chance_by_mass if by_mass else self._chance_in_window)(size, top)
-            chances = [chance(self.mass[s], self.place.get(s, math.inf)) for s in slots[taken:]]
-            chances, self.previous = np.array([1.0] * taken + chances), set(slots)
-            self.window.rarest = min(self.window.rarest, chances.min())
-            settled = cooldown > 1 and self.last and not by_mass
-            reference = (self.last if settled else self.window).rarest
+            prob = (self._prob_by_mass if by_mass else self._prob_in_window)(size, top)
+            probs = [prob(self.mass[s], self.place.get(s, math.inf)) for s in slots[taken:]]
+            probs, self.previous = np.array([1.0] * taken + probs), set(slots)
+            self.window.min_prob = min(self.window.min_prob, probs.min())
+            has_previous = cooldown > 1 and self.last and not by_mass
+            reference = (self.last if has_previous else self.window).min_prob
             if self.settings.normalize_by_buffer:
-                reference = min(1.0, chance(lowest, math.inf))
+                reference = min(1.0, prob(lowest, math.inf))
             self.window.batches += 1
             if not cooldown:
                 self._close()
 
-        weights = np.minimum(1, reference / chances) ** self.settings.beta_at(self.steps)
+        weights = np.minimum(1, reference / probs) ** self.settings.beta_at(self.steps)
         self.batches += 1
         self.counts["SAMPLES"] += size
         ids = [self.head - 1 - (self.head - 1 - slot) % self.settings.capacity for slot in slots]
@@ -163,16 +163,16 @@ class NaiveSampler:
         settings = self.settings
         return stored(min(abs(float(error)) + settings.min_priority, settings.max_priority))
 
-    def _admit(self, slot, priority):
-        self.fresh += 1
+    def _assign_masses(self, slot, priority):
+        self.added += 1
         self.priority[slot] = priority
-        base = 1 / self.fresh if self.settings.by_rank else priority
+        base = 1 / self.added if self.settings.by_rank else priority
         self.mass[slot] = stored(base**self.settings.alpha)
 
     def _close(self):
         self.window, self.last, self.cursor = Window(), self.window, 0
 
-    def _make_room_by_mass(self, size):
+    def _update_window_by_mass(self, size):
         settings, items, window = self.settings, self.drawable, self.window
         fits = items - len(self.previous) >= size
         self.counts["FALLBACKS"] += not fits
@@ -187,22 +187,22 @@ class NaiveSampler:
                 self._close()
             self.window.slots = self.previous if fits else set()
             self.previous, self.cursor = set(), 0
-        self.window.pressure, self.window.rarest = 0.0, math.inf
+        self.window.draw_rate, self.window.min_prob = 0.0, math.inf
 
     def _take_top(self, top):
         slots, unseen = [], self.ranking[self.frontier :]
         enough = top and len(unseen) >= top + len(self.window.slots)
-        bar = self.priority[unseen[:RIVALS]].max() if enough else 0
+        threshold = self.priority[unseen[:LOOKAHEAD]].max() if enough else 0
         while len(slots) < top and self.cursor < len(self.ranking):
             slot = self.ranking[self.cursor]
-            fallen = self.cursor < self.frontier and self.priority[slot] <= bar
+            fallen = self.cursor < self.frontier and self.priority[slot] <= threshold
             self.cursor += 1
             if slot in self.place and slot not in self.window.slots and not fallen:
                 slots.append(slot)
         if self.settings.mass_share:
             self.frontier = max(self.frontier, self.cursor)
         if top:
-            self.window.reach = self.cursor
+            self.window.scanned = self.cursor
         self.window.slots.update(slots)
         return slots
 
@@ -217,7 +217,7 @@ class NaiveSampler:
     def _fill(self, slots, size):
         turn = 0
         while missing := size - len(slots):
-            self.window.pressure += missing * self.mass.sum() / self.live().sum()
+            self.window.draw_rate += missing * self.mass.sum() / self.live().sum()
             drawn = self._draw(missing, turn)
             if self.settings.cooldown:
                 drawn = sorted(set(drawn))
@@ -225,22 +225,22 @@ class NaiveSampler:
             slots += drawn
             turn += 1
 
-    def _chance_in_window(self, size, top):
+    def _prob_in_window(self, size, top):
         settings, items = self.settings, self.drawable
         if settings.cooldown <= 1:
-            batches, pressure, reach = settings.cooldown, self.window.pressure, 0
+            batches, draw_rate, scanned = settings.cooldown, self.window.draw_rate, 0
         elif self.last:
-            batches, pressure, reach = self.last.batches, self.last.pressure, self.last.reach
+            batches, draw_rate, scanned = self.last.batches, self.last.draw_rate, self.last.scanned
         else:
             batches = min(settings.cooldown, items // size)
             if settings.window_share:
                 batches = min(batches, math.ceil(settings.window_share * items / size))
-            pressure = -items * math.log(1 - min(batches * size / items, 0.999))
-            reach = top * batches
-        rate = (pressure or 1) / self.mass.sum()
+            draw_rate = -items * math.log(1 - min(batches * size / items, 0.999))
+            scanned = top * batches
+        rate = (draw_rate or 1) / self.mass.sum()
 
-        def chance(mass, place):
-            if place < reach:
+        def prob(mass, place):
+            if place < scanned:
                 return 1.0
             if batches == 0:
                 return max(rate * mass, SMALLEST)
@@ -248,9 +248,9 @@ class NaiveSampler:
                 return 1.0
             return max(-math.expm1(batches * math.log1p(-rate * mass / batches)), SMALLEST)
 
-        return chance
+        return prob
 
-    def _chance_by_mass(self, size, top):
+    def _prob_by_mass(self, size, top):
         settings, items, done = self.settings, self.drawable, self.window.batches + 1
         if self.last:
             batches = self.last.batches
@@ -259,9 +259,9 @@ class NaiveSampler:
             drawn = max(1 - self.live().sum() / self.mass.sum(), SMALLEST)
             batches = math.ceil(min(settings.mass_share * done / drawn, *limits))
         batches = max(batches, done, 2) if items >= 2 * size else 1
-        rate = (self.window.pressure or 1) / self.mass.sum()
+        rate = (self.window.draw_rate or 1) / self.mass.sum()
 
-        def chance(mass, place):
+        def prob(mass, place):
             hit = found = min(1.0, rate * mass)
             if batches > 1 and hit < 1:
                 carried = hit * (1 - hit) ** (batches - 2) / (1 + hit)
@@ -272,4 +272,4 @@ class NaiveSampler:
                 return 1.0
             return max(found, SMALLEST)
 
-        return chance
+        return prob

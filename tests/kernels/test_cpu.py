@@ -77,7 +77,7 @@ def test_the_ranking_is_exact_even_if_its_sample_misleads(count, misleading):
     leaves = np.random.default_rng(0).integers(1, 10**6, 2**16).astype(np.int32)
     if misleading:
         leaves[:: len(leaves) // ranking._SAMPLE | 1] += 10**6
-    slots = ranking.highest_keys([leaves], count) & 0xFFFFFFFF
+    slots = ranking.top_keys([leaves], count) & 0xFFFFFFFF
     np.testing.assert_array_equal(slots, np.argsort(-leaves, kind="stable")[:count])
 
 

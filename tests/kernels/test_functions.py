@@ -2,20 +2,20 @@ import pytest
 import torch
 
 import fox_kernels
-from fox_kernels import portable
+from fox_kernels import reference
 from tests.kernels import contract
-from tests.kernels.stand_ins import STAND_INS
+from tests.kernels.lazy_tensors import LAZY_TENSORS
 
 
-class TestPortable(contract.SortContract, contract.ProjectContract):
+class TestReference(contract.SortContract, contract.ProjectContract):
     @pytest.fixture
     def backend(self):
-        class Portable:
+        class Reference:
             device = torch.device("cpu")
-            sort, sort_by_key = staticmethod(portable.sort), staticmethod(portable.sort_by_key)
-            project = staticmethod(portable.project)
+            sort, sort_by_key = staticmethod(reference.sort), staticmethod(reference.sort_by_key)
+            project = staticmethod(reference.project)
 
-        return Portable
+        return Reference
 
 
 @pytest.mark.parametrize(
@@ -43,9 +43,9 @@ def test_inputs_may_require_gradients():
     assert fox_kernels.sort(-atoms).tolist() == [-4, 0]
 
 
-@pytest.mark.parametrize("kind", STAND_INS)
+@pytest.mark.parametrize("kind", LAZY_TENSORS)
 def test_a_tensor_that_only_stands_for_its_values_is_read_by_them(kind):
-    tensor, values = STAND_INS[kind]()
+    tensor, values = LAZY_TENSORS[kind]()
     atoms, probs = torch.tensor([[-9.0, 9.0]]), torch.ones(1, 1, len(values))
     assert fox_kernels.sort(tensor).tolist() == sorted(values)
     assert [part.tolist() for part in fox_kernels.sort_by_key(tensor, tensor)] == [

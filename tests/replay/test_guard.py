@@ -12,7 +12,7 @@ import torch
 from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.transitions import TransitionReplay
 from fox_kernels.cuda import driver
-from tests.emulator.card import emulated_card
+from tests.emulator.gpu import emulated_gpu
 from tests.replay.contract import AUTO, OFF, SWEEPING_ON_PURPOSE, drawn, filled, log_normal
 from tests.replay.interrupting import check_all_or_nothing
 
@@ -108,15 +108,15 @@ def test_priorities_stay_with_their_rows_after_real_signals():
         ("sample_keep", methodcaller("sample", 600)),
     ],
 )
-def test_a_card_is_left_sound_between_two_launches(kernel, call, monkeypatch):
+def test_a_gpu_is_left_sound_between_two_launches(kernel, call, monkeypatch):
     def launch(file, name, *rest):
-        card.launch(file, name, *rest)
+        gpu.launch(file, name, *rest)
         if name == kernel:
             patch.undo()
             raise KeyboardInterrupt
 
-    with emulated_card() as card:
-        replay = filled(card.backend, 1_500, log_normal(1_500), **AUTO)
+    with emulated_gpu() as gpu:
+        replay = filled(gpu.backend, 1_500, log_normal(1_500), **AUTO)
         with monkeypatch.context() as patch:
             patch.setattr(driver, "launch", launch)
             with pytest.raises(KeyboardInterrupt):

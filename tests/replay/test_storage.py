@@ -32,7 +32,7 @@ def test_every_kind_of_field_comes_back_unchanged_across_the_wrap():
         torch.testing.assert_close(batch.data[name], expected[batch.indices - 4], rtol=0, atol=0)
 
 
-def test_the_path_for_a_card_writes_the_same_bytes():
+def test_the_path_for_a_gpu_writes_the_same_bytes():
     direct, staged = (Storage(7, layout_of(fields(1)), torch.device("cpu")) for _ in range(2))
     staged._host = None
     for storage in (direct, staged):

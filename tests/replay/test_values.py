@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 from fox_agent.errors import Refusal
 from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.transitions import TransitionReplay
-from tests.kernels.stand_ins import STAND_INS, zeros
+from tests.kernels.lazy_tensors import LAZY_TENSORS, zeros
 from tests.replay.contract import OFF, filled
 
 TOO_MUCH = [
@@ -67,9 +67,9 @@ def test_a_return_that_could_overflow_is_refused_and_fixes_no_fields():
     assert replay.sample(1).reward.tolist() == [2.0**120]
 
 
-@pytest.mark.parametrize("kind", STAND_INS)
+@pytest.mark.parametrize("kind", LAZY_TENSORS)
 def test_a_tensor_that_only_stands_for_its_values_is_read_by_them(kind):
-    tensor, values = STAND_INS[kind]()
+    tensor, values = LAZY_TENSORS[kind]()
     replay = PrioritizedReplay(6, min_priority=1, **OFF)
     first = replay.add(x=tensor, priorities=tensor)
     second = replay.add(x=tensor, priorities=[9] * len(values))

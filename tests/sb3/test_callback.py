@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from fox_agent.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
 from fox_agent.sb3.hooks import GradientHooks
-from tests.emulator.card import emulated_card
+from tests.emulator.gpu import emulated_gpu
 
 
 class Counting(gym.Env):
@@ -251,10 +251,10 @@ def test_the_cuda_kernels_train_the_same_model_under_the_emulator(keywords, monk
         return make(envs=2, **keywords).learn(60, callback=PrioritizedReplayCallback())
 
     expected = trained().policy.state_dict()
-    with emulated_card() as card:
-        monkeypatch.setattr("fox_agent.replay.base.backend_for", lambda device: card.backend)
+    with emulated_gpu() as gpu:
+        monkeypatch.setattr("fox_agent.replay.base.backend_for", lambda device: gpu.backend)
         model = trained()
-    assert model.replay_buffer._replay._backend is card.backend
+    assert model.replay_buffer._replay._backend is gpu.backend
     torch.testing.assert_close(model.policy.state_dict(), expected)
 
 

@@ -60,6 +60,7 @@ def load(device: torch.device) -> Backend:
 
 
 def _sort(values: NDArray) -> NDArray:
+    """Return a sorted copy. NumPy's vectorised quicksort is many times faster than torch's."""
     ordered = np.sort(values)
     if values.dtype.kind == "f":
         # NumPy leaves the two zeros in any order, and may turn one into the other.
@@ -72,7 +73,7 @@ def _sort(values: NDArray) -> NDArray:
 
 
 def _stable_argsort(keys: NDArray) -> NDArray[np.int64]:
-    """A stable argsort. Float32 keys are packed with their positions, to sort as plain integers."""
+    """Return a stable argsort. Float32 keys are packed with their positions into integers."""
     if keys.dtype != np.float32 or len(keys) > 2**32:
         return np.argsort(keys, kind="stable")
     bits = keys.view(np.int32)
@@ -88,7 +89,10 @@ def _stable_argsort(keys: NDArray) -> NDArray[np.int64]:
 
 @kernel
 def _project(atoms: _Floats, targets: _Floats, probs: _Floats, out: _Floats) -> None:
-    """Add to `out`. The search walks on from the last target's atom, since targets mostly rise."""
+    """Add the categorical projection (Bellemare et al. 2017) to `out`.
+
+    The search for a target's atom continues from the previous target's, since targets mostly rise.
+    """
     last = atoms.shape[1] - 1
     for row in range(targets.shape[0]):
         for branch in range(targets.shape[1]):

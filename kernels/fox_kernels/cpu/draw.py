@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fox_kernels.cpu import simd
-from fox_kernels.cpu.jit import inlined, kernel, routine
+from fox_kernels.cpu.jit import inlined, internal, kernel
 from fox_kernels.cpu.memory import f32, f64, i32, i64, prefetch, u8
 from fox_kernels.cpu.tree import (
     CHUNK,
@@ -20,66 +20,37 @@ from fox_kernels.cpu.tree import (
     live_mass,
     prefetch_group,
     repair_live,
-    summit,
+    top_level,
     total_mass,
     tree_at,
 )
-from fox_kernels.state import LARGEST, RIVALS, SMALLEST, Counter, Gauge
+from fox_kernels.state import LARGEST, LOOKAHEAD, SMALLEST, Counter, Gauge
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-@inlined
-def _mix(z: np.uint64) -> np.uint64:
-    """The output function of SplitMix64."""
-    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return z ^ z >> np.uint64(31)
-
-
-@routine
-def _draw_round(tree: Any, slots: Any, filled: int, size: int, turn: int, distinct: bool) -> int:
-    """Draw once for each open row. Returns how many rows are then filled."""
-    counters, points, nodes = i64(tree.counters), f64(tree.points), i64(tree.nodes)
-    seed, batch = np.uint64(counters[Counter.SEED.value]), counters[Counter.BATCHES.value]
-    key = _mix(_mix(seed) + _GOLDEN * np.uint64(batch + 1))
-    missing, live, previous = size - filled, live_mass(tree), -1
-    for first in range(0, missing, CHUNK):
-        count = min(CHUNK, missing - first)
-        for i in range(count):
-            bits = _mix(key + _GOLDEN * np.uint64((turn << 32) + first + i + 1))
-            uniform = np.int64(bits >> np.uint64(11)) * 2.0**-53
-            points[i] = (first + i + uniform) / missing * live
-        descend(tree, points, nodes, count)
-        for i in range(count):
-            slot = slots[filled] = nodes[i]
-            # A point that rounds onto the next stratum's start must not lead to a later repeat.
-            filled += slot > previous or not distinct
-            previous = max(previous, slot)
-    return filled
-
-
 @kernel
 def sample(address: int, size: int, top: int, ids: int, weights: int, is_top: int) -> None:
+    """Draw a batch into the arrays at the addresses `ids`, `weights` and `is_top`."""
     tree = tree_at(address)
     counters, gauges, slots = i64(tree.counters), f64(tree.gauges), i64(ids)
     if tree.mass_share > 0:
-        make_room_by_mass(tree, size)
+        _update_window_by_mass(tree, size)
     elif tree.cooldown > 0:
-        make_room(tree, size)
+        _update_window(tree, size)
     plain = counters[Counter.DRAWABLE.value] < size or (tree.cooldown == 0 and top == 0)
     distinct = tree.cooldown > 0 and not plain
 
-    taken = take_top(tree, slots, top) if top > 0 and not plain else 0
-    filled, turn = taken, np.int64(0)
+    taken = _take_top(tree, slots, top) if top > 0 and not plain else 0
+    filled, round_ = taken, np.int64(0)
     while filled < size:
         if not plain:
-            gauges[Gauge.PRESSURE.value] += (size - filled) * total_mass(tree) / live_mass(tree)
-        start, filled = filled, _draw_round(tree, slots, filled, size, turn, distinct)
+            gauges[Gauge.DRAW_RATE.value] += (size - filled) * total_mass(tree) / live_mass(tree)
+        start, filled = filled, _draw_round(tree, slots, filled, size, round_, distinct)
         if distinct:
-            cool(tree, slots, start, filled)
-        turn += 1
-    weigh(tree, slots, size, top, taken, plain, weights)
+            _cool(tree, slots, start, filled)
+        round_ += 1
+    _write_weights(tree, slots, size, top, taken, plain, weights)
     if tree.mass_share > 0 and not plain:
         for i in range(size):
             i32(tree.previous)[i] = slots[i]
@@ -97,7 +68,37 @@ def sample(address: int, size: int, top: int, ids: int, weights: int, is_top: in
     if not plain:
         counters[Counter.WINDOW_BATCHES.value] += 1
         if tree.cooldown == 0:
-            close_window(tree)
+            _close_window(tree)
+
+
+@inlined
+def _mix(z: np.uint64) -> np.uint64:
+    """Apply the output function of SplitMix64."""
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
+
+
+@internal
+def _draw_round(tree: Any, slots: Any, filled: int, size: int, round_: int, distinct: bool) -> int:
+    """Step 4: draw once for each unfilled row, and return how many rows are then filled."""
+    counters, points, nodes = i64(tree.counters), f64(tree.points), i64(tree.nodes)
+    seed, batch = np.uint64(counters[Counter.SEED.value]), counters[Counter.BATCHES.value]
+    key = _mix(_mix(seed) + _GOLDEN * np.uint64(batch + 1))
+    missing, live, previous = size - filled, live_mass(tree), -1
+    for first in range(0, missing, CHUNK):
+        count = min(CHUNK, missing - first)
+        for i in range(count):
+            bits = _mix(key + _GOLDEN * np.uint64((round_ << 32) + first + i + 1))
+            uniform = np.int64(bits >> np.uint64(11)) * 2.0**-53
+            points[i] = (first + i + uniform) / missing * live
+        descend(tree, points, nodes, count)
+        for i in range(count):
+            slot = slots[filled] = nodes[i]
+            # A point that rounds onto the next stratum's start must not lead to a later repeat.
+            filled += slot > previous or not distinct
+            previous = max(previous, slot)
+    return filled
 
 
 @inlined
@@ -105,27 +106,28 @@ def _is_cooling(cooling: Any, slot: int, window: int) -> int:
     return cooling_bits(cooling[slot >> 4], window) >> (slot & 15) & 1
 
 
-@routine
+@internal
 def _free_all(tree: Any) -> None:
     counters = i64(tree.counters)
     counters[Counter.CURSOR.value] = counters[Counter.COOLING.value] = 0
     counters[Counter.WINDOW.value] += 1
 
 
-@routine
-def close_window(tree: Any) -> None:
+@internal
+def _close_window(tree: Any) -> None:
     counters, gauges = i64(tree.counters), f64(tree.gauges)
     counters[Counter.LAST_BATCHES.value] = counters[Counter.WINDOW_BATCHES.value]
-    counters[Counter.LAST_REACH.value] = counters[Counter.REACH.value]
-    gauges[Gauge.LAST_PRESSURE.value] = gauges[Gauge.PRESSURE.value]
-    gauges[Gauge.LAST_RAREST.value] = gauges[Gauge.RAREST.value]
-    counters[Counter.WINDOW_BATCHES.value] = counters[Counter.REACH.value] = 0
-    gauges[Gauge.PRESSURE.value] = gauges[Gauge.RAREST.value] = 0.0
+    counters[Counter.LAST_SCANNED.value] = counters[Counter.SCANNED.value]
+    gauges[Gauge.LAST_DRAW_RATE.value] = gauges[Gauge.DRAW_RATE.value]
+    gauges[Gauge.LAST_MIN_PROB.value] = gauges[Gauge.MIN_PROB.value]
+    counters[Counter.WINDOW_BATCHES.value] = counters[Counter.SCANNED.value] = 0
+    gauges[Gauge.DRAW_RATE.value] = gauges[Gauge.MIN_PROB.value] = 0.0
     _free_all(tree)
 
 
-@routine
-def make_room(tree: Any, size: int) -> None:
+@internal
+def _update_window(tree: Any, size: int) -> None:
+    """Step 1: close a fixed window if it is over, or has too few items left for a batch."""
     counters = i64(tree.counters)
     drawable, cooling = counters[Counter.DRAWABLE.value], counters[Counter.COOLING.value]
     batches = counters[Counter.WINDOW_BATCHES.value]
@@ -133,11 +135,12 @@ def make_room(tree: Any, size: int) -> None:
     short = drawable - cooling < size
     counters[Counter.FALLBACKS.value] += (short and not due) or drawable < size
     if (due or short) and batches > 0:
-        close_window(tree)
+        _close_window(tree)
 
 
-@routine
-def make_room_by_mass(tree: Any, size: int) -> None:
+@internal
+def _update_window_by_mass(tree: Any, size: int) -> None:
+    """Step 1 with a mass share: the previous batch keeps cooling into a new window."""
     counters, previous, cooling = i64(tree.counters), i32(tree.previous), i64(tree.cooling)
     drawable, cooled = counters[Counter.DRAWABLE.value], counters[Counter.COOLING.value]
     batches, window = counters[Counter.WINDOW_BATCHES.value], counters[Counter.WINDOW.value]
@@ -156,19 +159,19 @@ def make_room_by_mass(tree: Any, size: int) -> None:
         counters[Counter.FALLBACKS.value] += not fits
         counters[Counter.PREVIOUS.value] = 0
         if over or not fits:
-            close_window(tree)
+            _close_window(tree)
         else:
             _free_all(tree)
         if fits:
-            cool(tree, previous, np.int64(0), carried)
+            _cool(tree, previous, np.int64(0), carried)
     else:
         counters[Counter.FALLBACKS.value] += drawable < size
-    f64(tree.gauges)[Gauge.PRESSURE.value] = f64(tree.gauges)[Gauge.RAREST.value] = 0.0
+    f64(tree.gauges)[Gauge.DRAW_RATE.value] = f64(tree.gauges)[Gauge.MIN_PROB.value] = 0.0
 
 
-@routine
-def cool(tree: Any, slots: Any, start: int, stop: int) -> None:
-    """Take the mass of `slots[start:stop]` out of the live tree."""
+@internal
+def _cool(tree: Any, slots: Any, start: int, stop: int) -> None:
+    """Start the cooldown of `slots[start:stop]`, which takes their mass out of the live tree."""
     cooling, nodes, counters = i64(tree.cooling), i64(tree.nodes), i64(tree.counters)
     window = counters[Counter.WINDOW.value]
     for first in range(start, stop, CHUNK):
@@ -186,41 +189,42 @@ def cool(tree: Any, slots: Any, start: int, stop: int) -> None:
     counters[Counter.COOLING.value] += stop - start
 
 
-@routine
-def _bar(tree: Any, wanted: int) -> float:
-    """The priority that an entry before the frontier needs, to be a top row again."""
-    counters, bar = i64(tree.counters), np.float32(0)
+@internal
+def _top_threshold(tree: Any, wanted: int) -> float:
+    """Return the priority that an entry before the frontier must exceed to be a top row again."""
+    counters, threshold = i64(tree.counters), np.float32(0)
     frontier, ranked = counters[Counter.FRONTIER.value], counters[Counter.RANKED.value]
     if ranked - frontier >= wanted + counters[Counter.COOLING.value]:
-        for i in range(frontier, min(frontier + RIVALS, ranked)):
-            bar = max(bar, f32(tree.priority)[i32(tree.ranking)[i]])
-    return float(bar)
+        for i in range(frontier, min(frontier + LOOKAHEAD, ranked)):
+            threshold = max(threshold, f32(tree.priority)[i32(tree.ranking)[i]])
+    return float(threshold)
 
 
-@routine
-def take_top(tree: Any, slots: Any, wanted: int) -> int:
+@internal
+def _take_top(tree: Any, slots: Any, wanted: int) -> int:
+    """Step 3: put up to `wanted` top rows in `slots`, and return how many."""
     ranking, place, cooling = i32(tree.ranking), i32(tree.place), i64(tree.cooling)
     counters = i64(tree.counters)
     window, ranked = counters[Counter.WINDOW.value], counters[Counter.RANKED.value]
     cursor, found = counters[Counter.CURSOR.value], np.int64(0)
     frontier = counters[Counter.FRONTIER.value]
-    bar = _bar(tree, wanted) if cursor < frontier else 0.0
+    threshold = _top_threshold(tree, wanted) if cursor < frontier else 0.0
     while found < wanted and cursor < ranked:
         ahead = ranking[min(cursor + 16, ranked - 1)]
         prefetch(place, ahead)
         prefetch(cooling, ahead >> 4)
         slot = slots[found] = ranking[cursor]
-        if cursor >= frontier or f32(tree.priority)[slot] > bar:
+        if cursor >= frontier or f32(tree.priority)[slot] > threshold:
             found += (place[slot] == cursor) & (_is_cooling(cooling, slot, window) == 0)
         cursor += 1
-    counters[Counter.CURSOR.value] = counters[Counter.REACH.value] = cursor
+    counters[Counter.CURSOR.value] = counters[Counter.SCANNED.value] = cursor
     if tree.mass_share > 0:
         counters[Counter.FRONTIER.value] = max(frontier, cursor)
-    cool(tree, slots, np.int64(0), found)
+    _cool(tree, slots, np.int64(0), found)
     return int(found)
 
 
-@routine
+@internal
 def _beta(tree: Any) -> float:
     steps = i64(tree.counters)[Counter.STEPS.value]
     if steps >= tree.beta_annealing_steps:
@@ -228,15 +232,15 @@ def _beta(tree: Any) -> float:
     return tree.beta + (tree.beta_max - tree.beta) * steps / tree.beta_annealing_steps
 
 
-@routine
+@internal
 def _window_model(tree: Any, size: int, top: int) -> tuple[int, float, int]:
-    """A window's batches, its pressure, and how far its top rows reach into the ranking."""
+    """Return a fixed window's length in batches, its draw rate, and its scanned ranks."""
     counters, gauges = i64(tree.counters), f64(tree.gauges)
     if tree.cooldown <= 1:
-        return tree.cooldown, gauges[Gauge.PRESSURE.value], 0
+        return tree.cooldown, gauges[Gauge.DRAW_RATE.value], 0
     batches = counters[Counter.LAST_BATCHES.value]
     if batches > 0:
-        return batches, gauges[Gauge.LAST_PRESSURE.value], counters[Counter.LAST_REACH.value]
+        return batches, gauges[Gauge.LAST_DRAW_RATE.value], counters[Counter.LAST_SCANNED.value]
     drawable = counters[Counter.DRAWABLE.value]
     batches = min(tree.cooldown, drawable // size)
     if tree.window_share > 0:
@@ -246,14 +250,15 @@ def _window_model(tree: Any, size: int, top: int) -> tuple[int, float, int]:
 
 @inlined
 def _inclusion(expected: float, batches: int) -> float:
-    """The chance of a hit in any of several batches, when `expected` hits are spread over them."""
+    """Return the probability of at least one hit, given `expected` hits over `batches`."""
     missed = max(1.0 - expected * (1.0 / batches), SMALLEST)
-    chance = 1.0 - simd.exp(batches * simd.log(missed))
-    return expected if expected < 1e-6 else chance
+    prob = 1.0 - simd.exp(batches * simd.log(missed))
+    return expected if expected < 1e-6 else prob
 
 
-@routine
-def _to_chances(masses: Any, count: int, rate: float, batches: int) -> None:
+@internal
+def _to_probs(masses: Any, count: int, rate: float, batches: int) -> None:
+    """Step 5: turn masses into inclusion probabilities, in place."""
     if batches == 0:
         for i in range(count):
             masses[i] = min(max(rate * masses[i], SMALLEST), LARGEST)
@@ -262,9 +267,9 @@ def _to_chances(masses: Any, count: int, rate: float, batches: int) -> None:
             masses[i] = max(_inclusion(rate * masses[i], batches), SMALLEST)
 
 
-@routine
+@internal
 def _length_by_mass(tree: Any, size: int) -> int:
-    """How many batches the open window is taken to last."""
+    """Return the estimated length of the open window, in batches."""
     counters = i64(tree.counters)
     drawable, done = counters[Counter.DRAWABLE.value], counters[Counter.WINDOW_BATCHES.value] + 1
     if drawable < 2 * size:
@@ -281,16 +286,16 @@ def _length_by_mass(tree: Any, size: int) -> int:
 
 @inlined
 def _carried_inclusion(hit: float, batches: int) -> float:
-    """As `_inclusion`, if a hit in one window's last batch bars a hit in the next one's first."""
+    """Like `_inclusion`, where a window's last batch is excluded from the next one's first."""
     missed = max(1.0 - hit, SMALLEST)
     between = simd.exp((batches - 2) * simd.log(missed))
     barred = hit * between / (1.0 + hit)
-    chance = 1.0 - between * missed * (missed + hit * barred)
-    return hit * batches if hit < 1e-7 else chance
+    prob = 1.0 - between * missed * (missed + hit * barred)
+    return hit * batches if hit < 1e-7 else prob
 
 
-@routine
-def _to_carried_chances(masses: Any, count: int, rate: float, batches: int) -> None:
+@internal
+def _to_carried_probs(masses: Any, count: int, rate: float, batches: int) -> None:
     if batches == 1:
         for i in range(count):
             masses[i] = min(max(rate * masses[i], SMALLEST), 1.0)
@@ -299,47 +304,51 @@ def _to_carried_chances(masses: Any, count: int, rate: float, batches: int) -> N
             masses[i] = max(_carried_inclusion(min(rate * masses[i], 1.0), batches), SMALLEST)
 
 
-@routine
-def _chances_by_mass(tree: Any, slots: Any, size: int, top: int, taken: int, out: int) -> None:
-    """Turn the masses at `out`, and the one in `tree.points`, into chances."""
+@internal
+def _probs_by_mass(tree: Any, slots: Any, size: int, top: int, taken: int, out: int) -> None:
+    """Turn the masses at `out`, and the one in `tree.points`, into inclusion probabilities."""
     counters, values = i64(tree.counters), f32(out)
-    batches, pressure = _length_by_mass(tree, size), f64(tree.gauges)[Gauge.PRESSURE.value]
-    rate = (pressure if pressure > 0 else 1.0) / total_mass(tree)
-    _to_carried_chances(f32(out + 4 * taken), size - taken, rate, batches)
-    _to_carried_chances(f32(tree.points), np.int64(1), rate, batches)
+    batches, draw_rate = _length_by_mass(tree, size), f64(tree.gauges)[Gauge.DRAW_RATE.value]
+    rate = (draw_rate if draw_rate > 0 else 1.0) / total_mass(tree)
+    _to_carried_probs(f32(out + 4 * taken), size - taken, rate, batches)
+    _to_carried_probs(f32(tree.points), np.int64(1), rate, batches)
     for i in range(taken):
         values[i] = 1.0
-    to_come = top * (batches - 1 - counters[Counter.WINDOW_BATCHES.value])
-    if to_come > 0:
+    top_rows_left = top * (batches - 1 - counters[Counter.WINDOW_BATCHES.value])
+    if top_rows_left > 0:
         cursor, ranked = counters[Counter.CURSOR.value], counters[Counter.RANKED.value]
         for i in range(taken, size):
             place = i32(tree.place)[slots[i]]
-            if cursor <= place < ranked and (place - cursor) * (1.0 - values[i]) < to_come:
+            if cursor <= place < ranked and (place - cursor) * (1.0 - values[i]) < top_rows_left:
                 values[i] = 1.0
 
 
-@routine
-def weigh(tree: Any, slots: Any, size: int, top: int, taken: int, plain: bool, out: int) -> None:
-    """Write the weights of a batch whose first `taken` rows came from the ranking."""
+@internal
+def _write_weights(
+    tree: Any, slots: Any, size: int, top: int, taken: int, plain: bool, out: int
+) -> None:
+    """Steps 5 and 6: write the importance weights. The first `taken` rows are top rows."""
     gauges, values, mass = f64(tree.gauges), f32(out), f32(tree.mass)
     for i in range(size):
         values[i] = mass[slots[i]]
     floor = f32(tree.points)
-    floor[0] = simd.lowest(f32(tree.least), summit(tree)) if tree.normalize_by_buffer else 1.0
+    floor[0] = (
+        simd.lowest(f32(tree.min_masses), top_level(tree)) if tree.normalize_by_buffer else 1.0
+    )
 
     if not plain and tree.mass_share > 0:
-        _chances_by_mass(tree, slots, size, top, taken, out)
+        _probs_by_mass(tree, slots, size, top, taken, out)
     elif not plain:
-        batches, pressure, reach = _window_model(tree, size, top)
-        rate = (pressure if pressure > 0 else 1.0) / total_mass(tree)
-        _to_chances(f32(out + 4 * taken), size - taken, rate, batches)
-        _to_chances(floor, np.int64(1), rate, batches)
+        batches, draw_rate, scanned = _window_model(tree, size, top)
+        rate = (draw_rate if draw_rate > 0 else 1.0) / total_mass(tree)
+        _to_probs(f32(out + 4 * taken), size - taken, rate, batches)
+        _to_probs(floor, np.int64(1), rate, batches)
         floor[0] = min(floor[0], 1.0)
         for i in range(taken):
             values[i] = 1.0
-        if reach > 0:
+        if scanned > 0:
             for i in range(taken, size):
-                values[i] = 1.0 if i32(tree.place)[slots[i]] < reach else values[i]
+                values[i] = 1.0 if i32(tree.place)[slots[i]] < scanned else values[i]
 
     # Positive floats order as their bits do, and a minimum of integers is vectorised.
     bits = i32(out)[0]
@@ -347,12 +356,12 @@ def weigh(tree: Any, slots: Any, size: int, top: int, taken: int, plain: bool, o
         bits = min(bits, i32(out)[i])
     reference = np.float64(np.int32(bits).view(np.float32))
     if not plain:
-        if gauges[Gauge.RAREST.value] > 0:
-            reference = min(reference, gauges[Gauge.RAREST.value])
-        gauges[Gauge.RAREST.value] = reference
-        settled = i64(tree.counters)[Counter.LAST_BATCHES.value] > 0
-        if settled and tree.cooldown > 1 and tree.mass_share == 0:
-            reference = gauges[Gauge.LAST_RAREST.value]
+        if gauges[Gauge.MIN_PROB.value] > 0:
+            reference = min(reference, gauges[Gauge.MIN_PROB.value])
+        gauges[Gauge.MIN_PROB.value] = reference
+        has_previous = i64(tree.counters)[Counter.LAST_BATCHES.value] > 0
+        if has_previous and tree.cooldown > 1 and tree.mass_share == 0:
+            reference = gauges[Gauge.LAST_MIN_PROB.value]
     if tree.normalize_by_buffer:
         reference = np.float64(floor[0])
 

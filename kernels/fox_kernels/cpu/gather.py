@@ -17,11 +17,11 @@ from fox_kernels.tensors import numpy_dtype
 _HEADER = 4  # a plan is: rows' address, capacity, width, columns; then offset, size, output of each
 _INLINE = 256  # bytes
 _AHEAD = 32  # rows being fetched while one is copied
-_FETCHED = 512  # bytes of a row to ask for; the hardware follows a longer one by itself
+_FETCHED = 512  # bytes of a row to prefetch; the hardware's prefetcher fetches the rest
 
 
 class CpuReader:
-    """See `Backend.reader`. Calls must not overlap, since they share the plan."""
+    """See `Backend.reader`. It is not thread-safe, since its calls share one plan."""
 
     def __init__(self, rows: Tensor, columns: Sequence[Column]) -> None:
         self._rows, self._columns = rows, list(columns)
@@ -57,7 +57,7 @@ class CpuReader:
 
 @inlined
 def _copy_item(target: int, source: int, size: int) -> None:
-    """memcpy, without the call for the small sizes that most fields have."""
+    """Copy `size` bytes, inline for the small sizes that most fields have."""
     if size == 4:
         copy(target, source, 4)
     elif size == 8:
@@ -83,7 +83,7 @@ def _gather(address: int, ids: int, count: int) -> None:
         low, high = min(low, plan[at]), max(high, plan[at] + plan[at + 1])
     high = min(high, low + _FETCHED)
 
-    # Ids that are drawn together lie within a lap of each other, which saves dividing each.
+    # Ids that are drawn together lie within one capacity of each other, which saves a modulo each.
     lap = items[0] - items[0] % capacity
     for ahead in range(count + _AHEAD):
         if ahead < count:
@@ -135,7 +135,7 @@ def _follow(
     count: int,
     length: int,
 ) -> None:
-    """All chains take a step together, so that their cache misses overlap."""
+    """Advance all chains a step at a time, so that their cache misses overlap."""
     for chain in range(count):
         i64(chains)[chain * length], u8(real)[chain * length] = i64(ids)[chain], 1
     for step in range(1, length):

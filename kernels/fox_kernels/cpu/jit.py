@@ -1,4 +1,4 @@
-"""The ways in which this back end compiles a function."""
+"""The Numba decorators of this back end."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES if path.is_
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An entry point: called from Python, cached on disk, and run without the GIL."""
+    """Compile an entry point: called from Python, cached on disk, and run without the GIL."""
     function.__qualname__ += f"_{_DIGEST:08x}"
     return cached(njit(nogil=True, **_OPTIONS)(function))
 
 
-def routine(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that only compiled code calls."""
+def internal(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that only compiled code calls."""
     return njit(no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A routine that must dissolve into its caller's loop, so that the loop can be vectorised."""
+    """Like `internal`, but always inlined, so that the caller's loop can be vectorised."""
     return njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function)

@@ -18,7 +18,7 @@ _INT32 = ir.IntType(32)
 
 
 def address_as(target: Any) -> Any:
-    """Make the compiled function that reads an address as a pointer or a record."""
+    """Return an intrinsic that casts an integer address to a pointer or a record."""
 
     @intrinsic
     def cast(typing: Any, address: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fox_kernels.cpu import simd
-from fox_kernels.cpu.jit import inlined, kernel, routine
+from fox_kernels.cpu.jit import inlined, internal, kernel
 from fox_kernels.cpu.memory import f32, f64, i32, i64, prefetch
 from fox_kernels.cpu.tree import (
     CHUNK,
@@ -16,7 +16,7 @@ from fox_kernels.cpu.tree import (
     prefetch_group,
     repair,
     repair_live,
-    summit,
+    top_level,
     tree_at,
 )
 from fox_kernels.state import LARGEST, PADDING, SMALLEST, UNRANKED, Counter
@@ -34,22 +34,22 @@ def _priority_of(tree: Any, error: float) -> float:
     return _clamp(min(abs(np.float64(error)) + tree.min_priority, tree.max_priority))
 
 
-@routine
+@internal
 def _default_priority(tree: Any) -> float:
-    highest = np.float64(simd.highest(f32(tree.peak), summit(tree)))
+    highest = np.float64(simd.highest(f32(tree.max_priorities), top_level(tree)))
     if highest > 0:
         return highest
     return _clamp(min(max(1.0, tree.min_priority), tree.max_priority))
 
 
-@routine
+@internal
 def _to_masses(values: Any, count: int, exponent: float) -> None:
     for i in range(count):
         values[i] = _clamp(simd.exp(exponent * simd.log(values[i])))
 
 
-@routine
-def _settle(tree: Any, count: int) -> None:
+@internal
+def _repair_trees(tree: Any, count: int) -> None:
     """Repair the trees above the slots in `tree.nodes`, whose leaves have changed."""
     slots, warm, cooling = i64(tree.nodes), i64(tree.others), i64(tree.cooling)
     window, changed = i64(tree.counters)[Counter.WINDOW.value], np.int64(0)
@@ -62,17 +62,17 @@ def _settle(tree: Any, count: int) -> None:
     repair_live(tree, warm, changed)
 
 
-@routine
-def _admit(tree: Any, count: int) -> None:
-    """Give mass to the slots in `tree.nodes`, whose priorities have just risen from 0."""
+@internal
+def _assign_masses(tree: Any, count: int) -> None:
+    """Set the masses of the slots in `tree.nodes`, which have just become drawable."""
     slots, values, counters = i64(tree.nodes), f64(tree.points), i64(tree.counters)
     for i in range(count):
-        rank = counters[Counter.FRESH.value] + i + 1.0
+        rank = counters[Counter.ADDED.value] + i + 1.0
         values[i] = rank if tree.by_rank else f32(tree.priority)[slots[i]]
     _to_masses(values, count, -tree.alpha if tree.by_rank else tree.alpha)
     for i in range(count):
         f32(tree.mass)[slots[i]] = values[i]
-    counters[Counter.FRESH.value] += count
+    counters[Counter.ADDED.value] += count
     counters[Counter.DRAWABLE.value] += count
 
 
@@ -101,8 +101,8 @@ def add(address: int, count: int, errors: int, held: bool) -> None:
             slots[i] = slot
             slot = slot + 1 if slot + 1 < tree.capacity else 0
         if not held:
-            _admit(tree, chunk)
-        _settle(tree, chunk)
+            _assign_masses(tree, chunk)
+        _repair_trees(tree, chunk)
     counters[Counter.HEAD.value] += count
 
 
@@ -115,22 +115,22 @@ def release(address: int, ids: int, count: int) -> None:
         for i in range(chunk):
             slots[i] = i64(ids)[first + i] % tree.capacity
             f32(tree.priority)[slots[i]] = default
-        _admit(tree, chunk)
-        _settle(tree, chunk)
+        _assign_masses(tree, chunk)
+        _repair_trees(tree, chunk)
 
 
 @inlined
 def _slot_of(item: int, lap: int, capacity: int) -> int:
-    """For a current id, where `lap` is the id of slot 0 in the ring's present lap."""
+    """Return a current id's slot. `lap` is the id of slot 0 in the ring's present pass."""
     return item - lap if item >= lap else item - lap + capacity
 
 
 @inlined
 def _prefetch_slot(tree: Any, slot: int) -> None:
-    """Start loading what an update of this slot and of its parent will touch."""
+    """Prefetch what an update of this slot and of its parent will touch."""
     prefetch(f32(tree.priority), slot)
     prefetch(f32(tree.mass), slot)
-    prefetch(f32(tree.peak), slot >> 4)
+    prefetch(f32(tree.max_priorities), slot >> 4)
     prefetch_group(f64(tree.total), slot >> 4)
     if tree.cooldown > 0:
         prefetch(i64(tree.cooling), slot >> 4)
@@ -166,7 +166,7 @@ def update(address: int, ids: int, errors: int, count: int) -> int:
             _to_masses(values, kept, tree.alpha)
             for i in range(kept):
                 mass[slots[i]] = values[i]
-        _settle(tree, kept)
+        _repair_trees(tree, kept)
         applied += int(kept)
     counters[Counter.UPDATES.value] += applied
     counters[Counter.NON_FINITE.value] += non_finite

@@ -1,8 +1,8 @@
-"""Rank the highest priorities without looking at most of the buffer.
+"""Rank the highest priorities without reading most of the buffer.
 
-The n highest leaves lie under the n highest nodes of every level of the `peak` tree, so each level
-keeps n nodes and expands only those. NumPy does the selecting and the sorting, on keys that pack
-a falling priority above a rising index.
+The n highest leaves lie under the n highest nodes of every level of the max tree, so each level
+keeps n nodes and expands only those. NumPy selects and sorts int64 keys, which hold an inverted
+priority in the upper half and an index in the lower.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ _TOP = 2**31 - 1
 _INDEX = 2**32 - 1
 
 
-def highest_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int64]:
-    """Sorted keys of the highest leaves. `levels` are the float32 bits of each, leaves first."""
+def top_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int64]:
+    """Return the sorted keys of the highest leaves. `levels` hold float32 bits, leaves first."""
     start = max((i for i, level in enumerate(levels) if len(level) > 2 * count), default=0)
     keys = np.arange(len(levels[start]) // 16)
     floor = 1
     for level in levels[start::-1]:
         children = np.empty(16 * len(keys), np.int64)
-        guess = _likely_floor(level, count) if level is levels[start] else floor
+        guess = _estimate_floor(level, count) if level is levels[start] else floor
         kept = _expand(keys, level, guess, children)
         if kept < count and guess > floor:
             kept = _expand(keys, level, floor, children)
@@ -41,8 +41,8 @@ def highest_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int6
     return keys[:count]
 
 
-def _likely_floor(level: NDArray[np.int32], count: int) -> int:
-    """A value that a little over `count` nodes reach, judged from a sample. It can be too high."""
+def _estimate_floor(level: NDArray[np.int32], count: int) -> int:
+    """Return a value that just over `count` nodes reach, from a sample. It can be too high."""
     sample = level[:: len(level) // _SAMPLE | 1]
     expected = count * len(sample) / len(level)
     below = len(sample) - int(expected + 4 * expected**0.5 + 4)
@@ -53,14 +53,14 @@ def _likely_floor(level: NDArray[np.int32], count: int) -> int:
 def _expand(
     parents: NDArray[np.int64], level: NDArray[np.int32], floor: int, out: NDArray[np.int64]
 ) -> int:
-    """Write the keys of those children that reach `floor`, and return their number."""
+    """Write the keys of the children that are at least `floor`, and return their number."""
     bits, kept = i32(level.ctypes.data), np.uint64(0)
     for i in range(len(parents)):
         prefetch(bits, 16 * (parents[min(i + 12, len(parents) - 1)] & _INDEX))
         first = 16 * (parents[i] & _INDEX)
-        chosen = simd.reaching(bits, first, floor)
+        chosen = simd.mask_at_least(bits, first, floor)
         while chosen:
-            child = first + simd.first_of(chosen)
+            child = first + simd.lowest_bit(chosen)
             out[kept] = (_TOP - bits[child]) << 32 | child
             kept += np.uint64(1)
             chosen &= chosen - 1
@@ -68,8 +68,8 @@ def _expand(
 
 
 @kernel
-def install(address: int, keys: NDArray[np.int64]) -> None:
-    """Make sorted keys the ranking."""
+def store_ranking(address: int, keys: NDArray[np.int64]) -> None:
+    """Replace the state's ranking with the slots of the sorted `keys`."""
     tree = tree_at(address)
     ranking, place, counters = i32(tree.ranking), i32(tree.place), i64(tree.counters)
     ranked = counters[Counter.RANKED.value]
@@ -85,5 +85,5 @@ def install(address: int, keys: NDArray[np.int64]) -> None:
         ranking[i] = keys[i] & _INDEX
         place[ranking[i]] = i
     counters[Counter.RANKED.value] = len(keys)
-    counters[Counter.CURSOR.value] = counters[Counter.FRESH.value] = 0
+    counters[Counter.CURSOR.value] = counters[Counter.ADDED.value] = 0
     counters[Counter.FRONTIER.value] = 0

@@ -18,7 +18,7 @@ _INT64, _FLOAT32, _BOOL = np.dtype(np.int64), np.dtype(np.float32), np.dtype(np.
 
 
 class CpuSampler:
-    """See `fox_kernels.interface.Sampler`. Calls must not overlap, since they share scratch."""
+    """See `fox_kernels.interface.Sampler`. It is not thread-safe, since calls share scratch."""
 
     def __init__(self, settings: SamplerSettings, state: SamplerState) -> None:
         self._settings, self._state = settings, state
@@ -29,8 +29,8 @@ class CpuSampler:
             "total": zeros(nodes, torch.float64),
             "live": zeros(nodes, torch.float64),
             "stamp": zeros(nodes // 16, torch.int64),
-            "peak": zeros(nodes, torch.float32),
-            "least": zeros(nodes, torch.float32),
+            "max_priorities": zeros(nodes, torch.float32),
+            "min_masses": zeros(nodes, torch.float32),
             "starts": torch.tensor(starts, device="cpu"),
             "nodes": zeros(tree.CHUNK, torch.int64),
             "others": zeros(tree.CHUNK, torch.int64),
@@ -44,9 +44,9 @@ class CpuSampler:
             self._record[name] = tensor.data_ptr()
         self._address = self._record.ctypes.data
 
-        peak = self._memory["peak"].numpy().view(np.int32)
+        max_priorities = self._memory["max_priorities"].numpy().view(np.int32)
         self._levels = [state.priority.numpy().view(np.int32)]
-        self._levels += [peak[start:stop] for start, stop in itertools.pairwise(starts)]
+        self._levels += [max_priorities[start:stop] for start, stop in itertools.pairwise(starts)]
 
     def __reduce__(self) -> tuple[object, ...]:
         raise TypeError("A sampler holds addresses and cannot be copied. Copy its state instead.")
@@ -68,8 +68,8 @@ class CpuSampler:
         return ids, weights, is_top
 
     def rank(self, count: int) -> None:
-        keys = ranking.highest_keys(self._levels, count)
-        ranking.install(self._address, keys)
+        keys = ranking.top_keys(self._levels, count)
+        ranking.store_ranking(self._address, keys)
         if self._settings.by_rank:
             masses = np.arange(1.0, len(keys) + 1) ** -self._settings.alpha
             slots = self._state.ranking.numpy()[: len(keys)]

@@ -35,13 +35,13 @@ def _load(builder: Any, pointer: Any, at: Any, vector: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(pointer, [at]), vector.as_pointer()), align=4)
 
 
-def _visible(builder: Any, dtype: Any, pointer: Any, at: Any, hidden: Any) -> Any:
+def _visible(builder: Any, dtype: Any, pointer: Any, at: Any, masked: Any) -> Any:
     if dtype == types.float32:
         floats = _load(builder, pointer, at, ir.VectorType(ir.FloatType(), 16))
         values = builder.fpext(floats, _DOUBLES)
     else:
         values = _load(builder, pointer, at, _DOUBLES)
-    return builder.select(builder.bitcast(builder.trunc(hidden, _INT16), _FLAGS), _ZEROS, values)
+    return builder.select(builder.bitcast(builder.trunc(masked, _INT16), _FLAGS), _ZEROS, values)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
@@ -62,8 +62,8 @@ def _reduce(builder: Any, operation: str, bits: Any) -> Any:
 
 
 @intrinsic
-def total(typing: Any, values: Any, at: Any, hidden: Any) -> Any:
-    """The sum, in float64 and in a fixed order."""
+def total(typing: Any, values: Any, at: Any, masked: Any) -> Any:
+    """Return the siblings' sum, in float64 and in a fixed order."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = _visible(builder, values.dtype, *args)
@@ -77,7 +77,7 @@ def total(typing: Any, values: Any, at: Any, hidden: Any) -> Any:
 
 @intrinsic
 def highest(typing: Any, values: Any, at: Any) -> Any:
-    """The largest of float32 values that are not negative, whose bits order as integers do."""
+    """Return the largest sibling. Non-negative float32 values order as their bits do."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = _reduce(builder, "umax", _load(builder, args[0], args[1], _INTS))
@@ -88,7 +88,7 @@ def highest(typing: Any, values: Any, at: Any) -> Any:
 
 @intrinsic
 def lowest(typing: Any, values: Any, at: Any) -> Any:
-    """The smallest float32 above 0, or 0 if there is none: subtracting 1 wraps 0 to the top."""
+    """Return the smallest float32 sibling above 0, or 0. Subtracting 1 wraps 0 to the top."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         bits = builder.sub(_load(builder, args[0], args[1], _INTS), ir.Constant(_INTS, [1] * 16))
@@ -100,8 +100,8 @@ def lowest(typing: Any, values: Any, at: Any) -> Any:
 
 
 @intrinsic
-def reaching(typing: Any, values: Any, at: Any, floor: Any) -> Any:
-    """A bit for each int32 sibling that is at least `floor`."""
+def mask_at_least(typing: Any, values: Any, at: Any, floor: Any) -> Any:
+    """Return a bit mask of the int32 siblings that are at least `floor`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         floors = builder.insert_element(_INTS(None), builder.trunc(args[2], _INT32), _INT32(0))
@@ -113,8 +113,8 @@ def reaching(typing: Any, values: Any, at: Any, floor: Any) -> Any:
 
 
 @intrinsic
-def first_of(typing: Any, bits: Any) -> Any:
-    """The position of the lowest bit that is set."""
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """Return the position of the lowest bit that is set."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
@@ -127,14 +127,14 @@ def _as_bits(builder: Any, flags: Any) -> Any:
 
 
 def _intervals(builder: Any, masses: Any) -> tuple[Any, Any]:
-    """Where each sibling's interval ends, and a bit for each that has mass."""
+    """Return the siblings' cumulative masses, and a bit mask of those that have mass."""
     ends = masses
     for by in (1, 2, 4, 8):
         ends = builder.fadd(ends, _shift(builder, ends, by))
     return ends, _as_bits(builder, builder.fcmp_ordered(">", masses, _ZEROS))
 
 
-def _holder(builder: Any, ends: Any, filled: Any, point: Any) -> Any:
+def _containing_child(builder: Any, ends: Any, filled: Any, point: Any) -> Any:
     points = builder.insert_element(_ZEROS, point, _INT32(0))
     points = _shuffle(builder, points, points, [0] * 16)
     beyond = builder.and_(_as_bits(builder, builder.fcmp_ordered(">", ends, points)), filled)
@@ -144,15 +144,15 @@ def _holder(builder: Any, ends: Any, filled: Any, point: Any) -> Any:
 
 
 @intrinsic
-def pick(typing: Any, values: Any, at: Any, hidden: Any, point: Any) -> Any:
-    """The sibling whose interval holds `point`, and how far into it the point lies.
+def pick(typing: Any, values: Any, at: Any, masked: Any, point: Any) -> Any:
+    """Return the sibling whose interval holds `point`, and the point's offset into it.
 
     Only a sibling with mass is ever picked: the last one, if rounding put the point past the end.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         ends, filled = _intervals(builder, _visible(builder, values.dtype, *args[:3]))
-        child = _holder(builder, ends, filled, args[3])
+        child = _containing_child(builder, ends, filled, args[3])
         rest = builder.fsub(args[3], builder.extract_element(_shift(builder, ends, 1), child))
         return context.make_tuple(builder, signature.return_type, [child, rest])
 
@@ -161,10 +161,11 @@ def pick(typing: Any, values: Any, at: Any, hidden: Any, point: Any) -> Any:
 
 
 @intrinsic
-def lay_out(typing: Any, values: Any, at: Any, edges: Any) -> Any:
-    """The half of `pick` that many points can share. Returns a bit for each sibling with mass.
+def prefix_sums(typing: Any, values: Any, at: Any, edges: Any) -> Any:
+    """Write the siblings' cumulative masses, and return a bit mask of those that have mass.
 
-    Sibling i's interval is then from `edges[i]` to `edges[i + 1]`, if `edges[0]` is 0.
+    This is the half of `pick` that many points can share. Sibling i's interval then runs from
+    `edges[i]` to `edges[i + 1]`, provided that `edges[0]` is 0.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -178,17 +179,17 @@ def lay_out(typing: Any, values: Any, at: Any, edges: Any) -> Any:
 
 @intrinsic
 def locate(typing: Any, edges: Any, filled: Any, point: Any) -> Any:
-    """The other half: the sibling that `pick` would give."""
+    """Return the sibling that `pick` would, from the results of `prefix_sums`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _holder(builder, _load(builder, args[0], _INT64(1), _DOUBLES), *args[1:])
+        return _containing_child(builder, _load(builder, args[0], _INT64(1), _DOUBLES), *args[1:])
 
     return types.int64(edges, types.int64, types.float64), generate
 
 
 @inlined
 def log(x: float) -> float:
-    """For a normal, positive x. The series is that of 2 atanh((m - 1) / (m + 1))."""
+    """Return the log of a normal, positive x, by the series of 2 atanh((m - 1) / (m + 1))."""
     bits = np.float64(x).view(np.int64)
     exponent = (bits - _ROOT_HALF_BITS) >> 52
     mantissa = np.int64(bits - (exponent << 52)).view(np.float64)
@@ -200,7 +201,7 @@ def log(x: float) -> float:
 
 @inlined
 def exp(x: float) -> float:
-    """For any x; it saturates at exp(-700) and exp(700)."""
+    """Return e ** x, saturating at exp(-700) and exp(700)."""
     x = min(max(x, -700.0), 700.0)
     exponent = np.int32(np.floor(x * (1 / _LN2) + 0.5))
     r = x - exponent * _LN2

@@ -1,15 +1,15 @@
-"""The 16-way trees over a sampler's slots.
+"""The 16-way sum, max and min trees over a sampler's slots.
 
 Inner nodes lie level after level in flat arrays. Level 0 holds the leaves' parents, and the last
 level is one group of 16, so there is no root. Four arrays share that numbering:
 
-    total   float64  sum of mass
-    live    float64  sum of mass that is not cooling
-    peak    float32  highest priority
-    least   float32  smallest mass above 0, kept only when weights are normalised by it
+    total           float64  sum of mass
+    live            float64  sum of mass that is not cooling
+    max_priorities  float32  highest priority
+    min_masses      float32  smallest mass above 0, kept only when weights are normalised by it
 
 A group of `live` siblings counts only if its stamp is the open window. Otherwise nothing under it
-is cooling, and `total` stands in. That is what lets a window close in constant time.
+is cooling, and `total` is read instead. That is what lets a window close in constant time.
 
 Work goes one level at a time over many rows, so that their cache misses overlap.
 """
@@ -22,17 +22,27 @@ import numpy as np
 from numba import from_dtype
 
 from fox_kernels.cpu import simd
-from fox_kernels.cpu.jit import inlined, kernel, routine
+from fox_kernels.cpu.jit import inlined, internal, kernel
 from fox_kernels.cpu.memory import address_as, copy, f32, f64, i64, prefetch
 from fox_kernels.state import Counter
 
 CHUNK = 128
 """Rows handled together: enough to hide memory latency, few enough to stay in the L1 cache."""
 
-_SHARING = 8  # points to a node, from which its intervals are worked out once for them all
+_SHARING = 8  # with this many points a node, its prefix sums are computed once for all
 
 _ADDRESSES = ["priority", "mass", "cooling", "ranking", "place", "previous", "counters", "gauges"]
-_ADDRESSES += ["total", "live", "stamp", "peak", "least", "starts", "nodes", "others", "points"]
+_ADDRESSES += [
+    "total",
+    "live",
+    "stamp",
+    "max_priorities",
+    "min_masses",
+    "starts",
+    "nodes",
+    "others",
+    "points",
+]
 _INTEGERS = ["capacity", "depth", "cooldown", "by_rank", "normalize_by_buffer"]
 _REALS = ["alpha", "beta", "beta_max", "beta_annealing_steps", "min_priority", "max_priority"]
 TREE = np.dtype(
@@ -50,7 +60,7 @@ tree_at = address_as(from_dtype(TREE))
 
 
 def level_starts(capacity: int) -> list[int]:
-    """Each level's first node, and then the number of nodes."""
+    """Return each level's first node, followed by the number of nodes."""
     starts, count = [0], -(-capacity // 16)
     while True:
         count = -(-count // 16)
@@ -65,38 +75,38 @@ def cooling_bits(word: int, window: int) -> int:
 
 
 @inlined
-def summit(tree: Any) -> int:
-    """The first node of the last level."""
+def top_level(tree: Any) -> int:
+    """Return the first node of the top level."""
     return i64(tree.starts)[tree.depth - 1]
 
 
 @inlined
 def live_sums(tree: Any, first: int, window: int) -> Any:
-    """The array that holds the live mass of the group that starts at node `first`."""
+    """Return the array that holds the live mass of the group that starts at node `first`."""
     return f64(tree.live if i64(tree.stamp)[first >> 4] == window else tree.total)
 
 
 @inlined
 def prefetch_group(sums: Any, node: int) -> None:
-    """Start loading a node and its siblings, which take two cache lines."""
+    """Prefetch a node and its siblings, which take two cache lines."""
     prefetch(sums, node & -16)
     prefetch(sums, node | 8)
 
 
-@routine
+@internal
 def total_mass(tree: Any) -> float:
-    return simd.total(f64(tree.total), summit(tree), 0)
+    return simd.total(f64(tree.total), top_level(tree), 0)
 
 
-@routine
+@internal
 def live_mass(tree: Any) -> float:
     window = i64(tree.counters)[Counter.WINDOW.value]
-    return simd.total(live_sums(tree, summit(tree), window), summit(tree), 0)
+    return simd.total(live_sums(tree, top_level(tree), window), top_level(tree), 0)
 
 
-@routine
+@internal
 def _to_parents(nodes: Any, count: int) -> int:
-    """Replace nodes by their parents, without neighbouring repeats. Returns how many are left."""
+    """Replace nodes by their parents, dropping adjacent repeats. Return how many remain."""
     kept, previous = 0, -1
     for i in range(count):
         parent = nodes[i] >> 4
@@ -106,10 +116,14 @@ def _to_parents(nodes: Any, count: int) -> int:
     return kept
 
 
-@routine
+@internal
 def repair(tree: Any, slots: Any, count: int) -> None:
-    """Recompute `total`, `peak` and `least` above the given slots, which are overwritten."""
-    total, peak, least = f64(tree.total), f32(tree.peak), f32(tree.least)
+    """Recompute all but `live` above the given slots. `slots` is overwritten."""
+    total, max_priorities, min_masses = (
+        f64(tree.total),
+        f32(tree.max_priorities),
+        f32(tree.min_masses),
+    )
     mass, priority, starts = f32(tree.mass), f32(tree.priority), i64(tree.starts)
     for level in range(tree.depth):
         count = _to_parents(slots, count)
@@ -118,22 +132,22 @@ def repair(tree: Any, slots: Any, count: int) -> None:
             for i in range(count):
                 node = slots[i]
                 total[node] = simd.total(mass, 16 * node, 0)
-                peak[node] = simd.highest(priority, 16 * node)
+                max_priorities[node] = simd.highest(priority, 16 * node)
         else:
             below = starts[level - 1]
             for i in range(count):
                 node = slots[i]
                 total[here + node] = simd.total(total, below + 16 * node, 0)
-                peak[here + node] = simd.highest(peak, below + 16 * node)
+                max_priorities[here + node] = simd.highest(max_priorities, below + 16 * node)
         if tree.normalize_by_buffer:
-            children = mass if level == 0 else f32(tree.least + 4 * starts[level - 1])
+            children = mass if level == 0 else f32(tree.min_masses + 4 * starts[level - 1])
             for i in range(count):
-                least[here + slots[i]] = simd.lowest(children, 16 * slots[i])
+                min_masses[here + slots[i]] = simd.lowest(children, 16 * slots[i])
 
 
-@routine
+@internal
 def repair_live(tree: Any, slots: Any, count: int) -> None:
-    """Recompute `live` above the given slots, which are overwritten. `total` must be right."""
+    """Recompute `live` above the given slots, from a correct `total`. `slots` is overwritten."""
     live, stamp, starts = f64(tree.live), i64(tree.stamp), i64(tree.starts)
     mass, cooling = f32(tree.mass), i64(tree.cooling)
     window = i64(tree.counters)[Counter.WINDOW.value]
@@ -152,9 +166,9 @@ def repair_live(tree: Any, slots: Any, count: int) -> None:
                 live[here + node] = simd.total(live, below + 16 * node, 0)
 
 
-@routine
+@internal
 def _descend_together(tree: Any, here: int, points: Any, slots: Any, count: int) -> None:
-    """One level of `descend`, where runs of points lie in the same node."""
+    """Descend one level, where runs of points lie in the same node."""
     window = i64(tree.counters)[Counter.WINDOW.value]
     edges = f64(tree.others + 56)  # so that all but the first lie in whole cache lines
     any_cooling = i64(tree.counters)[Counter.COOLING.value] > 0
@@ -163,14 +177,14 @@ def _descend_together(tree: Any, here: int, points: Any, slots: Any, count: int)
         parent = slots[i]
         first = here + 16 * parent
         sums = live_sums(tree, first, window) if any_cooling else f64(tree.total)
-        filled = simd.lay_out(sums, first, edges)
+        filled = simd.prefix_sums(sums, first, edges)
         while i < count and slots[i] == parent:
             child = simd.locate(edges, filled, points[i])
             slots[i], points[i] = 16 * parent + child, points[i] - edges[child]
             i += 1
 
 
-@routine
+@internal
 def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
     """Find the slot at each point of the live mass. `points` is overwritten."""
     mass, cooling, starts = f32(tree.mass), i64(tree.cooling), i64(tree.starts)
@@ -199,8 +213,8 @@ def descend(tree: Any, points: Any, slots: Any, count: int) -> None:
                 prefetch_group(sums, first)
     for i in range(count):
         node = slots[i]
-        hidden = cooling_bits(cooling[node], window) if any_cooling else 0
-        slots[i] = 16 * node + simd.pick(mass, 16 * node, hidden, points[i])[0]
+        masked = cooling_bits(cooling[node], window) if any_cooling else 0
+        slots[i] = 16 * node + simd.pick(mass, 16 * node, masked, points[i])[0]
 
 
 @kernel

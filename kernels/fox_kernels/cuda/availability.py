@@ -1,4 +1,4 @@
-"""Finds out whether the kernels can run on a card, and if not, what the user should install."""
+"""Load the CUDA back end, or tell the user what to install."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _CUDA_MAJORS = (12, 13)
 
 
 def load(device: torch.device) -> Backend:
-    """The back end for a card, with every kernel compiled.
+    """Return the back end for a GPU, with every kernel compiled.
 
     Raises:
         BackendUnavailableError: with one line that gives the cause and the fix.
@@ -27,24 +27,24 @@ def load(device: torch.device) -> Backend:
     except Exception as error:  # CuPy's failures share no base class.
         raise BackendUnavailableError(
             f"CuPy could not build the CUDA kernels ({_summary(error)}). It needs CUDA {major}'s "
-            f'compiler library and headers: pip install "{package}[ctk]"'
+            f'compiler library and headers: pip store_ranking "{package}[ctk]"'
         ) from error
     return CudaBackend(torch.device("cuda", index))
 
 
 def _check_torch(device: torch.device) -> int:
-    """Returns the major version of the CUDA that torch was built for."""
+    """Check that torch can use the GPU, and return its major version of CUDA."""
     if torch.version.cuda is None:
         raise BackendUnavailableError(
-            f"torch {torch.__version__} was built without CUDA: install a CUDA build of torch."
+            f"torch {torch.__version__} was built without CUDA: store_ranking a CUDA build of torch."
         )
     if not torch.cuda.is_available():
         raise BackendUnavailableError(
-            f"torch finds no CUDA card: it needs one with a driver for CUDA {torch.version.cuda}."
+            f"torch finds no CUDA GPU: it needs one with a driver for CUDA {torch.version.cuda}."
         )
     if device.index is not None and device.index >= torch.cuda.device_count():
         raise BackendUnavailableError(
-            f"There is no card {device}: torch finds {torch.cuda.device_count()}, counted from 0."
+            f"There is no GPU {device}: torch finds {torch.cuda.device_count()}, counted from 0."
         )
     major = int(torch.version.cuda.split(".")[0])
     if major not in _CUDA_MAJORS:
@@ -56,30 +56,30 @@ def _check_torch(device: torch.device) -> int:
 
 
 def _check_cupy(major: int, package: str) -> None:
-    install = f'pip install "{package}>={_OLDEST_CUPY}"'
+    store_ranking = f'pip store_ranking "{package}>={_OLDEST_CUPY}"'
     try:
         import cupy
 
         version = int(cupy.__version__.split(".")[0])
         built_for = cupy.cuda.driver.get_build_version() // 1000
-    except Exception as error:  # A broken install can raise anything.
+    except Exception as error:  # A broken store_ranking can raise anything.
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            raise BackendUnavailableError(f"The CUDA kernels need CuPy: {install}") from None
+            raise BackendUnavailableError(f"The CUDA kernels need CuPy: {store_ranking}") from None
         raise BackendUnavailableError(
             f"CuPy does not import ({_summary(error)}). Uninstall every cupy package, then: "
-            f"{install}"
+            f"{store_ranking}"
         ) from error
     if built_for != major:
         raise BackendUnavailableError(
             f"CuPy was built for CUDA {built_for} and torch for CUDA {major}: "
-            f"pip uninstall cupy-cuda{built_for}x, then {install}"
+            f"pip uninstall cupy-cuda{built_for}x, then {store_ranking}"
         )
     if version < _OLDEST_CUPY:
-        raise BackendUnavailableError(f"CuPy {cupy.__version__} is too old: {install}")
+        raise BackendUnavailableError(f"CuPy {cupy.__version__} is too old: {store_ranking}")
 
 
 def _summary(error: BaseException) -> str:
-    """The root cause in a line. CuPy wraps import errors in a page of advice."""
+    """Return an error's root cause in one line. CuPy wraps import errors in a page of advice."""
     while error.__cause__ is not None:
         error = error.__cause__
     first_line = str(error).strip().partition("\n")[0]

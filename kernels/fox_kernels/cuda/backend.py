@@ -19,7 +19,7 @@ _follow = Kernel("gather.cu", "follow")
 _frames = Kernel("gather.cu", "frames")
 
 _Head = Struct("loss.cu", "Head")
-_compare = Kernel("loss.cu", "compare")
+_cross_entropy = Kernel("loss.cu", "cross_entropy")
 _weigh = Kernel("loss.cu", "weigh")
 _gradient = Kernel("loss.cu", "gradient")
 
@@ -83,18 +83,20 @@ def _categorical_loss(head: Head, outputs: Outputs, rows: Rows) -> Result:
         dueling=int(head.dueling),
     )
     empty = outputs.taken.new_empty
-    points, following, gaps = empty((3, count, branches, n_atoms))
+    points, next_probs, residuals = empty((3, count, branches, n_atoms))
     errors, surprises, weights = empty((3, count))
     parts, loss, gradient = empty((3, count, branches)), empty(()), empty(outputs.taken.shape)
     choice = rows.action, rows.legal, float(head.cvar)
     outcome = rows.reward, rows.discount, head.center, head.scale, float(head.horizon)
-    _compare(count * branches, shape, *outputs, *choice, *outcome, points, following, gaps, parts)
+    _cross_entropy(
+        count * branches, shape, *outputs, *choice, *outcome, points, next_probs, residuals, parts
+    )
     _weigh(
         1, shape, parts, rows.weights, rows.keep, head.fraction, errors, surprises, weights, loss
     )
     blocks = blocks_for(gradient.numel(), _gradient.threads)
-    _gradient(blocks, shape, gaps, weights, rows.action, gradient)
-    return Result(loss, gradient, errors, surprises, points, following)
+    _gradient(blocks, shape, residuals, weights, rows.action, gradient)
+    return Result(loss, gradient, errors, surprises, points, next_probs)
 
 
 class CudaReader:
@@ -119,6 +121,7 @@ class CudaReader:
 
 
 def _describe(rows: Tensor, columns: list[Column]) -> Packed:
+    """Return the gather kernel's table: each column's offset, and its widest aligned piece."""
     capacity, width = rows.shape
     piece_bytes, piece_count = [], []
     for column in columns:

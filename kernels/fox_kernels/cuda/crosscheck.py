@@ -1,4 +1,4 @@
-"""Checks a back end against the CPU's answers, at sizes that reach every CUDA kernel."""
+"""Compare a back end with the CPU's, at sizes that launch every CUDA kernel."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from fox_kernels.state import Counter, SamplerSettings, SamplerState
 
 
 class MismatchError(RuntimeError):
-    """A back end's answer is not the CPU's."""
+    """A back end's result differs from the CPU's."""
 
 
 class Lockstep:
@@ -31,7 +31,7 @@ class Lockstep:
         self._their_sampler = backend.sampler(settings, self._their_state)
 
     def call(self, method: str, *arguments: Any) -> Any:
-        """Returns the CPU's answer."""
+        """Call a method on both samplers, compare them, and return the CPU's result."""
         moved = [each.to(self._device) if isinstance(each, Tensor) else each for each in arguments]
         found = getattr(self._their_sampler, method)(*moved)
         expected = getattr(self._sampler, method)(*arguments)
@@ -52,7 +52,7 @@ class Lockstep:
         for name in ours:
             _compare(f"{name} after {method}", theirs[name], ours[name])
         # Masses may differ in their last digits, which would move a draw now and then. The CPU
-        # takes over the other's, whose trees are thus still the result of its own repairs alone.
+        # adopts the other's masses, so that the trees under test are never rebuilt.
         self.state.mass.copy_(theirs["mass"])
         self._sampler.rebuild()
         totals = self._their_sampler.totals(), self._sampler.totals()
@@ -61,7 +61,7 @@ class Lockstep:
 
 def check_sort(backend: Backend) -> None:
     for length in (1_000, 40_000):
-        keys = _awkward_keys(length)
+        keys = _keys_with_special_values(length)
         found, expected = backend.sort(keys.to(backend.device)).cpu(), _cpu().sort(keys)
         _compare("sorted keys", found, expected, tolerance=0)
         _compare(
@@ -71,7 +71,7 @@ def check_sort(backend: Backend) -> None:
 
 def check_sort_by_key(backend: Backend) -> None:
     for length, dtype in ((1_000, torch.int32), (20_000, torch.int64)):
-        keys, values = _awkward_keys(length), torch.arange(length, dtype=dtype)
+        keys, values = _keys_with_special_values(length), torch.arange(length, dtype=dtype)
         found = backend.sort_by_key(keys.to(backend.device), values.to(backend.device))
         expected = _cpu().sort_by_key(keys, values)
         _compare("sorted keys", found[0], expected[0], tolerance=0)
@@ -84,7 +84,7 @@ def check_projection(backend: Backend) -> None:
     targets = 50 * torch.rand(9, 2, 80, generator=random) - 5
     probs = torch.rand(9, 2, 80, generator=random).softmax(-1)
     found = backend.project(*(each.to(backend.device) for each in (atoms, targets, probs)))
-    _compare("the projection", found, _cpu().project(atoms, targets, probs), slack=1e-6)
+    _compare("the projection", found, _cpu().project(atoms, targets, probs), atol=1e-6)
 
 
 def check_loss(
@@ -121,7 +121,7 @@ def check_loss(
     expected = _cpu().categorical_loss(head, outputs, rows)
     for name, ours, theirs in zip(Result._fields, found, expected, strict=True):
         _compare(
-            f"the loss's {name}", ours, theirs, slack=1e-5 / (count if name == "gradient" else 1)
+            f"the loss's {name}", ours, theirs, atol=1e-5 / (count if name == "gradient" else 1)
         )
 
 
@@ -158,7 +158,7 @@ def check_links(backend: Backend) -> None:
 
 
 def check_sampler(backend: Backend, top_share: float, **settings: Any) -> None:
-    """A buffer that wraps round, with small and large batches, and repeated and stale ids."""
+    """Check a ring that wraps, with small and large batches, and repeated and stale ids."""
     random = torch.Generator().manual_seed(0)
     capacity = 5_000
     both = Lockstep(backend, SamplerSettings(capacity, beta_annealing_steps=9, **settings))
@@ -203,7 +203,7 @@ def _cpu() -> Backend:
     return cpu.load(torch.device("cpu"))
 
 
-def _awkward_keys(length: int) -> Tensor:
+def _keys_with_special_values(length: int) -> Tensor:
     random = torch.Generator().manual_seed(length)
     keys = torch.randn(length, generator=random).round(decimals=3)
     special = torch.tensor([0.0, -0.0, torch.inf, -torch.inf, torch.nan, -torch.nan])
@@ -212,9 +212,9 @@ def _awkward_keys(length: int) -> Tensor:
 
 
 def _compare(
-    what: str, found: Tensor, expected: Tensor, tolerance: float = 1e-4, slack: float = 0.0
+    what: str, found: Tensor, expected: Tensor, tolerance: float = 1e-4, atol: float = 0.0
 ) -> None:
-    relative, absolute = (tolerance, slack) if expected.is_floating_point() else (0, 0)
+    relative, absolute = (tolerance, atol) if expected.is_floating_point() else (0, 0)
     try:
         torch.testing.assert_close(
             found.cpu(), expected, rtol=relative, atol=absolute, equal_nan=True

@@ -13,18 +13,18 @@ _streams: dict[tuple[int, int], Any] = {}
 
 
 def prepare(device: int) -> None:
-    """Compile and load every kernel for a card, so that none does so inside a graph's capture."""
+    """Compile and load every kernel for a GPU, so that none does so inside a graph's capture."""
     with torch.cuda.device(device):
-        torch.cuda.synchronize()  # Makes the card's context current, which is how CuPy finds it.
+        torch.cuda.synchronize()  # Makes the GPU's context current, which is how CuPy finds it.
         for file in source.files():
             for kernel in _module(file).values():
                 kernel.compile()
 
 
 def launch(file: str, name: str, device: int, blocks: int, threads: int, args: list[Any]) -> None:
-    """Queue a kernel on torch's current stream of a card. Nothing here checks ``args``."""
+    """Queue a kernel on torch's current stream of a GPU. Nothing here checks ``args``."""
     if device < 0:
-        raise ValueError(f"{name} runs on a CUDA card, but its tensors are in host memory")
+        raise ValueError(f"{name} runs on a CUDA GPU, but its tensors are in host memory")
     if device == torch.cuda.current_device():
         _module(file)[name]((blocks,), (threads,), tuple(args), stream=_current_stream(device))
     else:
@@ -34,7 +34,7 @@ def launch(file: str, name: str, device: int, blocks: int, threads: int, args: l
 
 @cache
 def _module(file: str) -> dict[str, Any]:
-    """A file's kernels. CuPy compiles them once per card, and keeps the result on disk."""
+    """Return a file's kernels by name. CuPy compiles them once per GPU and caches them on disk."""
     import cupy
 
     module = cupy.RawModule(code=source.text(file), options=source.OPTIONS)

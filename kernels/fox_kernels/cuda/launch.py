@@ -1,4 +1,4 @@
-"""The typed launcher.
+"""Launch kernels with type-checked arguments.
 
 CuPy passes whatever it is given, so a missing argument or a float64 tensor would corrupt memory
 silently. Here every argument is first checked against the kernel's signature in its CUDA file.
@@ -38,7 +38,7 @@ _Converter = Callable[[Any, set[int]], Any]
 
 
 def blocks_for(items: int, per_block: int) -> int:
-    """The fewest blocks that cover ``items``."""
+    """Return the fewest blocks that cover ``items``."""
     return -(-items // per_block)
 
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from fox_kernels.cuda import source
 from fox_kernels.cuda.launch import Kernel, Packed, Struct, blocks_for
 from fox_kernels.cuda.sorting import sort_by_key
-from fox_kernels.state import FAN, Counter, Gauge, SamplerSettings, SamplerState
+from fox_kernels.state import FANOUT, Counter, Gauge, SamplerSettings, SamplerState
 
 _WRITE, _DRAW = "priorities.cu", "sample.cu"
 _THREADS, _MARK, _CLIMB, _BOTH = (
     source.constants(_WRITE)[name] for name in ("THREADS", "MARK", "CLIMB", "BOTH")
 )
 # Up to this size, a few passes of one block should cost less than four more launches.
-_LARGEST_BATCH_ALONE = 512
+_MAX_ONE_BLOCK_BATCH = 512
 _MAX_BATCH = 2**30
 
 _Sampler, _Scratch = Struct(_DRAW, "Sampler"), Struct(_DRAW, "Scratch")
@@ -27,7 +27,7 @@ _update = Kernel(_WRITE, "update")
 _assign_ranks = Kernel(_WRITE, "assign_ranks")
 _rebuild = Kernel(_WRITE, "rebuild")
 _sample_plain = Kernel(_DRAW, "sample_plain")
-_sample_alone = Kernel(_DRAW, "sample_alone")
+_sample_one_block = Kernel(_DRAW, "sample_one_block")
 _sample_carry = Kernel(_DRAW, "sample_carry")
 _sample_cool_carried = Kernel(_DRAW, "sample_cool_carried")
 _sample_open = Kernel(_DRAW, "sample_open")
@@ -38,7 +38,7 @@ _sample_weigh = Kernel(_DRAW, "sample_weigh")
 
 
 class CudaSampler:
-    """`interface.Sampler` on a card. No method waits for it, unless it is interrupted."""
+    """`interface.Sampler` on a GPU. No method synchronises, unless it is interrupted."""
 
     def __init__(self, settings: SamplerSettings, state: SamplerState) -> None:
         self._settings, self._state = settings, state
@@ -59,12 +59,12 @@ class CudaSampler:
             live=self._live,
             opened=self._opened,
             highest=zeros(nodes, dtype=torch.float32),
-            lightest=zeros(nodes, dtype=torch.float32),
+            min_mass=zeros(nodes, dtype=torch.float32),
             pending=self._pending,
             depth=len(self._levels),
             root=self._root,
             arrivals=zeros(1, dtype=torch.int32),
-            note=zeros(1, dtype=torch.int64),
+            handoff=zeros(1, dtype=torch.int64),
             capacity=int(settings.capacity),
             alpha=float(settings.alpha),
             beta=float(settings.beta),
@@ -92,9 +92,7 @@ class CudaSampler:
     def sample(self, size: int, top: int) -> tuple[Tensor, Tensor, Tensor]:
         size, top = int(size), int(top)
         if size > _MAX_BATCH:
-            raise ValueError(
-                f"a batch on a CUDA card has at most {_MAX_BATCH:,} rows, got {size:,}"
-            )
+            raise ValueError(f"a batch on a CUDA GPU has at most {_MAX_BATCH:,} rows, got {size:,}")
         sampler, scratch = self._packed, self._scratch_for(size)
         ids = self._state.counters.new_empty(size)
         weights = self._state.mass.new_empty(size)
@@ -102,8 +100,8 @@ class CudaSampler:
         blocks = blocks_for(size, _THREADS)
         if top == 0 and self._settings.cooldown == 0:
             _sample_plain(blocks, sampler, scratch, size, ids, weights, from_top)
-        elif size <= _LARGEST_BATCH_ALONE:
-            _sample_alone(1, sampler, scratch, size, top, ids, weights, from_top)
+        elif size <= _MAX_ONE_BLOCK_BATCH:
+            _sample_one_block(1, sampler, scratch, size, top, ids, weights, from_top)
         else:
             try:
                 if self._settings.mass_share:
@@ -157,11 +155,11 @@ class CudaSampler:
     def _abandon_window(self) -> None:
         """Free every slot, since an interrupted draw may have cooled some without counting them."""
         counters, gauges = self._state.counters, self._state.gauges
-        for name in ("WINDOW_BATCHES", "COOLING", "CURSOR", "REACH", "PREVIOUS"):
+        for name in ("WINDOW_BATCHES", "COOLING", "CURSOR", "SCANNED", "PREVIOUS"):
             counters[Counter[name]].zero_()
         counters[Counter.WINDOW].add_(1)
-        gauges[Gauge.PRESSURE].zero_()
-        gauges[Gauge.RAREST].zero_()
+        gauges[Gauge.DRAW_RATE].zero_()
+        gauges[Gauge.MIN_PROB].zero_()
         self._pending.zero_()
         self.rebuild()
 
@@ -171,18 +169,18 @@ class CudaSampler:
             blocks, empty = blocks_for(rows, _THREADS), self._total.new_empty
             self._scratch[rows] = _Scratch(
                 drawn=empty(rows, dtype=torch.int32),
-                lift=empty(rows),
+                powered=empty(rows),
                 kept=empty(blocks, dtype=torch.int32),
-                rarest=empty(blocks),
+                min_prob=empty(blocks),
             )
         return self._scratch[rows]
 
 
 def _lay_out_levels(capacity: int) -> list[tuple[int, int]]:
-    """Each level's first node and number of nodes, from the bottom up to the root."""
-    levels = [(0, blocks_for(int(capacity), FAN))]
+    """Return each level's first node and number of nodes, from the bottom up to the root."""
+    levels = [(0, blocks_for(int(capacity), FANOUT))]
     while levels[-1][1] > 1:
         first, count = levels[-1]
-        parents = blocks_for(count, FAN)
-        levels.append((first + parents * FAN, parents))
+        parents = blocks_for(count, FANOUT)
+        levels.append((first + parents * FANOUT, parents))
     return levels

@@ -28,7 +28,7 @@ _pairs_stride = Kernel(_FILE, "pairs_stride")
 
 
 class _Merge(NamedTuple):
-    """The launch that ends a level: the rows it reads and writes, and how it starts."""
+    """The launch that ends a level: the scratch rows it reads and writes, and its fused steps."""
 
     read: int
     write: int

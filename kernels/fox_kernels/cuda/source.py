@@ -1,4 +1,4 @@
-"""Reads the CUDA files: their text, constants, structs and kernel signatures.
+"""Parse the CUDA sources in `csrc/`: their text, constants, structs and kernel signatures.
 
 The C++ is the one place where each of these is written down. Python takes them from there, so the
 two sides cannot drift apart.
@@ -41,20 +41,20 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Signature:
-    """What a kernel takes, and the threads per block that it was written for."""
+    """A kernel's parameters, and the threads per block that it was written for."""
 
     threads: int
     parameters: tuple[Declaration, ...]
 
 
 def files() -> list[str]:
-    """The names of the files that hold kernels."""
+    """Return the names of the files that hold kernels."""
     return sorted(path.name for path in FOLDER.glob("*.cu"))
 
 
 @cache
 def text(file: str) -> str:
-    """The file with its includes pasted in.
+    """Return a file's text with its includes inlined.
 
     CuPy's disk cache is keyed on the text it is given. With a real include, an upgrade that changed
     only a header would go on running the old code.
@@ -65,13 +65,13 @@ def text(file: str) -> str:
 
 @cache
 def constants(file: str) -> dict[str, int]:
-    """Every top-level ``constexpr int`` that is given as a plain number."""
+    """Return every top-level ``constexpr int`` that is given as a plain number."""
     return {name: int(value) for name, value in _CONSTANT.findall(text(file))}
 
 
 @cache
 def signatures(file: str) -> dict[str, Signature]:
-    """The file's kernels, by name."""
+    """Return the signatures of a file's kernels, by name."""
     return {
         name: Signature(constants(file)[threads], _declarations(file, parameters.split(",")))
         for threads, name, parameters in _KERNEL.findall(_without_comments(file))
@@ -80,7 +80,7 @@ def signatures(file: str) -> dict[str, Signature]:
 
 @cache
 def members(file: str, struct: str) -> tuple[Declaration, ...]:
-    """The members of a struct that holds only data, in order."""
+    """Return the members of a plain-data struct, in order."""
     body = dict(_STRUCT.findall(_without_comments(file)))[struct]
     return _declarations(file, body.split(";")[:-1])
 

@@ -1,4 +1,4 @@
-"""Cases at the edges of tiles, blocks and launches. They run on the emulator and on a card."""
+"""Cases at the edges of tiles, blocks and launches. They run on the emulator and on a GPU."""
 
 import numpy as np
 import pytest

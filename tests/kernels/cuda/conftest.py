@@ -1,14 +1,14 @@
 import pytest
 
-from tests.emulator.card import emulated_card
+from tests.emulator.gpu import emulated_gpu
 
 
 @pytest.fixture
-def card():
-    with emulated_card() as card:
-        yield card
+def gpu():
+    with emulated_gpu() as gpu:
+        yield gpu
 
 
 @pytest.fixture
-def backend(card):
-    return card.backend
+def backend(gpu):
+    return gpu.backend

@@ -1,4 +1,4 @@
-"""NVRTC, the compiler that CuPy uses, needs no card."""
+"""NVRTC, the compiler that CuPy uses, needs no GPU."""
 
 import re
 import sys
@@ -6,7 +6,16 @@ import sys
 import pytest
 
 from fox_kernels.cuda import source
-from fox_kernels.state import FAN, LARGEST, PADDING, RIVALS, SMALLEST, UNRANKED, Counter, Gauge
+from fox_kernels.state import (
+    FANOUT,
+    LARGEST,
+    LOOKAHEAD,
+    PADDING,
+    SMALLEST,
+    UNRANKED,
+    Counter,
+    Gauge,
+)
 
 # What CuPy adds to a RawModule's options.
 CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")
@@ -74,8 +83,8 @@ def test_the_kernels_number_the_state_as_python_does(python):
 
 def test_the_kernels_share_pythons_constants():
     found = dict(re.findall(r"constexpr (?:int|double) (\w+) = (.+);", source.text("state.cuh")))
-    expected = {"FAN": FAN, "UNRANKED": UNRANKED, "SMALLEST": SMALLEST, "LARGEST": LARGEST}
-    expected |= {"RIVALS": RIVALS, "PADDING": PADDING}
+    expected = {"FANOUT": FANOUT, "UNRANKED": UNRANKED, "SMALLEST": SMALLEST, "LARGEST": LARGEST}
+    expected |= {"LOOKAHEAD": LOOKAHEAD, "PADDING": PADDING}
     assert {name: float(found[name]) for name in expected} == expected
 
 

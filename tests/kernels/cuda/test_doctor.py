@@ -7,16 +7,16 @@ from fox_agent.cli import doctor, main
 from fox_kernels.cuda.crosscheck import CHECKS
 from fox_kernels.dispatch import backend_for
 from fox_kernels.interface import BackendUnavailableError
-from tests.emulator.card import planted
+from tests.emulator.gpu import planted
 
 
 @pytest.fixture
 def plug_in(monkeypatch):
     def plug_in(load):
-        card = SimpleNamespace(name="Test card", major=9, minor=0, total_memory=80 * 2**30)
+        gpu = SimpleNamespace(name="Test GPU", major=9, minor=0, total_memory=80 * 2**30)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
         monkeypatch.setattr(
             doctor, "backend_for", lambda d: backend_for(d) if d == "cpu" else load()
         )
@@ -24,7 +24,7 @@ def plug_in(monkeypatch):
     return plug_in
 
 
-def test_without_a_card_it_prints_the_versions_and_says_what_it_did_not_check(monkeypatch, capsys):
+def test_without_a_gpu_it_prints_the_versions_and_says_what_it_did_not_check(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert main(["doctor"]) == 0
     report = capsys.readouterr().out
@@ -33,11 +33,11 @@ def test_without_a_card_it_prints_the_versions_and_says_what_it_did_not_check(mo
     assert "were not checked" in report
 
 
-def test_with_a_card_it_checks_each_kernel(plug_in, backend, capsys):
+def test_with_a_gpu_it_checks_each_kernel(plug_in, backend, capsys):
     plug_in(lambda: backend)
     assert doctor.run() == 0
     report = capsys.readouterr().out
-    assert "Test card, sm_90, 80 GiB" in report
+    assert "Test GPU, sm_90, 80 GiB" in report
     assert report.count("agrees with the CPU") == len(CHECKS)
 
 
@@ -50,7 +50,7 @@ def test_a_wrong_kernel_is_named_and_the_others_are_still_checked(plug_in, backe
     assert report.count("agrees with the CPU") == len(CHECKS) - 1
 
 
-def test_a_card_without_a_back_end_gets_the_advice(plug_in, capsys):
+def test_a_gpu_without_a_back_end_gets_the_advice(plug_in, capsys):
     def load():
         raise BackendUnavailableError("Install CuPy.")
 

@@ -1,4 +1,4 @@
-"""The calls into CuPy, as far as they go without a card, and the messages when they cannot work."""
+"""The calls into CuPy, as far as they go without a GPU, and the messages when they cannot work."""
 
 import builtins
 import importlib
@@ -16,7 +16,7 @@ from fox_kernels.cuda import driver, load, source
 from fox_kernels.cuda.launch import Struct
 from fox_kernels.interface import BackendUnavailableError
 
-CARD = torch.device("cuda", 0)
+GPU = torch.device("cuda", 0)
 
 
 class Stream:
@@ -29,7 +29,7 @@ class Stream:
 
 @pytest.fixture
 def machine(monkeypatch):
-    """torch as it answers with two cards and CUDA 13. Nothing that it does is cached."""
+    """torch as it answers with two GPUs and CUDA 13. Nothing that it does is cached."""
     now = SimpleNamespace(device=0, stream=0)
 
     @contextmanager
@@ -66,14 +66,14 @@ def fake_cupy(monkeypatch):
     return cupy
 
 
-def reason(device=CARD):
+def reason(device=GPU):
     with pytest.raises(BackendUnavailableError) as caught:
         load(device)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
 
-def test_loading_compiles_every_kernel_on_the_card_that_was_asked_for(machine, fake_cupy):
+def test_loading_compiles_every_kernel_on_the_gpu_that_was_asked_for(machine, fake_cupy):
     compiled_on = []
     kernel = fake_cupy.RawModule.return_value.get_function.return_value
     kernel.compile.side_effect = lambda: compiled_on.append(machine.device)
@@ -81,7 +81,7 @@ def test_loading_compiles_every_kernel_on_the_card_that_was_asked_for(machine, f
     assert compiled_on == [1] * sum(len(source.signatures(file)) for file in source.files())
 
 
-def test_a_launch_follows_torchs_current_stream_and_its_tensors_card(cupy, machine):
+def test_a_launch_follows_torchs_current_stream_and_its_tensors_gpu(cupy, machine):
     seen = []
 
     def record(grid, block, args, *, stream):
@@ -98,8 +98,8 @@ def test_a_launch_follows_torchs_current_stream_and_its_tensors_card(cupy, machi
 def test_the_real_cupy_compiles_with_our_options_and_gives_its_build(cupy):
     code = source.text("gather.cu")
     assert cupy.RawModule(code=code, options=source.OPTIONS).options == source.OPTIONS
-    compiler, card = cupy.cuda.compiler, ("-arch=sm_90", "cubin")
-    with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=card):
+    compiler, gpu = cupy.cuda.compiler, ("-arch=sm_90", "cubin")
+    with mock.patch.object(compiler, "_get_arch_for_options_for_nvrtc", return_value=gpu):
         binary, _ = compiler.compile_using_nvrtc(code, source.OPTIONS)
     assert binary.startswith(b"\x7fELF")
     assert cupy.cuda.driver.get_build_version() // 1000 in (12, 13)
@@ -109,10 +109,10 @@ def test_the_real_cupy_takes_every_kind_of_argument_that_the_launcher_makes(cupy
     """CuPy converts the arguments and then asks the driver, which refuses an empty kernel."""
     function = cupy.cuda.function.Function
     empty, stream = function.__new__(function), cupy.cuda.Stream.from_external(Stream(0))
-    scratch = {"drawn": torch.int32, "lift": torch.float64, "kept": torch.int32}
+    scratch = {"drawn": torch.int32, "powered": torch.float64, "kept": torch.int32}
     packed = Struct("sample.cu", "Scratch")(
         **{name: torch.zeros(1, dtype=dtype) for name, dtype in scratch.items()},
-        rarest=torch.zeros(1, dtype=torch.float64),
+        min_prob=torch.zeros(1, dtype=torch.float64),
     )
     with pytest.raises((cupy.cuda.runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)):
         empty((1,), (1,), (packed.data, 2**47, -1, 0.5), stream=stream)
@@ -127,7 +127,7 @@ def test_torch_still_has_the_calls_that_give_the_raw_stream():
     assert callable(torch.cuda.Stream.__cuda_stream__)
 
 
-def test_host_memory_is_never_given_to_a_card():
+def test_host_memory_is_never_given_to_a_gpu():
     with pytest.raises(ValueError, match="host memory"):
         driver.launch("project.cu", "project", -1, 1, 64, [])
 
@@ -138,7 +138,7 @@ def test_without_cupy_replay_says_what_to_install_and_stays_on_the_host(
 ):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.warns(UserWarning, match=f'stays on the host.*pip install "{package}'):
+    with pytest.warns(UserWarning, match=f'stays on the host.*pip store_ranking "{package}'):
         replay = PrioritizedReplay(8, device="cuda")
     replay.add(x=[1.0, 2.0])
     assert replay.sample(2).data["x"].device == torch.device("cpu")
@@ -146,7 +146,7 @@ def test_without_cupy_replay_says_what_to_install_and_stays_on_the_host(
 
 def test_a_cupy_for_another_cuda_is_named_with_the_right_one(machine, fake_cupy):
     fake_cupy.cuda.driver.get_build_version.return_value = 12_090
-    assert 'pip uninstall cupy-cuda12x, then pip install "cupy-cuda13x' in reason()
+    assert 'pip uninstall cupy-cuda12x, then pip store_ranking "cupy-cuda13x' in reason()
 
 
 def test_an_old_cupy_is_refused(machine, fake_cupy):
@@ -172,17 +172,17 @@ def test_a_cupy_that_cannot_compile_is_reported(machine, fake_cupy):
     assert "cupy-cuda13x[ctk]" in reason()
 
 
-def test_a_missing_card_or_a_torch_without_cuda_is_named(machine, monkeypatch):
-    assert "no card cuda:2" in reason(torch.device("cuda", 2))
+def test_a_missing_gpu_or_a_torch_without_cuda_is_named(machine, monkeypatch):
+    assert "no GPU cuda:2" in reason(torch.device("cuda", 2))
     monkeypatch.setattr(torch.version, "cuda", "11.8")
     assert "CUDA 12 or 13" in reason()
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    assert "no CUDA card" in reason()
+    assert "no CUDA GPU" in reason()
     monkeypatch.setattr(torch.version, "cuda", None)
     assert "built without CUDA" in reason()
 
 
-def test_a_buffer_too_large_for_the_card_is_refused_before_any_allocation(
+def test_a_buffer_too_large_for_the_gpu_is_refused_before_any_allocation(
     machine, fake_cupy, monkeypatch
 ):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**31))

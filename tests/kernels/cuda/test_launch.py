@@ -65,13 +65,13 @@ def test_a_wrong_argument_is_refused_before_the_launch(launched, arguments, erro
 
 
 def test_tensors_on_two_devices_are_refused():
-    class OnCard(torch.Tensor):
+    class OnGpu(torch.Tensor):
         def get_device(self):
             return 0
 
     with pytest.raises(ValueError, match="one device"):
-        Kernel(FILE, "fill")(1, torch.zeros(2), 2, 0.5, torch.zeros(2).as_subclass(OnCard))
-    box = Struct(FILE, "Box")(data=torch.zeros(2).as_subclass(OnCard), scale=1.0, sides=[])
+        Kernel(FILE, "fill")(1, torch.zeros(2), 2, 0.5, torch.zeros(2).as_subclass(OnGpu))
+    box = Struct(FILE, "Box")(data=torch.zeros(2).as_subclass(OnGpu), scale=1.0, sides=[])
     with pytest.raises(ValueError, match="one device"):
         Kernel(FILE, "boxed")(1, box, torch.zeros(2, dtype=torch.int32))
 

@@ -6,7 +6,7 @@
 // the largest word there is: they never change, and need neither memory nor work.
 //
 // A thread holds 2^SPAN words whose indices differ in SPAN adjacent bits, and does the steps on
-// those bits in registers. Between such groups of steps the words change hands, through shared
+// those bits in registers. Between such groups of steps threads exchange words, through shared
 // memory inside a tile and through global memory between tiles.
 
 constexpr int THREADS = 256;

@@ -1,4 +1,4 @@
-// What the threads of a block work out together. Every thread of the block must make each call.
+// Block-wide reductions and scans. Every thread of the block must make each call.
 
 constexpr int THREADS = 256;
 constexpr int WARP = 32;

@@ -1,9 +1,9 @@
 // The categorical loss and its gradient, from the last layer's outputs, in three launches.
 //
-// Launch: `compare` has a block of one warp per (row, branch), whose lanes stride over the atoms.
+// Launch: `cross_entropy` has a one-warp block per (row, branch), with lanes over the atoms.
 // `weigh` is one block, and `gradient` has a thread per output.
-// Memory: outputs (rows, branches, dueling + actions, atoms); points, following and gaps (rows,
-// branches, atoms); parts (3, rows, branches): cross-entropy, size of the error, and deviation.
+// Memory: outputs (rows, branches, dueling + actions, atoms); points, next_probs and residuals
+// (rows, branches, atoms); parts (3, rows, branches): cross-entropy, absolute error, and deviation.
 
 #include "types.cuh"
 #include "block.cuh"
@@ -31,8 +31,8 @@ struct Logits {
     float* base;
     int count;
 
-    __device__ __forceinline__ Logits(const Head& h, const float* outputs, int size, float* room)
-        : base(room), count(h.n_atoms) {
+    __device__ __forceinline__ Logits(const Head& h, const float* outputs, int size, float* scratch)
+        : base(scratch), count(h.n_atoms) {
         const float* value = outputs + blockIdx.x * (h.dueling + h.actions) * count;
         advantages = value + h.dueling * count;
         for (int i = threadIdx.x; i < count; i += WARP) {
@@ -47,7 +47,7 @@ struct Logits {
         return advantages[action * count + i] + base[i];
     }
 
-    // What an action's logits lose on the way to log probabilities, in two parts that round apart.
+    // The log-softmax's two terms, the largest logit and the log-sum-exp, kept apart for precision.
     __device__ __forceinline__ void shifts(i64 action, float& peak, float& log_sum) const {
         peak = -3.4e38f;
         for (int i = threadIdx.x; i < count; i += WARP) peak = greater(peak, at(action, i));
@@ -60,7 +60,7 @@ struct Logits {
     }
 };
 
-// The mean of an action's worst `share` of returns, times that share.
+// An action's CVaR at the level `share`, times that level.
 __device__ __forceinline__ float score(const Logits& logits, int action, const float* z,
                                        float share) {
     float peak, log_sum, value = 0.0f, before = 0.0f;
@@ -89,18 +89,18 @@ __device__ __forceinline__ float within_unit(float x) {
 }
 
 extern "C" __global__ void __launch_bounds__(WARP)
-compare(Head h, const float* taken, const float* chooser, const float* target, const i64* action,
-        OPTIONAL const bool* legal, double cvar, const float* reward, const float* discount,
-        const float* center, const float* scale, double horizon, float* points, float* following,
-        float* gaps, float* parts) {
+cross_entropy(Head h, const float* taken, const float* chooser, const float* target,
+              const i64* action, OPTIONAL const bool* legal, double cvar, const float* reward,
+              const float* discount, const float* center, const float* scale, double horizon,
+              float* points, float* next_probs, float* residuals, float* parts) {
     const i64 cell = blockIdx.x, row = cell / h.branches, branch = cell % h.branches;
     const int count = h.n_atoms, size = h.sizes[branch];
     const float* z = h.atoms + branch * count;
-    points += cell * count, following += cell * count, gaps += cell * count;
+    points += cell * count, next_probs += cell * count, residuals += cell * count;
 
     int best = -1;
     float highest = 0.0f;
-    const Logits choices(h, chooser, size, gaps);
+    const Logits choices(h, chooser, size, residuals);
     for (int each = 0; each < size; ++each) {
         if (legal && !legal[cell * h.actions + each]) continue;
         const float value = score(choices, each, z, cvar);
@@ -109,41 +109,41 @@ compare(Head h, const float* taken, const float* chooser, const float* target, c
     best = greater(best, 0);
 
     float peak, log_sum;
-    const Logits next(h, target, size, gaps);
+    const Logits next(h, target, size, residuals);
     next.shifts(best, peak, log_sum);
     const float factor = discount[row];
     const float origin = (reward[row] - (1.0f - factor) * (*center * float(horizon))) / *scale;
     for (int i = threadIdx.x; i < count; i += WARP) {
-        following[i] = expf(next.at(best, i) - peak - log_sum);
+        next_probs[i] = expf(next.at(best, i) - peak - log_sum);
         points[i] = origin + factor * z[i];
     }
     __syncthreads();
 
-    const Logits own(h, taken, size, gaps);
+    const Logits own(h, taken, size, residuals);
     own.shifts(action[cell], peak, log_sum);
     float mean = 0.0f, squares = 0.0f, entropy = 0.0f, error = 0.0f;
     for (int i = threadIdx.x; i < count; i += WARP)
         mean += expf(own.at(action[cell], i) - peak - log_sum) * z[i];
     mean = warp_sum(mean);
     for (int i = threadIdx.x; i < count; i += WARP) {
-        // An atom gets what has passed the one below it, less what has gone on towards the next.
+        // The projection: each atom's share of a target point is a hat function of that point.
         const bool is_first = i == 0, is_last = i == count - 1;
         const float below = is_first ? 0.0f : z[i - 1], here = z[i];
         const float up = is_first ? 0.0f : 1.0f / (here - below);
         const float on = is_last ? 0.0f : 1.0f / (z[i + 1] - here);
-        float wanted = 0.0f;
+        float projected = 0.0f;
         for (int j = 0; j < count; ++j) {
             const float point = points[j];
             const bool is_past = is_first || point >= here;
             const float reached = is_past ? 1.0f : within_unit((point - below) * up);
             const float gone = is_last ? 0.0f : within_unit((point - here) * on);
-            wanted += following[j] * (reached - gone);
+            projected += next_probs[j] * (reached - gone);
         }
         const float log_prob = own.at(action[cell], i) - peak - log_sum, prob = expf(log_prob);
-        entropy -= wanted * log_prob;
-        error += (wanted - prob) * here;
+        entropy -= projected * log_prob;
+        error += (projected - prob) * here;
         squares += prob * (here - mean) * (here - mean);
-        gaps[i] = prob - wanted;  // in the place of `own.base[i]`, which has now served
+        residuals[i] = prob - projected;  // overwrites `own.base[i]`, which is no longer needed
     }
     entropy = warp_sum(entropy), error = warp_sum(error), squares = warp_sum(squares);
     if (threadIdx.x == 0) {
@@ -162,13 +162,13 @@ __device__ __forceinline__ float over_branches(const Head& h, const float* parts
     return sum / h.branches;
 }
 
-// Sizes order as their bits do, and ties go by row.
+// A sort key: absolute errors order as their bits do, and ties go by row.
 __device__ __forceinline__ u64 key_of(const float* errors, i64 row, int row_bits) {
     return u64(__float_as_uint(errors[row]) & 0x7fffffffu) << row_bits | row;
 }
 
-// The curriculum needs only the middle rank, which is found a bit at a time. A thread reads only
-// the errors that it wrote.
+// The curriculum needs only the median error, found by radix selection. A thread reads only the
+// errors that it wrote.
 extern "C" __global__ void __launch_bounds__(THREADS)
 weigh(Head h, const float* parts, const float* importance, const bool* keep, const float* fraction,
       float* errors, float* surprises, float* weights, float* loss) {
@@ -202,13 +202,13 @@ weigh(Head h, const float* parts, const float* importance, const bool* keep, con
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-gradient(Head h, const float* gaps, const float* weights, const i64* action, float* out) {
+gradient(Head h, const float* residuals, const float* weights, const i64* action, float* out) {
     const i64 at = i64(blockIdx.x) * THREADS + threadIdx.x, lines = h.dueling + h.actions;
     const i64 line = at / h.n_atoms, cell = line / lines, own = line % lines - h.dueling;
     if (cell >= h.rows * h.branches) return;
     const i64 size = h.sizes[cell % h.branches];
     float share = own < 0 || own == action[cell] ? 1.0f : 0.0f;
     if (h.dueling && 0 <= own && own < size) share -= 1.0f / size;
-    const float gap = gaps[cell * h.n_atoms + at % h.n_atoms];
-    out[at] = share * gap * weights[cell / h.branches] / (h.rows * h.branches);
+    const float residual = residuals[cell * h.n_atoms + at % h.n_atoms];
+    out[at] = share * residual * weights[cell / h.branches] / (h.rows * h.branches);
 }

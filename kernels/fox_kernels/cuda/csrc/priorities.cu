@@ -34,11 +34,12 @@ __device__ __forceinline__ float default_priority(const Sampler& s) {
 
 // `rank` counts from 1, and matters only with `by_rank`.
 __device__ __forceinline__ float mass_of(const Sampler& s, float priority, i64 rank) {
-    return clamped(pow(s.by_rank ? double(rank) : double(priority), s.by_rank ? -s.alpha : s.alpha));
+    const double base = s.by_rank ? double(rank) : double(priority);
+    return clamped(pow(base, s.by_rank ? -s.alpha : s.alpha));
 }
 
 // Adds `step` to a counter for each thread of the block whose `happened` is true. It is a barrier.
-__device__ __forceinline__ void tally(const Sampler& s, Counter counter, bool happened,
+__device__ __forceinline__ void count_events(const Sampler& s, Counter counter, bool happened,
                                       i64 step = 1) {
     const int count = __syncthreads_count(happened);
     if (threadIdx.x == 0 && count) atomicAdd((u64*)s.counters + counter, u64(count * step));
@@ -50,34 +51,34 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 add(Sampler s, i64 stages, i64 count, OPTIONAL const float* errors, i64 held) {
     const int item = grid_thread();
     const bool active = item < count;
-    // HEAD moves during the climb, so a climb launched on its own goes by the note.
-    const i64 head = stages & MARK ? s.counters[HEAD] : *s.note;
+    // HEAD moves during the climb, so a climb launched on its own reads the old one from `handoff`.
+    const i64 head = stages & MARK ? s.counters[HEAD] : *s.handoff;
     const int slot = (head + item) % s.capacity;
     if (stages & MARK) {
         bool was_drawable = false, was_cooling = false, non_finite = false;
         if (active) {
-            const u32 own = 1u << slot % FAN;
-            const u64 word = atomicAnd(s.cooling + slot / FAN, ~u64(own));
+            const u32 own = 1u << slot % FANOUT;
+            const u64 word = atomicAnd(s.cooling + slot / FANOUT, ~u64(own));
             was_cooling = cooling_bits(word, s.counters[WINDOW]) & own;
             was_drawable = s.priority[slot] > 0.0f;
             non_finite = !held && errors && !is_finite(errors[item]);
             const float priority =
                 errors && !non_finite ? priority_of(s, errors[item]) : default_priority(s);
             s.priority[slot] = held ? 0.0f : priority;
-            s.mass[slot] = held ? 0.0f : mass_of(s, priority, s.counters[FRESH] + item + 1);
+            s.mass[slot] = held ? 0.0f : mass_of(s, priority, s.counters[ADDED] + item + 1);
             s.place[slot] = UNRANKED;
             mark(s, slot);
         }
-        if (item == 0) *s.note = head;
-        tally(s, DRAWABLE, active && was_drawable == bool(held), held ? -1 : 1);
-        tally(s, COOLING, was_cooling, -1);
-        tally(s, NON_FINITE, non_finite);
+        if (item == 0) *s.handoff = head;
+        count_events(s, DRAWABLE, active && was_drawable == bool(held), held ? -1 : 1);
+        count_events(s, COOLING, was_cooling, -1);
+        count_events(s, NON_FINITE, non_finite);
     }
     if (stages & CLIMB) {
         if (active) climb<MASSES>(s, slot, scope_of(stages));
         if (item == 0) {
             s.counters[HEAD] = head + count;
-            if (!held) s.counters[FRESH] += count;
+            if (!held) s.counters[ADDED] += count;
         }
     }
 }
@@ -90,7 +91,7 @@ release(Sampler s, i64 stages, i64 count, const i64* ids) {
     if ((stages & MARK) && active) {
         const float priority = default_priority(s);
         s.priority[slot] = priority;
-        s.mass[slot] = mass_of(s, priority, s.counters[FRESH] + item + 1);
+        s.mass[slot] = mass_of(s, priority, s.counters[ADDED] + item + 1);
         mark(s, slot);
     }
     __syncthreads();
@@ -98,7 +99,7 @@ release(Sampler s, i64 stages, i64 count, const i64* ids) {
         if (active) climb<MASSES>(s, slot, scope_of(stages));
         if (item == 0) {
             s.counters[DRAWABLE] += count;
-            s.counters[FRESH] += count;
+            s.counters[ADDED] += count;
         }
     }
 }
@@ -120,9 +121,9 @@ update(Sampler s, i64 stages, i64 count, const i64* ids, const float* errors) {
             atomicMax(cell, CLAIM | row);
             mark(s, slot);
         }
-        tally(s, STALE, id != PADDING && !stored);
-        tally(s, NON_FINITE, stored && !is_finite(error));
-        tally(s, UPDATES, stored && is_finite(error));
+        count_events(s, STALE, id != PADDING && !stored);
+        count_events(s, NON_FINITE, stored && !is_finite(error));
+        count_events(s, UPDATES, stored && is_finite(error));
     }
     if ((stages & CLIMB) && current) {
         const float priority = priority_of(s, error);
@@ -146,7 +147,7 @@ assign_ranks(Sampler s, i64 count, const int* order) {
     }
     if (place == 0) {
         s.counters[RANKED] = ranked;
-        s.counters[CURSOR] = s.counters[FRESH] = s.counters[FRONTIER] = 0;
+        s.counters[CURSOR] = s.counters[ADDED] = s.counters[FRONTIER] = 0;
     }
 }
 
@@ -162,5 +163,5 @@ rebuild(Sampler s, i64 level, i64 first, i64 count) {
     if (level == 1)
         repair_group<MASSES>(s, node, 0, window);
     else
-        repair_node<MASSES>(s, node, first - level_size(s, level - 1) + index * FAN, 0, window);
+        repair_node<MASSES>(s, node, first - level_size(s, level - 1) + index * FANOUT, 0, window);
 }

@@ -1,15 +1,15 @@
 // Draws a batch. The numbered steps are those of `Sampler.sample` in interface.py.
 //
 // Launch, in one of three ways:
-//   sample_plain   without diversity and top rows: one launch, one thread per row.
-//   sample_alone   a small batch: one block does every step, with barriers between them.
+//   sample_plain      without diversity and top rows: one launch, one thread per row.
+//   sample_one_block  a small batch: one block does every step, with barriers between them.
 //   sample_open, sample_cool_top, sample_draw, sample_keep, sample_weigh
-//                  a large batch: the same steps with launches between them. The first is one
-//                  block, the second a thread per top row, and the rest a thread per row.
-//                  With a mass share, sample_carry (one block) and sample_cool_carried (any number
-//                  of threads) come before them.
-// Memory: `ids` holds slots until a row is weighed. `note` holds the number of carried slots, and
-// then that of top rows.
+//                     a large batch: the same steps with launches between them. The first is one
+//                     block, the second a thread per top row, and the rest a thread per row.
+//                     With a mass share, sample_carry (one block) and sample_cool_carried (any
+//                     number of threads) come before them.
+// Memory: `ids` holds slots until a row is weighed. `handoff` holds the number of carried slots,
+// and then that of top rows.
 
 #include "types.cuh"
 #include "block.cuh"
@@ -21,10 +21,10 @@
 constexpr int WEIGHED_AT_ONCE = 8;
 
 struct Scratch {
-    int* drawn;      // per draw of a round: its slot
-    double* lift;    // per row: chance ** beta
-    int* kept;       // per block: draws kept, not counting its first
-    double* rarest;  // per block: the smallest chance
+    int* drawn;        // per draw of a round: its slot
+    double* powered;   // per row: prob ** beta
+    int* kept;         // per block: draws kept, not counting its first
+    double* min_prob;  // per block: the smallest probability
 };
 
 // A launch's arguments.
@@ -73,7 +73,7 @@ __device__ __forceinline__ int open_batch(const Batch& b) {
 // Step 4, first half: one draw against the tree as it stood when the round began.
 __device__ __forceinline__ void draw_and_mark(const Batch& b, int round, int j, int missing) {
     const Sampler& s = b.s;
-    if (j == 0 && !b.plain()) s.gauges[PRESSURE] += missing * s.total[s.root] / live_mass(s);
+    if (j == 0 && !b.plain()) s.gauges[DRAW_RATE] += missing * s.total[s.root] / live_mass(s);
     const int slot = draw(s, round, j, missing);
     b.scratch.drawn[j] = slot;
     if (b.distinct()) mark(s, slot);
@@ -109,47 +109,47 @@ __device__ __forceinline__ void draw_rounds(const Batch& b, int round, int fille
     }
 }
 
-// Step 5 for one row, whose slot becomes an id. Returns its chance.
-__device__ __forceinline__ double settle_row(const Batch& b, int row, int slot, bool from_top) {
+// Step 5 for one row, whose slot becomes an id. Returns its inclusion probability.
+__device__ __forceinline__ double finish_row(const Batch& b, int row, int slot, bool from_top) {
     const Sampler& s = b.s;
-    double chance = 1.0;
+    double prob = 1.0;
     if (b.plain())
-        chance = s.mass[slot];
+        prob = s.mass[slot];
     else if (!from_top)
-        chance = inclusion_chance(s, b.size, b.top, s.mass[slot], s.place[slot]);
+        prob = inclusion_prob(s, b.size, b.top, s.mass[slot], s.place[slot]);
     const i64 head = s.counters[HEAD], next_slot = head % s.capacity;
-    b.scratch.lift[row] = pow(chance, current_beta(s));
+    b.scratch.powered[row] = pow(prob, current_beta(s));
     b.ids[row] = head - next_slot + slot - (slot < next_slot ? 0 : s.capacity);
     b.from_top[row] = from_top;
     if (s.mass_share > 0.0 && !b.plain()) s.previous[row] = slot;
-    return chance;
+    return prob;
 }
 
-// Steps 6 and 7. Each thread brings the smallest chance among its rows; the last block goes on.
-__device__ __forceinline__ void finish_batch(const Batch& b, double rarest, int taken) {
+// Steps 6 and 7. `min_prob` is the smallest among the thread's rows. The last block finishes.
+__device__ __forceinline__ void finish_batch(const Batch& b, double min_prob, int taken) {
     const Sampler& s = b.s;
-    rarest = block_min(rarest);
+    min_prob = block_min(min_prob);
     if (gridDim.x > 1) {
-        if (threadIdx.x == 0) b.scratch.rarest[blockIdx.x] = rarest;
+        if (threadIdx.x == 0) b.scratch.min_prob[blockIdx.x] = min_prob;
         if (!last_block(s.arrivals)) return;
         for (u32 i = threadIdx.x; i < gridDim.x; i += THREADS)
-            rarest = lesser(rarest, b.scratch.rarest[i]);
-        rarest = block_min(rarest);
+            min_prob = lesser(min_prob, b.scratch.min_prob[i]);
+        min_prob = block_min(min_prob);
     }
     const bool plain = b.plain();
-    if (!plain && s.gauges[RAREST] > 0.0) rarest = lesser(rarest, s.gauges[RAREST]);
-    const double unit = pow(reference_chance(s, b.size, b.top, plain, rarest), current_beta(s));
+    if (!plain && s.gauges[MIN_PROB] > 0.0) min_prob = lesser(min_prob, s.gauges[MIN_PROB]);
+    const double unit = pow(reference_prob(s, b.size, b.top, plain, min_prob), current_beta(s));
 
     double sum = 0.0, squares = 0.0;
     for (int first = threadIdx.x; first < b.size; first += THREADS * WEIGHED_AT_ONCE) {
-        double lifts[WEIGHED_AT_ONCE];  // Loaded together, so that their latencies overlap.
+        double powers[WEIGHED_AT_ONCE];  // Loaded together, so that their latencies overlap.
 #pragma unroll
         for (int i = 0; i < WEIGHED_AT_ONCE; ++i)
-            lifts[i] = b.scratch.lift[lesser(first + i * THREADS, b.size - 1)];
+            powers[i] = b.scratch.powered[lesser(first + i * THREADS, b.size - 1)];
 #pragma unroll
         for (int i = 0; i < WEIGHED_AT_ONCE; ++i) {
             if (first + i * THREADS >= b.size) break;
-            const double weight = greater(lesser(unit / lifts[i], 1.0), SMALLEST);
+            const double weight = greater(lesser(unit / powers[i], 1.0), SMALLEST);
             b.weights[first + i * THREADS] = weight;
             sum += weight;
             squares += weight * weight;
@@ -163,19 +163,19 @@ __device__ __forceinline__ void finish_batch(const Batch& b, double rarest, int 
     s.counters[BATCHES] += 1;
     s.counters[SAMPLES] += b.size;
     if (plain) return;
-    s.gauges[RAREST] = rarest;
+    s.gauges[MIN_PROB] = min_prob;
     s.counters[COOLING] += s.cooldown > 0 ? b.size : taken;
     s.counters[WINDOW_BATCHES] += 1;
     if (s.mass_share > 0.0) s.counters[PREVIOUS] = b.size;
     if (s.cooldown == 0) close_window(s);
 }
 
-// Steps 5 to 7, for the rows that fall to this block.
+// Steps 5 to 7, for the rows of this block.
 __device__ __forceinline__ void weigh(const Batch& b, int taken) {
-    double rarest = 2 * LARGEST;
+    double min_prob = 2 * LARGEST;
     for (int row = grid_thread(); row < b.size; row += gridDim.x * THREADS)
-        rarest = lesser(rarest, settle_row(b, row, b.ids[row], row < taken));
-    finish_batch(b, rarest, taken);
+        min_prob = lesser(min_prob, finish_row(b, row, b.ids[row], row < taken));
+    finish_batch(b, min_prob, taken);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
@@ -187,8 +187,8 @@ sample_plain(Sampler s, Scratch scratch, i64 size, i64* ids, float* weights, boo
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-sample_alone(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids, float* weights,
-             bool* from_top) {
+sample_one_block(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids, float* weights,
+                 bool* from_top) {
     const Batch b{s, scratch, int(size), int(top), ids, weights, from_top};
     if (s.mass_share > 0.0) {
         const int carried = carry_over(s, size);
@@ -206,32 +206,32 @@ sample_alone(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids, float* wei
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_carry(Sampler s, i64 size) {
     const int carried = carry_over(s, size);
-    if (threadIdx.x == 0) *s.note = carried;
+    if (threadIdx.x == 0) *s.handoff = carried;
 }
 
 // The batch before may have been larger than this launch.
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_cool_carried(Sampler s) {
-    for (i64 i = grid_thread(); i < *s.note; i += gridDim.x * THREADS)
+    for (i64 i = grid_thread(); i < *s.handoff; i += gridDim.x * THREADS)
         climb<COOLED>(s, s.previous[i], GRID);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_open(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids) {
     const int taken = open_batch({s, scratch, int(size), int(top), ids});
-    if (threadIdx.x == 0) *s.note = taken;
+    if (threadIdx.x == 0) *s.handoff = taken;
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_cool_top(Sampler s, const i64* ids) {
     const int row = grid_thread();
-    if (row < *s.note) climb<COOLED>(s, ids[row], GRID);
+    if (row < *s.handoff) climb<COOLED>(s, ids[row], GRID);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_draw(Sampler s, Scratch scratch, i64 size, i64 top) {
     const Batch b{s, scratch, int(size), int(top)};
-    const int j = grid_thread(), missing = size - *s.note;
+    const int j = grid_thread(), missing = size - *s.handoff;
     if (j < missing) draw_and_mark(b, 0, j, missing);
     __syncthreads();
     // Whether the block's first draw is a repeat depends on another block, so it must wait.
@@ -252,7 +252,7 @@ __device__ __forceinline__ int kept_by(const Batch& b, int blocks, int missing) 
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_keep(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids) {
     const Batch b{s, scratch, int(size), int(top), ids};
-    const int taken = *s.note, missing = size - taken;
+    const int taken = *s.handoff, missing = size - taken;
     keep(b, grid_thread(), missing, taken + kept_by(b, blockIdx.x, missing), GRID);
     if (last_block(s.arrivals)) draw_rounds(b, 1, taken + kept_by(b, gridDim.x, missing));
 }
@@ -260,5 +260,5 @@ sample_keep(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids) {
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample_weigh(Sampler s, Scratch scratch, i64 size, i64 top, i64* ids, float* weights,
              bool* from_top) {
-    weigh({s, scratch, int(size), int(top), ids, weights, from_top}, *s.note);
+    weigh({s, scratch, int(size), int(top), ids, weights, from_top}, *s.handoff);
 }

@@ -1,21 +1,21 @@
 // The sampler's memory. `state.py` describes the state, and `interface.py` what is done to it.
 
-constexpr int FAN = 16;
-constexpr int FAN_BITS = 4;
+constexpr int FANOUT = 16;
+constexpr int FANOUT_BITS = 4;
 constexpr u32 CHILDREN = 0xffffu;
-[[maybe_unused]] constexpr int RIVALS = 16;
+[[maybe_unused]] constexpr int LOOKAHEAD = 16;
 [[maybe_unused]] constexpr int PADDING = -1;
 constexpr int UNRANKED = 2147483647;
 constexpr double SMALLEST = 1e-30;
 constexpr double LARGEST = 1e30;
 
-// `Counter` and `Gauge` of state.py. A test holds them equal.
+// `Counter` and `Gauge` of state.py. A test checks that they agree.
 enum Counter {
-    HEAD, DRAWABLE, SEED, BATCHES, STEPS, WINDOW, WINDOW_BATCHES, COOLING, RANKED, CURSOR, REACH,
-    LAST_BATCHES, LAST_REACH, FRESH, PREVIOUS, FRONTIER, SAMPLES, UPDATES, STALE, NON_FINITE,
+    HEAD, DRAWABLE, SEED, BATCHES, STEPS, WINDOW, WINDOW_BATCHES, COOLING, RANKED, CURSOR, SCANNED,
+    LAST_BATCHES, LAST_SCANNED, ADDED, PREVIOUS, FRONTIER, SAMPLES, UPDATES, STALE, NON_FINITE,
     FALLBACKS
 };
-enum Gauge { PRESSURE, LAST_PRESSURE, RAREST, LAST_RAREST, EFFECTIVE_SIZE };
+enum Gauge { DRAW_RATE, LAST_DRAW_RATE, MIN_PROB, LAST_MIN_PROB, EFFECTIVE_SIZE };
 
 struct Sampler {
     // SamplerState
@@ -32,13 +32,13 @@ struct Sampler {
     double* live;
     i64* opened;
     float* highest;
-    float* lightest;
+    float* min_mass;
     u32* pending;
     i64 depth;
     i64 root;
     // One word each.
     u32* arrivals;  // for last_block
-    i64* note;      // what one launch of an operation leaves for the next
+    i64* handoff;   // a value that one launch of an operation passes to the next
     // SamplerSettings
     i64 capacity;
     double alpha;
@@ -56,5 +56,5 @@ struct Sampler {
 
 // The bits of a cooling word that count in this window.
 __device__ __forceinline__ u32 cooling_bits(u64 word, i64 window) {
-    return i64(word >> FAN) == window ? u32(word) & CHILDREN : 0;
+    return i64(word >> FANOUT) == window ? u32(word) & CHILDREN : 0;
 }

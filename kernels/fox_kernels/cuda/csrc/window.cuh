@@ -3,7 +3,7 @@
 constexpr int SCANNED_PER_THREAD = 4;
 
 __device__ __forceinline__ bool is_cooling(const Sampler& s, int slot, i64 window) {
-    return cooling_bits(s.cooling[slot / FAN], window) >> slot % FAN & 1;
+    return cooling_bits(s.cooling[slot / FANOUT], window) >> slot % FANOUT & 1;
 }
 
 // One thread calls this.
@@ -17,11 +17,11 @@ __device__ __forceinline__ void close_window(const Sampler& s) {
     i64* const c = s.counters;
     double* const g = s.gauges;
     c[LAST_BATCHES] = c[WINDOW_BATCHES];
-    c[LAST_REACH] = c[REACH];
-    g[LAST_PRESSURE] = g[PRESSURE];
-    g[LAST_RAREST] = g[RAREST];
-    c[WINDOW_BATCHES] = c[REACH] = 0;
-    g[PRESSURE] = g[RAREST] = 0.0;
+    c[LAST_SCANNED] = c[SCANNED];
+    g[LAST_DRAW_RATE] = g[DRAW_RATE];
+    g[LAST_MIN_PROB] = g[MIN_PROB];
+    c[WINDOW_BATCHES] = c[SCANNED] = 0;
+    g[DRAW_RATE] = g[MIN_PROB] = 0.0;
     free_all(s);
 }
 
@@ -71,25 +71,25 @@ __device__ __forceinline__ int carry_over(const Sampler& s, i64 size) {
             c[PREVIOUS] = 0;
             c[COOLING] = carried;
         }
-        s.gauges[PRESSURE] = s.gauges[RAREST] = 0.0;
+        s.gauges[DRAW_RATE] = s.gauges[MIN_PROB] = 0.0;
     }
     for (int i = threadIdx.x; i < carried; i += THREADS) mark(s, s.previous[i]);
     return carried;
 }
 
 // The priority that an entry before the frontier must exceed, to be a top row again.
-__device__ __forceinline__ float bar_for(const Sampler& s, int top) {
+__device__ __forceinline__ float top_threshold(const Sampler& s, int top) {
     const i64 frontier = s.counters[FRONTIER], ranked = s.counters[RANKED];
-    float bar = 0.0f;
+    float threshold = 0.0f;
     if (s.counters[CURSOR] < frontier && ranked - frontier >= top + s.counters[COOLING])
-        for (i64 i = frontier; i < lesser(frontier + RIVALS, ranked); ++i)
-            bar = greater(bar, s.priority[s.ranking[i]]);
-    return bar;
+        for (i64 i = frontier; i < lesser(frontier + LOOKAHEAD, ranked); ++i)
+            threshold = greater(threshold, s.priority[s.ranking[i]]);
+    return threshold;
 }
 
 // One thread calls this.
 __device__ __forceinline__ void stop_scan_at(const Sampler& s, i64 cursor, i64 frontier) {
-    s.counters[CURSOR] = s.counters[REACH] = cursor;
+    s.counters[CURSOR] = s.counters[SCANNED] = cursor;
     if (s.mass_share > 0.0) s.counters[FRONTIER] = greater(frontier, cursor);
 }
 
@@ -98,7 +98,7 @@ __device__ __forceinline__ int take_top(const Sampler& s, int top, i64* slots) {
     const i64 window = s.counters[WINDOW], ranked = s.counters[RANKED];
     i64 cursor = s.counters[CURSOR];
     const i64 frontier = s.counters[FRONTIER];
-    const float bar = bar_for(s, top);
+    const float threshold = top_threshold(s, top);
     int found = 0;
     __syncthreads();  // Everyone has read CURSOR and FRONTIER before they move.
     for (; found < top && cursor < ranked; cursor += THREADS * SCANNED_PER_THREAD) {
@@ -109,7 +109,7 @@ __device__ __forceinline__ int take_top(const Sampler& s, int top, i64* slots) {
             // Past the end this reads the last entry again, whose place then does not match.
             const int slot = s.ranking[lesser(first + i, ranked - 1)];
             const bool cools = is_cooling(s, slot, window);
-            const bool fallen = first + i < frontier && s.priority[slot] <= bar;
+            const bool fallen = first + i < frontier && s.priority[slot] <= threshold;
             const bool usable = s.place[slot] == first + i && !cools && !fallen;
             seen[i] = usable ? slot : -1;
             count += usable;

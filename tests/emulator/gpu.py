@@ -24,7 +24,7 @@ SANITIZER = os.environ.get("FOX_SANITIZER")
 _one_grid_at_a_time = threading.Lock()
 
 
-class EmulatedCard:
+class EmulatedGpu:
     """Runs each launch to its end, with blocks and threads in a new order every time."""
 
     def __init__(self, seed=0):
@@ -51,13 +51,13 @@ class EmulatedCard:
 
 
 @contextmanager
-def emulated_card(seed=0):
+def emulated_gpu(seed=0):
     if sys.platform != "linux":
         pytest.skip("the CUDA emulator runs on Linux")
     assert build.COMPILER, "the CUDA emulator needs g++ 11 or newer"
-    card = EmulatedCard(seed)
-    with mock.patch.object(driver, "launch", card.launch):
-        yield card
+    gpu = EmulatedGpu(seed)
+    with mock.patch.object(driver, "launch", gpu.launch):
+        yield gpu
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Sort and projection in plain torch, for devices and dtypes that have no kernel."""
+"""Reference sort and projection in plain torch, for devices and dtypes that have no kernel."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ def zeros(count):
     return torch.autograd.grad(x.sgn().sum(), x)[0]
 
 
-STAND_INS = {
+LAZY_TENSORS = {
     "zero": lambda: (zeros(3), [0.0] * 3),
     "slice of zero": lambda: (zeros(5)[2:], [0.0] * 3),
     "negated": lambda: (torch.tensor([2j]).conj().imag, [-2.0]),
