@@ -1,4 +1,4 @@
-"""Write a file so that a reader finds the old one or the new one, never half of one."""
+"""Atomic writes: a reader finds the old file or the new one, never half of one."""
 
 import glob
 import os
@@ -17,19 +17,19 @@ __all__: list[str] = []
 
 @contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once all of it is on the disk.
+    """Yield a temporary file that replaces `path` once all of it is on the disk.
 
     Of several writers at once, the last to finish wins.
     """
     target = Path(path).resolve()
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(target)
-        with _claimed(target) as (partial, file):
+        _remove_abandoned(target)
+        with _locked_temporary(target) as (partial, file):
             yield file
             file.flush()
             os.fsync(file.fileno())
-            if sys.platform == "win32":  # which renames no open file
+            if sys.platform == "win32":  # which cannot rename an open file
                 file.close()
             partial.replace(target)
     except (OSError, RuntimeError) as error:
@@ -42,26 +42,26 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 @contextmanager
-def _claimed(target: Path) -> Iterator[tuple[Path, BinaryIO]]:
-    """A new file beside `target`, locked so that no other writer sweeps it away."""
+def _locked_temporary(target: Path) -> Iterator[tuple[Path, BinaryIO]]:
+    """Yield a new file beside `target`, locked so that no other writer takes it for abandoned."""
     while True:
         partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.partial")
         try:
             with partial.open("xb") as file:
-                with suppress(OSError):  # where nothing can be locked, nothing is swept either
+                with suppress(OSError):  # where nothing can be locked, nothing is removed either
                     _lock(file, wait=True)
-                if partial.exists():  # or else it was swept before it was locked
+                if partial.exists():  # or else another writer removed it before the lock
                     yield partial, file
                     return
         finally:
             partial.unlink(missing_ok=True)
 
 
-def _sweep(target: Path) -> None:
-    """Delete what killed writers left. A lock dies with its process, so theirs are free."""
+def _remove_abandoned(target: Path) -> None:
+    """Delete the temporary files of killed writers, whose locks died with their processes."""
     for partial in target.parent.glob(f".{glob.escape(target.name)}.*.partial"):
         with suppress(OSError):
-            if sys.platform == "win32":  # which deletes no open file
+            if sys.platform == "win32":  # which cannot delete an open file
                 partial.unlink()
             else:
                 with partial.open("r+b") as file:

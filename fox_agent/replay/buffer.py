@@ -13,13 +13,12 @@ from torch import Tensor
 
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.base import BaseReplay
-from fox_agent.replay.nesting import Nesting
-from fox_agent.replay.options import Options
+from fox_agent.replay.fields import Nesting, as_errors
+from fox_agent.replay.options import SamplingOptions
 from fox_agent.replay.storage import Array, Storage, layout_of
-from fox_agent.replay.values import as_errors
 from fox_kernels.interface import Backend
 
-_STANDSTILL = 100
+_STALLED_BATCHES = 100
 """Batches without a new item, after which a buffer with room left no longer counts as filling."""
 
 _new_tuple = tuple.__new__  # what a NamedTuple's constructor calls, in half of its time
@@ -50,8 +49,8 @@ class PrioritizedReplay(BaseReplay):
     Args:
         capacity: The most items it holds.
         alpha: Items are drawn in proportion to `priority ** alpha`; 0 is uniform.
-        beta: The exponent of the weights at first. `step` moves it linearly to `beta_max`.
-        beta_max: The exponent in the end; 1 removes all bias.
+        beta: The importance weights' first exponent. `step` moves it linearly to `beta_max`.
+        beta_max: The final exponent; 1 removes all bias.
         beta_annealing_steps: How many steps that takes; 0 means at once.
         min_priority: Added to each absolute error, so that every item can be drawn.
         cooldown: No item is drawn twice within a window of this many batches. 0 allows repeats.
@@ -69,7 +68,7 @@ class PrioritizedReplay(BaseReplay):
         normalize: Divide weights by the largest of the "batch" (of the previous window, if
             `cooldown` is a number above 1) or by the largest possible in the "buffer".
         directory: Keep the items in a memory-mapped file in this folder, for a buffer that is
-            larger than the memory. The file goes with the buffer: `save` keeps its content.
+            larger than the memory. The file is deleted with the buffer: use `save` to keep it.
         backend: Kernels to use in place of the device's own, for tests.
     """
 
@@ -96,7 +95,7 @@ class PrioritizedReplay(BaseReplay):
         directory: str | os.PathLike[str] | None = None,
         backend: Backend | None = None,
     ) -> None:
-        options = Options(
+        options = SamplingOptions(
             alpha=alpha,
             beta=beta,
             beta_max=beta_max,
@@ -128,8 +127,8 @@ class PrioritizedReplay(BaseReplay):
         if not fields:
             raise InvalidInputError("add needs at least one field, as in add(obs=..., reward=...).")
         with self._lock:
-            if self._unfinished or self._forked:
-                self._prepare()
+            if self._interrupted or self._forked:
+                self._before_write()
             storage = self._storage
             nesting = Nesting.of(fields) if storage is None else self._nesting
             flat = fields if nesting.is_flat else nesting.flatten(fields)
@@ -138,9 +137,9 @@ class PrioritizedReplay(BaseReplay):
                 storage = Storage(self._capacity, layout, self._device, None, self._directory)
             values, count = storage.conform(flat)
             errors = None if priorities is None else self._checked_priorities(priorities, count)
-            first = self._head
+            first = self._sampler.head
             if count:
-                self._surely(self._store, storage, nesting, first, count, values, errors)
+                self._with_retry(self._store, storage, nesting, first, count, values, errors)
         if self._on_gpu:
             return torch.arange(first, first + count, device=self._device)
         return torch.from_numpy(np.arange(first, first + count))
@@ -149,24 +148,22 @@ class PrioritizedReplay(BaseReplay):
         """Draw a batch. If the buffer holds fewer items than that, they repeat."""
         with self._lock:
             ids, weights, top = self._draw(batch_size)
-            self._since_growth += 1
-            if self._may_sweep and self._size <= 2 * self._settings.cooldown * int(batch_size):
+            if self._may_sweep:
                 self._warn_if_sweeping(int(batch_size))
             return _new_tuple(Batch, (self._nesting.nest(self._read(ids)), ids, weights, top))
 
     def get(self, indices: Any) -> dict[str, Any]:
-        """The fields of some items, as in `Batch.data`. Nothing counts as drawn.
+        """Return the fields of some items, as in `Batch.data`. Nothing counts as drawn.
 
         An id that is not stored is refused. On a GPU that check waits for the device.
         """
         with self._lock:
-            ids = self._stored(indices)
+            ids = self._checked_ids(indices)
             fields = [field.view(ids.shape + field.shape[1:]) for field in self._read(ids.view(-1))]
             return self._nesting.nest(fields)
 
     def _store(
         self,
-        again: bool,
         storage: Storage,
         nesting: Nesting,
         first: int,
@@ -175,19 +172,18 @@ class PrioritizedReplay(BaseReplay):
         errors: Tensor | None,
     ) -> None:
         if storage is not self._storage:
-            self._adopt(storage, nesting)
-        capacity = self._capacity
-        while (start := self._head - first) < count:
+            self._install(storage, nesting)
+        capacity, sampler = self._capacity, self._sampler
+        while (start := sampler.head - first) < count:
             size, chunk, chunk_errors = count, values, errors
             if count > capacity:
                 size = min(capacity, count - start)
                 chunk = {name: value[start : start + size] for name, value in values.items()}
                 chunk_errors = None if errors is None else errors[start : start + size]
-            storage.write(self._head, size, chunk)
-            self._sampler.add(size, chunk_errors)
-            self._head += size
-        if self._size < capacity:
-            self._size, self._since_growth = min(self._size + count, capacity), 0
+            storage.write(first + start, size, chunk)
+            sampler.add_until(first + start + size, chunk_errors)
+        if sampler.size < capacity:
+            sampler.size, self._since_growth = min(sampler.size + count, capacity), 0
 
     def _extra_state(self) -> dict[str, Any]:
         return {"nesting": self._nesting.to_plain()}
@@ -196,25 +192,27 @@ class PrioritizedReplay(BaseReplay):
         names = [] if state["storage"] is None else list(state["storage"]["layout"])
         return Nesting.for_fields(state["extra"].get("nesting"), names)
 
-    def _adopt(self, storage: Storage | None, extra: Nesting) -> None:
+    def _install(self, storage: Storage | None, extra: Nesting) -> None:
         self._nesting = extra
         if storage is not None:
             self._read = storage.reader(self._backend, extra.names)
-        self._attach(storage)
+        self._set_storage(storage)
 
     def _warn_if_sweeping(self, batch_size: int) -> None:
-        """Warn once if each window draws half of the items, and filling is not about to mend it."""
-        if 2 * self._since_growth * batch_size < self._size:
+        """Warn once if each window draws half of the items, unless the buffer will outgrow that."""
+        self._since_growth += 1
+        options, size = self._sampler.options, self._sampler.size
+        if size > 2 * batch_size * min(options.longest_window, self._since_growth):
             return
-        settled = self._since_growth >= _STANDSTILL
-        if self._options.sweeps(self._size, batch_size) and (
-            settled or self._options.sweeps(self._capacity, batch_size)
+        stalled = self._since_growth >= _STALLED_BATCHES
+        if options.sweeps(size, batch_size) and (
+            stalled or options.sweeps(self._capacity, batch_size)
         ):
             self._may_sweep = False
-            rows = self._options.window_batches(self._size, batch_size) * batch_size
+            rows = options.window_batches(size, batch_size) * batch_size
             warnings.warn(
-                f"With cooldown={self._options.cooldown}, the window is sweeping the buffer: it "
-                f"draws {rows:,} of the {self._size:,} items before any can repeat, so priorities "
+                f"With cooldown={options.cooldown}, the window is sweeping the buffer: it "
+                f"draws {rows:,} of the {size:,} items before any can repeat, so priorities "
                 'hardly matter. Use cooldown="auto".',
                 stacklevel=3,
             )

@@ -1,8 +1,12 @@
-"""Keep a buffer whole under threads, interruptions and forks.
+"""Keep a buffer consistent under threads, interruptions and forks.
 
-Ctrl-C can raise between any two lines, and masking it would cost more than a small call does. So a
-call first checks its input and changes nothing, and then makes its change through `_surely`. If
-that is cut short it is run again, and carries on from where it had got to.
+Ctrl-C can raise between any two lines, and masking the signal would cost more than a small call
+does. So a call first validates its input, changing nothing, and then makes its change through
+`_with_retry`. If the change is interrupted, it is run again before the exception goes on.
+
+A change must therefore be idempotent: run again from any point, it ends as if it had run once. Its
+arguments name the state to reach, such as "ids up to 64" and not "16 more". Each kernel runs whole
+or not at all, so a retry learns how far the first attempt got from the kernels' own counters.
 """
 
 from __future__ import annotations
@@ -16,60 +20,66 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fox_agent.errors import InvalidInputError
+from fox_agent.replay.sampler import PrioritySampler
 
 T = TypeVar("T")
 
 
 class Guarded:
-    """Every call holds `_lock`, and begins with `_settle` or, if it writes, `_prepare`."""
+    """The lock and the retry. Every call takes `_lock`, and first finishes any interrupted change.
 
+    Hot paths test `_interrupted or _forked` themselves, to save the call of `_before_write`.
+    """
+
+    _sampler: PrioritySampler
     _on_gpu: bool
     _on_disk: bool
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._unfinished: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
+        self._interrupted: tuple[Callable[..., Any], tuple[Any, ...]] | None = None
         self._forked = False
         with _registry_lock:
-            _watch_forks()
+            _register_fork_handlers()
             _buffers.add(self)
 
-    def _surely(self, change: Callable[..., T], *arguments: Any) -> T:
-        """Call `change(again, *arguments)`, which must be safe to repeat from any point in it."""
+    def _with_retry(self, change: Callable[..., T], *arguments: Any) -> T:
+        """Return `change(*arguments)`. If that raises, complete it by a retry and then re-raise."""
         try:
-            return change(False, *arguments)
+            return change(*arguments)
         except BaseException:
-            self._unfinished = change, arguments
-            self._settle()
+            self._interrupted = change, arguments
+            self._finish_interrupted()
             raise
 
-    def _settle(self) -> None:
-        """Finish a change that was cut short. If this is cut short too, the next call does."""
-        if unfinished := self._unfinished:
+    def _finish_interrupted(self) -> None:
+        """Retry the interrupted change, if any. If the retry raises too, the next call retries."""
+        if not self._interrupted:
+            return
+        with self._lock:
+            if not (interrupted := self._interrupted):  # another thread has just finished it
+                return
             try:
-                self._unfinished = None
-                self._recount()
-                unfinished[0](True, *unfinished[1])
-                self._recount()
+                self._interrupted, self._sampler.retrying = None, True
+                self._sampler.read_counters()
+                interrupted[0](*interrupted[1])
+                self._sampler.read_counters()
+                self._sampler.retrying = False
             except BaseException:
-                self._unfinished = unfinished
+                self._interrupted = interrupted
                 raise
 
-    def _prepare(self) -> None:
+    def _before_write(self) -> None:
         if self._forked:
             self._report_fork()
-        if self._unfinished:
-            self._settle()
+        if self._interrupted:
+            self._finish_interrupted()
 
-    def _prepare_to_read(self) -> None:
-        """Before rows are read. A forked child has no copy of a file, which its parent rewrites."""
+    def _before_read(self) -> None:
+        """A forked child may read its copy of the rows, but not a file that its parent rewrites."""
         if self._forked and self._on_disk:
             self._report_fork()
-        self._settle()
-
-    def _recount(self) -> None:
-        """Set the host's counts from the kernels', since each kernel runs whole or not at all."""
-        raise NotImplementedError
+        self._finish_interrupted()
 
     def _report_fork(self) -> None:
         if self._on_gpu or self._on_disk:
@@ -89,37 +99,37 @@ class Guarded:
 
 
 _buffers: weakref.WeakSet[Guarded] = weakref.WeakSet()
-_registry_lock = threading.RLock()  # taken before any buffer's lock, so make none under one
-_held: list[Guarded] = []
+_registry_lock = threading.RLock()  # taken first, so create no buffer under another's lock
+_locked: list[Guarded] = []
 
 
 def live_buffers() -> list[Any]:
-    """Every buffer in this process that has not been freed, garbage included."""
+    """Return this process's buffers that have not been freed, uncollected garbage included."""
     with _registry_lock:
         return list(_buffers)
 
 
 @functools.cache
-def _watch_forks() -> None:
+def _register_fork_handlers() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_hold, after_in_parent=_release, after_in_child=_begin_child)
+        os.register_at_fork(before=_lock_all, after_in_parent=_unlock_all, after_in_child=_in_child)
 
 
-def _hold() -> None:
-    """Wait for other threads' calls, or the child would get half a change and a lock for ever."""
+def _lock_all() -> None:
+    """Wait for other threads' calls, or the child would inherit half a change and a held lock."""
     _registry_lock.acquire()
     for buffer in list(_buffers):
         buffer._lock.acquire()
-        _held.append(buffer)
+        _locked.append(buffer)
 
 
-def _release() -> None:
-    while _held:
-        _held.pop()._lock.release()
+def _unlock_all() -> None:
+    while _locked:
+        _locked.pop()._lock.release()
     _registry_lock.release()
 
 
-def _begin_child() -> None:
-    for buffer in _held:
+def _in_child() -> None:
+    for buffer in _locked:
         buffer._forked = True
-    _release()
+    _unlock_all()

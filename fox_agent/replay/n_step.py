@@ -1,4 +1,4 @@
-"""Each env's open n-step window, kept on the host.
+"""Accumulate n-step returns as steps arrive, on the host.
 
 An observation gets a row when it is first seen. The row's outcome (action, return, discount, and
 the id of the row to bootstrap from) is known up to n steps later. Links only point to newer rows,
@@ -17,27 +17,31 @@ import torch
 from numpy.typing import NDArray
 
 from fox_agent.errors import InvalidInputError
-from fox_agent.replay.memory import require_room
-from fox_agent.replay.storage import carrier
+from fox_agent.replay.fields import shaped_array, typed_array
+from fox_agent.replay.memory import require_memory
+from fox_agent.replay.storage import host_dtype
 from fox_kernels.cpu.jit import internal, kernel
 from fox_kernels.cpu.memory import f32, i32, i64
 from fox_kernels.interface import Column
 
 LINK, REWARD, DISCOUNT, ACTION = 0, 8, 12, 16
-"""Byte offsets in an outcome: int64, float32, float32, and then the action."""
+"""Byte offsets in an outcome: the int64 id to bootstrap from, two float32s, and the action."""
 
 GAP_BYTES = 4
 """An outcome ends in an int32: how many ids later its episode's next row comes, or else 0."""
 
 LARGEST_RETURN = float(np.finfo(np.float32).max)
 
+StepFlags = tuple[Any, Any, Any, Any]
+"""Which envs are terminated, truncated, valid and exploratory. The last two may be None."""
 
-class Step(NamedTuple):
-    """What to store after a step. The arrays are only good until the next one.
+
+class StepRows(NamedTuple):
+    """The rows to write after a step. The arrays are valid only until the next step.
 
     New rows are the observations of the envs in `starting`, then the next observations of those in
-    `continuing`. The rows `ids`, in `slots`, are complete, with the bytes in `outcomes`.
-    `numbers` is `ids` as an array.
+    `continuing`. The rows `ids`, in `slots`, are now complete, and `outcomes` holds their bytes.
+    `id_array` is `ids` in NumPy.
     """
 
     starting: NDArray[np.int64]
@@ -45,28 +49,30 @@ class Step(NamedTuple):
     ids: torch.Tensor
     slots: NDArray[np.int64]
     outcomes: NDArray[np.uint8]
-    numbers: NDArray[np.int64]
+    id_array: NDArray[np.int64]
 
 
-class Windows:
-    """The steps of each env whose n-step return is not yet known, oldest first.
+class NStepAccumulator:
+    """Each env's open steps: those whose n-step return is not yet known, oldest first.
 
-    Write a step into `action`, `reward`, `valid`, `terminated`, `truncated` and `exploratory`, then
-    `advance`. That and `cut` take the next of `turns`, and given it again only repeat their answer.
-    An env that has `jumped` to another observation since its last step is first cut.
+    Call `set_step`, and then `advance`. An env marked in `restarted` has an observation that does
+    not follow from its last step, so its episode is first truncated there.
+
+    `advance` and `cut` take the next of `call_ids`. Given the same id again, they only repeat their
+    result, which makes a retry safe.
     """
 
     def __init__(self, num_envs: int, n_steps: int, gamma: float, action: Column) -> None:
         self.outcome_bytes = ACTION + -(-action.nbytes // 4) * 4 + GAP_BYTES
-        self.column, self._gamma = action, gamma
-        require_room(
+        self.action_column, self._gamma = action, gamma
+        require_memory(
             f"Keeping {n_steps:,} steps of each of {num_envs:,} envs",
             num_envs * n_steps * (48 + action.nbytes + self.outcome_bytes),
             torch.device("cpu"),
             "Lower n_steps or num_envs.",
         )
-        self._latest = np.zeros(4, np.int64)  # the latest turn, and its three counts
-        self.turns = itertools.count(1)
+        self._last_call = np.zeros(4, np.int64)  # the last call's id, and its three counts
+        self.call_ids = itertools.count(1)
         # Per env: the rows of its open steps and then of its latest observation; -1 after those.
         self._rows = np.full((num_envs, n_steps + 1), -1, np.int64)
         self._rewards = np.zeros((num_envs, n_steps))
@@ -74,41 +80,72 @@ class Windows:
         self._indices = np.zeros((4, num_envs * n_steps), np.int64)
         self._outcomes = np.zeros((num_envs * n_steps, self.outcome_bytes), np.uint8)
 
-        self.action = np.zeros((num_envs, *action.shape), carrier(action.dtype))
+        self.action = np.zeros((num_envs, *action.shape), host_dtype(action.dtype))
         self.reward = np.zeros(num_envs)
         flags = np.zeros((5, num_envs), bool)
-        self.valid, self.terminated, self.truncated, self.exploratory, self.jumped = flags
+        self.valid, self.terminated, self.truncated, self.exploratory, self.restarted = flags
         self._arrays = (
             *(self._rows, self._rewards, self._actions, self._indices, self._outcomes),
-            *(self.action.reshape(num_envs, -1).view(np.uint8), self.reward, flags, self._latest),
+            *(
+                self.action.reshape(num_envs, -1).view(np.uint8),
+                self.reward,
+                flags,
+                self._last_call,
+            ),
         )
         # A few sizes of step make up most of a run, and slicing costs more than the kernel.
         self._step = functools.lru_cache(256)(
-            functools.partial(_step_of, self._indices, self._outcomes)
+            functools.partial(_step_rows, self._indices, self._outcomes)
         )
 
-    def advance(self, turn: int, head: int, capacity: int) -> Step | None:
-        """None, and no change, if a return with one of the rewards might not fit in float32."""
-        counts = _advance(*self._arrays, self._gamma, turn, head, capacity, False)
+    def set_step(self, action: Any, reward: Any, flags: StepFlags) -> None:
+        """Validate one step of every env, and copy it in for `advance`."""
+        terminated, truncated, valid, exploratory = flags
+        envs, actions = self.reward.shape, self.action
+        actions[...] = typed_array("action", action, actions.shape, actions.dtype)
+        self.reward[...] = shaped_array("reward", reward, envs)
+        self.terminated[...] = shaped_array("terminated", terminated, envs)
+        self.truncated[...] = shaped_array("truncated", truncated, envs)
+        if valid is None:
+            self.valid.fill(True)
+        else:
+            self.valid[...] = shaped_array("valid", valid, envs)
+        if exploratory is None:
+            self.exploratory.fill(False)
+        else:
+            self.exploratory[...] = shaped_array("exploratory", exploratory, envs)
+
+    def outcome_columns(self, offset: int) -> list[Column]:
+        """Return the link, action, reward and discount of an outcome at that offset in a row."""
+        return [
+            Column(offset + LINK, (), torch.int64),
+            self.action_column._replace(offset=offset + ACTION),
+            Column(offset + REWARD, (), torch.float32),
+            Column(offset + DISCOUNT, (), torch.float32),
+        ]
+
+    def advance(self, call_id: int, head: int, capacity: int) -> StepRows | None:
+        """Take the step. Return None, and change nothing, if a return could overflow float32."""
+        counts = _advance(*self._arrays, self._gamma, call_id, head, capacity, False)
         return self._step(*counts) if counts[0] >= 0 else None
 
-    def cut(self, turn: int, head: int, capacity: int) -> Step:
-        """Close every window, as if each env had been truncated at its last step."""
+    def cut(self, call_id: int, head: int, capacity: int) -> StepRows:
+        """Complete every open step, as if each env had been truncated at its last one."""
         self.valid.fill(False)
-        return self._step(*_advance(*self._arrays, self._gamma, turn, head, capacity, True))
+        return self._step(*_advance(*self._arrays, self._gamma, call_id, head, capacity, True))
 
     def latest_rows(self) -> NDArray[np.int64]:
-        """The id of each env's latest observation, or -1 between episodes."""
+        """Return the id of each env's latest observation, or -1 between episodes."""
         return self._rows.max(axis=1)
 
     def clear(self) -> None:
         self._rows.fill(-1)
 
-    def keep_sound(self, head: int, drawable: NDArray[np.bool_]) -> None:
-        """Drop the windows that disagree with the rows, as a state saved during an `add` may."""
+    def drop_inconsistent(self, head: int, drawable: NDArray[np.bool_]) -> None:
+        """Drop open steps that disagree with the rows, as in a state saved during an `add`."""
         stored = self._rows >= max(0, head - len(drawable))
-        unsound = (self._rows >= head) | (stored & drawable[self._rows % len(drawable)])
-        self._rows[unsound.any(axis=1)] = -1
+        inconsistent = (self._rows >= head) | (stored & drawable[self._rows % len(drawable)])
+        self._rows[inconsistent.any(axis=1)] = -1
 
     def state_dict(self) -> dict[str, torch.Tensor]:
         return {name: torch.tensor(array) for name, array in self._saved().items()}
@@ -124,18 +161,25 @@ class Windows:
         return {"rows": self._rows, "rewards": self._rewards, "actions": self._actions}
 
 
-def _step_of(
-    indices: NDArray[np.int64], outcomes: NDArray[np.uint8], starting: int, going: int, whole: int
-) -> Step:
-    (numbers, slots), envs = indices[2:, :whole], (indices[0, :starting], indices[1, :going])
-    return Step(*envs, torch.from_numpy(numbers), slots, outcomes[:whole], numbers)
+def _step_rows(
+    indices: NDArray[np.int64],
+    outcomes: NDArray[np.uint8],
+    starting: int,
+    continuing: int,
+    complete: int,
+) -> StepRows:
+    (id_array, slots), envs = (
+        indices[2:, :complete],
+        (indices[0, :starting], indices[1, :continuing]),
+    )
+    return StepRows(*envs, torch.from_numpy(id_array), slots, outcomes[:complete], id_array)
 
 
 @kernel
-def tally(drawable: Any, head: int, added: int, complete: Any) -> int:
-    """Mark the rows added from `head` on as held, and then some slots as complete.
+def update_drawable(drawable: Any, head: int, added: int, complete: Any) -> int:
+    """Mark the rows added from `head` on as held, and then the `complete` slots as drawable.
 
-    Returns by how much the number that can be drawn has changed.
+    Returns the change in the number of drawable rows.
     """
     change = len(complete)
     for item in range(head, head + added):
@@ -156,17 +200,20 @@ def _advance(
     action: Any,
     reward: Any,
     flags: Any,
-    latest: Any,
+    last_call: Any,
     gamma: float,
-    turn: int,
+    call_id: int,
     head: int,
     capacity: int,
     cut: bool,
 ) -> tuple[int, int, int]:
-    """The rows of `flags`: which envs are valid, terminated, truncated, exploratory and jumped."""
+    """Return how many envs start and continue an episode, and how many rows are complete.
+
+    The rows of `flags` say which envs are valid, terminated, truncated, exploratory and restarted.
+    """
     envs, n_steps = rewards.shape
-    if latest[0] == turn:
-        return latest[1], latest[2], latest[3]
+    if last_call[0] == call_id:
+        return last_call[1], last_call[2], last_call[3]
     for env in range(envs):
         if flags[0, env] and LARGEST_RETURN / n_steps < abs(reward[env]) < np.inf:
             return -1, -1, -1
@@ -223,8 +270,8 @@ def _advance(
                 rewards[env, k] = rewards[env, k + closed]
                 for byte in range(action.shape[1]):
                     actions[env, k, byte] = actions[env, k + closed, byte]
-    latest[0], latest[1], latest[2], latest[3] = turn, starting, continuing, complete
-    return latest[1], latest[2], latest[3]
+    last_call[0], last_call[1], last_call[2], last_call[3] = call_id, starting, continuing, complete
+    return last_call[1], last_call[2], last_call[3]
 
 
 @internal

@@ -1,4 +1,4 @@
-"""The sampling options that every buffer takes, and their checks."""
+"""The sampling options that every buffer takes, their checks, and the limits on sizes."""
 
 from __future__ import annotations
 
@@ -10,22 +10,26 @@ from typing import Any, Literal
 
 from fox_agent.errors import InvalidTypeError, SettingError
 from fox_agent.ranges import Range, check_fields, ranged
-from fox_agent.replay import limits
-from fox_kernels.state import LARGEST, SamplerSettings
+from fox_kernels.state import LARGEST, MAX_CAPACITY, SamplerSettings
+
+# The largest sizes that a buffer accepts. Each is far above real use.
+MAX_BATCH_SIZE = 2**24
+MAX_N_STEPS = 10_000
+MAX_ENVS = 2**16
 
 _INT64_END = 2**63
 
 # cooldown="auto" ends a window once this share of the mass is cooling, or after this many batches.
 _AUTO_MASS_SHARE = 0.05
 _AUTO_LONGEST = 50
-# It ranks anew once it has drawn this share of the items, but no sooner than this many batches.
+# It re-ranks once it has drawn this share of the items, but no sooner than this many batches.
 _AUTO_STALE_SHARE = 0.25
 _AUTO_SOONEST = 10
 
 
 @dataclass(frozen=True)
-class Options:
-    """See `PrioritizedReplay` for what each means. Values end up as plain Python types."""
+class SamplingOptions:
+    """See `PrioritizedReplay` for what each means. Values are converted to plain Python types."""
 
     alpha: float = ranged(0.6, at_least=0, at_most=LARGEST)
     beta: float = ranged(0.4, at_least=0, at_most=1)
@@ -33,7 +37,7 @@ class Options:
     beta_annealing_steps: int = ranged(500_000, at_least=0, below=_INT64_END)
     min_priority: float = ranged(1e-6, at_least=0, at_most=LARGEST)
     max_priority: float | None = ranged(None, above=0, note="or None for no cap")
-    cooldown: int | Literal["auto"] = ranged("auto", at_least=0, at_most=limits.COOLDOWN)
+    cooldown: int | Literal["auto"] = ranged("auto", at_least=0, at_most=MAX_CAPACITY)
     window_share: float | None = ranged(None, above=0, at_most=1, note="or None for no limit")
     topk_fraction: float = ranged(0.2, at_least=0, at_most=1)
     refresh_interval: int = ranged(50, at_least=1, below=_INT64_END)
@@ -51,7 +55,7 @@ class Options:
             raise SettingError("beta", self.beta, f"at most beta_max ({self.beta_max})")
 
     @classmethod
-    def from_keywords(cls, keywords: dict[str, Any]) -> Options:
+    def from_keywords(cls, keywords: dict[str, Any]) -> SamplingOptions:
         known = [field.name for field in dataclasses.fields(cls)]
         if unknown := sorted(set(keywords) - set(known)):
             raise InvalidTypeError(
@@ -60,10 +64,10 @@ class Options:
         return cls(**keywords)
 
     @classmethod
-    def from_saved(cls, saved: Mapping[str, Any]) -> Options:
-        """A file may hold a cooldown above the limit, and draws no differently at the limit."""
+    def from_saved(cls, saved: Mapping[str, Any]) -> SamplingOptions:
+        """Return saved options. A cooldown above the limit is capped, which changes no draw."""
         cooldown = saved["cooldown"]
-        capped = cooldown if cooldown == "auto" else min(cooldown, limits.COOLDOWN)
+        capped = cooldown if cooldown == "auto" else min(cooldown, MAX_CAPACITY)
         return cls.from_keywords({**saved, "cooldown": capped})
 
     @property
@@ -75,12 +79,12 @@ class Options:
         return int(self.topk_fraction * batch_size + 1e-9)  # 0.29 * 100 falls just short of 29
 
     def window_batches(self, items: int, batch_size: int) -> int:
-        """How many batches a fixed window lasts in a buffer of that many items."""
+        """Return how many batches a fixed window lasts in a buffer of that many items."""
         by_share = math.ceil((self.window_share or 1) * items / batch_size)
         return min(self.longest_window, items // batch_size, by_share)
 
-    def ranking(self, items: int, batch_size: int) -> tuple[int, int]:
-        """How many items top-K needs ranked, and for how many batches that ranking serves."""
+    def ranking_schedule(self, items: int, batch_size: int) -> tuple[int, int]:
+        """Return how many items to rank, and for how many batches that ranking lasts."""
         if self.cooldown != "auto" or self.strategy == "rank":
             # A window's draws can use up this many of the ranked items, and no more.
             return max(self.longest_window, 1) * batch_size, self.refresh_interval
@@ -89,11 +93,11 @@ class Options:
         return min(batches, _AUTO_LONGEST) * batch_size, min(batches, self.refresh_interval)
 
     def sweeps(self, items: int, batch_size: int) -> bool:
-        """Whether a fixed window draws half of that many items, where "auto" could draw fewer."""
+        """Return whether a fixed window draws half of the items, where "auto" could draw fewer."""
         batches = self.window_batches(items, batch_size)
         return batches > 2 and 2 * batches * batch_size >= items
 
-    def for_sampler(self, capacity: int) -> SamplerSettings:
+    def for_kernels(self, capacity: int) -> SamplerSettings:
         return SamplerSettings(
             capacity=capacity,
             alpha=self.alpha,
@@ -110,10 +114,11 @@ class Options:
         )
 
 
-def real(name: str, value: Any, low: float, high: float) -> float:
+def checked_float(name: str, value: Any, low: float, high: float) -> float:
+    """Return a setting as a float, or raise SettingError if it is out of range."""
     return float(Range(at_least=low, at_most=high).checked(name, float, value))
 
 
-def whole(name: str, value: Any, low: int, high: int = _INT64_END - 1) -> int:
-    """An integer that the kernels can hold, which may be written as a float such as 1e6."""
+def checked_int(name: str, value: Any, low: int, high: int = _INT64_END - 1) -> int:
+    """Return a setting as an int, or raise SettingError. A whole float such as 1e6 is accepted."""
     return int(Range(at_least=low, at_most=high).checked(name, int, value))

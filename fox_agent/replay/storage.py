@@ -14,13 +14,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.errors import InvalidInputError
-from fox_agent.replay import limits
-from fox_agent.replay.disk import MappedFile, require_disk
+from fox_agent.replay.fields import as_tensor, cast_tensor
 from fox_agent.replay.frames import Frames, Stacking
-from fox_agent.replay.memory import SAMPLER_BYTES, available_bytes, require_memory
-from fox_agent.replay.values import as_tensor, cast_tensor
+from fox_agent.replay.memory import (
+    SAMPLER_BYTES,
+    MappedFile,
+    available_bytes,
+    require_capacity,
+    require_disk,
+)
 from fox_kernels.interface import Backend, Column
-from fox_kernels.tensors import has_memory, zeros
+from fox_kernels.tensors import has_memory, numpy_dtype, zeros
 from fox_kernels.transfers import Uploads
 
 Array = NDArray[Any] | Tensor
@@ -28,8 +32,9 @@ Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 """The shape and dtype of one item of each field."""
 Reader = Callable[[Tensor], list[Tensor]]
 
-_PIECE = 2**24  # bytes that are loaded at a time
-_STAND_INS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_MAX_ROW_BYTES = 2**30
+_LOAD_CHUNK = 2**24  # bytes that are loaded at a time
+_INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Storage:
@@ -50,7 +55,7 @@ class Storage:
     ) -> None:
         self.capacity, self.layout, self.stacks = capacity, layout, dict(stacks or {})
         self._on_gpu, self.uploads = device.type != "cpu", Uploads(device)
-        self.columns, self._saved_width = packed(layout)
+        self.columns, self._saved_width = _pack(layout)
         # A GPU gathers 16 bytes at a time where a field and every row are aligned for that.
         is_wide = self._on_gpu and any(
             c.nbytes and c.nbytes % 16 == 0 for c in self.columns.values()
@@ -63,16 +68,16 @@ class Storage:
         size, self._file = capacity * self.width, None
         files: dict[str, MappedFile] = {}
         if directory is None:
-            require_memory(capacity, stored, device, allocated=capacity * SAMPLER_BYTES)
+            require_capacity(capacity, stored, device, allocated=capacity * SAMPLER_BYTES)
             self.rows = zeros(size, torch.uint8, device).view(capacity, self.width)
         else:
             require_disk(directory, capacity * stored)
-            crowded = capacity * stored > available_bytes(device)
-            self._file = MappedFile(directory, size, crowded)
-            self.rows = self._file.claim(0, size).view(capacity, self.width)
+            exceeds_memory = capacity * stored > available_bytes(device)
+            self._file = MappedFile(directory, size, exceeds_memory)
+            self.rows = self._file.allocate(0, size).view(capacity, self.width)
             for name, stack in self.stacks.items():
                 most = math.prod(stack.block_shape(capacity)) * stack.frame_bytes
-                files[name] = MappedFile(directory, most, crowded)
+                files[name] = MappedFile(directory, most, exceeds_memory)
         self.frames = {
             name: Frames(stack, capacity, device, files.get(name), self.uploads)
             for name, stack in self.stacks.items()
@@ -80,7 +85,10 @@ class Storage:
         self._host = None if self._on_gpu else self._views(self.rows.numpy())
         # An array that already has a field's dtype is taken as it is. NumPy has no bfloat16.
         self._expected = {
-            name: (shape, carrier(dtype) if _carrier_dtype(dtype) == dtype else np.dtype("V1"))
+            name: (
+                shape,
+                host_dtype(dtype) if _host_torch_dtype(dtype) == dtype else np.dtype("V1"),
+            )
             for name, (shape, dtype) in layout.items()
         }
 
@@ -89,7 +97,7 @@ class Storage:
         return self.rows.numel() + sum(frames.nbytes for frames in self.frames.values())
 
     def reader(self, backend: Backend, fields: Sequence[str | Column]) -> Reader:
-        """From ids to a tensor for each field, or part of one. Stacks are put together."""
+        """Return a function from ids to one tensor per field or column, with stacks assembled."""
         columns = [self.columns[field] if isinstance(field, str) else field for field in fields]
         gather, file, width = backend.reader(self.rows, columns), self._file, self.width
         stacked = [(i, self.frames[f]) for i, f in enumerate(fields) if f in self.frames]
@@ -107,7 +115,7 @@ class Storage:
         return read
 
     def conform(self, fields: Mapping[str, Any]) -> tuple[dict[str, Array], int]:
-        """Check fields against the layout. Returns them as `write` takes them, and their length."""
+        """Validate fields against the layout. Return them as `write` takes them, and their length."""
         if fields.keys() != self.layout.keys():
             raise InvalidInputError(
                 f"The buffer's fields are {list(self.layout)}, but "
@@ -129,12 +137,16 @@ class Storage:
         return values, count
 
     def write(self, first_id: int, count: int, values: Mapping[str, Array]) -> None:
-        """Start `count <= capacity` rows. Fields that are left out hold no meaningful value."""
+        """Write `count <= capacity` rows. Fields that are left out hold no meaningful value."""
         start = first_id % self.capacity
-        room = self.capacity - start
-        if count > room:
-            self.write(start, room, {name: value[:room] for name, value in values.items()})
-            self.write(0, count - room, {name: value[room:] for name, value in values.items()})
+        until_wrap = self.capacity - start
+        if count > until_wrap:
+            self.write(
+                start, until_wrap, {name: value[:until_wrap] for name, value in values.items()}
+            )
+            self.write(
+                0, count - until_wrap, {name: value[until_wrap:] for name, value in values.items()}
+            )
         elif self._host is not None:
             if self._file is not None:
                 self._file.touch(1, count * self.width)
@@ -156,15 +168,15 @@ class Storage:
             )
 
     def on_host(self, name: str) -> NDArray[Any]:
-        """One field of every row: a view if the rows are on the host, and otherwise a copy."""
+        """Return one field of every row: a view if the rows are on the host, or else a copy."""
         if self._host is not None:
             return self._host[name]
         shape, dtype = self.layout[name]
         copy = self._bytes_of(name, self.rows).cpu().numpy()
-        return copy.view(carrier(dtype)).reshape(self.capacity, *shape)
+        return copy.view(host_dtype(dtype)).reshape(self.capacity, *shape)
 
     def state_dict(self, head: int) -> dict[str, Any]:
-        """Rows and frames that are on the host are not copied."""
+        """Return the layout and the used rows. Rows and frames on the host are not copied."""
         layout = {
             name: [list(shape), str(dtype).removeprefix("torch.")]
             for name, (shape, dtype) in self.layout.items()
@@ -187,23 +199,23 @@ class Storage:
         old: Storage | None,
         widened: Layout,
     ) -> tuple[Storage, Callable[[], None]]:
-        """Where the saved rows will fit, and the call that writes them, which may be repeated.
+        """Return storage for a saved state, and an idempotent function that writes the rows to it.
 
-        That is `old` if it has the same layout, since a captured graph knows its address. `place`
-        is the capacity, device and directory. The `widened` fields have since gained some bytes at
-        their end, which become zeros.
+        The storage is `old` if that has the same layout, since a captured graph holds its address.
+        `place` is the capacity, device and directory. The `widened` fields were saved with fewer
+        bytes, and are padded with zeros.
         """
         saved = {
             name: (tuple(shape), getattr(torch, dtype))
             for name, (shape, dtype) in state["layout"].items()
         }
-        (columns, width), rows, frames = packed(saved), state["rows"], state.get("frames", {})
+        (columns, width), rows, frames = _pack(saved), state["rows"], state.get("frames", {})
         layout = saved | widened
         stacks = {name: Stacking.from_plain(part["stacking"]) for name, part in frames.items()}
         if (
             (rows.shape, rows.dtype) != ((used, width), torch.uint8)
             or not has_memory(rows)
-            or any(layout[name] != stack.links for name, stack in stacks.items())
+            or any(layout[name] != stack.row_field for name, stack in stacks.items())
         ):
             raise InvalidInputError(
                 "The saved replay is damaged: its rows do not match its fields."
@@ -222,7 +234,7 @@ class Storage:
         return storage, fill
 
     def _load_rows(self, rows: Tensor, columns: Mapping[str, Column]) -> None:
-        step = max(1, _PIECE // self.width)
+        step = max(1, _LOAD_CHUNK // self.width)
         for start in range(0, len(rows), step):
             piece = rows[start : start + step]
             target = self.rows[start : start + len(piece)]
@@ -237,7 +249,7 @@ class Storage:
                 self._bytes_of(name, target)[:, : column.nbytes] = values
 
     def _convert(self, name: str, value: Any) -> Array:
-        """The value in the field's dtype: an array, unless it and the rows are both on a GPU."""
+        """Return the value in the field's dtype: an array, unless it and the rows are on a GPU."""
         tensor, dtype = as_tensor(name, value, keep_precision=True), self.layout[name][1]
         if self._host is not None and not tensor.is_cpu:
             tensor = tensor.cpu()
@@ -245,10 +257,10 @@ class Storage:
             tensor = cast_tensor(name, tensor, dtype)
         if not tensor.is_cpu:
             return tensor
-        return tensor.view(_carrier_dtype(dtype)).numpy(force=True)
+        return tensor.view(_host_torch_dtype(dtype)).numpy(force=True)
 
     def _upload(self, rows: Tensor, values: Mapping[str, Array]) -> None:
-        """Host fields travel in one copy; fields that are on the device never leave it."""
+        """Write rows on a GPU. Host fields go in one copy, and device fields stay on the device."""
         on_host = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
 
         def fill(moved: Tensor | None) -> None:
@@ -274,14 +286,14 @@ class Storage:
     def _views(self, rows: NDArray[np.uint8]) -> dict[str, NDArray[Any]]:
         return {
             name: rows[:, column.offset : column.offset + column.nbytes]
-            .view(carrier(column.dtype))
+            .view(host_dtype(column.dtype))
             .reshape(len(rows), *column.shape)
             for name, column in self.columns.items()
         }
 
 
-def packed(layout: Layout) -> tuple[dict[str, Column], int]:
-    """Where each field lies in a row, and the row's width."""
+def _pack(layout: Layout) -> tuple[dict[str, Column], int]:
+    """Return each field's column in a row, and the row's width."""
     sizes = {name: Column(0, *spec).nbytes for name, spec in layout.items()}
     offsets, width = {}, 0
     for name in sorted(sizes, key=lambda name: (-min(sizes[name] & -sizes[name], 16), name)):
@@ -292,8 +304,10 @@ def packed(layout: Layout) -> tuple[dict[str, Column], int]:
 
 
 def layout_of(fields: Mapping[str, Any]) -> Layout:
-    """The layout of a first batch. Arrays keep their dtype, and Python floats become float32."""
-    for value in fields.values():  # before any is copied, since a view may be far beyond the memory
+    """Return the layout of a first batch. Arrays keep their dtype; Python floats become float32."""
+    for (
+        value
+    ) in fields.values():  # before any is copied, since a view may be larger than the memory
         if (
             isinstance(value, np.ndarray | Tensor)
             and value.ndim
@@ -311,25 +325,21 @@ def layout_of(fields: Mapping[str, Any]) -> Layout:
 
 
 @functools.cache
-def carrier(dtype: torch.dtype) -> np.dtype:
-    """The NumPy dtype in which a field's values travel on the host."""
-    return torch.empty(0, dtype=_carrier_dtype(dtype), device="cpu").numpy().dtype
+def host_dtype(dtype: torch.dtype) -> np.dtype:
+    """Return the NumPy dtype that holds a field's values on the host."""
+    return torch.empty(0, dtype=_host_torch_dtype(dtype), device="cpu").numpy().dtype
 
 
 @functools.cache
-def _carrier_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype itself, or an integer of its size if NumPy lacks it, as it does bfloat16."""
-    try:
-        torch.empty(0, dtype=dtype, device="cpu").numpy()
-    except TypeError:
-        return _STAND_INS[dtype.itemsize]
-    return dtype
+def _host_torch_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype, or an integer type of its size if NumPy lacks it, as it does bfloat16."""
+    return _INTEGERS_BY_SIZE[dtype.itemsize] if numpy_dtype(dtype) is None else dtype
 
 
 def _check_row(size: int) -> None:
-    if size > limits.ROW_BYTES:
+    if size > _MAX_ROW_BYTES:
         raise InvalidInputError(
-            f"One item takes {size:,} bytes, and the limit is {limits.ROW_BYTES:,}. Check that "
+            f"One item takes {size:,} bytes, and the limit is {_MAX_ROW_BYTES:,}. Check that "
             "the items lie along the leading dimension, or store smaller ones."
         )
 

@@ -22,11 +22,13 @@ SUPPORTED = "DQN, QR-DQN, SAC, TD3, DDPG and TQC"
 
 
 class Algorithm(ABC):
-    """In each method, `outputs` are what a value network returned, always as a sequence."""
+    """One algorithm's formulas. `outputs` are what a value network returned, as a tuple."""
 
     networks = ("critic", "critic_target")
     takes_actions = True
-    has_shortcut = False  # whether `host.dqn_errors` gives the same errors as these formulas
+    has_fast_path = (
+        False  # whether DQN's kernel in hooks.py gives the same errors as these formulas
+    )
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -34,25 +36,25 @@ class Algorithm(ABC):
         self.target: nn.Module = getattr(model, self.networks[1])
 
     def begin(self) -> None:  # noqa: B027
-        """Note whatever the gradient step will change before it computes its target."""
+        """Record whatever the gradient step will change before it computes its target."""
 
     @abstractmethod
     def next_values(self, outputs: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> Tensor:
-        """From the target network's call: (B, 1) values, or (B, M) quantiles, to bootstrap from."""
+        """Return the target network's (B, 1) values, or (B, M) quantiles, to bootstrap from."""
 
     @abstractmethod
     def predictions(self, outputs: tuple[Tensor, ...], actions: Tensor) -> Tensor:
-        """From the online network's call: (B, critics, quantiles), for the actions taken."""
+        """Return the online network's (B, critics, quantiles) values of the actions taken."""
 
     @abstractmethod
     def loss(self, predictions: Tensor, targets: Tensor) -> Tensor:
-        """The algorithm's own unweighted loss, by which its training loop is recognised."""
+        """Return the algorithm's own unweighted loss, by which its training loop is recognised."""
 
 
 class _Dqn(Algorithm):
     networks = ("q_net", "q_net_target")
     takes_actions = False
-    has_shortcut = True
+    has_fast_path = True
 
     def next_values(self, outputs: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> Tensor:
         return outputs[0].amax(dim=1, keepdim=True)
@@ -106,7 +108,7 @@ class _Sac(_Td3):
         return 0.5 * super().loss(predictions, targets)
 
     def _entropy_cost(self, actions: Tensor) -> Tensor:
-        """The actor's distribution still holds the parameters that it drew `actions` from."""
+        """Return temperature * log-probability. The actor's distribution still fits `actions`."""
         distribution = self.model.actor.action_dist
         if isinstance(distribution, SquashedDiagGaussianDistribution):
             log_prob = distribution.log_prob(actions, distribution.gaussian_actions)
@@ -131,7 +133,7 @@ class _Tqc(_Sac):
 
 
 def describe(model: Any) -> Algorithm:
-    """The description of a model's algorithm, or a TypeError."""
+    """Return the formulas of a model's algorithm, or raise TypeError if it is not supported."""
     known: dict[type, type[Algorithm]] = {DQN: _Dqn, SAC: _Sac, TD3: _Td3}  # DDPG is a TD3
     if contrib := sys.modules.get("sb3_contrib"):  # loaded already, if the model comes from it
         known |= {contrib.QRDQN: _QrDqn, contrib.TQC: _Tqc}

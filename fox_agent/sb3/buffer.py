@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
 import pickle
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,20 +15,26 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from numpy.typing import NDArray
-from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.type_aliases import DictReplayBufferSamples, ReplayBufferSamples
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
-from fox_agent.errors import InvalidInputError, Refusal
+from fox_agent.errors import InvalidInputError, InvalidTypeError, Refusal
+from fox_agent.io.archive import crc32, dumps_within, loads_within
 from fox_agent.io.atomic import replacing
-from fox_agent.replay import files, limits, snapshot
-from fox_agent.replay.options import Options, real, whole
-from fox_agent.replay.values import as_array, cast_array
-from fox_agent.sb3 import seal, stock
-from fox_agent.sb3.steps import StepReplay
+from fox_agent.replay.fields import as_array, cast_array
+from fox_agent.replay.options import (
+    MAX_ENVS,
+    MAX_N_STEPS,
+    SamplingOptions,
+    checked_float,
+    checked_int,
+)
+from fox_agent.replay.persistence import check_header, reporting_damage
+from fox_agent.sb3.step_replay import StepReplay
 from fox_kernels import replay_device
 
 if TYPE_CHECKING:
@@ -38,8 +44,9 @@ _FORMAT = "PrioritizedReplayBuffer"
 _VERSION = 4  # 3 added the checksum, and 4 frames
 _ARGUMENTS = ["observation_space", "action_space", "n_envs", "n_steps", "gamma"]
 _ARGUMENTS += ["optimize_memory_usage", "handle_timeout_termination"]
+_STOCK = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
-_SEARCHED = 1_000  # steps of a stock buffer, for one in which no episode ends
+_STACK_SEARCH_STEPS = 1_000  # of a stock buffer, searched for one that ends no episode
 _WINDOW_SHARE = 0.25  # or else a fixed 50 batches of 256 would sweep SAC's first 12,800 steps
 
 
@@ -84,13 +91,13 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.observation_space, self.action_space = observation_space, action_space
         self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
         self.action_dim = get_action_dim(action_space)
-        self.n_envs = whole("n_envs", n_envs, 1, limits.NUM_ENVS)
+        self.n_envs = checked_int("n_envs", n_envs, 1, MAX_ENVS)
         self.optimize_memory_usage = bool(optimize_memory_usage)
         self.handle_timeout_termination = handle_timeout_termination
-        rows = whole("buffer_size", buffer_size, 1) // self.n_envs
+        rows = checked_int("buffer_size", buffer_size, 1) // self.n_envs
         self.buffer_size = max(rows, 1 + self.optimize_memory_usage)
-        self.n_steps = 1 if n_steps is None else whole("n_steps", n_steps, 1, limits.N_STEPS)
-        self.gamma = 0.99 if gamma is None else real("gamma", gamma, 0, 1)
+        self.n_steps = 1 if n_steps is None else checked_int("n_steps", n_steps, 1, MAX_N_STEPS)
+        self.gamma = 0.99 if gamma is None else checked_float("gamma", gamma, 0, 1)
         self._given = {"n_steps": n_steps is not None, "gamma": gamma is not None}
         self._beta_by_progress = "beta_annealing_steps" not in options
         options.setdefault("window_share", _WINDOW_SHARE)
@@ -100,13 +107,17 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         parts = self._split(observation_space), self._split(shapes)
         if any(isinstance(shape, dict) for shape in parts[1]):
             raise InvalidInputError("Nested Dict observations are not supported, by SB3 either.")
-        self._kinds = [
+        self._specs = [
             ((self.n_envs, *shape), np.dtype(space.dtype))
             for space, shape in zip(*parts, strict=True)
         ]
         self._action_dtype = np.dtype(self._maybe_cast_dtype(action_space.dtype))
         self._none_done, zeros = [False] * self.n_envs, np.zeros((self.n_envs, 1), np.float32)
-        self._running: tuple[NDArray[Any], ...] = (zeros > 0, zeros, zeros)  # copied with no cast
+        self._flags_if_none_done: tuple[NDArray[Any], ...] = (
+            zeros > 0,
+            zeros,
+            zeros,
+        )  # copied with no cast
         self._device = get_device(device)
         self._replay = StepReplay(
             self.buffer_size * self.n_envs,
@@ -125,7 +136,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.indices: Tensor | None = None
         self.weights: Tensor | None = None
         self._hooks: GradientHooks | None = None
-        self._unanswered = 0  # batches since priorities were last updated
+        self._batches_since_update = 0
         self._warned = False
         self._own = {*vars(self), "_own"} - inherited  # a pickle keeps any others as they are
 
@@ -138,7 +149,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def device(self, device: torch.device | str) -> None:
         target = get_device(device)
         if (home := replay_device(target)) != self._replay.device:
-            self._replay = self._replay.moved(home)
+            self._replay = self._replay.copy_to(home)
         self._device = target
 
     @property
@@ -155,22 +166,22 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     @property
     def nbytes(self) -> int:
-        """The bytes set aside for the steps. The first `add` settles whether frames are shared."""
+        """The bytes allocated for the steps. The first `add` decides whether frames are shared."""
         return self._replay.nbytes
 
     @classmethod
     def from_stock(cls, buffer: ReplayBuffer, **options: Any) -> Self:
-        """A buffer like one of SB3's own, with copies of its steps, all of one priority.
+        """Return a buffer with copies of the steps in one of SB3's own, all of one priority.
 
         `options` are the constructor's, and take the place of the stock buffer's values.
         """
-        own = cls(**stock.arguments_of(buffer) | options)
-        rows = stock.positions(buffer)
+        own = cls(**_stock_arguments(buffer) | options)
+        rows = _stock_positions(buffer)
         # With optimized memory, what follows an episode's last step is the next one's first.
-        ongoing = [row for row in rows[:_SEARCHED] if not buffer.dones[row].any()]
-        for step in stock.steps(buffer, ongoing[:1]):
-            own._replay.lay_out(*own._step(*step))
-        for step in stock.steps(buffer, rows):
+        ongoing = [row for row in rows[:_STACK_SEARCH_STEPS] if not buffer.dones[row].any()]
+        for step in _stock_steps(buffer, ongoing[:1]):
+            own._replay.detect_stacks(*own._parse_step(*step))
+        for step in _stock_steps(buffer, rows):
             own.add(*step)
         return own
 
@@ -184,13 +195,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every env, with the highest priority now in the buffer."""
-        self._replay.add(*self._step(obs, next_obs, action, reward, done, infos))
+        self._replay.add(*self._parse_step(obs, next_obs, action, reward, done, infos))
 
-    def _step(
+    def _parse_step(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any
     ) -> tuple[dict[str, NDArray[Any]], NDArray[np.bool_]]:
+        """Validate the arguments of `add`, and return them as `StepReplay.add` takes them."""
         column = (self.n_envs, 1)
-        ended, terminal, timeout = self._running
+        ended, terminal, timeout = self._flags_if_none_done
         if type(done) is not np.ndarray or done.tolist() != self._none_done:
             ended = terminal = _shaped("done", as_array("done", done).astype(bool), column, _BOOL)
             timeout = np.zeros(column, bool)
@@ -204,7 +216,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "timeout": timeout,
         }
         if self._keys is None:
-            shape, dtype = self._kinds[0]
+            shape, dtype = self._specs[0]
             values["obs/"] = _shaped("obs", obs, shape, dtype)
             values["next/"] = _shaped("next_obs", next_obs, shape, dtype)
         else:
@@ -218,10 +230,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if self._replay.device != self._device:
             weights = weights.to(self._device)
         self.indices, self.weights = ids, weights
-        self._unanswered += 1
+        self._batches_since_update += 1
         if self._hooks is not None:
             self._hooks.begin(samples, ids, weights)
-        elif self._unanswered > 1 and not self._warned:
+        elif self._batches_since_update > 1 and not self._warned:
             self._warned = True
             warnings.warn(
                 "The priorities of PrioritizedReplayBuffer are not being updated, and its weights "
@@ -234,10 +246,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def update_priorities(self, indices: Any, errors: Any) -> None:
         """Set priorities from TD errors. The callback does this at every gradient step."""
         self._replay.update_priorities(indices, errors)
-        self._unanswered = 0
+        self._batches_since_update = 0
 
     def priorities(self, indices: Any) -> Tensor:
-        """The priorities of some items, and 0 for those that are no longer stored."""
+        """Return the priorities of some items, and 0 for those that are no longer stored."""
         return self._replay.priorities(indices)
 
     def metrics(self) -> dict[str, float]:
@@ -249,7 +261,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for the model's `load_replay_buffer`.
 
-        Unlike `save_replay_buffer`, this replaces an earlier file only once the new one is whole.
+        Unlike `save_replay_buffer`, this replaces an earlier file only once the new one is complete.
         As there, a name without a suffix gets ".pkl".
         """
         with self._replay._lock, replacing(_with_suffix(path)) as file:
@@ -261,24 +273,27 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> PrioritizedReplayBuffer:
         """Read a file of `save` or `save_replay_buffer`. It is a pickle, so you must trust it.
 
-        Unlike `load_replay_buffer`, this names the file even where pickle itself cannot read it.
+        Unlike `load_replay_buffer`, this names the file in its errors.
         """
         target = _with_suffix(path)
-        with files.naming(target), target.open("rb") as file:
+        with reporting_damage(target), target.open("rb") as file:
             try:
                 buffer = pickle.load(file)
             except MemoryError as error:
                 if isinstance(error, Refusal):
                     raise
-                raise ValueError("A length in it is beyond the memory.") from error
+                raise ValueError("A length in it exceeds the memory.") from error
             if not isinstance(buffer, PrioritizedReplayBuffer) or "_replay" not in vars(buffer):
                 raise ValueError("It holds something else.")
         buffer.device = device
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
-        """Host data that names no private class, so that it loads on any device and release."""
-        replay = self._replay._borrowed_state()
+        """Return host data that names no private class, to load on any device and release.
+
+        All but the rows and frames is pickled to one string of bytes, and a checksum covers it all.
+        """
+        replay = self._replay._shared_state()
         rows = replay["storage"].pop("rows").numpy()  # pickled without a copy
         stacks = replay["storage"]["frames"].values()
         blocks = [block.numpy() for stack in stacks for block in stack.pop("blocks")]
@@ -289,21 +304,29 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "replay": replay,
             "others": {k: v for k, v in vars(self).items() if k not in self._own},
         }
-        return {"format": _FORMAT, "version": _VERSION} | seal.sealed(contents, rows, blocks, self)
+        state = {"contents": dumps_within(contents, self), "rows": rows, "blocks": blocks}
+        return {"format": _FORMAT, "version": _VERSION, **state, "checksum": _checksum(state)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        path = seal.file_being_loaded()
-        with contextlib.nullcontext() if path is None else files.naming(path):
-            snapshot.check_header(state, _FORMAT, _VERSION)
+        with reporting_damage():
+            check_header(state, _FORMAT, _VERSION)
             if state["version"] < 3:
                 self._restore(state, state["replay"]["storage"]["rows"], [])
+            elif state["checksum"] != _checksum(state):
+                raise InvalidInputError(
+                    "The saved replay is damaged: it does not match its checksum. "
+                    "Use an earlier copy."
+                )
             else:
-                self._restore(seal.unsealed(state, self), state["rows"], state.get("blocks", []))
+                contents = loads_within(state["contents"], self)
+                self._restore(contents, state["rows"], state.get("blocks", []))
 
-    def _restore(self, contents: dict[str, Any], rows: seal.Bytes, blocks: list[Any]) -> None:
+    def _restore(
+        self, contents: dict[str, Any], rows: NDArray[np.uint8], blocks: list[Any]
+    ) -> None:
         replay = contents["replay"]
-        snapshot.check_header(replay, _FORMAT)
-        options = dataclasses.asdict(Options.from_saved(replay["options"]))
+        check_header(replay, _FORMAT)
+        options = dataclasses.asdict(SamplingOptions.from_saved(replay["options"]))
         keywords = contents["arguments"] | options | {"device": "cpu", "seed": 0}
         PrioritizedReplayBuffer.__init__(self, replay["capacity"], **keywords)
         storage = replay["storage"] | {"rows": torch.from_numpy(rows)}
@@ -315,7 +338,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         vars(self).update(contents["others"])
 
     def __getattr__(self, name: str) -> Any:
-        """SB3's arrays, such as `observations` and `rewards`, for reading."""
+        """Return SB3's arrays, such as `observations` and `rewards`, for reading."""
         if name in ("observations", "next_observations"):
             prefix = "obs" if name == "observations" else "next"
             if prefix == "obs" or not self.optimize_memory_usage:
@@ -329,7 +352,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def _get_samples(self, batch_inds: NDArray[Any], env: VecNormalize | None = None) -> Any:
-        """The rows at given positions, each from a random env, exactly as SB3 picks them."""
+        """Return the rows at these positions, each from a random env, exactly as SB3 does."""
         envs = np.random.randint(0, self.n_envs, size=len(batch_inds))  # noqa: NPY002
         return self._read(self._replay.ids_of(np.asarray(batch_inds) * self.n_envs + envs), env)
 
@@ -354,7 +377,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         assert self._keys is not None
         if missing := [key for key in self._keys if key not in obs]:
             raise InvalidInputError(f"{name} lacks the keys {missing} of the observation space.")
-        pairs = zip(self._keys, self._kinds, strict=True)
+        pairs = zip(self._keys, self._specs, strict=True)
         return {f"{prefix}/{k}": _shaped(f"{name}[{k!r}]", obs[k], *kind) for k, kind in pairs}
 
     def _split(self, obs: Any) -> list[Any]:
@@ -369,7 +392,7 @@ def _with_suffix(path: str | os.PathLike[str]) -> Path:
 
 
 def _shaped(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
-    """The value in that dtype and shape, from which it may differ by dimensions of length 1."""
+    """Return the value in that dtype and shape. It may differ by dimensions of length 1."""
     array = value
     if type(array) is not np.ndarray or array.dtype is not dtype:
         array = cast_array(name, as_array(name, value), dtype)
@@ -389,3 +412,45 @@ def _normalized_rewards(env: VecNormalize, rewards: Tensor) -> Tensor:
 
 def _torch_dtype(dtype: Any) -> torch.dtype:
     return torch.from_numpy(np.zeros(0, dtype)).dtype
+
+
+def _checksum(state: dict[str, Any]) -> int:
+    arrays = state["rows"], *state.get("blocks", ())
+    return crc32([state["contents"], *(array.data for array in arrays)])
+
+
+def _stock_arguments(buffer: ReplayBuffer) -> dict[str, Any]:
+    """Return the constructor's arguments for a buffer like this stock one."""
+    if type(buffer) not in _STOCK:  # a subclass, such as HER's, may mean something else by its rows
+        raise InvalidTypeError(
+            f"Only SB3's {', '.join(kind.__name__ for kind in _STOCK)} can be converted, not a "
+            f"{type(buffer).__name__}. Read a saved one with the model's load_replay_buffer first."
+        )
+    names = ["observation_space", "action_space", "device", "n_envs", "optimize_memory_usage"]
+    names += ["handle_timeout_termination", *["n_steps", "gamma"] * hasattr(buffer, "n_steps")]
+    size = buffer.buffer_size * buffer.n_envs
+    return {"buffer_size": size} | {name: getattr(buffer, name) for name in names}
+
+
+def _stock_positions(buffer: ReplayBuffer) -> list[int]:
+    """Return the filled rows, oldest first. With optimized memory, the one at `pos` is lost."""
+    older = range(buffer.pos + buffer.optimize_memory_usage, buffer.buffer_size * buffer.full)
+    return [*older, *range(buffer.pos)]
+
+
+def _stock_steps(buffer: ReplayBuffer, rows: list[int]) -> Iterator[tuple[Any, ...]]:
+    """Yield the arguments of `add` for each of those rows."""
+    for row in rows:
+        if buffer.optimize_memory_usage:
+            after = _row(buffer.observations, (row + 1) % buffer.buffer_size)
+        else:
+            after = _row(buffer.next_observations, row)
+        infos = [{"TimeLimit.truncated": bool(flag)} for flag in buffer.timeouts[row]]
+        outcome = buffer.actions[row], buffer.rewards[row], buffer.dones[row] > 0
+        yield _row(buffer.observations, row), after, *outcome, infos
+
+
+def _row(values: Any, row: int) -> Any:
+    if isinstance(values, dict):
+        return {key: part[row] for key, part in values.items()}
+    return values[row]

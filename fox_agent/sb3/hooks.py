@@ -1,7 +1,7 @@
-"""Weight a stock algorithm's loss and read its errors, from hooks on its value networks.
+"""Apply importance weights to a stock algorithm's loss, and read its TD errors, through hooks.
 
-A hook knows the batch by the identity of its tensors. Each loss is a mean over rows, so scaling a
-row's gradient at the network's output is the same as weighting that row's loss.
+A hook recognises the batch by the identity of its tensors. Each loss is a mean over rows, so
+scaling a row's gradient at the network's output is the same as weighting that row's loss.
 """
 
 from __future__ import annotations
@@ -11,44 +11,47 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import stable_baselines3
 import torch
 from torch import Tensor, nn
 
 from fox_agent.errors import Refusal
-from fox_agent.sb3 import host
 from fox_agent.sb3.algorithms import SUPPORTED, Algorithm
+from fox_kernels.cpu.jit import kernel
+from fox_kernels.cpu.memory import f32, i64
+from fox_kernels.tensors import has_memory, materialize
 
 
 class UnfamiliarLoopError(Refusal, RuntimeError):
-    """An algorithm trains in a way that the hooks would serve wrongly."""
+    """An algorithm's training loop is not one that the hooks can weight correctly."""
 
 
 @dataclass(slots=True)
-class _Step:
-    """One gradient step, and how far it has got."""
+class _GradientStep:
+    """What the hooks have seen of one gradient step."""
 
     samples: Any
     ids: Tensor
     weights: Tensor
     targets: Tensor | None = None
-    next_values: Tensor | None = None  # in place of the targets, where there is a shortcut
+    next_values: Tensor | None = None  # in place of the targets, on DQN's fast path
     outputs: tuple[Tensor, ...] = ()
     weighted: int = 0
     gradients: dict[int, Tensor] | None = None  # kept only on the steps that are audited
 
 
 class GradientHooks:
-    """Serves the batches given to `begin`, between `attach` and `detach`."""
+    """Weights the batches given to `begin` and reports their errors, while it is attached."""
 
     def __init__(self, algorithm: Algorithm, report: Callable[[Tensor, Tensor], None]) -> None:
         self._algorithm, self._report = algorithm, report
         self._key = -id(self)  # torch's own keys count up from 0
-        self._step: _Step | None = None
+        self._step: _GradientStep | None = None
         self.steps = 0
 
     def attach(self) -> None:
-        # What register_forward_hook does, less its handles, which cost a small DQN 2% of its time.
+        # What register_forward_hook does, without its handles, which cost a small DQN 2% of its time.
         self._algorithm.target._forward_hooks[self._key] = self._after_target
         self._algorithm.online._forward_hooks[self._key] = self._after_online
 
@@ -61,9 +64,9 @@ class GradientHooks:
         self.forget_unused()
         self.finish()
         self.steps += 1
-        # Steps 1, 2, 4, 8... are audited. A loop may change its ways as the run goes on.
+        # Steps 1, 2, 4, 8... are audited. A loop may behave differently later in a run.
         audited = self.steps & (self.steps - 1) == 0
-        self._step = _Step(samples, ids, weights, gradients={} if audited else None)
+        self._step = _GradientStep(samples, ids, weights, gradients={} if audited else None)
         self._algorithm.begin()
 
     def forget_unused(self) -> None:
@@ -102,7 +105,7 @@ class GradientHooks:
             return
         batch = step.samples
         audited = step.gradients is not None
-        if self._algorithm.has_shortcut and not audited and host.suits_dqn(output, batch):
+        if self._algorithm.has_fast_path and not audited and _kernel_can_read(output, batch):
             step.next_values = output
             return
         discounts = self._algorithm.model.gamma if batch.discounts is None else batch.discounts
@@ -131,10 +134,10 @@ class GradientHooks:
             step.gradients[position] = gradient.clone()
         return gradient * step.weights.view(-1, *[1] * (gradient.ndim - 1))
 
-    def _errors(self, step: _Step) -> Tensor:
+    def _errors(self, step: _GradientStep) -> Tensor:
         if step.next_values is not None:
             gamma = self._algorithm.model.gamma
-            return host.dqn_errors(step.outputs[0], step.next_values, step.samples, gamma)
+            return _fast_dqn_errors(step.outputs[0], step.next_values, step.samples, gamma)
         assert step.targets is not None
         outputs = tuple(output.detach() for output in step.outputs)
         if step.gradients is not None:
@@ -146,8 +149,8 @@ class GradientHooks:
         # The TD error of the means, averaged in size over the critics.
         return (predictions.mean(2) - step.targets.mean(1, keepdim=True)).abs().mean(1)
 
-    def _audit(self, step: _Step, outputs: tuple[Tensor, ...]) -> None:
-        """The gradient that arrived must be that of the loss and the target assumed here."""
+    def _audit(self, step: _GradientStep, outputs: tuple[Tensor, ...]) -> None:
+        """Refuse the loop unless the gradient matches that of the stock loss and target."""
         assert step.gradients is not None
         assert step.targets is not None
         leaves = tuple(output.clone().requires_grad_() for output in outputs)
@@ -162,3 +165,68 @@ class GradientHooks:
 
 def _as_tuple(output: Any) -> tuple[Tensor, ...]:
     return (output,) if isinstance(output, Tensor) else tuple(output)
+
+
+def _kernel_can_read(output: Tensor, batch: Any) -> bool:
+    """Return whether `_fast_dqn_errors` can read this network's output and this batch."""
+    return (
+        output.is_cpu
+        and output.dtype is torch.float32
+        and has_memory(output)
+        and output.is_contiguous()
+        and not output.is_neg()
+        and batch.actions.dtype is torch.int64
+    )
+
+
+def _fast_dqn_errors(values: Tensor, next_values: Tensor, batch: Any, gamma: float) -> Tensor:
+    """Return DQN's (B,) TD errors from the online and the target network's outputs.
+
+    This is the fast path for host batches, where each small torch call costs microseconds. The
+    tests hold it equal to the formulas in `algorithms.py`.
+    """
+    rows, n_actions = next_values.shape
+    if values.shape != (rows, n_actions) or batch.actions.numel() != rows:
+        raise ValueError("A Q-network must give one row of values for each observation.")
+    if not _kernel_can_read(values, batch):
+        values = materialize(values).float().contiguous()
+    errors = torch.from_numpy(np.empty(rows, np.float32))
+    _dqn_errors(
+        values.data_ptr(),
+        next_values.data_ptr(),
+        batch.actions.data_ptr(),
+        batch.rewards.data_ptr(),
+        batch.dones.data_ptr(),
+        0 if batch.discounts is None else batch.discounts.data_ptr(),
+        errors.data_ptr(),
+        rows,
+        n_actions,
+        float(gamma),
+    )
+    return errors
+
+
+@kernel
+def _dqn_errors(
+    values: int,
+    next_values: int,
+    actions: int,
+    rewards: int,
+    dones: int,
+    discounts: int,
+    errors: int,
+    rows: int,
+    n_actions: int,
+    gamma: float,
+) -> None:
+    for row in range(rows):
+        best = -np.inf
+        for at in range(row * n_actions, (row + 1) * n_actions):
+            value = f32(next_values)[at]
+            if value > best or value != value:  # a NaN wins, as in torch
+                best = value
+        discount = f32(discounts)[row] if discounts else gamma
+        target = f32(rewards)[row] + (1 - f32(dones)[row]) * discount * best
+        action = i64(actions)[row]
+        taken = f32(values)[row * n_actions + action] if 0 <= action < n_actions else np.nan
+        f32(errors)[row] = taken - target

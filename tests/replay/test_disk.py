@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from fox_agent.replay import PrioritizedReplay, TransitionReplay, disk
+from fox_agent.replay import PrioritizedReplay, TransitionReplay, memory
 from tests.replay.contract import OFF, drawn, filled
 from tests.replay.streams import stacked_steps
 from tests.replay.test_frames import add
@@ -69,7 +69,7 @@ def test_a_buffer_of_twice_the_memory_allowed_fills_samples_saves_and_loads(tmp_
         check(PrioritizedReplay.load(tmp_path / "replay.pt", directory=tmp_path))
         return max(resident) - resident[0]
 
-    monkeypatch.setattr(disk, "_RESIDENT", room // 8)
+    monkeypatch.setattr(memory, "_MAX_RESIDENT", room // 8)
     drawn(filled(None, 9, **OFF), 2)  # loads the kernels
     assert in_a_fork(work) < room / 2
 
@@ -105,7 +105,7 @@ def test_a_place_that_cannot_take_the_rows_is_refused_at_once(tmp_path):
         with pytest.raises(ValueError, match="directory must be a folder"):
             PrioritizedReplay(9, directory=directory)
     with pytest.raises(ValueError, match="cannot be read on cuda"):
-        disk.prepared(tmp_path, torch.device("cuda"))
+        memory.check_directory(tmp_path, torch.device("cuda"))
     replay = PrioritizedReplay(shutil.disk_usage(tmp_path).total // 2**26 + 1, directory=tmp_path)
     with pytest.raises(OSError, match="is free there"):
         replay.add(x=np.zeros((1, 2**26), np.uint8))

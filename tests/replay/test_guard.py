@@ -45,7 +45,12 @@ def calls(make, add, rng, count=250):
 
 def look(replay):
     state = len(replay), replay.state_dict()
-    return state, replay._head, replay._sampler.totals(), getattr(replay, "_drawable", None)
+    return (
+        state,
+        replay._sampler.head,
+        replay._sampler.kernels.totals(),
+        getattr(replay, "_drawable", None),
+    )
 
 
 @pytest.mark.parametrize("options", OPTIONS)
@@ -123,7 +128,7 @@ def test_a_gpu_is_left_sound_between_two_launches(kernel, call, monkeypatch):
                 call(replay)
         twin = PrioritizedReplay(1_500, **AUTO)
         twin.load_state_dict(replay.state_dict())  # which checks its consistency
-        torch.testing.assert_close(replay._sampler.totals(), twin._sampler.totals())
+        torch.testing.assert_close(replay._sampler.kernels.totals(), twin._sampler.kernels.totals())
         assert drawn(replay, 20) == drawn(twin, 20)
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from fox_agent.replay import PrioritizedReplay
-from fox_agent.replay.options import Options
+from fox_agent.replay.options import SamplingOptions
 from tests.kernels.naive import NaiveSampler
 from tests.replay.contract import SWEEPING_ON_PURPOSE, through_a_file
 from tests.replay.interrupting import interrupted, same
@@ -36,9 +36,9 @@ OPTIONS = st.fixed_dictionaries(
 class Machine(RuleBasedStateMachine):
     @initialize(capacity=st.sampled_from([1, 5, 33, 300]), options=OPTIONS)
     def start(self, capacity, options):
-        self.capacity, self.keywords, self.options = capacity, options, Options(**options)
+        self.capacity, self.keywords, self.options = capacity, options, SamplingOptions(**options)
         self.replay = self.made(PrioritizedReplay(capacity, seed=3, **options))
-        self.model = NaiveSampler(self.options.for_sampler(capacity), seed=3)
+        self.model = NaiveSampler(self.options.for_kernels(capacity), seed=3)
         self.largest = self.since_refresh = self.interval = 0
 
     @rule(share=st.floats(0, 1), error=st.none() | ERRORS)
@@ -115,7 +115,7 @@ class Machine(RuleBasedStateMachine):
 
     def rank(self):
         if self.options.cooldown == "auto":
-            depth, self.interval = self.options.ranking(self.model.drawable, self.largest)
+            depth, self.interval = self.options.ranking_schedule(self.model.drawable, self.largest)
         else:
             depth = max(1, self.options.cooldown) * self.largest
             self.interval = self.options.refresh_interval

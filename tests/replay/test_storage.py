@@ -68,7 +68,7 @@ def test_an_item_costs_at_most_24_bytes_beyond_its_fields(cooldown, reserved):
     capacity = 100_000
     replay = PrioritizedReplay(capacity, cooldown=cooldown, normalize="buffer")
     replay.add(obs=np.zeros((1, 4), np.float32), action=[0], done=[False])  # the worst padding
-    held = [*replay._state.tensors().values(), *replay._sampler._memory.values()]
+    held = [*replay._sampler.state.tensors().values(), *replay._sampler.kernels._memory.values()]
     assert sum(tensor.nbytes for tensor in held) / capacity <= memory.SAMPLER_BYTES + reserved
     assert memory.SAMPLER_BYTES + replay._storage.width - 25 <= 24
 

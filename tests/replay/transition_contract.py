@@ -113,6 +113,6 @@ class TransitionContract:
         assert_same(replay.get(batch.indices)[:6], batch[:6])
         assert replay.get(int(batch.indices[0])).obs.tolist() == batch.obs[0].tolist()
         assert replay.metrics()["samples"] == 8
-        for item in (-1, 0, replay._head - 1, 10**6):
+        for item in (-1, 0, replay._sampler.head - 1, 10**6):
             with pytest.raises(ValueError, match=f"No item with the id {item} "):
                 replay.get([int(batch.indices[0]), item])

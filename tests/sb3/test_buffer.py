@@ -129,7 +129,7 @@ def test_optimized_memory_stores_observations_once_and_loses_no_final_one(
     feed([full, compact], 107)
     compact = pickle.loads(pickle.dumps(compact))
     assert not hasattr(compact, "next_observations")
-    assert 0 < len(compact._replay._finals) <= compact.timeouts.sum()
+    assert 0 < len(compact._replay._final_obs) <= compact.timeouts.sum()
 
     actual = compact.sample(78)
     assert sorted(compact.indices.tolist()) == list(range(136, 214))
@@ -196,7 +196,7 @@ def test_a_version_1_pickle_still_opens(model):
     assert batch.next_observations[:, 0].tolist() == [2, 99, 99, 5, 6, 6]
     assert batch.rewards[:, 0].tolist() == [0.5, 2, 2, 5, 6.5, 5]
     assert batch.discounts[:, 0].tolist() == [0.25, 0.25, 0.5, 0.25, 0.25, 0.5]
-    assert replay._replay._options.cooldown == 50
+    assert replay._replay._sampler.options.cooldown == 50
 
 
 def test_a_version_2_pickle_still_opens(model):
@@ -229,14 +229,16 @@ def test_random_damage_is_refused_by_name_or_changes_no_answer(tmp_path):
     assert all(str(path) in message for message in refusals)
 
 
-def test_sb3s_own_loading_names_a_file_whose_rows_were_zeroed(model, tmp_path):
+def test_sb3s_own_loading_refuses_a_file_whose_rows_were_zeroed(model, tmp_path):
     replay, path = model.replay_buffer, tmp_path / "buffer.pkl"
     feed([replay], 5)
     model.save_replay_buffer(path)
     row = replay.observations[3].tobytes()
     path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
-    with pytest.raises(ValueError, match=r"buffer\.pkl.*damaged"):
+    with pytest.raises(ValueError, match=r"damaged.*checksum"):
         model.load_replay_buffer(path)
+    with pytest.raises(ValueError, match=r"buffer\.pkl.*damaged"):
+        PrioritizedReplayBuffer.load(path)
     assert model.replay_buffer is replay
 
 

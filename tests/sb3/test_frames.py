@@ -123,7 +123,7 @@ def test_a_converted_buffer_holds_the_same_steps_and_drops_the_oldest(kind, spac
     stock = kind(20, space, CHOICE, "cpu", 2, **keywords)
     feed([stock], count)
     ours = PrioritizedReplayBuffer.from_stock(stock, alpha=0.25)
-    assert (ours.size(), ours._replay._options.alpha) == (stock.size(), 0.25)
+    assert (ours.size(), ours._replay._sampler.options.alpha) == (stock.size(), 0.25)
     shift = stock.pos * stock.full
     feed([stock, ours], 2)
     positions = np.arange(stock.size())

@@ -23,7 +23,13 @@ def test_an_interrupted_call_happens_or_does_not(compact, size, space):
 
     def look(buffer):
         replay = buffer._replay
-        return buffer.pos, len(replay), replay.state_dict(), replay._head, replay._beta_steps
+        return (
+            buffer.pos,
+            len(replay),
+            replay.state_dict(),
+            replay._sampler.head,
+            replay._sampler.beta_steps,
+        )
 
     rng = np.random.default_rng(0)
     steps = stacked(250) if space is STACK else stream(VECTOR, CHOICE, 2, 250)

@@ -1,7 +1,11 @@
-"""Turn what a caller passes into plain numbers of a field's dtype, or refuse it."""
+"""A caller's fields: nested dicts flattened to named arrays, and values validated and cast.
+
+Kernels read raw memory, so every value passes through here before it reaches one.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,12 +13,77 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fox_agent.errors import InvalidTypeError
+from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_kernels.tensors import has_memory, materialize
+
+Path = tuple[str | int, ...]
+
+
+class Nesting:
+    """Each field's path in nested dicts. The one field of a bare array has an empty path."""
+
+    def __init__(self, paths: Sequence[Sequence[str | int]]) -> None:
+        self.paths = [tuple(path) for path in paths]
+        self.names = [_name(path) for path in self.paths]
+        self.is_flat = all(len(path) == 1 and type(path[0]) is str for path in self.paths)
+        if len(set(self.names)) < len(self.names):
+            raise InvalidInputError(f"Two of the fields {self.names} have one name. Rename one.")
+
+    @classmethod
+    def of(cls, value: Any) -> Nesting:
+        return cls([path for path, _ in _leaves(value, ())])
+
+    def flatten(self, value: Any) -> Mapping[str, Any]:
+        """Return the arrays by field name. The caller checks that the names are those it stores."""
+        if self.is_flat and type(value) is dict:
+            return value
+        return {_name(path): leaf for path, leaf in _leaves(value, ())}
+
+    def nest(self, leaves: Sequence[Any]) -> Any:
+        """Return the fields' values, given in the order of `names`, in their nested dicts."""
+        if self.is_flat:
+            return dict(zip(self.names, leaves))  # noqa: B905 - on every draw
+        if not self.paths[0]:
+            return leaves[0]
+        root: dict[Any, Any] = {}
+        for (*parents, key), leaf in zip(self.paths, leaves, strict=True):
+            branch = root
+            for parent in parents:
+                branch = branch.setdefault(parent, {})
+            branch[key] = leaf
+        return root
+
+    def to_plain(self) -> list[list[str | int]]:
+        return [list(path) for path in self.paths]
+
+    @classmethod
+    def for_fields(cls, saved: Any, names: Sequence[str]) -> Nesting:
+        """Invert `to_plain`. `saved` is None in a state from before fields could nest."""
+        nesting = cls([[name] for name in names] if saved is None else saved)
+        if nesting.names != [str(name) for name in names]:
+            raise InvalidInputError("The saved replay is damaged: its nesting lacks its fields.")
+        return nesting
+
+
+def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    if not isinstance(value, Mapping):
+        yield path, value
+        return
+    where = f"Field {_name(path)!r}" if path else "The observation"
+    if not value.keys():
+        raise InvalidInputError(f"{where} is an empty dict. Give it an array, or leave it out.")
+    for key, part in value.items():
+        if type(key) not in (str, int):
+            raise InvalidTypeError(f"{where} has the key {key!r}. Keys must be str or int.")
+        yield from _leaves(part, (*path, key))
+
+
+def _name(path: Path) -> str:
+    return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "<array>"
 
 
 def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
-    """A dense tensor without gradients, which may share memory with `value`."""
+    """Return a dense tensor without gradients, which may share memory with `value`."""
     try:
         tensor = materialize(value) if isinstance(value, Tensor) else _from_array(value)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -32,8 +101,8 @@ def as_tensor(name: str, value: Any, keep_precision: bool = False) -> Tensor:
     return tensor
 
 
-def is_ready(value: Any, dtype: torch.dtype, device: torch.device | None) -> bool:
-    """Whether a kernel can read it as it is. None is the host, which is quicker to check for."""
+def is_kernel_ready(value: Any, dtype: torch.dtype, device: torch.device | None) -> bool:
+    """Return whether a kernel can read `value` as it is. None means the host, a quicker check."""
     try:
         return (
             type(value) is Tensor
@@ -64,7 +133,7 @@ def as_errors(name: str, errors: Any, device: torch.device) -> Tensor:
 
 
 def as_array(name: str, value: Any) -> NDArray[Any]:
-    """An array on the host, which may share memory with `value`."""
+    """Return an array on the host, which may share memory with `value`."""
     if isinstance(value, Tensor):
         return _numpy(as_tensor(name, value).cpu())
     try:
@@ -77,7 +146,7 @@ def as_array(name: str, value: Any) -> NDArray[Any]:
 
 
 def cast_array(name: str, array: NDArray[Any], dtype: np.dtype) -> NDArray[Any]:
-    """Numbers may be rounded to a float, but not to infinity. Any other dtype must be exact."""
+    """Cast, or refuse: a float may be rounded but not overflow, and other dtypes must be exact."""
     if array.dtype == dtype:
         return array
     if array.dtype.kind not in "fiub":
@@ -98,7 +167,7 @@ def cast_array(name: str, array: NDArray[Any], dtype: np.dtype) -> NDArray[Any]:
 
 
 def cast_tensor(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """The same rule, but no float becomes an integer. On a GPU only the dtypes are checked."""
+    """Like `cast_array`, but no float becomes an integer. On a GPU only dtypes are checked."""
     if not torch.can_cast(tensor.dtype, dtype):
         _refuse(name, dtype, f"these {tensor.dtype} values")
     cast = tensor.to(dtype)
@@ -137,3 +206,20 @@ def _refuse(name: str, dtype: Any, what: Any) -> NoReturn:
         f"Field {name!r} was first added as {dtype}, which cannot hold {what}. Give it, or its "
         "space, a wider dtype from the start."
     )
+
+
+def shaped_array(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[Any]:
+    """Return `value` as an array of numbers, or refuse it if it has another shape."""
+    array = value if type(value) is np.ndarray else as_array(name, value)
+    if array.shape != shape:
+        raise InvalidInputError(f"{name} has shape {array.shape}, but must have {shape}.")
+    if array.dtype.kind not in "fiub":
+        raise InvalidTypeError(f"{name} must hold numbers, not {array.dtype}.")
+    return array
+
+
+def typed_array(name: str, value: Any, shape: tuple[int, ...], dtype: np.dtype) -> NDArray[Any]:
+    """Like `shaped_array`, and cast to `dtype`."""
+    if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+        return value
+    return cast_array(name, shaped_array(name, value, shape), dtype)
