@@ -10,7 +10,7 @@ import pytest
 from gymnasium import spaces
 
 from fox_agent import C51
-from fox_agent.agent.learning import room
+from fox_agent.agent.lightning import checks
 from tests.agent.tiny import Cue, small_agent, trained
 from tests.trainers import quiet_trainer
 
@@ -83,7 +83,7 @@ def test_a_fit_without_room_is_refused_before_its_envs_are_made(monkeypatch):
     agent, trainer = small_agent(Cue, num_envs=60_000), quiet_trainer(max_epochs=1)
     with capped(), pytest.raises(ValueError, match=r"buffer_size .* 480,000 for num_envs=60,000"):
         trainer.fit(agent)
-    monkeypatch.setattr(room, "available_bytes", lambda _: 2**20)
+    monkeypatch.setattr(checks, "available_bytes", lambda _: 2**20)
     with pytest.raises(MemoryError, match="batch_size=2,000"):
         trained(batch_size=2_000)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from fox_agent.agent.rollout import resident
+from fox_agent.agent.rollout import gpu
 from fox_kernels import transfers
 
 _READS = {"numpy", "item", "tolist", "equal", "nonzero", "__array__"}
@@ -62,7 +62,7 @@ def counted_copies():
     with (
         mock.patch.object(torch, "from_numpy", hosts),
         mock.patch.object(transfers, "upload", upload),
-        mock.patch.object(resident, "upload", upload),
+        mock.patch.object(gpu, "upload", upload),
         mock.patch.object(
             transfers.Download, "wait", counting(transfers.Download.wait, "blocking")
         ),

@@ -11,8 +11,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from pytorch_lightning.callbacks import LambdaCallback
 
 import fox_agent
-from fox_agent.agent.learning.paths import Updater
-from fox_agent.agent.rollout.card_actor import CardActor
+from fox_agent.agent.dqn.update_path import Updater
+from fox_agent.agent.rollout.gpu import CardActor
 from fox_envs import demo_bars
 from fox_kernels.transfers import Download
 from tests.gpu.copies import counted_copies

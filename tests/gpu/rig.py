@@ -5,12 +5,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from fox_agent.agent.learning.base import Optimization
-from fox_agent.agent.learning.cuda_graph import GraphedUpdate, prepare_optimizer
-from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.dqn.learner import Learner
+from fox_agent.agent.dqn.update_path import GraphedUpdate, prepare_optimizer
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import ActionLayout, Layout, Leaf, ObservationLayout
+from fox_agent.agent.training import Optimization
 from fox_agent.replay.transitions import TransitionReplay
 
 FEATURES, ACTIONS, ENVS = 32, 4, 64

@@ -1,4 +1,4 @@
-"""The agent on a card. `tests/agent/test_graph.py` runs the shared cases on the emulator."""
+"""The agent on a card. `tests/agent/dqn/test_cuda_graph.py` runs the shared cases on the emulator."""
 
 import sys
 

@@ -4,8 +4,8 @@ import os
 from typing import Any
 
 from fox_agent.agent.checkpoint import format as stored
-from fox_agent.agent.model.draws import OwnDraws
-from fox_agent.agent.model.forecast_policy import ForecastPolicy
+from fox_agent.agent.counterfactual.policy import ForecastPolicy
+from fox_agent.agent.model.network import OwnDraws
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.model.queries import Queries
 from fox_agent.agent.settings import C51Settings

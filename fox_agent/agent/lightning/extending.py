@@ -7,14 +7,23 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
-from fox_agent.agent.learning.base import BaseLearner, Loop
-from fox_agent.agent.learning.customisation import has_hooks
-from fox_agent.agent.learning.fused.eligibility import can_fuse
-from fox_agent.agent.learning.learner import Learner
+from fox_agent.agent.counterfactual.learner import CounterfactualLearner
+from fox_agent.agent.counterfactual.loop import CounterfactualLoop
+from fox_agent.agent.counterfactual.policy import ForecastPolicy
+from fox_agent.agent.dqn.eligibility import can_fuse, has_hooks
+from fox_agent.agent.dqn.learner import Learner
+from fox_agent.agent.dqn.loop import TrainingLoop
 from fox_agent.agent.model.heads import Head, Loss
+from fox_agent.agent.model.network import OwnDraws
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.envs import AgentEnvs
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.rollout.exploration import Exploration
+from fox_agent.agent.seeding import derived_seed
+from fox_agent.agent.settings import (
+    C51Settings,
+)
+from fox_agent.agent.spaces.layout import Layout
+from fox_agent.agent.training import BaseLearner, Loop
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 from fox_callbacks import Normalizer
@@ -125,8 +134,26 @@ class Extensible(_Module):
             raise InvalidTypeError("A head cannot be assigned: pass head= when you make the agent.")
         super().__setattr__(name, value)
 
-    def _adopt(self, training: Loop) -> None:
-        self._training, self._learner = training, training.learner
+    def _build(
+        self,
+        layout: Layout,
+        settings: C51Settings,
+        levels: int | None,
+        encoder: nn.Module | None = None,
+        head: Head | None = None,
+        exploration: Exploration | None = None,
+    ) -> None:
+        """Build the counterfactual algorithm if `levels` is given, and DQN otherwise."""
+        seeded = OwnDraws(derived_seed(settings.seed, "network"))
+        if levels is None:
+            with seeded:
+                policy = Policy(layout, settings, encoder, head)
+            self._training = TrainingLoop(Learner(policy, settings), exploration)
+        else:
+            with seeded:
+                forecaster = ForecastPolicy(layout, settings, levels)
+            self._training = CounterfactualLoop(CounterfactualLearner(forecaster, settings))
+        self._learner = self._training.learner
         self._policy.through = self._outputs
 
     def _outputs(self, obs: Any, target: bool = False) -> Tensor:

@@ -5,7 +5,7 @@ import signal
 from typing import Any
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.lightning.large_replay import save_whole
+from fox_agent.agent.lightning.checkpoint import save_whole
 from fox_agent.agent.lightning.signals import StopRequest
 from fox_callbacks.driver import Callback
 

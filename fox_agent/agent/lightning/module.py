@@ -12,16 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fox_agent.agent.counterfactual import eligibility
+from fox_agent.agent.counterfactual.loop import CounterfactualLoop
+from fox_agent.agent.counterfactual.table import read_table, require_table
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.counterfactual.loop import CounterfactualLoop
-from fox_agent.agent.learning.pouring import with_room_for
-from fox_agent.agent.learning.room import check_room, free_finished_replays
-from fox_agent.agent.lightning import compatibility
-from fox_agent.agent.lightning.allowance import Allowance
-from fox_agent.agent.lightning.assembly import assemble, levels_of, may_be_counterfactual
+from fox_agent.agent.dqn.loop import with_room_for
+from fox_agent.agent.lightning import checks
 from fox_agent.agent.lightning.checkpoint import WholeFiles
-from fox_agent.agent.lightning.pacing import Pacing, Ticks
 from fox_agent.agent.lightning.save_load import Saved, SaveLoad
+from fox_agent.agent.lightning.schedule import Allowance, Pacing, Ticks
 from fox_agent.agent.lightning.trainer import (
     has,
     missing_callbacks,
@@ -84,15 +83,14 @@ class C51Mixin(SaveLoad, Queries):
         if chosen.seed is None:
             chosen = dataclasses.replace(chosen, seed=int(torch.randint(2**31, ())))
         given, layout, levels = env if isinstance(env, Saved) else (env, None, None)
-        self._own_parts = {
+        is_custom = {
             "an encoder": encoder is not None,
-            "another head": head is not None or chosen.head != "categorical",
+            "another head": head is not None,
             "an exploration": exploration is not None,
-            "action_mask or history": chosen.action_mask or chosen.history > 1,
             "logs": logs is not None,
             "a forward or compute_loss of your own": self._has_own_code(),
         }
-        ask = may_be_counterfactual(chosen, self._own_parts)
+        self._custom_parts = [name for name in is_custom if is_custom[name]]
         self._envs = AgentEnvs(
             chosen,
             given,
@@ -100,20 +98,23 @@ class C51Mixin(SaveLoad, Queries):
             eval_env,
             eval_env_kwargs,
             layout,
-            validation is None,
-            ask,
-            logs,
+            validates=validation is None,
+            read_table=read_table if eligibility.is_wanted(chosen, self._custom_parts) else None,
+            logs=logs,
         )
         if layout is None:
-            table = self._envs.counterfactuals() if chosen.counterfactual else self._envs.offered
-            levels = levels_of(table, chosen)
+            table = require_table(self._envs) if chosen.counterfactual else self._envs.table
+            if table is not None and eligibility.accepts_table(
+                chosen, *table.observations.shape, table.rewards.shape[1]
+            ):
+                levels = table.levels.shape[1]
         chosen = dataclasses.replace(chosen, counterfactual=levels is not None)
         if self._envs.logs is not None:
             chosen = with_room_for(self._envs.logs, chosen, "buffer_size" in self._given)
         if self._envs.is_offline and "cut_returns" not in self._given:
             # With no env to correct them, one-step values drift up until all actions look alike.
             chosen = dataclasses.replace(chosen, cut_returns=False)
-        self._adopt(assemble(self._envs.layout, chosen, levels, encoder, head, exploration))
+        self._build(self._envs.layout, chosen, levels, encoder, head, exploration)
         self._validation = validation
         self._fitting = 0
         self._has_own_encoder = encoder is not None
@@ -167,20 +168,19 @@ class C51Mixin(SaveLoad, Queries):
                 "This agent is in the middle of a fit, which another Trainer would end. In a "
                 "callback, call agent.validate() or agent.evaluate(), or load a saved copy."
             )
-        compatibility.check_callbacks(self.trainer, stage)
-        compatibility.check_hparams(self)
+        checks.check_callbacks(self.trainer, stage)
+        checks.check_hparams(self)
         strategy = self.trainer.strategy
         if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":  # of either package
             strategy.checkpoint_io = WholeFiles()
         if stage == "fit":
-            compatibility.check_trainer(self.trainer)
-            compatibility.check_attributes(self)
-            may_be_counterfactual(
-                self.settings, {"an assigned forward or compute_loss": self._has_own_code()}
-            )
+            checks.check_trainer(self.trainer)
+            checks.check_attributes(self)
+            if self._has_own_code():
+                eligibility.is_wanted(self.settings, ["an assigned forward or compute_loss"])
             processes, device = self.trainer.world_size, strategy.root_device
-            free_finished_replays(self._learner)
-            check_room(self._learner, self._envs.num_envs, processes, device)
+            checks.free_finished_replays(self._learner)
+            checks.check_room(self._learner, self._envs.num_envs, processes, device)
             self._learner.follow_network()
             if self._has_other_forward():
                 warnings.warn(
@@ -202,8 +202,8 @@ class C51Mixin(SaveLoad, Queries):
         return Ticks(rounds)
 
     def on_train_start(self) -> None:
-        compatibility.check_loader(self.trainer.train_dataloader, "fit")
-        compatibility.check_optimization(self)
+        checks.check_loader(self.trainer.train_dataloader, "fit")
+        checks.check_optimization(self)
         self._fitting = id(self)  # and so not a copy that is made meanwhile
         take_over_synchronisation(self.trainer)
         # Each process that was given no seed has drawn its own.
@@ -223,7 +223,7 @@ class C51Mixin(SaveLoad, Queries):
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
         trainer: Any = self.trainer
         training = self._training
-        compatibility.check_hparams(self)
+        checks.check_hparams(self)
         progress = min(training.rounds / self._planned_rounds, 1.0)
         if not trainer.lr_scheduler_configs:
             training.decay_learning_rate(progress)
@@ -306,7 +306,7 @@ class C51Mixin(SaveLoad, Queries):
         return self.val_dataloader()
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
-        compatibility.check_loader(self.trainer.val_dataloaders, "the Trainer")
+        checks.check_loader(self.trainer.val_dataloaders, "the Trainer")
         trainer: Any = self.trainer
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             self._log_scores("val")
@@ -315,7 +315,7 @@ class C51Mixin(SaveLoad, Queries):
                 self._log_scores("val")
 
     def test_step(self, batch: int, batch_idx: int) -> None:
-        compatibility.check_loader(self.trainer.test_dataloaders, "test")
+        checks.check_loader(self.trainer.test_dataloaders, "test")
         self._log_scores("test")
 
     def _scores(self, stage: str, rank: int, trial: bool = False) -> NDArray[np.float64] | None:

@@ -11,10 +11,9 @@ import pytorch_lightning
 import torch
 
 from fox_agent.agent.checkpoint import format as stored
+from fox_agent.agent.counterfactual import eligibility
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.lightning import large_replay
-from fox_agent.agent.lightning.assembly import assemble, may_be_counterfactual
-from fox_agent.agent.lightning.checkpoint import WholeFiles
+from fox_agent.agent.lightning.checkpoint import FILE, WholeFiles, leaves_replay_out
 from fox_agent.agent.lightning.extending import Extensible
 from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
@@ -36,7 +35,7 @@ class Saved(NamedTuple):
 
 class SaveLoad(Extensible):
     _has_own_encoder: bool
-    _own_parts: dict[str, bool]  # which of the ordinary agent's parts the user replaced
+    _custom_parts: list[str]  # the default parts that the user replaced
     _given: set[str]  # the settings that the user chose
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -90,7 +89,7 @@ class SaveLoad(Extensible):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         replay = "optimizer_states" in checkpoint and self.settings.save_replay
-        is_left_out = replay and large_replay.leaves_replay_out(self.trainer)
+        is_left_out = replay and leaves_replay_out(self.trainer)
         group = ProcessGroup.of(self.trainer)
         training = self._training.state_dict(group, replay=replay and not is_left_out)
         part = {"training": training, "replay_left_out": is_left_out}
@@ -119,8 +118,8 @@ class SaveLoad(Extensible):
         )
         stored.check_settings(saved, self.settings)
         if (levels := part["model"].get("levels")) != self._policy.levels:
-            may_be_counterfactual(self.settings, self._own_parts)
-            self._adopt(assemble(layout, self.settings, levels))
+            eligibility.is_wanted(self.settings, self._custom_parts)
+            self._build(layout, self.settings, levels)
         stored.check_model(part, stored.describe_model(self._policy, self._overrides("forward")))
         self._learner.follow_network()
         if part["training"] is not None:
@@ -130,7 +129,7 @@ class SaveLoad(Extensible):
             if is_resuming and part.get("replay_left_out"):
                 warnings.warn(
                     "Replay was too large for this checkpoint, and has to fill again. To keep it, "
-                    f"resume from the run's {large_replay.FILE}, if it has one yet.",
+                    f"resume from the run's {FILE}, if it has one yet.",
                     stacklevel=2,
                 )
             stored.follow_learning_rate(checkpoint, self.settings)

@@ -7,10 +7,10 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.learning.base import Optimization
+from fox_agent.agent.lightning.checkpoint import LargeReplay
 from fox_agent.agent.lightning.interruptions import Interruptions
-from fox_agent.agent.lightning.large_replay import LargeReplay
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.training import Optimization
 from fox_callbacks import AtomWarmStart, Curriculum, RobustPopArt
 
 

@@ -1,90 +1,29 @@
 """The Q-network: an encoder, hidden layers, and an output for each branch, action and atom."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from fox_agent.agent.model.inputs import Codes, Inputs, Picture
-from fox_agent.agent.model.lookup import LookupLinear
-from fox_agent.agent.model.sizes import checked_size
-from fox_agent.agent.model.surroundings import Surroundings
+from fox_agent.agent.model.encoder import DefaultEncoder
 from fox_agent.agent.settings import C51Settings
 from fox_agent.errors import InvalidInputError
 
-GRID_FILTERS = 16
-_SMALLEST_SCREEN = 16  # cells a side. An image with a shorter side is a grid.
+_MOST_WEIGHTS = 250_000_000
+_MOST_ACTIVATIONS = 1_000_000_000
+_MOST_ATOM_PAIRS = 50_000_000
 
-
-class DefaultEncoder(nn.Module):
-    """Passes each image through a small CNN, and joins the results with the other inputs.
-
-    Attributes:
-        width: Of the features, if each discrete entry were one-hot.
-        columns: As `LookupLinear` takes them, or None if no input is discrete.
-    """
-
-    def __init__(self, inputs: Inputs, grid_reach: int = 0) -> None:
-        super().__init__()
-        self.cnns = nn.ModuleDict(
-            {
-                str(index): _cnn(part)
-                for index, part in enumerate(inputs.parts.values())
-                if isinstance(part, Picture)
-            }
-        )
-        self.surroundings = nn.ModuleDict()
-        self.width, columns = 0, []
-        for index, part in enumerate(inputs.parts.values()):
-            if isinstance(part, Picture):
-                with torch.no_grad():
-                    width = self.cnns[str(index)](
-                        torch.zeros(1, part.channels, *part.sides)
-                    ).numel()
-                if grid_reach and min(part.sides) < _SMALLEST_SCREEN:
-                    self.surroundings[str(index)] = around = Surroundings(part, grid_reach)
-                    width += around.width
-            else:
-                width = cast(int, part.width)
-            if isinstance(part, Codes):
-                part.offsets += self.width  # only here are the widths before it known
-                columns.append(torch.full_like(part.offsets, -1))
-            else:
-                columns.append(torch.arange(self.width, self.width + width))
-            self.width += width
-        self.columns = joined if ((joined := torch.cat(columns)) < 0).any() else None
-        if grid_reach and not self.surroundings:
-            raise InvalidInputError(
-                f"grid_reach is for images with a side under {_SMALLEST_SCREEN} cells, and this "
-                "env's observations hold none. Leave it out."
-            )
-
-    def forward(self, parts: list[Tensor]) -> Tensor:
-        features = []
-        for index, part in enumerate(parts):
-            features.append(self.cnns[str(index)](part) if part.dim() == 4 else part)
-            if str(index) in self.surroundings:
-                features.append(self.surroundings[str(index)](part))
-        return features[0] if len(features) == 1 else torch.cat(features, 1)
-
-
-def _cnn(picture: Picture) -> nn.Module:
-    """Layers are (channels, kernel, stride): DQN's for screens, MinAtar's for small grids."""
-    side = min(picture.sides)
-    if side >= 36:
-        plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    elif side >= _SMALLEST_SCREEN:
-        plan = [(16, 4, 2), (32, 3, 1)]
-    else:
-        plan = [(GRID_FILTERS, min(3, side), 1)]
-    layers: list[nn.Module] = []
-    width = picture.channels
-    for channels, kernel, stride in plan:
-        layers += [nn.Conv2d(width, channels, kernel, stride), nn.ReLU(inplace=True)]
-        width = channels
-    return nn.Sequential(*layers, nn.Flatten())
+# Those of `nn.init` always name their generator, and are known by that.
+_DRAWING = {
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like),
+    *(torch.normal, torch.bernoulli, torch.multinomial),
+    *(Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.random_),
+}
 
 
 class QNetwork(nn.Module):
@@ -168,3 +107,93 @@ def evaluating(network: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+class LookupLinear(nn.Linear):
+    """A linear layer on inputs of which some are one-hot, with that layer's very parameters.
+
+    It takes (batch, entries): each entry is a number, or else says which column is the hot one.
+
+    Args:
+        columns: For each entry that is a number, its column. -1 for the others.
+    """
+
+    numbers: Tensor
+    codes: Tensor
+    number_columns: Tensor
+
+    def __init__(self, in_features: int, out_features: int, columns: Tensor) -> None:
+        super().__init__(in_features, out_features)
+        entries = torch.arange(len(columns))
+        self.register_buffer("numbers", entries[columns >= 0], persistent=False)
+        self.register_buffer("codes", entries[columns < 0], persistent=False)
+        self.register_buffer("number_columns", columns[columns >= 0], persistent=False)
+
+    def forward(self, input: Tensor) -> Tensor:
+        hot = input.index_select(1, self.codes).long()
+        found = self.weight.index_select(1, hot.flatten()).view(self.out_features, -1, hot.shape[1])
+        out = found.sum(-1).T + self.bias
+        if len(self.numbers) == 0:
+            return out
+        weight = self.weight.index_select(1, self.number_columns)
+        return out + F.linear(input.index_select(1, self.numbers), weight)
+
+
+class Size(NamedTuple):
+    """The weights after the encoder, and the values that one observation passes through."""
+
+    weights: int
+    activations: int
+
+
+def checked_size(
+    settings: C51Settings, features: int, shape: tuple[int, int, int], copies: int = 1
+) -> Size:
+    """`shape` is the last layer's: (branches, rows, outputs). An ensemble has several `copies`."""
+    branches, rows, outputs = shape
+    widths = [*settings.hidden_sizes, branches * rows * outputs]
+    weights = sum(a * b for a, b in itertools.pairwise([features, *widths]))
+    size = Size(copies * weights, copies * sum(widths))
+    network = (
+        f"{features:,} inputs, hidden_sizes={list(settings.hidden_sizes)} and {widths[-1]:,} "
+        "outputs (actions times num_atoms)"
+    )
+    if size.weights > _MOST_WEIGHTS:
+        raise InvalidInputError(
+            f"A network of {network} has {size.weights:,} weights, and the limit is "
+            f"{_MOST_WEIGHTS:,}. Lower hidden_sizes or num_atoms, or use smaller spaces."
+        )
+    for name in ("batch_size", "num_envs"):
+        if (count := getattr(settings, name) or 1) * size.activations > _MOST_ACTIVATIONS:
+            raise InvalidInputError(
+                f"{name}={count:,} on a network of {network} makes {count * size.activations:,} "
+                f"activations, and the limit is {_MOST_ACTIVATIONS:,}. Lower one of these."
+            )
+    if branches * outputs**2 > _MOST_ATOM_PAIRS:  # moving atoms compares each old with each new
+        raise InvalidInputError(
+            f"{branches:,} action branches times the square of num_atoms ({outputs:,}) is "
+            f"{branches * outputs**2:,}, and the limit is {_MOST_ATOM_PAIRS:,}. Lower num_atoms."
+        )
+    return size
+
+
+class OwnDraws(TorchFunctionMode):
+    """Within it, this thread's draws on the CPU come from `seed`.
+
+    Seeding torch's generator would not do: every thread draws from it, and a Trainer rewinds it.
+    """
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (func in _DRAWING or "generator" in kwargs) and kwargs.get("generator") is None:
+            places = [each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+            place = kwargs.get("device") or (places or [torch.get_default_device()])[0]
+            if torch.device(place).type == "cpu":
+                kwargs = kwargs | {"generator": self._generator}
+        return func(*args, **kwargs)

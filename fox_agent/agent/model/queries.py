@@ -7,9 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fox_agent.agent.model.forecast_policy import ForecastPolicy
 from fox_agent.agent.model.policy import Policy, scores, sound
-from fox_agent.agent.model.shifted_head import ShiftedHead
 from fox_agent.errors import InvalidInputError
 from fox_agent.ranges import Range
 
@@ -71,12 +69,10 @@ class Queries:
         """The atoms, in the env's own reward units, and each action's probabilities on them."""
         policy = self._policy
         fields, single = policy.layout.fields(obs)
-        points, probs = policy.head.distribution(outputs := policy.outputs(fields))
+        outputs = policy.outputs(fields)
         if policy.support is None:
-            return self._distribution(points, probs, single)
-        atoms = policy.support.atoms
-        if isinstance(policy.head, ShiftedHead):
-            atoms, probs = policy.head.on_shared_atoms(outputs)
+            return self._distribution(*policy.head.distribution(outputs), single)
+        atoms, probs = policy.categorical(outputs)
         rows = sound(policy.to_raw(atoms))
         shared = list(rows) if policy.layout.actions.shape else rows[0]
         return ReturnDistribution(shared, self._probabilities(probs, single))
@@ -87,11 +83,6 @@ class Queries:
         Only an agent that learned from counterfactuals has this.
         """
         policy = self._policy
-        if not isinstance(policy, ForecastPolicy):
-            raise InvalidInputError(
-                "Only an agent that learns from counterfactuals forecasts single rewards. Use "
-                "return_distribution."
-            )
         fields, single = policy.layout.fields(obs)
         return self._distribution(*policy.head.distribution(policy.forecast(fields)), single)
 

@@ -9,12 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fox_agent.agent.model.policy import Policy
-from fox_agent.agent.rollout.card_actor import CardActor
-from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
-from fox_agent.agent.rollout.resident import ResidentRound
+from fox_agent.agent.rollout.gpu import CardActor, ResidentRound
 from fox_agent.agent.rollout.returns import ReturnLog
-from fox_agent.agent.rollout.runner import EnvRunner, Step
+from fox_agent.agent.rollout.runner import EnvRunner, Step, pack, unpack
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal

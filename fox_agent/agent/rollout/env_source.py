@@ -4,13 +4,14 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from fox_agent.agent.rollout.env_ids import find_spec, made_by_id, probe_of, spaces_of
-from fox_agent.agent.rollout.recording import numbered, records
+from fox_agent.agent.rollout.async_envs import Workers
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.rollout.training_options import (
     KEYWORDS,
@@ -20,20 +21,23 @@ from fox_agent.agent.rollout.training_options import (
     parameters_of,
     without_training_options,
 )
-from fox_agent.agent.rollout.workers import Workers
 from fox_agent.agent.rollout.wrappers import (
     CheckedShapes,
     OneEpisode,
-    offered_counterfactuals,
+    numbered,
+    records,
     warn_of_running_statistics,
 )
 from fox_agent.agent.settings import C51Settings
-from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.agent.spaces.from_gymnasium import read_layout, text_entries
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 
 EnvLike = str | gym.Env | VectorEnv | Callable[..., gym.Env | VectorEnv]
+TableReader = Callable[[gym.Env | VectorEnv, Layout], Any]
+
+# `gym.make` takes these for itself, and a native vector env need not know them.
+_MAKE_ARGUMENTS = {"max_episode_steps", "disable_env_checker"}
 
 
 class EnvSource:
@@ -44,7 +48,7 @@ class EnvSource:
         left_out: The observation's entries that it does not see.
         size: How many envs there are, if that is not the caller's to choose.
         records: Whether copies of the env would show or record their episodes over each other.
-        counterfactuals: Those that the env offers, if `ask` was set.
+        table: What `read_table` returned for a probe env, if it was given.
     """
 
     def __init__(
@@ -53,7 +57,7 @@ class EnvSource:
         env: EnvLike,
         kwargs: Mapping[str, Any] | None = None,
         *,
-        ask: bool = False,
+        read_table: TableReader | None = None,
         like: Layout | None = None,
     ) -> None:
         """`like` is the layout of an agent that already exists."""
@@ -85,10 +89,7 @@ class EnvSource:
             self.records = records(probe)
             self._hidden = hidden_options(probe)
             warn_of_running_statistics(probe)
-            given = offered_counterfactuals(probe) if ask else None
-            self.counterfactuals = (
-                None if given is None else Counterfactuals.read(given, self.layout)
-            )
+            self.table = None if read_table is None else read_table(probe, self.layout)
             self.size: int | None = None
             if isinstance(probe, VectorEnv) and not isinstance(env, str):
                 self.size = probe.num_envs
@@ -211,3 +212,84 @@ def _copy(env: Any) -> Any:
         raise InvalidInputError(
             f"The env cannot be copied ({error}). Pass an id or a function that makes it."
         ) from error
+
+
+def find_spec(env_id: str) -> EnvSpec:
+    """The spec that `gym.make` would use: a `module:` prefix is imported, a version optional."""
+    try:
+        if env_id.startswith("Fox"):
+            import fox_envs  # noqa: F401  (registers the ids, so the prefix can be left out)
+        return gym.envs.registration._find_spec(env_id)
+    except (gym.error.Error, ModuleNotFoundError) as error:
+        raise InvalidInputError(
+            f"Unknown env id {env_id!r}. {error} "
+            "An env from another package is written 'package:Name-v0'."
+        ) from None
+
+
+def made_by_id(make: Callable[..., Any], env_id: str, kwargs: Mapping[str, Any]) -> Any:
+    try:
+        return make(env_id, **kwargs)
+    except gym.error.DependencyNotInstalled as error:
+        raise InvalidInputError(f"The env {env_id!r} needs another package: {error}") from error
+
+
+def spaces_of(env: gym.Env | VectorEnv) -> tuple[gym.Space, gym.Space]:
+    if isinstance(env, VectorEnv):
+        return env.single_observation_space, env.single_action_space
+    return env.observation_space, env.action_space
+
+
+def probe_of(
+    env_id: str, kwargs: Mapping[str, Any], asynchronous: bool, fits: Callable[[Layout], bool]
+) -> gym.Env | VectorEnv:
+    """One env of the kind to use: the native vector env, unless the single one is needed.
+
+    The two can be different envs, as Atari's are, where only the vector env shrinks and stacks
+    frames. Then the single env does not stand in, unless it `fits` an agent that already exists,
+    or its keywords ask for another kind of observation.
+    """
+    spec = find_spec(env_id)
+    if spec.vector_entry_point is None or spec.entry_point is None:
+        return made_by_id(gym.make if spec.entry_point else gym.make_vec, env_id, kwargs)
+    if not asynchronous and _MAKE_ARGUMENTS.isdisjoint(kwargs):
+        with suppress(TypeError):  # a keyword that only the single env knows, or that neither does
+            return made_by_id(gym.make_vec, env_id, kwargs)
+    # The two are compared under as many of the keywords as the vector env takes.
+    defaults = parameters_of(spec.vector_entry_point)
+    named = defaults.keys()
+    for names in (kwargs.keys() - (_MAKE_ARGUMENTS - named), kwargs.keys() & named, set()):
+        shared = {name: kwargs[name] for name in names}
+        if native := _layout(gym.make_vec, env_id, shared):
+            break
+    if native is None or native == (plain := _layout(gym.make, env_id, shared)):
+        return made_by_id(gym.make, env_id, kwargs)
+    single = _layout(gym.make, env_id, kwargs)
+    if single and (fits(single) or (plain and _kinds(single) != _kinds(plain))):
+        return made_by_id(gym.make, env_id, kwargs)
+    if not (refused := [name for name in kwargs if name not in shared]):
+        return made_by_id(gym.make_vec, env_id, kwargs)
+    if not (unknown := [f"{name}={kwargs[name]!r}" for name in refused if name not in named]):
+        given = (f"{name}={kwargs[name]!r} (by default {defaults[name]!r})" for name in refused)
+        raise InvalidInputError(
+            f"The vector env of {env_id!r} refuses the value or the type of {' or '.join(given)}."
+        )
+    raise InvalidInputError(
+        f"The vector env of {env_id!r} does not take {', '.join(unknown)}, and its single env has "
+        "other observations or actions. Keep to the vector env's keywords "
+        f"({', '.join(sorted(named - {'num_envs'}))}), or pass a function that makes the single "
+        "env and preprocesses it."
+    )
+
+
+def _layout(make: Callable[..., Any], env_id: str, kwargs: Mapping[str, Any]) -> Layout | None:
+    """None if no env that an agent could use is made with these keywords."""
+    try:
+        with closing(make(env_id, **kwargs)) as env:
+            return read_layout(*spaces_of(env))
+    except (TypeError, ValueError, gym.error.Error):
+        return None
+
+
+def _kinds(layout: Layout) -> list[str]:
+    return [leaf.kind for leaf in layout.observations.leaves.values()]

@@ -8,14 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fox_agent.agent.model.policy import Policy
-from fox_agent.agent.rollout.env_source import EnvLike, EnvSource
-from fox_agent.agent.rollout.env_state import is_plain
-from fox_agent.agent.rollout.evaluation import greedy_returns
+from fox_agent.agent.rollout.env_source import EnvLike, EnvSource, TableReader
+from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy
 from fox_agent.agent.rollout.logs import CheckedLogs, Logs, layout_of
-from fox_agent.agent.rollout.recording import record_every_episode
-from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.rollout.runner import EnvRunner, is_plain
+from fox_agent.agent.rollout.wrappers import record_every_episode
 from fox_agent.agent.settings import MOST_EPISODES, C51Settings
-from fox_agent.agent.spaces.counterfactuals import Counterfactuals
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.ranges import Range
@@ -40,16 +38,16 @@ class AgentEnvs:
         eval_env_kwargs: Mapping[str, Any] | None,
         layout: Layout | None = None,
         validates: bool = True,
-        ask: bool = False,
+        read_table: TableReader | None = None,
         logs: Logs | None = None,
     ) -> None:
-        """With `ask`, the training env is asked for its counterfactuals."""
+        """`read_table` is called on the training env, and `table` returns its result."""
         self.is_offline = isinstance(env, Logs)
         if isinstance(env, Logs):
             if logs is not None or env_kwargs:
                 raise InvalidInputError("Logs in place of an env take no logs= or env_kwargs.")
             logs, env = env, None
-        self._ask = ask
+        self._read_table = read_table
         self._validates = validates
         self._settings = settings
         self._given: dict[str, Any] = {
@@ -71,7 +69,7 @@ class AgentEnvs:
             raise InvalidTypeError('C51 needs an env, such as C51("CartPole-v1").')
         if layout is None:
             assert env is not None
-            self._training = EnvSource(self._settings, env, env_kwargs, ask=ask)
+            self._training = EnvSource(self._settings, env, env_kwargs, read_table=read_table)
             layout = self._training.layout
             if left_out := self._training.left_out:
                 warnings.warn(
@@ -105,17 +103,9 @@ class AgentEnvs:
         return self._given["eval_env"] is not None or bool(self._given["eval_env_kwargs"])
 
     @property
-    def offered(self) -> Counterfactuals | None:
-        return None if self.is_offline else self._training_source().counterfactuals
-
-    def counterfactuals(self) -> Counterfactuals:
-        if (table := self.offered) is None:
-            raise InvalidInputError(
-                "This agent learns from counterfactuals, and its env offers none. Brackets, shaped "
-                "or custom rewards and most wrappers rule them out. For such an env, make a new "
-                "agent without counterfactual=True."
-            )
-        return table
+    def table(self) -> Any:
+        """The training env's counterfactual table, or None."""
+        return None if self.is_offline else self._training_source().table
 
     def recipe(self) -> dict[str, Any]:
         """The arguments that make these envs again, if a checkpoint can hold them all."""
@@ -180,7 +170,9 @@ class AgentEnvs:
                     "pass one: C51.load_from_checkpoint(path, env=...)."
                 )
             env, kwargs = self._given["env"], self._given["env_kwargs"]
-            source = EnvSource(self._settings, env, kwargs, ask=self._ask, like=self.layout)
+            source = EnvSource(
+                self._settings, env, kwargs, read_table=self._read_table, like=self.layout
+            )
             self._training = self._matching(source, "env")
             self._prepare_evaluation()
         return self._training
@@ -214,3 +206,42 @@ class AgentEnvs:
                 f"{name} has other spaces ({source.layout}) than the agent ({self.layout})."
             )
         return source
+
+
+def greedy_returns(
+    policy: Policy,
+    runner: EnvRunner,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    epsilon: float = 0.0,
+    *,
+    warn: bool = True,
+) -> NDArray[np.float64]:
+    """The returns of `episodes` greedy episodes, each cut at `max_steps`.
+
+    A share `epsilon` of the actions are random, which gets a deterministic game out of a loop.
+    Each env plays one episode after each reset. Taking the first to finish would favour short ones.
+    """
+    returns: list[float] = []
+    exploration, random = EpsilonGreedy(), np.random.default_rng(seed)
+    exploration.reset(runner.count, policy.layout.actions.sizes)
+    while len(returns) < episodes:
+        count = min(runner.count, episodes - len(returns))
+        runner.reset(seed + len(returns), count)
+        totals, running = np.zeros(runner.count), np.arange(runner.count) < count
+        for _ in range(max_steps):
+            decision = Decision(policy, policy.only_tried(runner.obs), epsilon, random)
+            step = runner.step(exploration.act(decision) if epsilon else decision.greedy)
+            totals += np.where(running, step.reward, 0.0)
+            running &= ~(step.terminated | step.truncated)
+            if not running.any():
+                break
+        if warn and running.any():
+            warnings.warn(
+                f"An evaluation episode had not ended after {max_steps} steps, and was cut there. "
+                "Set eval_max_steps to change this limit.",
+                stacklevel=2,
+            )
+        returns += totals[:count].tolist()
+    return np.array(returns)

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fox_agent.agent.compiled import kernel
 from fox_agent.agent.model.policy import Policy, sound
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal
+from fox_kernels.nn.jit import kernel
 
 Integers = NDArray[np.int64]
 

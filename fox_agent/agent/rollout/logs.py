@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.from_gymnasium import read_layout
-from fox_agent.agent.spaces.history import pushed
-from fox_agent.agent.spaces.layout import ActionLayout, Fields, Layout, ObservationLayout
+from fox_agent.agent.spaces.layout import ActionLayout, Fields, Layout, ObservationLayout, pushed
 from fox_agent.agent.spaces.masks import MASK, read_masks, settled
 from fox_agent.errors import InvalidInputError
 

@@ -1,7 +1,7 @@
 """Steps a vector env in any autoreset mode, and gives back its real transitions."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -11,17 +11,16 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fox_agent.agent.compiled import kernel
-from fox_agent.agent.rollout import tensor_envs
-from fox_agent.agent.rollout.env_state import pack, unpack
 from fox_agent.agent.rollout.wrappers import bad_observation
-from fox_agent.agent.spaces.history import begun, pushed
-from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.agent.spaces.layout import Fields, Layout, ObservationLayout, begun, pushed
 from fox_agent.agent.spaces.masks import MASK, masks_in
 from fox_agent.errors import InvalidInputError
+from fox_kernels.nn.jit import kernel
 
 _LARGEST_REWARD = 1e30  # leaves float32 room for discounted sums
 _STATELESS_WRAPPERS = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
+
+_NUMPY = "__numpy__"
 
 
 class Step(NamedTuple):
@@ -90,7 +89,7 @@ class EnvRunner:
             actions = torch.from_numpy(actions).to(self.device)
         raw, *outcome, info = self._call(self.env.step, actions)
         if self.device is not None:
-            outcome, info = tensor_envs.on_host(outcome), tensor_envs.masks_on_host(info)
+            outcome, info = on_host(outcome), masks_on_host(info)
         was_resetting = self._resetting
         rewards, flags, any_ended = self.settle(*outcome)
         terminated, truncated, valid, ended = flags
@@ -126,14 +125,14 @@ class EnvRunner:
         """
         raw, reward, terminated, truncated, info = self.env.step(actions)
         observations = self._layout.observations
-        obs = after = tensor_envs.copied(observations, raw, self.count)
+        obs = after = copied(observations, raw, self.count)
         reward = reward.to(torch.float64, copy=True).view(self.count)
         flags = [
             each.to(torch.bool, copy=True).view(self.count) for each in (terminated, truncated)
         ]
         if self._mode is AutoresetMode.SAME_STEP:
-            final = tensor_envs.copied(observations, info["final_obs"], self.count)
-            after = tensor_envs.where(flags[0] | flags[1], final, obs)
+            final = copied(observations, info["final_obs"], self.count)
+            after = where(flags[0] | flags[1], final, obs)
         return obs, after, reward, *flags
 
     def settle(self, reward: Any, terminated: Any, truncated: Any) -> tuple[Any, Any, bool]:
@@ -194,9 +193,9 @@ class EnvRunner:
         obs, info = self._call(self.env.reset, **options)
         fields = self.flatten(obs)
         if self._masked:
-            info = tensor_envs.masks_on_host(info)
+            info = masks_on_host(info)
             fields[MASK] = masks_in(info, wanted, self._layout.actions.sizes, ~wanted)
-        if not self.obs and (device := tensor_envs.device_of(self._layout.observations, obs)):
+        if not self.obs and (device := device_of(self._layout.observations, obs)):
             self.obs = fields
             self._try_tensors(device)
             return self._reset(wanted, **options)
@@ -216,7 +215,7 @@ class EnvRunner:
         resets_itself = self._mode is AutoresetMode.NEXT_STEP or (
             self._mode is AutoresetMode.SAME_STEP
             and isinstance(info, dict)
-            and tensor_envs.device_of(layout.observations, info.get("final_obs")) == device
+            and device_of(layout.observations, info.get("final_obs")) == device
         )
         self.can_stay_on_device = (
             resets_itself
@@ -261,7 +260,7 @@ class EnvRunner:
         try:
             if isinstance(info, list):
                 final = info[index]["final_obs"]
-            elif self.device is not None and tensor_envs.device_of(observations, info["final_obs"]):
+            elif self.device is not None and device_of(observations, info["final_obs"]):
                 parts = observations.unnest(info["final_obs"])
                 final = observations.nest({name: part[index] for name, part in parts.items()})
             else:
@@ -318,3 +317,78 @@ def _bad_reward(rewards: NDArray[np.float64]) -> ValueError:
         f"Env {index} returned a reward of {value}. Rewards must be finite, and within 1e30: "
         "fix the env, or the data that it reads."
     )
+
+
+def device_of(layout: ObservationLayout, batch: Any) -> torch.device | None:
+    """None unless it is observations whose parts are all tensors, on one device."""
+    try:
+        parts = layout.unnest(batch).values()
+    except InvalidInputError:
+        return None
+    devices = {part.device if isinstance(part, Tensor) else None for part in parts}
+    return devices.pop() if len(devices) == 1 else None
+
+
+def on_host(values: Sequence[Any]) -> list[Any]:
+    return [each.numpy(force=True) if isinstance(each, Tensor) else each for each in values]
+
+
+def masks_on_host(info: Any) -> Any:
+    if not isinstance(info, dict):
+        return info
+    names = [name for name in (MASK, f"_{MASK}") if name in info]
+    return info | dict(zip(names, on_host([info[name] for name in names]), strict=True))
+
+
+def copied(layout: ObservationLayout, batch: Any, count: int) -> dict[str, Tensor]:
+    """Fields that the env cannot change later. Only their shapes are checked."""
+    fields = {}
+    for name, part in layout.unnest(batch).items():
+        leaf = layout.leaves[name]
+        if part.shape != (count, *leaf.shape):
+            raise InvalidInputError(
+                f"The env gave observations shaped {tuple(part.shape)}, but its space says "
+                f"{(count, *leaf.shape)}."
+            )
+        fields[name] = part.detach().to(getattr(torch, leaf.dtype), copy=True).contiguous()
+    return fields
+
+
+def where(rows: Tensor, first: dict[str, Tensor], second: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        name: part.where(rows.view(-1, *[1] * (part.dim() - 1)), second[name])
+        for name, part in first.items()
+    }
+
+
+def pack(value: Any) -> Any:
+    """A copy with NumPy's values as tensors. Raises TypeError for what no checkpoint can hold."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
+        return {_NUMPY: torch.from_numpy(np.array(value)), "scalar": isinstance(value, np.generic)}
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict) and not any(isinstance(pack(key), dict) for key in value):
+        return {key: pack(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(pack, value))
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def unpack(value: Any) -> Any:
+    if isinstance(value, dict) and _NUMPY in value:
+        array = value[_NUMPY].numpy().copy()
+        return array[()] if value["scalar"] else array
+    if isinstance(value, dict):
+        return {key: unpack(item) for key, item in value.items()}
+    return type(value)(map(unpack, value)) if type(value) in (list, tuple) else value
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a weights-only load would give `value` back. NumPy's floats would not pass."""
+    if type(value) in (list, tuple):
+        return all(map(is_plain, value))
+    if type(value) is dict:
+        return all(map(is_plain, value.items()))
+    return value is None or type(value) in (bool, int, float, str)

@@ -1,11 +1,13 @@
 """The wrappers that the agent puts round envs, and what it must know of the user's."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 
 from fox_agent.agent.spaces.layout import ObservationLayout
 from fox_agent.agent.spaces.masks import MASK
@@ -13,13 +15,9 @@ from fox_agent.errors import InvalidInputError
 
 # Running statistics are known by the names of their parts: a mean, and a count of what it has seen.
 _MEANS, _COUNTS = {"mean", "mu", "avg", "average"}, {"count", "n", "seen", "running"}
-_PASSIVE = (
-    gym.wrappers.OrderEnforcing,
-    gym.wrappers.PassiveEnvChecker,
-    gym.wrappers.RecordEpisodeStatistics,
-    gym.wrappers.TimeLimit,
-    gym.wrappers.vector.RecordEpisodeStatistics,
-)
+
+_RECORDER = re.compile("Record|Monitor|Collector")
+_DEFAULT_SCHEDULE = "capped_cubic_video_schedule"  # by name, as its module needs MoviePy
 
 
 class OneEpisode(gym.Wrapper):
@@ -73,14 +71,6 @@ def bad_observation(env: gym.Env | VectorEnv, problem: object) -> InvalidInputEr
     return InvalidInputError(f"The env {name} gave an observation that cannot be used: {problem}")
 
 
-def offered_counterfactuals(env: gym.Env | VectorEnv) -> Any:
-    """What the env's `counterfactuals()` gives, unless a wrapper may have made that untrue."""
-    layer: Any = env
-    while type(layer) in _PASSIVE:
-        layer = layer.env
-    return layer.counterfactuals() if hasattr(type(layer), "counterfactuals") else None
-
-
 def layers_of(env: Any) -> Iterator[Any]:
     """Each wrapper from the outermost in, and the env. A `SyncVectorEnv` goes on to its first."""
     yield env
@@ -111,3 +101,28 @@ def _has_running_statistics(wrapper: Any) -> bool:
         if words & _MEANS and words & _COUNTS:
             return True
     return False
+
+
+def records(env: gym.Env | VectorEnv) -> bool:
+    """Whether it renders, or has a wrapper that is named as a recorder is."""
+    return getattr(env, "render_mode", None) is not None or any(
+        _RECORDER.search(type(layer).__name__)
+        for layer in layers_of(env)
+        if isinstance(layer, gym.Wrapper) and type(layer) is not RecordEpisodeStatistics
+    )
+
+
+def record_every_episode(env: VectorEnv) -> None:
+    """In place of `RecordVideo`'s default schedule, which is for training: 0, 1, 8, 27, ..."""
+    for layer in layers_of(env):
+        trigger = layer.episode_trigger if isinstance(layer, RecordVideo) else None
+        if getattr(trigger, "__name__", None) == _DEFAULT_SCHEDULE:
+            layer.episode_trigger = lambda episode: True
+
+
+def numbered(env: gym.Env, index: int) -> gym.Env:
+    """Put the env's index in the names of its videos."""
+    for layer in layers_of(env):
+        if isinstance(layer, RecordVideo):
+            layer.name_prefix += f"-env-{index}"
+    return env

@@ -286,3 +286,21 @@ def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:
 
 _LARGEST = np.finfo(np.float32).max
 _TENSOR_TYPES = {"float32": torch.float32, "int64": torch.int64}
+
+
+def begun(fields: Fields, length: int) -> Fields:
+    return {
+        name: part if name == MASK else np.repeat(part[:, None], length, 1)
+        for name, part in fields.items()
+    }
+
+
+def pushed(stacks: Fields, fields: Fields, is_first: NDArray[np.bool_] | None = None) -> Fields:
+    """The stacks with `fields` as their latest, or begun from it where it `is_first`."""
+    result = dict(fields)
+    for name in fields.keys() - {MASK}:
+        latest = fields[name][:, None]
+        result[name] = np.concatenate([stacks[name][:, 1:], latest], 1)
+        if is_first is not None:
+            result[name][is_first] = latest[is_first]
+    return result

@@ -1,0 +1,1 @@
+"""Learning from a table of every action's reward at every step."""

@@ -1,0 +1,72 @@
+"""Decides whether the counterfactual algorithm applies. Imports no torch.
+
+`applies` answers from the settings and sizes alone. `is_wanted` and `accepts_table` are its two
+halves, for an agent that is being built: they also warn, or raise under `counterfactual=True`.
+"""
+
+import warnings
+from collections.abc import Sequence
+
+from fox_agent.agent.settings import (
+    MOST_TABLE_ACTIONS,
+    MOST_TABLE_ENTRIES,
+    C51Settings,
+    idle_with_counterfactuals,
+)
+from fox_agent.errors import InvalidInputError
+
+_MIN_ROWS_PER_MEMBER = 3
+
+
+def applies(settings: C51Settings, features: int, actions: int) -> bool:
+    """Return whether an agent would learn from a long enough table of this width."""
+    return (
+        settings.counterfactual is not False
+        and not _conflicts(settings)
+        and _is_within_limits(features, actions)
+    )
+
+
+def is_wanted(settings: C51Settings, custom_parts: Sequence[str]) -> bool:
+    """Return whether to ask the env for a table. `custom_parts` names what the user replaced."""
+    conflicts = [*custom_parts, *_conflicts(settings)]
+    if settings.counterfactual and conflicts:
+        raise InvalidInputError(
+            f"counterfactual=True does not support {conflicts[0]}. Leave one of them out."
+        )
+    return settings.counterfactual is not False and not conflicts
+
+
+def accepts_table(settings: C51Settings, rows: int, features: int, actions: int) -> bool:
+    """Return whether to learn from a table of this size, and warn of ignored settings if so."""
+    min_rows = _MIN_ROWS_PER_MEMBER * settings.members
+    if _is_within_limits(features, actions) and rows >= min_rows:
+        if unused := idle_with_counterfactuals(settings):
+            warnings.warn(
+                f"Learning from counterfactuals has no use for {', '.join(unused)}. Pass "
+                "counterfactual=False for an agent that explores.",
+                stacklevel=3,
+            )
+        return True
+    problem = (
+        f"Learning from counterfactuals takes 1 to {MOST_TABLE_ENTRIES} features, at most "
+        f"{MOST_TABLE_ACTIONS} actions and at least {min_rows} steps. The env has {features}, "
+        f"{actions} and {rows:,}."
+    )
+    if settings.counterfactual:
+        raise InvalidInputError(problem)
+    warnings.warn(f"{problem} The agent will learn from its own steps.", stacklevel=3)
+    return False
+
+
+def _conflicts(settings: C51Settings) -> list[str]:
+    in_use = {
+        "another head": settings.head != "categorical",
+        "action_mask": settings.action_mask,
+        "history": settings.history > 1,
+    }
+    return [name for name, is_used in in_use.items() if is_used]
+
+
+def _is_within_limits(features: int, actions: int) -> bool:
+    return 0 < features <= MOST_TABLE_ENTRIES and actions <= MOST_TABLE_ACTIONS

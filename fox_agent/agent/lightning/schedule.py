@@ -1,0 +1,88 @@
+"""How an epoch of env steps is cut into Trainer steps."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any
+
+from fox_agent.agent.settings import C51Settings
+
+# The schedules' span when neither the Trainer nor total_steps gives one.
+_OPEN_ENDED_ENV_STEPS = 1_000_000
+
+_BRIEF = 2.0  # seconds
+
+
+class Ticks:
+    """A loader that only counts. Without a length, Lightning would read it a batch ahead."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(self._count))
+
+    # Tells Lightning that resuming in mid-epoch is safe: the agent goes by `batch_idx`.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+
+class Pacing:
+    """Cuts an epoch into Trainer steps, and tells how far the run has got."""
+
+    def __init__(self, settings: C51Settings, num_envs: int) -> None:
+        """`num_envs` counts those of all processes."""
+        self._settings = settings
+        self._num_envs = num_envs
+        self._vector_steps = math.ceil(settings.steps_per_epoch / num_envs)
+        self._length = settings.rollout_length or min(math.ceil(self._vector_steps / 10), 25)
+        self.rounds_per_epoch = math.ceil(self._vector_steps / self._length)
+
+    def vector_steps(self, batch_idx: int) -> int:
+        length = self._length
+        return min(length, self._vector_steps - batch_idx % self.rounds_per_epoch * length)
+
+    def planned_rounds(self, trainer: Any, rounds_done: int) -> float:
+        """The Trainer steps that the agent will have made, earlier fits included, by the end."""
+        if self._settings.total_steps is not None:
+            return self._settings.total_steps / self.env_steps(1)
+        budgets = [trainer.max_steps] if trainer.max_steps >= 0 else []
+        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+            budgets.append(trainer.max_epochs * trainer.num_training_batches)
+        if not budgets:
+            return _OPEN_ENDED_ENV_STEPS / self.env_steps(1)
+        return max(rounds_done + min(budgets) - trainer.global_step, 1)
+
+    def env_steps(self, rounds: float) -> float:
+        return rounds * self._vector_steps * self._num_envs / self.rounds_per_epoch
+
+
+class Allowance:
+    def __init__(self, share: float | None) -> None:
+        self._share = share
+        self._started = monotonic()
+        self._spent = self._latest = 0.0
+
+    def allows(self, trainer: Any) -> bool:
+        is_last = (
+            trainer.should_stop
+            or trainer.global_step == trainer.max_steps
+            or trainer.current_epoch + 1 == trainer.max_epochs
+        )
+        if self._share is None or self._latest < _BRIEF or is_last:
+            return True
+        return self._spent <= self._share * (monotonic() - self._started)
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        started = monotonic()
+        yield
+        self._latest = monotonic() - started
+        self._spent += self._latest

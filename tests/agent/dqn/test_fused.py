@@ -1,0 +1,161 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torch import nn
+
+from fox_agent.agent.dqn.fused_update import FusedUpdate
+from fox_agent.agent.model.policy import scores
+from fox_agent.agent.training import Optimization
+from tests.agent.tiny import Counting, trained
+
+
+class Mixed(Counting):
+    observation_space = spaces.Tuple([spaces.Box(-9, 9, (2, 3)), spaces.Discrete(3, start=1)])
+    action_space = spaces.MultiDiscrete([3, 2])
+
+    def step(self, action):
+        obs, _, *rest = super().step(action)
+        return obs, action[0] - action[1] + self.np_random.normal(), *rest
+
+    def _show(self):
+        return self.np_random.normal(size=(2, 3)).astype(np.float32), self.np_random.integers(1, 4)
+
+
+class Boards(Mixed):
+    observation_space = spaces.Tuple(
+        [
+            spaces.Discrete(3),
+            spaces.Box(0, 1, (5, 7, 2), bool),
+            spaces.Box(-9, 9, (2,)),
+            spaces.Box(0, 255, (3, 6, 5), np.uint8),
+            spaces.Box(-4, 4, (2, 5, 5, 2)),
+        ]
+    )
+
+    def _show(self):
+        random = self.np_random
+        flags, small, signed = (random.random(self.observation_space[i].shape) for i in (1, 3, 4))
+        floats = (each.astype(np.float32) for each in (random.normal(size=2), 8 * signed - 4))
+        numbers, signed = floats
+        return random.integers(3), flags < 0.1, numbers, (9 * small).astype(np.uint8), signed
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, 0.5)
+
+
+def adam(parameters):
+    return torch.optim.Adam(parameters, 1e-2, eps=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("settings", "optimizer"),
+    [
+        ({"hidden_sizes": (24, 17)}, adam),
+        ({"hidden_sizes": (24, 17), "cvar": 0.3, "curriculum": False, "per_signal": "td"}, adam),
+        ({"dueling": False, "double_q": False, "layer_norm": False}, adam),
+        ({"hidden_sizes": (300, 260), "batch_size": 430, "num_atoms": 7}, sgd),
+        ({"hidden_sizes": (8, 9, 10)}, sgd),
+    ],
+)
+@pytest.mark.parametrize("env", [Mixed, Boards])
+def test_the_fused_update_and_acting_equal_the_plain_ones(env, settings, optimizer):
+    agent = trained(env, learning_rate=1e-2, eval_episodes=0, **settings)
+    assert agent.update_path == "fused"
+    assert_equal_to_plain(agent, optimizer)
+
+
+@pytest.mark.parametrize("reach", [2, 7])
+def test_the_fused_surroundings_equal_the_plain_ones(reach):
+    agent = trained(Boards, learning_rate=1e-2, eval_episodes=0, grid_reach=reach)
+    assert agent.update_path == "fused"
+    assert_equal_to_plain(agent, sgd)
+
+
+class Vectors(Mixed):
+    observation_space = spaces.Box(-9, 9, (6,))
+
+    def _show(self):
+        return self.np_random.normal(size=6).astype(np.float32)
+
+
+class Screens(Mixed):
+    observation_space = spaces.Tuple([spaces.Discrete(3), spaces.Box(0, 255, (16, 17), np.uint8)])
+
+    def _show(self):
+        return self.np_random.integers(3), self.np_random.integers(
+            256, size=(16, 17), dtype=np.uint8
+        )
+
+
+class Awkward(nn.Module):
+    """With running statistics, a frozen layer, and a weight that no gradient reaches."""
+
+    def __init__(self):
+        super().__init__()
+        self.frozen, self.unused = nn.Linear(6, 5).requires_grad_(False), nn.Linear(2, 2)
+        self.rest = nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 9), nn.Tanh())
+
+    def forward(self, obs):
+        return self.rest(self.frozen(obs))
+
+
+@pytest.mark.parametrize("optimizer", [adam, lambda each: torch.optim.AdamW(each, eps=1e-4)])
+@pytest.mark.parametrize(
+    ("env", "encoder", "settings", "path"),
+    [
+        (Vectors, nn.Identity, {}, "fused_head"),
+        (Vectors, Awkward, {"hidden_sizes": (12,)}, "fused_head"),
+        (Vectors, Awkward, {"hidden_sizes": (), "double_q": False}, "fused_head"),
+        (Screens, lambda: None, {"hidden_sizes": (12,)}, "fused_head"),
+        (Vectors, lambda: None, {"hidden_sizes": (), "normalize_observations": False}, "fused"),
+    ],
+)
+def test_any_encoder_keeps_the_rest_fused(env, encoder, settings, path, optimizer):
+    torch.manual_seed(0)
+    agent = trained(env, encoder=encoder(), eval_episodes=0, **settings)
+    assert agent.update_path == path
+    assert_equal_to_plain(agent, optimizer)
+
+
+def assert_equal_to_plain(agent, optimizer):
+    """Rounding decides whether a unit at 0 passes a gradient, so such a miss gets new batches."""
+    for _ in range(2):
+        try:
+            return compare_with_plain(agent, optimizer, nearest := [])
+        except AssertionError:
+            if min(nearest, default=1) > 2e-6:
+                raise
+    return compare_with_plain(agent, optimizer, [])
+
+
+def compare_with_plain(agent, optimizer, nearest):
+    def note_nearest_to_zero(module, inputs):
+        if isinstance(module, nn.ReLU) and inputs[0].requires_grad:
+            nearest.append(inputs[0].abs().min().item())
+
+    plain = agent._learner
+    fast, encoded = copy.deepcopy(plain), agent.update_path == "fused_head"
+    optimization = Optimization(optimizer(plain.policy.parameters()))
+    fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())), encoded)
+    # Among many rows, some action or unit is so near a tie that rounding decides it.
+    close = dict.fromkeys(["rtol", "atol"], 1e-3 if agent.settings.batch_size > 128 else 1e-4)
+    start = copy.deepcopy(plain.state_dict())
+    for _ in range(3):
+        if agent.settings.batch_size > 128:  # New weights would each be a new chance of a tie.
+            plain.load_state_dict(start)
+            fast.load_state_dict(start)
+        fused()
+        with nn.modules.module.register_module_forward_pre_hook(note_nearest_to_zero):
+            expected = plain.update(optimization)
+        torch.testing.assert_close(fused.latest(), expected, **close)
+        torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **close)
+    assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
+    obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
+    policy = plain.policy
+    values = policy.only_legal(scores(policy.head, policy.outputs(obs), policy.cvar))
+    chosen = values.gather(2, torch.from_numpy(fused.greedy(obs)).unsqueeze(2))
+    torch.testing.assert_close(chosen.squeeze(2), values.amax(2), rtol=1e-6, atol=1e-5)
