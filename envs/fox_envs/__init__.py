@@ -6,17 +6,9 @@ FoxRegime-v0.
 
 import gymnasium as gym
 
-from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
-from fox_envs._features import Features
-from fox_envs._leaks import suspected_leak
-from fox_envs._portfolio import PortfolioEnv, PortfolioVectorEnv
-from fox_envs._prices.assets import load_assets
-from fox_envs._prices.load import demo_bars, load_bars
-from fox_envs._regime import RegimeEnv, RegimeVectorEnv
-from fox_envs._settling import Ledger, PortfolioLedger
-from fox_envs._standing import with_standing
-from fox_envs._timeline import Timeline
-from fox_envs._trading import (
+from fox_envs._envs.portfolio import PortfolioEnv, PortfolioVectorEnv
+from fox_envs._envs.regime import RegimeEnv, RegimeVectorEnv
+from fox_envs._envs.trading import (
     BracketTradingEnv,
     BracketTradingVectorEnv,
     TradingEnv,
@@ -24,6 +16,14 @@ from fox_envs._trading import (
     latest_observation,
     run_actions,
 )
+from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
+from fox_envs._features import Features
+from fox_envs._features.cross_section import with_standing
+from fox_envs._leaks import suspected_leak
+from fox_envs._ledger.backtest import Ledger, PortfolioLedger
+from fox_envs._prices.assets import load_assets
+from fox_envs._prices.load import demo_bars, load_bars
+from fox_envs._prices.times.timeline import Timeline
 
 __all__ = [
     "BarsError",

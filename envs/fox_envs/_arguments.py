@@ -8,6 +8,7 @@ from typing import Any
 
 from fox_envs._errors import InvalidInputError, InvalidTypeError
 
+OBSERVATION_LIMIT = 10.0
 MAX_ENVS = 65_536
 MAX_ORDERS = 100_000
 MAX_LOOKBACK = 100_000

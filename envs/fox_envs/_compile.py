@@ -15,7 +15,8 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 
 # Numba notices a change only in a function's own file, and both ledgers use these too.
 _SHARED = [
-    zlib.crc32(Path(__file__).with_name(n).read_bytes()) for n in ("_holding.py", "_terms.py")
+    zlib.crc32((Path(__file__).parent / "_ledger" / n).read_bytes())
+    for n in ("holding.py", "terms.py")
 ]
 
 F = TypeVar("F", bound=Callable[..., object])

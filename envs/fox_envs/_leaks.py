@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 from scipy import fft, special
 
-from fox_envs._bars import above_zero
 from fox_envs._errors import LeakWarning
-from fox_envs._prices.notes import OHLCV
+from fox_envs._prices.cleaning import above_zero
+from fox_envs._prices.vocabulary import OHLCV
 
 HORIZONS = (1, 2, 3, 5, 10, 20, 50, 100, 200)
 BARS_CHECKED, FEWEST_BARS, FARTHEST_SHIFT = 20_000, 20, 1_000

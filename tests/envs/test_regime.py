@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from fox_envs._regime import POSITIONS, SIGNALS, STATIONARY, TRANSITIONS
+from fox_envs._envs.regime import POSITIONS, SIGNALS, STATIONARY, TRANSITIONS
 
 ENV = gym.make("fox_envs:FoxRegime-v0").unwrapped
 

@@ -1,4 +1,5 @@
-"""From a price file or a DataFrame to clean bars.
+"""The price loader: from a file or a DataFrame to clean OHLCV bars.
 
-`load` is the entry. `formats` turns a source into a table, and `interpret` holds the steps from it.
+`load` and `assets` are the entry points. `formats` reads a source into a `Table`, and `pipeline`
+runs the steps from that table to bars.
 """

@@ -7,19 +7,24 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError, Option
-from fox_envs._prices import actions
-from fox_envs._prices.actions import ROUNDING, SMALLEST_SPLIT
-from fox_envs._prices.notes import PRICES, Notes, columns_option, counted
-from fox_envs._prices.numbers import read_numbers
+from fox_envs._prices import corporate_actions as actions
+from fox_envs._prices.columns.numbers import read_numbers
+from fox_envs._prices.columns.values import read_adjusted_close
+from fox_envs._prices.corporate_actions import (
+    ROUNDING,
+    SMALLEST_SPLIT,
+    doubt_jumps,
+    log_gaps,
+    matching_splits,
+    stated_splits,
+)
+from fox_envs._prices.notes import Notes, columns_option, counted
 from fox_envs._prices.options import Options
-from fox_envs._prices.splits import doubt_jumps, log_gaps, matching_splits, stated_splits
-from fox_envs._prices.table import Table
-from fox_envs._prices.values import read_adjusted_close
-from fox_envs._prices.vocabulary import ACTIONS, VAGUE_CLOSE, is_like_action, meaning, words
+from fox_envs._prices.table import SPENT, Table
+from fox_envs._prices.vocabulary import ACTIONS, PRICES, VAGUE_CLOSE, is_like_action, meaning, words
 
-# Keys in `attrs` that keep a second load from adjusting again: the action columns that were kept
-# as extras, and the times, in microseconds, of the jumps that were accepted.
-SPENT, REAL_JUMPS = "spent_columns", "real_jumps"
+# The key in `attrs` that lists the times, in microseconds, of the jumps accepted as real moves.
+REAL_JUMPS = "real_jumps"
 _VOLUME_BARS = 20
 
 

@@ -1,20 +1,78 @@
-"""From parsed rows to bars that can be traded on: what is dropped, refused and doubted."""
+"""Which rows of a table are bars, and which are blanks, comments or totals."""
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError, NoPricesError, Option, Part
-from fox_envs._prices.notes import OHLCV, PRICES, Notes, columns_option, counted
+from fox_envs._prices.columns.numbers import read_numbers
+from fox_envs._prices.columns.values import NO_VOLUME
+from fox_envs._prices.notes import Notes, columns_option, counted, quoted
 from fox_envs._prices.options import Options
-from fox_envs._prices.repeats import without_repeats
+from fox_envs._prices.resampling import RESAMPLE, are_irregular
 from fox_envs._prices.table import Table
-from fox_envs._prices.volume import NO_VOLUME
+from fox_envs._prices.vocabulary import OHLCV, PRICES
 
 _IF_A_CONTRACT = (". For a future or a spread, set ", Option("negative_prices", "True"))
 # A close of exactly 0 that is this many usual moves from the one before stands for a missing one.
 _STRAY_ZERO = 20
+
+_HOUR = pd.Timedelta(1, "h")
+
+
+def timed_rows(
+    table: Table,
+    times: pd.DatetimeIndex,
+    time_columns: list[int],
+    roles: dict[str, int],
+    funding: str | None,
+    notes: Notes,
+) -> tuple[Table, pd.DatetimeIndex]:
+    """Drop blank rows, comments, repeated headers and totals.
+
+    A bar or a funding payment with a bad time is refused.
+    """
+    keep = ~times.isna()
+    if not keep.all():
+        odd = table.rows(~keep)
+        priced = np.zeros(len(odd), bool)
+        paid = [table.find(funding, Option("funding"))] if funding else []
+        for column, decimal in itertools.product([roles["close"], *paid], ".,"):
+            priced |= ~np.isnan(read_numbers(odd.columns[column], decimal)[0])
+        cells = odd.columns[time_columns[0]].to_pylist()
+        has_digits = np.array([any(map(str.isdigit, str(cell or ""))) for cell in cells])
+        if (priced & has_digits).any():
+            raise bad_time(odd, time_columns, int((priced & has_digits).argmax()))
+        filled = np.logical_or.reduce([column.is_valid().to_numpy() for column in odd.columns])
+        if filled.any():
+            count = counted(int(filled.sum()), "row")
+            notes.warn(f"dropped {count} without a time ({odd.where(filled)})")
+
+    needed = max(*time_columns, *roles.values()) + 1
+    for line, fields in table.short_lines.items():
+        if fields < needed and (here := (table.places == line) & keep).any():
+            if line != table.places[keep][-1]:
+                raise BarsError(
+                    f"line {line} has {fields} fields where {len(table.names)} are expected, so "
+                    "its values cannot be placed: complete or remove it"
+                )
+            notes.warn(f"dropped line {line}, the last, which is cut short")
+            keep &= ~here
+    return table.rows(keep), times if keep.all() else times[keep]
+
+
+def bad_time(table: Table, columns: list[int], row: int) -> BarsError:
+    cell = " ".join(str(table.columns[column][row].as_py() or "") for column in columns)
+    return BarsError(
+        f"cannot read {quoted(cell)} on {table.place(row)}, {table.label(columns[0])}, as a date "
+        "or time like those of a price series. Correct it, or check ",
+        Option("dayfirst"),
+        " and ",
+        Option("columns", '{"time": ...}'),
+        ".",
+    )
 
 
 def clean(
@@ -121,3 +179,64 @@ def doubt(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
                 f"the close leaps to exactly 0 on {counted(int(stray.sum()), 'bar')}, first at "
                 f"{bars.index[1 + stray.argmax()]}: if that stands for no price, remove those rows"
             )
+
+
+def above_zero(bars: pd.DataFrame) -> pd.DataFrame:
+    """`bars`, with all prices raised alike if some are at or below zero, for screens of returns."""
+    names = [name for name in PRICES if name in bars]
+    if (lowest := min(bars[name].min() for name in names)) > 0:
+        return bars
+    lift = (bars["close"].max() - lowest or 1.0) - lowest
+    return bars.assign(**{name: bars[name] + lift for name in names})
+
+
+def without_repeats(
+    rows: np.ndarray,
+    table: Table,
+    times: pd.DatetimeIndex,
+    values: dict[str, np.ndarray],
+    refuse_symbols: Callable[[], None],
+    notes: Notes,
+) -> np.ndarray:
+    """`rows` are in order of time. `refuse_symbols` raises if a column explains a conflict."""
+    repeats = np.flatnonzero(np.diff(times.asi8[rows]) == 0) + 1
+    if not len(repeats):
+        return rows
+    earlier, later = rows[repeats - 1], rows[repeats]
+    for name in OHLCV:
+        if (differs := values[name][earlier] != values[name][later]).any():
+            one, other = sorted((earlier[differs][0], later[differs][0]))
+            conflict = (
+                f"{table.place(one)} and {table.place(other)} are both at {times[one]}, with "
+                f"{name} {values[name][one]} and {values[name][other]}"
+            )
+            one_price = all((values[p][rows] == values["close"][rows]).all() for p in PRICES)
+            if one_price and are_irregular(times):
+                raise BarsError(f"these seem to be trades, not bars ({conflict}): ", *RESAMPLE)
+            refuse_symbols()
+            raise BarsError(
+                f"conflicting duplicates: {conflict}. Remove one",
+                *_other_ways(times[later], times, one_price),
+            )
+    notes.warn(f"dropped {counted(len(repeats), 'duplicate row')} ({table.where(later)})")
+    return np.delete(rows, repeats)
+
+
+def _other_ways(
+    repeated: pd.DatetimeIndex, times: pd.DatetimeIndex, one_price: bool
+) -> tuple[Part, ...]:
+    if (times == times.normalize()).all():
+        trades = (". If these are trades, set ", Option("resample", '"1D"')) if one_price else ()
+        return (
+            ", or if the time of day is in another column, set ",
+            Option("columns", '{"date": ..., "time": ...}'),
+            *trades,
+        )
+    # Clocks go back once a year, by an hour.
+    gaps = repeated[1:] - repeated[:-1]
+    if times.tz is None and ((gaps < _HOUR) | (gaps > 4000 * _HOUR)).all():
+        return (
+            ", or if the clocks went back then, name their zone, as in ",
+            Option("timezone", '"America/New_York"'),
+        )
+    return (", or if they are different instruments, give each a file of its own",)

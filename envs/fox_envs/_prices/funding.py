@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError, Option
-from fox_envs._prices.notes import OHLCV, Notes, counted
-from fox_envs._prices.payments import distinct_payments, on_bars
+from fox_envs._prices.notes import Notes, counted
+from fox_envs._prices.vocabulary import OHLCV
 
 # The key in `attrs` of the extra columns that lost values to dropped or resampled rows.
 INCOMPLETE = "incomplete_columns"
@@ -16,6 +16,9 @@ _FEWEST = 10
 # and only in a brief squeeze is it 30 times that. The same rate in percent is 100 times that.
 _HIGHEST_STILL, _HIGHEST_USUAL = 0.2, 3.0
 _HOURS_PER_YEAR = 365.25 * 24
+
+# An exchange stamps a payment when it has settled, which may be just after the bar has started.
+_LATENESS_US = 30 * 10**6
 
 
 def funding_rates(bars: pd.DataFrame, column: str) -> np.ndarray:
@@ -105,3 +108,29 @@ def _is_forward_filled(
         return True
     repeats = np.count_nonzero(rates[1:][rates[1:] == rates[:-1]]) / np.count_nonzero(rates)
     return bool(interval < 7 and repeats > 0.5 and yearly > _HIGHEST_STILL)
+
+
+def distinct_payments(amounts: np.ndarray, times: pd.DatetimeIndex, label: str) -> pd.Series:
+    """The known amounts in order of time, with those of duplicate rows counted once."""
+    payments = pd.Series(amounts, times).dropna().sort_index(kind="stable")
+    if payments.index.is_unique:
+        return payments
+    paid = payments[payments != 0].groupby(level=0).agg(["min", "max"])
+    if len(twice := paid[paid["min"] != paid["max"]]):
+        time, one, other = next(twice.itertuples())
+        raise BarsError(
+            f"{label} has two payments at {time}, {one:g} and {other:g}: remove one, or give "
+            "each its own time"
+        )
+    return paid["min"].reindex(payments.index.unique(), fill_value=0.0)
+
+
+def on_bars(payments: pd.Series, starts: pd.DatetimeIndex) -> np.ndarray:
+    """Sum each payment into the first bar that starts at or after it. NaN where there is none.
+
+    Payments before the first bar are left out, as are those after the last has started.
+    """
+    times, bars = payments.index.asi8, starts.asi8
+    lateness = min(_LATENESS_US, np.diff(bars).min() // 4) if len(bars) > 1 else _LATENESS_US
+    rows = np.where(times < bars[0], -1, bars.searchsorted(times - lateness))
+    return payments.groupby(rows).sum().reindex(range(len(bars))).to_numpy()

@@ -19,11 +19,10 @@ from fox_envs._errors import (
     Option,
     Part,
 )
-from fox_envs._prices.formats import read_source
-from fox_envs._prices.interpret import interpret
-from fox_envs._prices.limits import MAX_BYTES
+from fox_envs._prices.formats.source import read_source
 from fox_envs._prices.notes import Notes
-from fox_envs._prices.options import Options, as_options
+from fox_envs._prices.options import MAX_BYTES, Options, as_options
+from fox_envs._prices.pipeline import interpret
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any] | pd.DataFrame
 

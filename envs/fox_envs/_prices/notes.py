@@ -5,9 +5,6 @@ from dataclasses import dataclass, field
 
 from fox_envs._errors import Note, Option, Part
 
-PRICES = ("open", "high", "low", "close")
-OHLCV = (*PRICES, "volume")
-
 
 @dataclass
 class Notes:

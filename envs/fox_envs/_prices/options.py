@@ -11,9 +11,10 @@ import pandas as pd
 
 from fox_envs._arguments import integer
 from fox_envs._errors import InvalidInputError, InvalidTypeError
-from fox_envs._prices.limits import MAX_BYTES
 from fox_envs._prices.resampling import BarLength, as_length
 from fox_envs._prices.vocabulary import ACTIONS
+
+MAX_BYTES = 2**31
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ from fox_envs._errors import BarsError, Part
 from fox_envs._prices.notes import listed
 from fox_envs._prices.vocabulary import names_end
 
+# The key in `attrs` that lists the corporate-action columns which must not adjust prices again.
+SPENT = "spent_columns"
 SAMPLE_ROWS = 500
 
 

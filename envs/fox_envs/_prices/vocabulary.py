@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
+PRICES = ("open", "high", "low", "close")
+OHLCV = (*PRICES, "volume")
 # Within a role, an earlier word wins: "Close" over "Last", a count of shares over "Volumen".
 _WORDS = {
     "open": """open opening opn first o eröffnung eroeffnung eröffnungskurs eröffn erster

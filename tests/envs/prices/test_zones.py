@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from fox_envs import BarsError, BarsWarning, load_bars
-from fox_envs._prices.zones import first_at, shared_zone
+from fox_envs._prices.times.zones import first_at, shared_zone
 from tests.envs.prices.writing import DAILY, HEADER, UTC, assert_same, lines, load
 from tests.envs.samples import random_walk
 

@@ -1,0 +1,229 @@
+"""FoxRegime-v0: a synthetic market whose best possible profit is known exactly."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode
+
+from fox_envs._arguments import MAX_ENVS, MAX_REGIME_BARS, OBSERVATION_LIMIT, integer, number
+from fox_envs._compile import compiled
+from fox_envs._envs.base import BatchedEnv, SingleEnv
+from fox_envs._envs.simulation import Simulation
+from fox_envs._errors import InvalidInputError, InvalidTypeError
+from fox_envs._ledger.terms import SHAPED_BAR_SHARE
+
+Policy = Callable[[np.ndarray], Any]
+
+SIGNALS = np.arange(-5, 6) / 5
+POSITIONS = np.array([-1.0, 0.0, 1.0])
+FLAT = 1
+PERSISTENCE = 0.9
+DRIFT = 2e-4  # a bar's mean return at a signal of 1
+NOISE = 2e-4
+JUMP_CHANCE = 0.005
+JUMP_SIZE = 10 * NOISE
+TRADE_RETURN_UNIT = 10 * DRIFT  # a typical trade's size, which keeps its observation near 1
+SIMULATED_EPISODES = 2048
+
+
+def _signal_chain() -> tuple[np.ndarray, np.ndarray]:
+    """An AR(1) process on a grid of two standard deviations each way, and its stationary law."""
+    shock = 0.5 * np.sqrt(1 - PERSISTENCE**2)
+    density = np.exp(-0.5 * ((SIGNALS - PERSISTENCE * SIGNALS[:, None]) / shock) ** 2)
+    transitions = density / density.sum(axis=1, keepdims=True)
+    return transitions, np.linalg.matrix_power(transitions, 1024)[0]
+
+
+TRANSITIONS, STATIONARY = _signal_chain()
+_THRESHOLDS = np.cumsum([*TRANSITIONS, STATIONARY], axis=1)[:, :-1]
+
+
+@compiled
+def _walk(thresholds: np.ndarray, uniforms: np.ndarray, levels: np.ndarray) -> None:
+    level = len(thresholds) - 1  # the last row draws the first level
+    for t in range(len(levels)):
+        level = (thresholds[level] < uniforms[t]).sum()
+        levels[t] = level
+
+
+@compiled
+def _advance(
+    actions: np.ndarray,
+    idle: np.ndarray,
+    cost: float,
+    bar_share: float,
+    levels: np.ndarray,
+    shocks: np.ndarray,
+    clock: np.ndarray,
+    accounts: np.ndarray,
+    observations: np.ndarray,
+    rewards: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    for row in range(len(actions)):
+        if idle[row]:
+            continue
+        t, held, target = clock[row], accounts[row, 0], POSITIONS[actions[row]]
+        move = DRIFT * SIGNALS[levels[row, t]] + shocks[row, t]
+        profit = target * move - cost * abs(target - held)
+        truncated[row] = t + 1 == shocks.shape[1]
+
+        settled = 0.0 if target == held else accounts[row, 2] - cost * abs(held)
+        unsettled = accounts[row, 2] + profit - settled if target != 0 else 0.0
+        if truncated[row]:
+            settled, unsettled = settled + unsettled, 0.0
+        rewards[row] = bar_share * profit + (1 - bar_share) * settled
+
+        clock[row] = t + 1
+        accounts[row, 0] = target
+        accounts[row, 1] += profit
+        accounts[row, 2] = unsettled
+        observations[row, 0] = SIGNALS[levels[row, t + 1]]
+        observations[row, 1] = target
+        if observations.shape[1] == 3:
+            seen = unsettled / TRADE_RETURN_UNIT
+            observations[row, 2] = min(max(seen, -OBSERVATION_LIMIT), OBSERVATION_LIMIT)
+
+
+class Regime(Simulation):
+    changing = ("levels", "shocks", "clock", "accounts")
+
+    def __init__(
+        self, rows: int, *, cost: float = 1e-4, episode_length: int = 250, reward: str = "profit"
+    ) -> None:
+        if reward not in ("profit", "shaped"):
+            raise InvalidInputError(f"reward must be 'profit' or 'shaped', got {reward!r}")
+        self.cost = number("cost", cost, 0, 1)
+        self.length = integer("episode_length", episode_length, 1)
+        if rows * self.length > MAX_REGIME_BARS:
+            raise InvalidInputError(
+                f"num_envs times episode_length must be at most {MAX_REGIME_BARS:,}, "
+                f"got {rows:,} times {self.length:,}"
+            )
+        self.reward = reward
+        # The shaped reward depends on the open trade's return, so the agent has to see it.
+        high = np.array([1, 1, OBSERVATION_LIMIT][: 3 if reward == "shaped" else 2], np.float32)
+        super().__init__(rows, spaces.Box(-high, high), spaces.Discrete(len(POSITIONS)))
+        self.levels = np.zeros((rows, self.length + 1), np.int64)
+        self.shocks = np.zeros((rows, self.length))
+        self.clock = np.zeros(rows, np.int64)
+        self.accounts = np.zeros((rows, 3))  # position, the episode's profit, the open trade's
+
+    def begin(self, row: int, rng: np.random.Generator, options: dict[str, Any]) -> None:
+        _walk(_THRESHOLDS, rng.random(self.length + 1), self.levels[row])
+        noise, jumps = rng.standard_normal((2, self.length))
+        self.shocks[row] = NOISE * noise + JUMP_SIZE * jumps * (
+            rng.random(self.length) < JUMP_CHANCE
+        )
+        self.clock[row] = self.accounts[row] = self.observations[row] = self.rewards[row] = 0
+        self.truncated[row] = False
+        self.observations[row, 0] = SIGNALS[self.levels[row, 0]]
+
+    def advance(self, actions: np.ndarray, idle: np.ndarray) -> None:
+        bar_share = SHAPED_BAR_SHARE if self.reward == "shaped" else 1.0
+        state = self.levels, self.shocks, self.clock, self.accounts
+        outputs = self.observations, self.rewards, self.truncated
+        _advance(actions, idle, self.cost, bar_share, *state, *outputs)
+
+    def info(self, row: int) -> dict[str, Any]:
+        position, profit, _ = self.accounts[row].tolist()
+        return {"position": position, "profit": profit}
+
+    def infos(self) -> dict[str, Any]:
+        return {"position": self.accounts[:, 0].copy(), "profit": self.accounts[:, 1].copy()}
+
+    def identity(self) -> str:
+        return f"{self.rows} x regime, {self.length} bars, cost {self.cost}, reward {self.reward}"
+
+    def mean_profits(self) -> np.ndarray:
+        """One bar's expected profit, by (signal level, position held, action)."""
+        traded = np.abs(POSITIONS - POSITIONS[:, None])
+        return DRIFT * SIGNALS[:, None, None] * POSITIONS - self.cost * traded
+
+
+class _Solvable:
+    _simulation: Regime
+
+    def optimal_profit(self) -> float:
+        """The highest expected profit of an episode that any policy can earn. Exact."""
+        return self._induce(lambda values: values.max(axis=2))
+
+    def expected_profit(self, policy: Policy) -> float:
+        """The expected profit of an episode under a deterministic `policy`.
+
+        `policy` maps a batch of observations to a batch of actions. The result is exact, except
+        under the shaped reward, whose observation is continuous: there it is the mean over 2,048
+        fixed episodes, counting each bar at its expected profit.
+        """
+        if self._simulation.reward == "shaped":
+            return self._simulate(policy)
+        grid = np.stack(np.meshgrid(SIGNALS, POSITIONS, indexing="ij"), axis=-1)
+        actions = _ask(policy, grid.reshape(-1, 2).astype(np.float32))
+        chosen = actions.reshape(len(SIGNALS), len(POSITIONS), 1)
+        return self._induce(lambda values: np.take_along_axis(values, chosen, axis=2)[..., 0])
+
+    def _induce(self, choose: Callable[[np.ndarray], np.ndarray]) -> float:
+        profits = self._simulation.mean_profits()
+        values = np.zeros(profits.shape[:2])
+        for _ in range(self._simulation.length):
+            values = choose(profits + (TRANSITIONS @ values)[:, None, :])
+        return float(STATIONARY @ values[:, FLAT])
+
+    def _simulate(self, policy: Policy) -> float:
+        own, rng = self._simulation, np.random.default_rng(0)
+        runs = Regime(SIMULATED_EPISODES, cost=own.cost, episode_length=own.length, reward="shaped")
+        for row in range(runs.rows):
+            runs.begin(row, rng, {})
+        profits, held, total = runs.mean_profits(), np.full(runs.rows, FLAT), 0.0
+        for t in range(runs.length):
+            actions = _ask(policy, runs.observations.copy())
+            total += profits[runs.levels[:, t], held, actions].mean()
+            runs.advance(actions, np.zeros(runs.rows, bool))
+            held = actions
+        return float(total)
+
+
+def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
+    actions = np.asarray(policy(observations))
+    if actions.shape != (len(observations),) or not np.isin(actions, (0, 1, 2)).all():
+        raise InvalidInputError(
+            f"the policy must return one action (0, 1 or 2) for each of the {len(observations)} "
+            f"observations, got {actions!r}"
+        )
+    return actions.astype(np.int64)
+
+
+def _refuse_rendering(render_mode: str | None) -> None:
+    if render_mode is not None:
+        # SB3's make_vec_env asks for "rgb_array", and tries without it only after a TypeError.
+        raise InvalidTypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
+
+
+class RegimeEnv(SingleEnv[Regime], _Solvable):
+    """Observes (signal, position); actions 0, 1 and 2 are short, flat and long.
+
+    Settings: `cost` per unit traded, `episode_length`, and `reward`, "profit" or "shaped".
+    """
+
+    def __init__(self, *, render_mode: str | None = None, **settings: Any) -> None:
+        _refuse_rendering(render_mode)
+        super().__init__(Regime(1, **settings), None)
+
+
+class RegimeVectorEnv(BatchedEnv[Regime], _Solvable):
+    """`num_envs` copies of `RegimeEnv`."""
+
+    def __init__(
+        self,
+        num_envs: int = 1,
+        *,
+        autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+        render_mode: str | None = None,
+        **settings: Any,
+    ) -> None:
+        _refuse_rendering(render_mode)
+        super().__init__(
+            Regime(integer("num_envs", num_envs, 1, MAX_ENVS), **settings), None, autoreset_mode
+        )

@@ -1,0 +1,331 @@
+"""The simulation behind the trading envs: a market, a menu of orders and one account per row."""
+
+import bisect
+import dataclasses
+import itertools
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from gymnasium import spaces
+
+from fox_envs._arguments import OBSERVATION_LIMIT, integer
+from fox_envs._envs.simulation import (
+    Simulation,
+    check_cursors,
+    checked_capital,
+    checked_features,
+    checked_reward,
+    with_all_fields,
+)
+from fox_envs._errors import BarsError, InvalidInputError
+from fox_envs._features import Features
+from fox_envs._leaks import warn_of_leaks
+from fox_envs._ledger import holding, single_asset
+from fox_envs._ledger.bars import ledger_bars
+from fox_envs._ledger.counterfactuals import ends_flat, flattens, holding_gains, unit_trade_cost
+from fox_envs._ledger.terms import (
+    CASH_RATE,
+    MULTIPLIER,
+    SHAPED_BAR_SHARE,
+    as_saved,
+    check_volume,
+    check_whole,
+    cost_rate_of,
+    terms_of,
+)
+from fox_envs._prices.load import as_series, checked_loading
+from fox_envs._prices.times.parsing import UNIT
+from fox_envs._prices.times.zones import first_at
+
+Reward = str | Callable[[dict[str, Any]], float]
+
+BARS_DRAWN = 200
+
+TIMES_PER_BLOCK, BLOCKS_KEPT = 128, 512
+
+
+class Broker(Simulation):
+    """`orders` has a row (target position, stop distance, take-profit distance) per flat action."""
+
+    changing = ("cursors", "accounts")
+
+    def __init__(
+        self,
+        rows: int,
+        orders: np.ndarray,
+        action_space: spaces.Discrete | spaces.MultiDiscrete,
+        shows_trade: bool,
+        bars: Any,
+        /,
+        *,
+        fee: float | None = None,
+        spread: float = 0.0,
+        slippage: float = 0.0,
+        borrow_rate: float = 0.0,
+        initial_capital: float = 10_000.0,
+        episode_length: int | None = None,
+        features: Features | None = None,
+        start: Any = 0,
+        reward: Reward = "log_return",
+        render_mode: str | None = None,
+        loading: Mapping[str, Any] | None = None,
+        contract: Mapping[str, float] | None = None,
+        session: Mapping[str, Any] | None = None,
+        funding: str | None = None,
+        cash_rate: float = 0.0,
+        max_leverage: float | None = None,
+        impact: float = 0.0,
+    ) -> None:
+        if not (callable(reward) or reward in ("log_return", "shaped")):
+            raise InvalidInputError(
+                f"reward must be 'log_return', 'shaped' or a function of info, got {reward!r}"
+            )
+        if render_mode not in (None, "rgb_array"):
+            raise InvalidInputError(f"render_mode must be None or 'rgb_array', got {render_mode!r}")
+        features, self.capital = checked_features(features), checked_capital(initial_capital)
+        leverage = max(float(np.abs(orders[:, 0]).max()), 1.0)
+        self.orders, self.reward, self.render_mode = orders, reward, render_mode
+        self.terms = terms_of(
+            cost_rate_of(fee, spread, slippage, contract, leverage),
+            borrow_rate,
+            bar_share=SHAPED_BAR_SHARE if reward == "shaped" else 1.0,
+            cash_rate=cash_rate,
+            impact=impact,
+            max_leverage=max_leverage,
+            contract=contract,
+        )
+        check_whole(orders[:, 0], self.terms)
+        if contract and features.points is None and not features.means:
+            features = dataclasses.replace(features, points=self.capital / self.terms[MULTIPLIER])
+        if not contract and features.points is not None:
+            raise InvalidInputError("features with points are for a contract: give one")
+        if not contract and max_leverage and np.abs(orders[:, 0]).max() > max_leverage:
+            raise InvalidInputError(
+                f"max_leverage is {max_leverage:g}, and a position on offer is "
+                f"{np.abs(orders[:, 0]).max():g}: raise the one, or leave out the other"
+            )
+        self.market = Market(bars, features, start, episode_length, loading, session, funding)
+        if (not contract or features.points is None) and self.market.bars[
+            :, holding.LOW
+        ].min() <= 0:
+            raise InvalidInputError(
+                "prices at or below zero need a contract, and any fitted features need points"
+            )
+        for first, stop in itertools.pairwise(self.market.offsets):
+            check_volume(self.market.bars[first:stop, holding.VOLUME], self.terms)
+        high = [OBSERVATION_LIMIT] * self.market.features.shape[1] + [leverage]
+        if shows_trade or reward == "shaped":
+            high.append(OBSERVATION_LIMIT)
+        bound = np.array(high, np.float32)
+        super().__init__(rows, spaces.Box(-bound, bound), action_space)
+        self._carries = bool(cash_rate) or funding is not None
+        self.cursors = np.zeros((rows, 3), np.int64)  # current row, last row, series
+        self.accounts = np.zeros((rows, holding.FIELDS))
+        self.histories: list[deque[dict[str, Any]]] = [
+            deque(maxlen=BARS_DRAWN) for _ in range(rows if render_mode else 0)
+        ]
+
+    def begin(self, row: int, rng: np.random.Generator, options: dict[str, Any]) -> None:
+        market, account = self.market, self.accounts[row]
+        self.cursors[row] = first, _, _ = market.episode(rng, options)
+        account[:] = self.observations[row] = self.rewards[row] = 0
+        self.terminated[row] = self.truncated[row] = False
+        account[holding.EQUITY] = account[holding.CASH] = self.capital
+        account[holding.FILL_PRICE] = market.bars[first, holding.OPEN]
+        account[holding.PRICE] = market.bars[first, holding.CLOSE]
+        self.observations[row, : market.features.shape[1]] = market.features[first]
+        if self.histories:
+            self.histories[row].clear()
+            self.histories[row].append(self.info(row))
+
+    def advance(self, actions: np.ndarray, idle: np.ndarray) -> None:
+        single_asset.advance(
+            actions,
+            idle,
+            self.orders,
+            self.terms,
+            self.market.bars,
+            self.market.features,
+            self.cursors,
+            self.accounts,
+            self.observations,
+            self.rewards,
+            self.terminated,
+            self.truncated,
+        )
+        if self.histories or callable(self.reward):
+            for row in np.flatnonzero(~idle).tolist():
+                if self.histories:
+                    self.histories[row].append(self.info(row))
+                if callable(self.reward):
+                    self.rewards[row] = checked_reward(self.reward, self.info(row))
+
+    def info(self, row: int) -> dict[str, Any]:
+        info = dict(zip(holding.REPORTED, self.accounts[row].tolist(), strict=False))
+        if self._carries:
+            info["carry"] = self.accounts.item(row, holding.CARRY)
+        now, _, info["series"] = self.cursors[row].tolist()
+        info["time"] = self.market.time(now, info["series"])
+        return info
+
+    def infos(self) -> dict[str, Any]:
+        fields = self.accounts.T[: holding.CASH].copy()
+        infos: dict[str, Any] = dict(zip(holding.REPORTED, fields, strict=True))
+        if self._carries:
+            infos["carry"] = self.accounts[:, holding.CARRY].copy()
+        infos["series"] = self.cursors[:, 2].copy()
+        infos["time"] = self.market.times[self.cursors[:, 0]]
+        return infos
+
+    def identity(self) -> str:
+        market, settings = self.market, 0
+        # Terms that are not in use are left out, so that states saved before them still fit.
+        terms = np.r_[self.terms[:CASH_RATE], np.trim_zeros(as_saved(self.terms)[CASH_RATE:], "b")]
+        timed = market.bars[:, holding.FUNDING : holding.BREAK]
+        lengths = [self.capital, market.length, *market.firsts]
+        for part in (self.orders, terms, lengths, *[timed] * bool(timed.any())):
+            settings = zlib.crc32(np.array(part, float).data, settings)
+        prices = np.ascontiguousarray(market.bars[:, : holding.TRADED])
+        return (
+            f"{self.rows} x trading, {len(market.bars)} bars, "
+            f"{self.observations.shape[1]} observed values, "
+            f"prices {zlib.crc32(prices.data):08x}, settings {settings:08x}"
+        )
+
+    def restore(self, state: dict[str, Any]) -> None:
+        check_cursors(state, self.cursors.shape, len(self.market.bars))
+        super().restore(state | {"accounts": with_all_fields(state["accounts"])})
+        for row, history in enumerate(self.histories):
+            history.clear()
+            history.append(self.info(row))
+
+    def frame(self, row: int) -> np.ndarray | None:
+        if not self.histories:
+            return None
+        from fox_envs._envs.chart import draw  # Matplotlib is slow to import
+
+        return draw(self.histories[row] or [self.info(row)])
+
+
+def counterfactuals_of(broker: Broker) -> dict[str, Any] | None:
+    """None with brackets, or a shaped or custom reward, which depend on the path taken.
+
+    Contracts and impact are valued on the opening capital. Margin and the cap are left out.
+    """
+    market, positions = broker.market, broker.orders[:, 0]
+    if broker.reward != "log_return" or broker.observations.shape[1] > market.features.shape[1] + 1:
+        return None
+    rows, rewards, cost = [], [], unit_trade_cost(market.bars, broker.terms, broker.capital)
+    for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
+        bars = market.bars[offset + first + 1 : stop]
+        fills, gains = holding_gains(bars, positions, broker.terms, broker.capital)
+        gains -= np.outer(ends_flat(bars, fills), cost * np.abs(positions))
+        rewards.append(np.zeros((len(bars), len(positions))))
+        rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1))
+        rows.append(np.arange(offset + first, stop - 1))
+    decisions = np.concatenate(rows)
+    # Where orders wait, a choice that costs nothing would hide that a session starts flat.
+    kept = (market.bars[decisions + 1, holding.TRADED] > 0) | (
+        not market.bars[:, holding.CLOSING].any()
+    )
+    ends = (np.diff(decisions, append=0) != 1) | flattens(market.bars)[decisions + 1]
+    ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]
+    return {
+        "observations": market.features[decisions[kept]],
+        "rewards": np.concatenate(rewards)[kept],
+        "levels": positions[:, None].copy(),
+        "costs": np.array([cost]),
+        "ends": np.diff(ended) > 0,
+        "times": market.times[decisions[kept]].view(np.int64),
+    }
+
+
+class Market:
+    """Positions inside a series are called bars, and positions in the joined arrays, rows."""
+
+    def __init__(
+        self,
+        bars: Any,
+        features: Features,
+        start: Any,
+        episode_length: int | None,
+        loading: Mapping[str, Any] | None,
+        session: Mapping[str, Any] | None,
+        funding: str | None,
+    ) -> None:
+        loading = {**features._loading, **checked_loading(loading), "funding": funding}
+        series = as_series(bars, features.columns, loading)
+        for frame in series:
+            warn_of_leaks(frame)
+        self.indexes = [frame.index for frame in series]
+        self._blocks: dict[tuple[int, int], list[pd.Timestamp]] = {}
+        self.offsets = [0, *itertools.accumulate(map(len, series))]
+        self.bars = np.concatenate(
+            [ledger_bars(frame, slice(None), session, funding) for frame in series]
+        )
+        self.features = np.concatenate([features._rows(frame) for frame in series])
+        self.times = np.concatenate([index.asi8 for index in self.indexes]).view(UNIT)
+        self.length = len(self.bars)
+        if episode_length is not None:
+            self.length = integer("episode_length", episode_length, 1, sys.maxsize)
+
+        self.firsts = [locate(index, start) for index in self.indexes]
+        counts = [
+            max(len(index) - first - self.length, 1)
+            for index, first in zip(self.indexes, self.firsts, strict=True)
+        ]
+        self.starts_before = [0, *itertools.accumulate(counts)]
+
+    def episode(self, rng: np.random.Generator, options: dict[str, Any]) -> tuple[int, int, int]:
+        """Draw an episode evenly from all possible ones: its first row, last row and series."""
+        low, high = 0, self.starts_before[-1]
+        if "series" in options:
+            which = integer("series", options["series"], 0)
+            if which >= len(self.indexes):
+                raise InvalidInputError(f"series must be below {len(self.indexes)}, got {which}")
+            low, high = self.starts_before[which : which + 2]
+        draw = int(rng.integers(low, high))
+        which = bisect.bisect_right(self.starts_before, draw) - 1
+        bar = self.firsts[which] + draw - self.starts_before[which]
+        if "start" in options:
+            bar = locate(self.indexes[which], options["start"])
+        first = self.offsets[which] + bar
+        return first, min(first + self.length, self.offsets[which + 1] - 1), which
+
+    def time(self, row: int, which: int) -> pd.Timestamp:
+        """Timestamps are made a block at a time: one made alone would cost more than a step."""
+        block, at = divmod(row - self.offsets[which], TIMES_PER_BLOCK)
+        if (which, block) not in self._blocks:
+            if len(self._blocks) == BLOCKS_KEPT:
+                self._blocks.clear()
+            first = block * TIMES_PER_BLOCK
+            self._blocks[which, block] = list(self.indexes[which][first : first + TIMES_PER_BLOCK])
+        return self._blocks[which, block][at]
+
+
+def locate(index: pd.DatetimeIndex, start: Any) -> int:
+    """The bar that `start` names: a position, or the first bar at or after a time."""
+    if len(index) < 2:
+        raise BarsError(f"trading needs at least 2 bars, and there is {len(index)}")
+    if isinstance(start, Integral | float):
+        bar = integer("start", start, 0)
+    else:
+        try:
+            time = pd.Timestamp(start)
+        except (TypeError, ValueError) as error:
+            raise InvalidInputError(
+                f"start must be a bar's position or a time, got {start!r}"
+            ) from error
+        bar = first_at(index, time)
+    if bar > len(index) - 2:
+        raise InvalidInputError(
+            f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
+            f"and the last is at {index[-1]}"
+        )
+    return bar

@@ -1,0 +1,392 @@
+"""An account with one holding: fills, costs, stops, carry, margin, ruin and rewards.
+
+It changes only in `trade_bar`, which reads as the bar unfolds. Its units are shares, or contracts
+times their multiplier, and its cash is whatever makes up the equity beside them.
+"""
+
+import math
+
+import numpy as np
+
+from fox_envs._compile import compiled, in_place
+from fox_envs._ledger.holding import (
+    BREAK,
+    CARRY,
+    CASH,
+    CLOSE,
+    CLOSED_RETURN,
+    CLOSING,
+    COST,
+    DURATION,
+    ENTRY_EQUITY,
+    ENTRY_PRICE,
+    EQUITY,
+    EXIT_COST,
+    EXIT_PRICE,
+    EXIT_REASON,
+    FILL_COST,
+    FILL_PRICE,
+    FILL_REASON,
+    FILLED,
+    FUNDING,
+    GAP,
+    HIGH,
+    LEVEL,
+    LIMITED,
+    LIQUIDATION,
+    LOG_RETURN,
+    LOW,
+    OPEN,
+    POSITION,
+    PRICE,
+    RANGED,
+    RELEASED,
+    RUIN_SHARE,
+    SESSION,
+    SIGNAL,
+    TRADE_RETURN,
+    TRADED,
+    TRADES_CLOSED,
+    TURNOVER,
+    UNITS,
+    VOLUME,
+    begin_bar,
+    cost_rate,
+    financing,
+    survives,
+)
+from fox_envs._ledger.terms import (
+    BAR_SHARE,
+    BORROW_RATE,
+    CASH_RATE,
+    COMMISSION,
+    LIMIT,
+    MAINTENANCE,
+    MARGIN,
+    MAX_GROSS,
+    MULTIPLIER,
+    TICK,
+)
+
+# Storage moves a price by up to this share of itself, as float32 does, or of a tick, as writing
+# 1/64 to four decimals does. Neither may move a fill.
+_PRICE_NOISE, _TICK_NOISE = 2.0**-22, 0.01
+_SLACK = 1 + 1e-12
+
+
+@in_place
+def _worth(account: np.ndarray, price: float) -> float:
+    return account[CASH] + account[UNITS] * price
+
+
+@in_place
+def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tuple[float, float]:
+    """For an order of contracts: its price, on a tick against the trader, and its cost a unit."""
+    if terms[TICK] and units:
+        side = 1.0 if units > 0 else -1.0
+        ticks = side * price / terms[TICK]
+        on_tick = abs(ticks - np.rint(ticks)) <= max(_TICK_NOISE, _PRICE_NOISE * abs(ticks))
+        ticks = side * (np.rint(ticks) if on_tick else np.ceil(ticks))
+        # Dividing by 100 gives the float nearest to a price in cents, and times 0.01 may not.
+        price = ticks / (1 / terms[TICK]) if terms[TICK] < 1 else ticks * terms[TICK]
+    each = cost_rate(units, volume, 0.0, terms) * abs(price)
+    return price, each + terms[COMMISSION] / terms[MULTIPLIER]
+
+
+@in_place
+def _fill(
+    account: np.ndarray, target: float, price: float, volume: float, terms: np.ndarray, exits: bool
+) -> bool:
+    """Trade to `target` contracts, or times the equity that is left after costs. False if broke."""
+    units = account[UNITS]
+    if terms[MULTIPLIER]:
+        wanted = target * terms[MULTIPLIER]
+        price, each = _quote(wanted - units, price, volume, terms)
+        equity, cost = _worth(account, price), each * abs(wanted - units)
+        after_closing, value = equity - each * abs(units), abs((wanted - units) * price)
+        cash = equity - cost - wanted * price
+    else:
+        equity, held = _worth(account, price), units * price
+        rate = cost_rate(target * equity / price - units, volume, target, terms)
+        after_closing = equity - rate * abs(held)
+        side = 1.0 if target * equity > held else -1.0
+        worth = target * (equity + side * rate * held) / (1 + side * rate * target)
+        wanted, value = worth / price, abs(worth - held)
+        cost = rate * value
+        cash = (equity - cost) * (1 - target)
+    if after_closing <= 0 or equity <= cost:
+        return False
+
+    if target * account[POSITION] <= 0:
+        if account[POSITION] != 0:
+            account[TRADES_CLOSED] += 1
+            account[CLOSED_RETURN] += math.log(after_closing / account[ENTRY_EQUITY])
+        account[ENTRY_PRICE] = price
+        account[ENTRY_EQUITY] = after_closing
+    if exits:
+        account[EXIT_PRICE], account[EXIT_COST] = price, cost
+    else:
+        account[FILL_PRICE], account[FILL_COST] = price, cost
+        account[FILLED], account[RELEASED] = wanted - units, after_closing
+    account[POSITION], account[UNITS], account[CASH] = target, wanted, cash
+    account[COST] += cost
+    account[TURNOVER] += value / equity
+    return True
+
+
+@in_place
+def _reaches(account: np.ndarray, price: float, distance: float) -> bool:
+    """Whether `price` is at or past a level: a stop if `distance` < 0, a target if > 0."""
+    if distance == 0:
+        return False
+    beyond = (price - _level(account, distance)) * np.sign(account[POSITION] * distance)
+    return beyond >= -_PRICE_NOISE * abs(price)
+
+
+@in_place
+def _level(account: np.ndarray, distance: float) -> float:
+    entry = account[ENTRY_PRICE]
+    return entry * (1 + np.sign(entry) * np.sign(account[POSITION]) * distance)
+
+
+@in_place
+def _maintenance(terms: np.ndarray) -> float:
+    return terms[MAINTENANCE] or terms[MARGIN]
+
+
+@in_place
+def _allowed(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndarray) -> float:
+    """The most of `target` contracts. Adding any needs the initial margin on all of them."""
+    most = _affordable(account, target, terms[MARGIN], bar, terms)
+    held = account[POSITION]
+    if most != target and target * held > 0 and abs(most) < abs(held):
+        kept = target if abs(target) < abs(held) else held
+        return _affordable(account, kept, _maintenance(terms), bar, terms)
+    return most
+
+
+@in_place
+def _affordable(
+    account: np.ndarray, target: float, needed: float, bar: np.ndarray, terms: np.ndarray
+) -> float:
+    """The most of `target` contracts that a margin and the cap allow, after the fill's cost."""
+    if terms[MAX_GROSS]:
+        value = abs(bar[OPEN]) * (1 - _PRICE_NOISE) * terms[MULTIPLIER]
+        needed = max(needed, value / terms[MAX_GROSS])
+    if needed == 0:
+        return target
+    count = min(abs(target), np.floor(_SLACK * _worth(account, bar[OPEN]) / needed))
+    while count > 0:
+        order = np.sign(target) * count * terms[MULTIPLIER] - account[UNITS]
+        price, each = _quote(order, bar[OPEN], bar[VOLUME], terms)
+        if count * needed <= _SLACK * (_worth(account, price) - each * abs(order)):
+            break
+        count -= max(1.0, np.floor(1e-4 * count))
+    return np.sign(target) * count + 0.0
+
+
+@in_place
+def _at_open(
+    account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    target, stop, take = order[0], -order[1], order[2]
+    opening, reason, cap = bar[OPEN], SIGNAL, terms[MAX_GROSS]
+    equity = _worth(account, opening)
+    # A trade that goes on, but whose level the price has gapped through, ends at the open.
+    if target * account[POSITION] > 0:
+        if _reaches(account, opening, stop) or _reaches(account, opening, take):
+            target, reason, account[EXIT_PRICE] = 0.0, GAP, opening
+        elif equity < _maintenance(terms) * abs(account[POSITION]):
+            target, reason = 0.0, LIQUIDATION
+    asked, drifted = target, False
+    if terms[MULTIPLIER]:
+        target = _allowed(account, target, bar, terms)
+    elif cap:
+        target = min(max(target, -cap), cap)
+        drifted = abs(account[UNITS] * opening) > _SLACK * cap * equity
+    if rebalances and not terms[MULTIPLIER]:
+        rebalances = abs(account[UNITS] * opening / equity - target) > _SLACK - 1
+    else:
+        rebalances = False
+    is_ordered = rebalances or target != account[POSITION]
+    if not (is_ordered or drifted):
+        return True
+    account[FILL_REASON] = reason if is_ordered and target == asked else LIMITED
+    return _fill(account, target, opening, bar[VOLUME], terms, False)
+
+
+@in_place
+def _within_bar(
+    account: np.ndarray, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    """The order of a bar's high and low is unknown, so the adverse one is taken to come first."""
+    worst, best = (bar[LOW], bar[HIGH]) if account[POSITION] > 0 else (bar[HIGH], bar[LOW])
+    margin = _maintenance(terms) * abs(account[POSITION]) * bar[TRADED]
+    stopped = _reaches(account, worst, stop)
+    if margin and _worth(account, _level(account, stop) if stopped else worst) < margin:
+        price, reason = (margin - account[CASH]) / account[UNITS], LIQUIDATION
+        price = min(price, bar[OPEN]) if account[POSITION] > 0 else max(price, bar[OPEN])
+    elif stopped:
+        price, reason = _level(account, stop), LEVEL
+    elif _worth(account, worst) <= 0:
+        return False
+    elif _reaches(account, best, take):
+        price, reason = _level(account, take), LEVEL
+    elif bar[CLOSING] and bar[TRADED]:
+        price, reason = bar[CLOSE], SESSION
+    else:
+        return True
+    account[EXIT_REASON] = reason
+    # Without a real range, the close is the only price past the level that is known to have traded.
+    return _fill(account, 0.0, price if bar[RANGED] else bar[CLOSE], bar[VOLUME], terms, True)
+
+
+@in_place
+def _accrue(account: np.ndarray, price: float, years: float, terms: np.ndarray) -> None:
+    """Interest for a time over which the holding, valued at `price`, does not change."""
+    if not (terms[BORROW_RATE] or terms[CASH_RATE]):
+        return
+    if terms[MULTIPLIER]:  # Contracts are not paid for, so all the equity is cash.
+        paid, earned = financing(max(_worth(account, price), 0.0), 0.0, years, terms)
+    else:
+        paid, earned = financing(account[CASH], max(-account[UNITS] * price, 0.0), years, terms)
+    account[CASH] += earned - paid
+    account[COST] += paid
+    account[CARRY] += earned
+
+
+@in_place
+def _run_bar(
+    account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
+    last_close = account[PRICE]
+    begin_bar(account, bar)
+    funding = account[CARRY]
+    _accrue(account, last_close, bar[BREAK], terms)
+    account[CASH] += funding
+    if _worth(account, bar[OPEN]) <= 0:
+        return False
+    if bar[TRADED] and not _at_open(account, order, rebalances, bar, terms):
+        return False
+    _accrue(account, bar[OPEN], bar[DURATION], terms)
+    stop, take = -order[1] * bar[TRADED], order[2] * bar[TRADED]
+    return account[POSITION] == 0 or _within_bar(account, stop, take, bar, terms)
+
+
+@in_place
+def trade_bar(
+    account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
+) -> bool:
+    """Take an account from one close to the next. Return whether it was ruined.
+
+    An unchanged target makes no trade, unless it `rebalances`.
+    """
+    before, owed = account[EQUITY], account[TRADE_RETURN]
+    solvent = _run_bar(account, order, rebalances, bar, terms)
+    equity = _worth(account, bar[CLOSE])
+    if solvent and survives(before, equity):
+        account[EQUITY], account[LOG_RETURN] = equity, math.log(equity / before)
+        if account[POSITION] != 0:
+            account[TRADE_RETURN] = math.log(equity / account[ENTRY_EQUITY])
+        elif terms[CASH_RATE] and account[TRADES_CLOSED] == 0:
+            account[CLOSED_RETURN] = account[LOG_RETURN]  # so that a shaped reward pays it too
+        return False
+
+    # What is held is liquidated at the price that leaves nothing.
+    if account[UNITS] != 0:
+        price = -account[CASH] / account[UNITS]
+        account[EXIT_PRICE] = price if terms[MULTIPLIER] else max(price, 0.0)
+        account[EXIT_REASON] = LIQUIDATION
+    account[TRADES_CLOSED] += account[POSITION] != 0
+    account[LOG_RETURN] = math.log(RUIN_SHARE)
+    account[CLOSED_RETURN] = owed + account[LOG_RETURN]
+    account[EQUITY] = account[CASH] = account[UNITS] = account[POSITION] = 0.0
+    return True
+
+
+@compiled
+def settle(
+    account: np.ndarray,
+    orders: np.ndarray,
+    rebalance: np.ndarray,
+    bars: np.ndarray,
+    terms: np.ndarray,
+    exits_at_close: bool,
+    fields: np.ndarray,
+    record: np.ndarray,
+) -> None:
+    """Trade a bar for each order until ruin, and write the account's `fields` to `record`.
+
+    A bar on which a position is only held, far from ruin and with no levels, limits or carry, is
+    marked here in a tenth of `trade_bar`'s time. That leaves out the logs, so it must not be the
+    last.
+    """
+    order, bar = np.zeros(3), np.zeros(bars.shape[1])
+    logs = (fields == LOG_RETURN) | (fields == TRADE_RETURN) | (fields == CLOSED_RETURN)
+    watched = terms[BORROW_RATE] or terms[CASH_RATE] or terms[MAX_GROSS] or terms[MARGIN]
+    marks, is_clear = orders.shape[1] == 1 and not watched and not logs.any(), False
+    is_due = False  # A rebalance waits for a bar on which it can be filled.
+    for t in range(len(orders)):
+        is_due |= rebalance[t]
+        if account[EQUITY] <= 0:
+            return
+        cash, units = account[CASH], account[UNITS]
+        safe = survives(account[EQUITY], cash + min(units * bars[t, LOW], units * bars[t, HIGH]))
+        quiet = orders[t, 0] == account[POSITION] and not (bars[t, FUNDING] or bars[t, CLOSING])
+        if marks and safe and quiet and not is_due and t < len(orders) - 1:
+            if not is_clear:
+                begin_bar(account, bars[t])
+            account[FILL_PRICE], account[PRICE] = bars[t, OPEN], bars[t, CLOSE]
+            account[EQUITY], is_clear = cash + units * bars[t, CLOSE], True
+        else:
+            for column in range(orders.shape[1]):
+                order[column] = orders[t, column]
+            for column in range(len(bar)):
+                bar[column] = bars[t, column]
+            if exits_at_close:
+                bar[RANGED] = 0.0
+            trade_bar(account, order, is_due, bar, terms)
+            is_clear, is_due = False, is_due and not bar[TRADED]
+        for row in range(len(fields)):
+            record[row, t] = account[fields[row]]
+
+
+@in_place
+def advance(
+    actions: np.ndarray,
+    idle: np.ndarray,
+    orders: np.ndarray,
+    terms: np.ndarray,
+    bars: np.ndarray,
+    features: np.ndarray,
+    cursors: np.ndarray,
+    accounts: np.ndarray,
+    observations: np.ndarray,
+    rewards: np.ndarray,
+    terminated: np.ndarray,
+    truncated: np.ndarray,
+) -> None:
+    """Step each account that is not idle by one bar, and write its outputs.
+
+    `cursors` is (rows, 3): the current bar, the episode's last bar and the series.
+    """
+    bar_share, limit, width = terms[BAR_SHARE], terms[LIMIT], features.shape[1]
+    for row in range(len(actions)):
+        if idle[row]:
+            continue
+        account, t = accounts[row], cursors[row, 0] + 1
+        cursors[row, 0] = t
+        terminated[row] = trade_bar(account, orders[actions[row]], False, bars[t], terms)
+        truncated[row] = t == cursors[row, 1]
+
+        settled, unsettled = account[CLOSED_RETURN], account[TRADE_RETURN]
+        if truncated[row] and bar_share < 1:
+            settled, unsettled = settled + unsettled, 0.0
+        rewards[row] = bar_share * account[LOG_RETURN] + (1 - bar_share) * settled
+
+        for column in range(width):
+            observations[row, column] = features[t, column]
+        observations[row, width] = account[POSITION]
+        if observations.shape[1] > width + 1:
+            observations[row, width + 1] = min(max(100 * unsettled, -limit), limit)

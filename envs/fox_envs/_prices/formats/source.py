@@ -1,0 +1,237 @@
+"""From a source in any format to a table. The content tells the format, not the name."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from fox_envs._errors import BarsError, MissingFileError, Option
+from fox_envs._prices.formats.columnar import is_feather, read_feather, read_parquet
+from fox_envs._prices.formats.delimited import read_table
+from fox_envs._prices.formats.excel import is_workbook, read_workbook
+from fox_envs._prices.formats.json_tables import is_json, read_json
+from fox_envs._prices.formats.limits import check_size
+from fox_envs._prices.notes import Notes, listed
+from fox_envs._prices.options import Options
+from fox_envs._prices.table import SPENT, Table, from_frame
+from fox_envs._prices.vocabulary import known_names
+
+_SAMPLE_BYTES = 4096
+_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_EASTERN = ("gb18030", "cp932", "cp949", "cp950")
+_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1254", *_EASTERN, "latin-1")
+
+_STREAMS: dict[bytes, Callable[[io.BytesIO], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    b"\x28\xb5\x2f\xfd": lambda file: pa.input_stream(file, compression="zstd"),
+}
+_DAMAGE = (
+    OSError,
+    EOFError,
+    RuntimeError,  # an encrypted zip, or one with an unknown method
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    tarfile.TarError,
+)
+# Prices pack to a fifth or a tenth of their size.
+_UNUSUAL_RATIO = 50
+# A zip that holds one of these is a document, not an archive.
+_WORKBOOK_PARTS = ("[Content_Types].xml", "content.xml")
+_SUFFIXES = (
+    (".csv", ".tsv", ".parquet"),
+    (".json", ".jsonl", ".ndjson", ".feather", ".arrow", ".xlsx", ".xls"),
+)
+
+
+def read_source(source: Any, options: Options, notes: Notes) -> Table:
+    if isinstance(source, pd.DataFrame):
+        table = from_frame(source)
+        table.attrs = {**source.attrs, SPENT: [*source.attrs.get(SPENT, ()), *options.spent]}
+    elif is_workbook(data := read_bytes(source, options.max_bytes)):
+        return read_workbook(data, _stated_names(options), options, notes)
+    elif data.startswith(b"PAR1"):
+        table = from_frame(read_parquet(data, options.max_bytes))
+    elif is_feather(data):
+        table = from_frame(read_feather(data, options.max_bytes))
+    else:
+        data = to_utf8(data, options.encoding, notes)
+        table = _from_text(data, options, notes)
+    if options.sheet is not None:
+        notes.warn(Option("sheet", repr(options.sheet)), " was not used, since this is no workbook")
+    return table
+
+
+def _from_text(data: bytes, options: Options, notes: Notes) -> Table:
+    head = data[:1000]
+    if b"\0" in head:
+        # Text in a wide encoding has zeros too, but no other control characters.
+        wide = () if re.search(rb"[\x01-\x08]", head) else (", or set ", Option("encoding"))
+        raise BarsError(
+            "this is not a text file: give CSV, TSV, JSON, Excel, Parquet or Feather, or read it "
+            "yourself and pass the DataFrame",
+            *wide,
+        )
+    if re.match(rb"\s*(<!doctype|<html|<\?xml|<table)", head, re.IGNORECASE):
+        raise BarsError(
+            "this is a web page or XML, not a price table: did the download fail? "
+            "If a spreadsheet opens it, save it from there as CSV"
+        )
+    if is_json(head):
+        return read_json(data, options.max_bytes, notes)
+    return read_table(data, _stated_names(options), notes)
+
+
+def _stated_names(options: Options) -> list[str]:
+    stated = options.columns if isinstance(options.columns, Mapping) else {}
+    return [name for name in (*stated, *stated.values()) if isinstance(name, str)]
+
+
+def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
+    """The text in UTF-8, with no byte-order mark and with plain line feeds."""
+    if encoding is not None or not data.isascii() or b"\0" in data[:1000]:
+        if encoding is None:
+            encoding = guess_encoding(data)
+            if encoding != "utf-8":
+                notes.say(f"read the text as {encoding}")
+        try:
+            data = data.decode(encoding).replace("\ufeff", "").encode()
+        except (UnicodeError, LookupError) as error:
+            raise BarsError(
+                f"the text is not {encoding} ({error}): set ", Option("encoding")
+            ) from error
+    data = data.rstrip(b"\0\x1a")
+    if b"\r" in data:
+        data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    return data
+
+
+def guess_encoding(data: bytes) -> str:
+    head = data[:_SAMPLE_BYTES]
+    is_wide = b"\0" in head.rstrip(b"\0")  # Zeros at the end are only padding.
+    if not is_wide and _decodes(data, "utf-8"):
+        return "utf-8"
+
+    import chardet
+
+    # Rows of numbers would drown the few words. And chardet is offered only one single-byte page,
+    # since it takes a lone pound sign or no-break space for a Cyrillic or Polish letter.
+    words = dict.fromkeys(w for w in re.split(rb"[\0\d,;\t\r\n]+", head) if not w.isascii())
+    guess = chardet.detect(
+        head if is_wide else b" ".join(words),
+        include_encodings=(*_WIDE, "utf-8", "cp1252", *_EASTERN),
+        compat_names=False,
+    )["encoding"]
+    if guess in _WIDE:
+        return guess
+    if not re.search(rb"[\x80-\xff]{2}", head):  # Accents that stand alone are no Eastern script.
+        guess = None
+    elif guess == "big5hkscs":  # chardet's name for every kind of Big5
+        guess = "cp950"
+
+    # A header is too short for statistics, but only the right encoding makes known names of it.
+    def merit(page: str) -> tuple[int, bool]:
+        return known_names(re.split(r'[,;\t|"\r\n]+', head.decode(page, "replace"))), page == guess
+
+    ranked = ("utf-8", *sorted(_CODE_PAGES, key=merit, reverse=True))
+    return next(encoding for encoding in ranked if _decodes(data, encoding))
+
+
+def _decodes(data: bytes, encoding: str) -> bool:
+    try:
+        data.decode(encoding)
+    except UnicodeError:
+        return False
+    return True
+
+
+def read_bytes(source: Any, max_bytes: int) -> bytes:
+    """The content, unpacked. Its kind is told from its first bytes, not from its name."""
+    if hasattr(source, "read"):
+        data = _read(source, max_bytes)
+    else:
+        if re.match(r"\w\w+://", os.fspath(source)):
+            raise BarsError("this is a URL: download the file, and give its path")
+        path = Path(source).expanduser()
+        if path.is_dir():
+            raise BarsError("this is a folder: give the path of one price file")
+        if not path.exists():
+            raise MissingFileError(f"there is no price file at {str(path)!r}")
+        check_size(path.stat().st_size, max_bytes)
+        with path.open("rb") as file:
+            data = file.read() if path.is_file() else _read(file, max_bytes)  # a pipe has no size
+    try:
+        for magic, opener in _STREAMS.items():
+            if data.startswith(magic):
+                data = _unpack(opener, data, max_bytes)
+        return _unarchive(data, max_bytes)
+    except _DAMAGE as error:
+        raise BarsError(f"the compressed file is damaged or incomplete ({error})") from error
+
+
+def _unarchive(data: bytes, max_bytes: int) -> bytes:
+    if data.startswith(b"PK\x03\x04"):
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            names = archive.namelist()
+            if set(_WORKBOOK_PARTS) & set(names):
+                return data
+            member = archive.getinfo(_only_member(names))
+            check_size(member.file_size, max_bytes)
+            return _read(archive.open(member), max_bytes)
+    if data[257:262] == b"ustar":
+        with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+            name = _only_member([member.name for member in tar if member.isfile()])
+            check_size(tar.getmember(name).size, max_bytes)
+            return _read(tar.extractfile(name), max_bytes)
+    return data
+
+
+def _only_member(names: list[str]) -> str:
+    files = [name for name in names if not re.search(r"/$|(^|/)(\.[^/]|__MACOSX)", name)]
+    kinds = ([name for name in files if name.lower().endswith(ends)] for ends in _SUFFIXES)
+    tables = next(filter(None, kinds), [])
+    if len(tables or files) != 1:
+        held = listed(files) or "nothing"
+        raise BarsError(
+            f"the archive must hold one price file, and holds {held}: unpack it, and give one"
+        )
+    return (tables or files)[0]
+
+
+def _unpack(opener: Callable[[io.BytesIO], Any], packed: bytes, max_bytes: int) -> bytes:
+    """A stream does not state its size, so one that swells is measured before it is kept."""
+    kept, size = [], 0
+    blocks = _blocks(opener(io.BytesIO(packed)), max_bytes)
+    for block in blocks:
+        kept.append(block)
+        if (size := size + len(block)) > _UNUSUAL_RATIO * len(packed):
+            kept.clear()
+            deque(blocks, maxlen=0)
+            return _read(opener(io.BytesIO(packed)), max_bytes)
+    return b"".join(kept)
+
+
+def _read(file: Any, max_bytes: int) -> bytes:
+    return b"".join(_blocks(file, max_bytes))
+
+
+def _blocks(file: Any, max_bytes: int) -> Iterator[bytes]:
+    size = 0
+    while part := file.read(min(max_bytes + 1, 1 << 24)):
+        block = part.encode() if isinstance(part, str) else part
+        check_size(size := size + len(block), max_bytes)
+        yield block
