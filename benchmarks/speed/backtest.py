@@ -23,7 +23,7 @@ from backtesting.lib import crossover
 
 from benchmarks.shared.harness import cpu_name, publish
 from benchmarks.shared.random_walks import random_walk
-from fox_agent.evaluation.backtest import RECORDED, account_of, settle
+from fox_agent.evaluation.accounts import RECORDED, account_of, settle
 from fox_agent.evaluation.fills import DETAILS, round_trips_of
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.evaluation.metrics import Clock

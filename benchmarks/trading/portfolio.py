@@ -16,7 +16,7 @@ import pandas as pd
 from benchmarks.shared import baselines, harness
 from benchmarks.shared.harness import Run, matching
 from benchmarks.shared.known_series import BP, Series, best_positions
-from fox_agent.evaluation import wording
+from fox_agent.evaluation import formatting
 from fox_agent.experiment import train, walk_forward
 from fox_envs import Features, with_standing
 
@@ -121,7 +121,7 @@ def stocks(positions: list[int], folder: str) -> Run:
     ).metrics
     shown = ("annual_return", "sharpe", "max_drawdown", "exposure")
     return {
-        "test": wording.dates(metrics["test"]),
+        "test": formatting.dates(metrics["test"]),
         "headline": metrics["verdict"]["headline"],
         **{who: {name: metrics[who][name] for name in shown} for who in ("agent", "buy_and_hold")},
     }
@@ -149,7 +149,7 @@ def publish(results: list[Run]) -> None:
     harness.publish("portfolio", ["Signal", "Agent", "Pooled ridge", "Edge shown"], lines, PAGE)
 
     def figures(own: dict[str, Any]) -> list[str]:
-        return [wording.figure(value, name) for name, value in own.items()]
+        return [formatting.figure(value, name) for name, value in own.items()]
 
     runs = matching(results, kind="stocks")
     lines = [

@@ -14,7 +14,7 @@ import pandas as pd
 
 from benchmarks.shared import baselines, harness
 from benchmarks.shared.harness import Run, matching
-from fox_agent.evaluation import wording
+from fox_agent.evaluation import formatting
 from fox_agent.experiment import backtest, train, walk_forward
 from fox_envs import demo_bars, load_bars
 
@@ -52,10 +52,10 @@ def measure(folder: str, job: Run) -> Run:
         ).metrics
         positions = ridge_positions(bars, ours["folds"], fee)
         theirs = backtest(bars, positions, fee=fee, out=f"{other}/run", progress=False).metrics
-    assert wording.dates(ours["test"]) == wording.dates(theirs["test"])
+    assert formatting.dates(ours["test"]) == formatting.dates(theirs["test"])
     return {
         "case": job["case"],
-        "test": wording.dates(ours["test"]),
+        "test": formatting.dates(ours["test"]),
         "agent": figures(ours),
         "seeds": [row["return"] for row in ours["seeds"]],
         "calibration": {name: ours["calibration"][name] for name in ("slope", "breached")},
@@ -67,12 +67,12 @@ def measure(folder: str, job: Run) -> Run:
 def line(result: Run) -> list[str]:
     def shown(name: str) -> str:
         own = result[name]
-        return f"{wording.figure(own['return'])}, {wording.figure(own['sharpe'], 'sharpe')}"
+        return f"{formatting.figure(own['return'])}, {formatting.figure(own['sharpe'], 'sharpe')}"
 
     edges = [name for name in ("agent", "ridge") if result[name]["edge"]]
     return [
         *(result["case"], result["test"], shown("agent")),
-        wording.interval([min(result["seeds"]), max(result["seeds"])]),
+        formatting.interval([min(result["seeds"]), max(result["seeds"])]),
         *(shown("ridge"), shown("buy_and_hold"), ", ".join(edges) or "none"),
         f"{result['calibration']['breached']:.1%}",
     ]

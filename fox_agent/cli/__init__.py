@@ -2,17 +2,16 @@
 
 import atexit
 import gc
-import importlib
 import os
 import sys
 import warnings
 from collections.abc import Sequence
 
-from fox_agent.cli.messages import OutputClosed, plain_warnings, printing
+from fox_agent.cli import doctor
 from fox_agent.cli.parser import UsageError, parse
-from fox_agent.experiment.failures import describe
-from fox_agent.experiment.messages import message_of
-from fox_agent.experiment.stopping import Interrupted
+from fox_agent.cli.streams import OutputClosed, plain_warnings, printing
+from fox_agent.experiment.interrupts import Interrupted
+from fox_agent.experiment.messages import describe, message_of
 
 __all__ = ["main"]
 
@@ -27,14 +26,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             gc.disable()
             atexit.register(gc.freeze)
         # Each command imports torch, pandas and the rest for itself, and only when it runs.
-        name = "train" if arguments.command in ("walk-forward", "search") else arguments.command
-        command = importlib.import_module(f"fox_agent.cli.{name}")
         with warnings.catch_warnings():
             plain_warnings(debug=arguments.debug)
-            if name != "doctor":
-                return command.run(arguments)
-            with printing():
-                return command.run()
+            if arguments.command == "doctor":
+                with printing():
+                    return doctor.run()
+            from fox_agent.cli.commands import COMMANDS
+
+            return COMMANDS[arguments.command](arguments)
     except Interrupted as stop:
         print(f"fox-agent: {message_of(stop).command}", file=sys.stderr)
         return 128 + stop.signal

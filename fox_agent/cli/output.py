@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fox_agent.cli.messages import printing
+from fox_agent.cli.streams import printing
 from fox_agent.errors import printable
-from fox_agent.evaluation import wording
+from fox_agent.evaluation import formatting
 from fox_agent.experiment import Results
 from fox_agent.io.files import to_json
 
@@ -50,10 +51,10 @@ def show_results(results: Results, as_json: bool) -> None:
 def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
     out, test, verdict = console(), metrics["test"], metrics["verdict"]
     out.line()
-    out.print(f"Held-out period, after costs: {wording.dates(test)} ({test['bars']:,} bars)")
-    out.print(table(*wording.summary_table(metrics)), soft_wrap=False)
+    out.print(f"Held-out period, after costs: {formatting.dates(test)} ({test['bars']:,} bars)")
+    out.print(table(*formatting.summary_table(metrics)), soft_wrap=False)
     out.print(verdict["headline"] + ".", style="bold")
-    for statement, evidence in wording.findings(verdict):
+    for statement, evidence in formatting.findings(verdict):
         out.print(f"  {statement}: {evidence}")
     for flag in metrics["flags"].values():
         out.print(f"Note: {flag}")
@@ -76,3 +77,73 @@ def _show_env(metrics: dict[str, Any], folder: Path) -> None:
     if len(rows) > 1:
         out.print(f"Median over seeds: {metrics['median_return']:.5g}")
     out.print(f"Metrics: {folder / 'metrics.json'}")
+
+
+def show_prediction(prediction: dict[str, Any]) -> None:
+    out, target = console(), prediction["target_position"]
+    side = "long" if target > 0 else "short" if target < 0 else "flat"
+    out.print(f"Target position for the next bar: {target:g} ({side})", style="bold")
+    if "stop_loss" in prediction:
+        out.print(
+            f"Stop-loss {prediction['stop_loss']:.2%} and take-profit "
+            f"{prediction['take_profit']:.2%} from the entry price"
+        )
+    out.print(
+        f"As of the bar of {prediction['time'].replace('T', ' ')}, which closed at "
+        f"{prediction['close']:.8g}, holding {prediction['current_position']:g}"
+    )
+    if (held := prediction["treated_as"]) != prediction["current_position"]:
+        keep = ", so there is nothing to trade" if held == target and held else ""
+        out.print(f"That is taken as {held:g}, drifted{keep}")
+    tail = f"CVaR (worst {prediction['cvar_level'] * 100:g}%)"
+    on_cvar, whose = prediction["acts_on"] == "cvar", f"Seed {prediction['seed']}'s own estimates"
+    if "next_bar" in prediction["actions"][0]:
+        header = ["Value", "Next bar's return", f"Its {tail}"]
+        meaning = (
+            f"{whose}, as log returns. It takes the action of most value: what that adds to "
+            f"{'the CVaR' if on_cvar else 'the expected return'} from now on, after costs."
+        )
+    else:
+        header = ["Expected return", tail]
+        meaning = (
+            f"{whose} of log return after costs, discounted by {prediction['gamma']:g} a bar. "
+            f"It acts on {'CVaR' if on_cvar else 'the expected return'}."
+        )
+    rows = [_action_row(action, on_cvar) for action in prediction["actions"]]
+    out.print(table(["Action", *header, ""], rows), soft_wrap=False)
+    out.print(meaning)
+    if len(prediction["seeds"]) > 1:
+        votes = Counter(order["target_position"] for order in prediction["seeds"])
+        tally = ", ".join(f"{count} for {value:g}" for value, count in votes.most_common())
+        out.print(f"All seeds: {tally}.")
+    _show_verdict(prediction)
+
+
+def show_portfolio(predictions: list[dict[str, Any]]) -> None:
+    rows = []
+    for each in predictions:
+        held, target = each["current_position"], each["target_position"]
+        bar = each["time"].replace("T", " "), f"{each['close']:.8g}"
+        order = "keep" if each["treated_as"] == target else "trade"
+        rows.append([each["series"], *bar, f"{held:.4g}", f"{target:.4g}", order])
+    out = console()
+    out.print("Target positions for the next bar, as shares of the account", style="bold")
+    out.print(table(["Asset", "As of", "Close", "Held", "Target", ""], rows), soft_wrap=False)
+    _show_verdict(predictions[0])
+
+
+def _show_verdict(prediction: dict[str, Any]) -> None:
+    if prediction["verdict"]:
+        whose = "The recipe's test, before this refit" if prediction["refit"] else "This run's test"
+        console().print(f"{whose}: {prediction['verdict']}.")
+
+
+def _action_row(action: dict[str, Any], on_cvar: bool) -> list[str]:
+    figures = [action["expected_return"], action["cvar"]]
+    if next_bar := action.get("next_bar"):
+        figures = [figures[on_cvar], next_bar["expected_return"], next_bar["cvar"]]
+    return [
+        f"{action['branch'].replace('_', '-')} {action['value']:g}",
+        *("n/a" if each is None else f"{each:+.4%}" for each in figures),
+        "chosen" if action["chosen"] else "",
+    ]

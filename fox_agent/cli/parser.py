@@ -7,19 +7,21 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fox_agent import __version__
 from fox_agent.errors import InvalidInputError
-from fox_agent.experiment.config import (
+from fox_agent.experiment.config.schema import (
     BACKTEST_SETTINGS,
     EVALUATE_SETTINGS,
     PREDICT_SETTINGS,
     REFIT_SETTINGS,
     SECTIONS,
     SETTINGS,
+    TRUTHS,
     Setting,
     checked,
+    required_type,
     suggestion,
+    words_of,
 )
-from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
-from fox_agent.experiment.values import TRUTHS, required_type, words_of
+from fox_agent.experiment.config.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
 
 _EXAMPLES = """examples:
   fox-agent train --demo

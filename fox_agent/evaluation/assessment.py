@@ -10,18 +10,33 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation import backtest, baselines, fills, wording
-from fox_agent.evaluation.backtest import account_of, settle_all, total_account
+from fox_agent.evaluation import formatting
+from fox_agent.evaluation.accounts import (
+    RECORDED,
+    Records,
+    account_of,
+    carry_of,
+    cash_records,
+    contributions,
+    delayed,
+    final_equity,
+    fixed_exposure,
+    holding,
+    settle_all,
+    total_account,
+)
 from fox_agent.evaluation.bootstrap import figure_intervals
+from fox_agent.evaluation.checks.data_quality import Doubt, doubts_about, stricter
+from fox_agent.evaluation.checks.flags import account_flags, price_flags, result_flags
 from fox_agent.evaluation.decisions import Segment, decide_all, span
-from fox_agent.evaluation.doubts import Doubt, doubts_about, stricter
-from fox_agent.evaluation.flags import account_flags, price_flags, result_flags
+from fox_agent.evaluation.fills import DETAILS, fills_of, round_trips_of
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.metrics import (
     Clock,
     beta,
     log_growth,
     log_returns,
+    mean_equity,
     monthly_returns,
 )
 from fox_agent.evaluation.splits import Period
@@ -91,12 +106,12 @@ def assess_orders(
     """
     period = Period(folds[0].first, folds[-1].last)
     market = market.within(period)
-    keys = (*backtest.RECORDED, *fills.DETAILS, *["trade_return"] * market.observes_trade)
+    keys = (*RECORDED, *DETAILS, *["trade_return"] * market.observes_trade)
     carries = bool(market.terms.keys() & {"cash_rate", "funding"})
     keys += ("carry",) * carries
     records = {seed: settle_all(market, period, own, keys) for seed, own in orders.items()}
     agent = {seed: total_account(market, period, own) for seed, own in records.items()}
-    holdings, cash = baselines.holding(market, period), baselines.cash(market, period)
+    holdings, cash = holding(market, period), cash_records(market, period)
     held = total_account(market, period, holdings)
     flat = None if cash is None else total_account(market, period, cash)
     clock = Clock.of(market.timeline(period), held, flat)
@@ -104,7 +119,7 @@ def assess_orders(
     logs, (held_logs,) = clock.logs(list(agent.values())), clock.logs([held])
     by_seed = {seed: clock.figures_of(each) for seed, each in agent.items()}
     overall, baseline = clock.average(list(by_seed.values())), clock.measure([held])
-    trades = _joined(lambda record: fills.fills_of(record, market.multiplier), records)
+    trades = _joined(lambda record: fills_of(record, market.multiplier), records)
     turns = overall["turnover"] * clock.periods / per_year
     break_even_fee = _break_even_fee(market, period, orders, turns, float(np.sum(riskless)))
 
@@ -115,14 +130,12 @@ def assess_orders(
         return clock.measure(group) | {"intervals": intervals}
 
     def stressed(other: Market) -> dict[str, Any]:
-        holding = total_account(other, period, baselines.holding(other, period))
-        return {"agent": again(other, np.asarray), "buy_and_hold": clock.measure([holding])}
+        account = total_account(other, period, holding(other, period))
+        return {"agent": again(other, np.asarray), "buy_and_hold": clock.measure([account])}
 
     def by_series() -> dict[str, Any]:
         if market.portfolio:
-            sides = (
-                backtest.contributions(each, market.capital) for each in (records, {0: holdings})
-            )
+            sides = (contributions(each, market.capital) for each in (records, {0: holdings}))
             ours, theirs = sides
             return {name: {"agent": ours[name], "buy_and_hold": theirs[name]} for name in ours}
         if len(market.series) == 1:
@@ -145,10 +158,7 @@ def assess_orders(
         for name in market.series
     }
     fixed = np.stack(
-        [
-            baselines.fixed_exposure(market, period, clock, own, holdings, cash)
-            for own in records.values()
-        ]
+        [fixed_exposure(market, period, clock, own, holdings, cash) for own in records.values()]
     )
     gains, held_gains = logs - riskless, held_logs - riskless
     verdict_on = functools.partial(
@@ -159,7 +169,7 @@ def assess_orders(
         tries=tries,
         relaxed=_relaxed(market, own_costs or market.costs, trades),
         break_even_fee=break_even_fee,
-        labels=wording.baselines(market.portfolio),
+        labels=formatting.baselines(market.portfolio),
     )
     verdict, failed = verdict_on(gains, held_gains, fixed), None
 
@@ -174,7 +184,7 @@ def assess_orders(
     if failed:
         verdict = verdict_on(gains, held_gains, fixed, unproven=failed.reason)
 
-    round_trips = _joined(fills.round_trips_of, records)
+    round_trips = _joined(round_trips_of, records)
     traded = [
         (each["filled"].to_numpy() != 0)[1:] | (each["exit_reason"].to_numpy() != 0)[1:]
         for own in records.values()
@@ -194,11 +204,7 @@ def assess_orders(
             "share_of_bars_traded": float(np.concatenate(traded).mean()),
             "beta": beta(logs, held_logs),
             **(
-                {
-                    "carry": float(
-                        np.mean([backtest.carry_of(market, own) for own in records.values()])
-                    )
-                }
+                {"carry": float(np.mean([carry_of(market, own) for own in records.values()]))}
                 if carries
                 else {}
             ),
@@ -211,7 +217,7 @@ def assess_orders(
         "flat": dict.fromkeys([*baseline, "beta"], 0.0)
         | ({} if flat is None else clock.measure([flat])),
         **{label: stressed(market.at_costs(multiple)) for label, multiple in _STRESSES.items()},
-        "delayed": {"agent": again(market, backtest.delayed)},
+        "delayed": {"agent": again(market, delayed)},
         "break_even_fee": break_even_fee,
         "round_trips": _summary(round_trips, len(orders)),
         "seeds": [{"seed": seed, **clock.average([each])} for seed, each in by_seed.items()],
@@ -288,7 +294,7 @@ def _break_even_fee(
 
     def growth(fee: float) -> float:
         other = market.with_costs(market.costs | {"fee": fee})
-        ends = [backtest.final_equity(other, period, own) for own in orders.values()]
+        ends = [final_equity(other, period, own) for own in orders.values()]
         return float(np.mean([log_growth(market.capital, end) for end in ends])) - riskless
 
     if turnover == 0 or (gain := growth(0.0)) <= 0:
@@ -327,7 +333,7 @@ def _fold(
 
 
 def _joined(
-    table_of: Callable[[pd.DataFrame], pd.DataFrame], records: Mapping[int, backtest.Records]
+    table_of: Callable[[pd.DataFrame], pd.DataFrame], records: Mapping[int, Records]
 ) -> pd.DataFrame:
     tables = []
     for seed, own in records.items():
@@ -355,3 +361,38 @@ def _summary(round_trips: pd.DataFrame, seeds: int) -> dict[str, Any]:
     }
     known = {name: float(value) if len(profit) else None for name, value in figures.items()}
     return {"count": len(profit) / seeds, **known}
+
+
+def tables(found: Assessment) -> dict[str, pd.DataFrame]:
+    return {
+        "equity": _equity_table(found),
+        "positions": _positions_table(found),
+        "trades": found.trades,
+        "round_trips": found.round_trips,
+    }
+
+
+def _equity_table(found: Assessment) -> pd.DataFrame:
+    columns = {
+        "time": found.buy_and_hold.index,
+        "agent": mean_equity(list(found.agent.values())),
+        "buy_and_hold": found.buy_and_hold["equity"].to_numpy(),
+        **({} if found.flat is None else {"flat": found.flat["equity"].to_numpy()}),
+        **{f"seed_{seed}": account["equity"].to_numpy() for seed, account in found.agent.items()},
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def _positions_table(found: Assessment) -> pd.DataFrame:
+    names, parts = list(found.metrics["series"]), []
+    for code, name in enumerate(names):
+        held = {f"seed_{seed}": own[name]["position"] for seed, own in found.records.items()}
+        times = next(iter(held.values())).index
+        columns = {
+            "series": pd.Categorical.from_codes([code], names).repeat(len(times)),
+            "time": times,
+            "agent": np.mean(list(held.values()), axis=0),
+            **{label: each.to_numpy() for label, each in held.items()},
+        }
+        parts.append(pd.DataFrame(columns, copy=False))
+    return pd.concat(parts, ignore_index=True)

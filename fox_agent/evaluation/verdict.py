@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from fox_agent.evaluation.bootstrap import MIN_BARS, mean_interval
+from fox_agent.evaluation.formatting import BASELINES
 from fox_agent.evaluation.metrics import RUIN_SHARE, is_ruined
-from fox_agent.evaluation.wording import BASELINES
 
 BETTER, WORSE, UNCLEAR = "better", "worse", "not distinguishable"
 USUAL_CONFIDENCE = 0.95

@@ -5,21 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fox_agent.experiment.backtesting import backtest
-    from fox_agent.experiment.progress import Status
-    from fox_agent.experiment.results import Results
-    from fox_agent.experiment.run import Run
+    from fox_agent.experiment.execution.progress import Status
+    from fox_agent.experiment.interrupts import Interrupted
+    from fox_agent.experiment.run import Results, Run
     from fox_agent.experiment.searching import search
-    from fox_agent.experiment.stopping import Interrupted
     from fox_agent.experiment.training import train, walk_forward
 
 __all__ = ["Interrupted", "Results", "Run", "Status", "backtest", "search", "train", "walk_forward"]
 
 # Imported on first use, so that the command line's help loads only the settings.
 _HOMES = {
-    "Interrupted": "stopping",
-    "Results": "results",
+    "Interrupted": "interrupts",
+    "Results": "run",
     "Run": "run",
-    "Status": "progress",
+    "Status": "execution.progress",
     "backtest": "backtesting",
     "search": "searching",
     "train": "training",

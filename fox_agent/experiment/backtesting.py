@@ -13,20 +13,24 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
-from fox_agent.experiment import owner, user_code
-from fox_agent.experiment.config import BACKTEST_SETTINGS, Config, checked, names_function, resolve
-from fox_agent.experiment.dataset import leaks_in, market_of, save_bars, warn_of
-from fox_agent.experiment.folder import RunFolder
-from fox_agent.experiment.layout import TARGETS
+from fox_agent.evaluation.assessment import assess_orders, tables
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.report.page import render_report
+from fox_agent.experiment.config.resolution import Config, names_function, resolve
+from fox_agent.experiment.config.schema import BACKTEST_SETTINGS, checked, convert
+from fox_agent.experiment.data import user_code
+from fox_agent.experiment.data.dataset import leaks_in, market_of, save_bars, warn_of
+from fox_agent.experiment.data.reading import read_series
+from fox_agent.experiment.data.sources import PathLike, Source, SourceLike, layered
+from fox_agent.experiment.data.strategy import Strategy, prepare
+from fox_agent.experiment.execution.progress import Reporter
 from fox_agent.experiment.messages import Message, option
-from fox_agent.experiment.progress import Reporter
-from fox_agent.experiment.reading import read_series
 from fox_agent.experiment.run import Run
-from fox_agent.experiment.sources import Source, SourceLike
-from fox_agent.experiment.strategy import Strategy, judge, prepare
-from fox_agent.experiment.training import PathLike, layered
-from fox_agent.experiment.tries import Try
-from fox_agent.experiment.values import convert
+from fox_agent.experiment.store import owner
+from fox_agent.experiment.store.folder import RunFolder
+from fox_agent.experiment.store.layout import TARGETS
+from fox_agent.experiment.store.multiple_testing import Try
+from fox_agent.experiment.store.owner import Outcome
 from fox_agent.io import checksums
 from fox_agent.io.atomic import replacing
 from fox_agent.io.files import write_json
@@ -91,7 +95,7 @@ def backtest(
     warn_of(cautions)
 
     this = Try.of(_recipe(strategy), reading.series, strategy.period)
-    outcome = judge(
+    outcome = _evaluate(
         strategy,
         market_of(terms, reading.series),
         terms,
@@ -195,3 +199,54 @@ def _keep(folder: Path, series: Mapping[str, pd.DataFrame], strategy: Strategy |
             with replacing(folder / TARGETS) as file:
                 pd.concat(strategy.targets, axis=1, sort=True).to_parquet(file)
         write_json(folder / "data.json", {"series": list(series)})
+
+
+def _evaluate(
+    strategy: Strategy,
+    market: Market,
+    config: Config,
+    *,
+    tries: int = 1,
+    notes: Sequence[str] = (),
+    data_warnings: Sequence[str] = (),
+    own_costs: Mapping[str, float] | None = None,
+) -> Outcome:
+    """The strategy's results, in which it is the agent with seed 0."""
+    market = market.within(strategy.period)
+    orders, cautious = (
+        {n: each[n][market.filled_rows(n, strategy.period)] for n in market.series if each}
+        for each in (strategy.orders, strategy.cautious)
+    )
+    for own in orders.values():
+        largest = np.abs(own[:, 0]).max()
+        if largest * market.cost_rate >= 1 and not market.contract:
+            raise InvalidInputError(
+                f"at a position of {largest:g}, costs of {market.cost_rate:g} would take all "
+                "equity in one trade: costs are shares of traded value (5 basis points are 0.0005)"
+            )
+    found = assess_orders(
+        market,
+        strategy.tests,
+        {0: orders},
+        confidence=config.evaluation.confidence,
+        unfair=strategy.leak and "the positions seem to know the future",
+        tries=tries,
+        own_costs=own_costs,
+        cautious=cautious,
+    )
+    for fold, periods in zip(found.metrics["folds"], strategy.folds, strict=True):
+        fold |= periods
+    if strategy.leak:
+        found.metrics["flags"] = {"leak": strategy.leak, **found.metrics["flags"]}
+    # Only a function has training periods, and only a function can be run on fewer bars.
+    if found.metrics["verdict"]["edge"] and "train" not in strategy.folds[0]:
+        found.metrics["flags"]["unchecked"] = (
+            "The positions came ready-made, so only a strong leak would show. A model that was "
+            "fitted on these bars gives a false edge. Give the strategy as a function to have it "
+            "walked forward and checked for looking ahead."
+        )
+    found.metrics.update(
+        kind="backtest", best_seed=0, cvar=None, calibration=None, data_warnings=list(data_warnings)
+    )
+    report = render_report(found, market, notes=[*notes, *strategy.notes])
+    return Outcome(found.metrics, report, tables(found))

@@ -2,35 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fox_agent.errors import InvalidInputError, OccupiedError
-from fox_agent.experiment import owner, staging
-from fox_agent.experiment.config import Config, merge, resolve
-from fox_agent.experiment.folder import RunFolder, is_run
-from fox_agent.experiment.holdout import judge_on_env, judge_on_prices
+from fox_agent.experiment.config.resolution import Config, merge, resolve
+from fox_agent.experiment.config.schema import convert
+from fox_agent.experiment.data.sources import Source
+from fox_agent.experiment.execution.holdout import evaluate_as_trial, judge_on_env
+from fox_agent.experiment.execution.progress import Reporter
 from fox_agent.experiment.messages import Message, option
-from fox_agent.experiment.progress import Reporter
-from fox_agent.experiment.results import Outcome, Results
-from fox_agent.experiment.sources import Source
-from fox_agent.experiment.tries import Try, recipe_of
-from fox_agent.experiment.values import convert
+from fox_agent.experiment.store import owner, staging
+from fox_agent.experiment.store.folder import RunFolder, is_run
+from fox_agent.experiment.store.multiple_testing import Try
+from fox_agent.experiment.store.owner import Outcome
 
 if TYPE_CHECKING:
     from fox_agent.evaluation.splits import Period
-    from fox_agent.experiment.dataset import Dataset
-
-
-def judge_own(run: RunFolder, dataset: Dataset | None) -> None:
-    """The run's own test, at the end of its training."""
-    if dataset is None:
-        outcome = judge_on_env(run, run.config)
-    else:
-        outcome, test = _on_prices(run, run.config, dataset, None, run.home)
-        test.record(run.home)
-    owner.write_results(outcome, run.path)
+    from fox_agent.experiment.data.dataset import Dataset
 
 
 def evaluate(
@@ -41,7 +30,7 @@ def evaluate(
     out: Path | None,
     overwrite: bool,
     reporter: Reporter,
-) -> Results:
+) -> tuple[Path, Any]:
     """The test only reads the run, so several can go on at once."""
     changed = bool(settings or source.settings) or seed is not None
     out = out if changed else out or run.home
@@ -56,11 +45,11 @@ def evaluate(
         if not config.trades:
             return judge_on_env(now, config, episode_seed), None
         bars = _to_test(now, config, source, settings | source.settings, reporter)
-        return _on_prices(now, config, *bars, out)
+        return evaluate_as_trial(now, config, *bars, out)
 
     outcome, test = staging.consistently(run.home, tested)
     folder, equity = owner.publish(run, outcome, test, out, overwrite), outcome.tables.get("equity")
-    return Results(folder, None if equity is None else equity["time"].dtype)
+    return folder, None if equity is None else equity["time"].dtype
 
 
 def _terms(
@@ -89,24 +78,11 @@ def _terms(
     return config, seed or 0
 
 
-def _on_prices(
-    run: RunFolder, config: Config, dataset: Dataset, period: Period | None, out: Path | None
-) -> tuple[Outcome, Try]:
-    tested = period or dataclasses.replace(dataset.folds[0].test, last=dataset.folds[-1].test.last)
-    # What was fitted on the training period tells apart other training bars and other functions.
-    fitted = [[f"{x:.6g}" for x in (*f.means, *f.scales)] for f in dataset.features]
-    # The same agents at other costs are no new try: the verdict says what was relaxed.
-    recipe = recipe_of(dataclasses.replace(config, trading=run.config.trading))
-    this = Try.of(recipe | {"fitted": fitted}, dataset.market.series, tested)
-    tries = this.count(run.home, out or run.home)
-    return judge_on_prices(run, config, dataset, period, tries=tries), this
-
-
 def _to_test(
     run: RunFolder, config: Config, source: Source, changes: dict[str, Any], reporter: Reporter
 ) -> tuple[Dataset, Period | None]:
     from fox_agent.evaluation.splits import row_at, shared_timeline
-    from fox_agent.experiment.dataset import Dataset
+    from fox_agent.experiment.data.dataset import Dataset
 
     dataset = Dataset.load(RunFolder(run.path, config))
     if "prices" in changes:

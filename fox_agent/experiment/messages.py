@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import sys
+import traceback
 import warnings
 from typing import Any, Self
 
-from fox_agent.errors import printable
+from fox_agent.errors import Refusal, printable
+
+# contextlib runs this package's context managers.
+_OWN_FRAMES = (f"{__package__}.", "contextlib")
 
 
 class Message(str):
@@ -53,6 +57,21 @@ def is_from_envs(raised: BaseException) -> bool:
 def caution(warning: Warning) -> None:
     """Warn at the line of the user's code that called into this package."""
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
         level, frame = level + 1, frame.f_back
     warnings.warn(warning, stacklevel=level)
+
+
+def describe(error: BaseException) -> Message:
+    """A refusal speaks for itself. Other errors, such as an env's, say where they arose."""
+    if isinstance(error, Refusal) or is_from_envs(error):
+        return message_of(error)
+    if isinstance(error, OSError) and error.strerror and error.filename:
+        return Message(f"{error.filename}: {error.strerror}")
+    text = " ".join(str(error).split())
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return Message(
+        f"{type(error).__name__}{text and ': '}{text} ",
+        f"(in {origin.name}, {origin.filename}:{origin.lineno})",
+        Message(command=". Add --debug for the traceback"),
+    )

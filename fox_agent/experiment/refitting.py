@@ -12,19 +12,18 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError, OccupiedError
 from fox_agent.evaluation.splits import Fold, Period, shared_timeline
-from fox_agent.experiment import owner
-from fox_agent.experiment.config import Config, merge, resolve
-from fox_agent.experiment.dataset import Dataset
-from fox_agent.experiment.folder import RunFolder
-from fox_agent.experiment.joining import joined
-from fox_agent.experiment.layout import METRICS, RECIPE, RESULTS, bars_file
+from fox_agent.experiment.config.resolution import Config, merge, resolve
+from fox_agent.experiment.data.dataset import Dataset
+from fox_agent.experiment.data.new_bars import joined
+from fox_agent.experiment.data.reading import standing_of
+from fox_agent.experiment.data.sources import Source, kept_in
+from fox_agent.experiment.execution.pipeline import announce, finish
+from fox_agent.experiment.execution.progress import Reporter
+from fox_agent.experiment.execution.remote import connected
 from fox_agent.experiment.messages import Message, option
-from fox_agent.experiment.progress import Reporter
-from fox_agent.experiment.reading import standing_of
-from fox_agent.experiment.remote import connected
-from fox_agent.experiment.run import Run
-from fox_agent.experiment.sources import Source, kept_in
-from fox_agent.experiment.training import announce, finish
+from fox_agent.experiment.store import owner
+from fox_agent.experiment.store.folder import RunFolder
+from fox_agent.experiment.store.layout import METRICS, RECIPE, RESULTS, bars_file
 from fox_agent.io import checksums
 from fox_agent.io.atomic import replacing
 from fox_agent.io.files import write_json
@@ -59,7 +58,9 @@ class Recipe:
             write_json(run.path / RECIPE / METRICS, self.metrics)
 
 
-def refit(recipe: Recipe, overwrite: bool, reporter: Reporter, executor: Executor | None) -> Run:
+def refit(
+    recipe: Recipe, overwrite: bool, reporter: Reporter, executor: Executor | None
+) -> RunFolder:
     config, dataset = recipe.config, recipe.dataset
     with connected(executor, config.run.cluster) as executor:
         stem = owner.stem_of(config, next(iter(dataset.market.series)).split(".")[0])
@@ -72,13 +73,14 @@ def refit(recipe: Recipe, overwrite: bool, reporter: Reporter, executor: Executo
         )
         with owner.creating(home, config, overwrite, recipe.save) as run:
             announce(run, dataset, reporter)
-            return finish(run, dataset, reporter, executor)
+            finish(run, dataset, reporter, executor)
+            return run
 
 
-def recipe_of(
+def plan_refit(
     tested: RunFolder, source: Source, settings: dict[str, Any], overwrite: bool
 ) -> Recipe:
-    metrics, own = Run(tested).metrics, Dataset.load(tested)
+    metrics, own = tested.metrics(), Dataset.load(tested)
     place = {"out": settings.get("out"), "cluster": settings.get("cluster")}
     config = resolve(merge(tested.config.values(), settings, source.settings, {"folds": 1}))
     out = Path(config.run.out) if config.run.out else None

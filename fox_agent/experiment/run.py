@@ -1,4 +1,4 @@
-"""`Run`: a trained run's results, and what can be asked of its agents."""
+"""A test's results: how they are written to a folder, and read back as pandas objects."""
 
 from __future__ import annotations
 
@@ -12,16 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fox_agent.errors import InvalidInputError, UntrustedCodeError
-from fox_agent.experiment import staging, user_code
-from fox_agent.experiment.config import EVALUATE_SETTINGS, PREDICT_SETTINGS, REFIT_SETTINGS, checked
-from fox_agent.experiment.folder import RunFolder
-from fox_agent.experiment.layout import SEARCH
-from fox_agent.experiment.progress import Callback, Reporter
-from fox_agent.experiment.results import Results, consistent
-from fox_agent.experiment.sources import Bars, Source, SourceLike
-from fox_agent.experiment.values import convert
-from fox_agent.io import checksums
+from fox_agent.errors import InvalidInputError, MissingFileError, UntrustedCodeError, printable
+from fox_agent.evaluation import formatting
+from fox_agent.experiment.config.schema import (
+    EVALUATE_SETTINGS,
+    PREDICT_SETTINGS,
+    REFIT_SETTINGS,
+    checked,
+    convert,
+)
+from fox_agent.experiment.data import user_code
+from fox_agent.experiment.data.sources import Bars, Source, SourceLike
+from fox_agent.experiment.execution.progress import Callback, Reporter
+from fox_agent.experiment.store import staging
+from fox_agent.experiment.store.folder import RunFolder, read_metrics
+from fox_agent.experiment.store.layout import METRICS, SEARCH
+from fox_agent.io import checksums, files
+from fox_agent.io.checksums import verified
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -29,6 +36,132 @@ if TYPE_CHECKING:
     from fox_agent.agent.c51 import C51
 
 T = TypeVar("T")
+Reader = TypeVar("Reader", bound="Results")
+
+
+def consistent(read: Callable[[Reader], T]) -> Callable[[Reader], T]:
+    """A method whose files all come from one run, though another is being swapped in."""
+
+    @functools.wraps(read)
+    def method(self: Reader) -> T:
+        return staging.consistently(self.path, lambda: read(self))
+
+    return method
+
+
+class Results:
+    """What one test found. Each property reads its file, and gives a new object."""
+
+    def __init__(self, path: Path, time_dtype: Any = None) -> None:
+        self._given, self._absolute, self._time_dtype = path, path.absolute(), time_dtype
+
+    @property
+    def path(self) -> Path:
+        """The folder that holds the files: as it was given, until the working folder changes."""
+        return self._given if self._given.absolute() == self._absolute else self._absolute
+
+    @property
+    def _files(self) -> Path:
+        return staging.current(self.path)
+
+    @property
+    @consistent
+    def metrics(self) -> dict[str, Any]:
+        """The content of metrics.json: the figures, and on prices the verdict."""
+        if not (self._files / METRICS).exists():
+            raise MissingFileError(self._why_no_results())
+        return read_metrics(self._files)
+
+    @property
+    @consistent
+    def equity(self) -> pd.DataFrame:
+        """Equity after costs at each close of the test, from the opening balance on.
+
+        "agent" is the geometric mean over seeds. Then come "buy_and_hold", "seed_0" and so on. In a
+        portfolio, "buy_and_hold" is equal weight. If cash earns interest, there is also "flat".
+        """
+        return self._table("equity").set_index("time")
+
+    @property
+    @consistent
+    def positions(self) -> pd.DataFrame:
+        """The target position held at each close, as a share of equity or in contracts.
+
+        "agent" is the mean over seeds, followed by "seed_0" and so on. With several series the
+        columns have two levels, so that ``positions[name]`` is such a table.
+        """
+        import pandas as pd
+
+        rows = self._table("positions").set_index("time").groupby("series", sort=False)
+        tables = {name: table.drop(columns="series") for name, table in rows}
+        if len(tables) == 1:
+            return tables.popitem()[1]
+        # A series keeps its position at times when it has no bar, and opens flat.
+        joined = pd.concat(tables, axis=1, names=["series", None], sort=True).ffill().fillna(0.0)
+        return joined.reindex(self.equity.index)
+
+    @property
+    @consistent
+    def trades(self) -> pd.DataFrame:
+        """One row for each order filled, by seed, series and time."""
+        return self._table("trades")
+
+    @property
+    @consistent
+    def round_trips(self) -> pd.DataFrame:
+        """One row for each stay on a side of the market, with its profit and holding time."""
+        return self._table("round_trips")
+
+    @property
+    @consistent
+    def report(self) -> Path:
+        """The path of the report, which is one HTML file."""
+        self._series("report")
+        return verified(self._files / "report.html")
+
+    def __repr__(self) -> str:
+        lines = [f"<{type(self).__name__} {self.path}>", *self._summary()]
+        return "\n".join(map(printable, lines))
+
+    @consistent
+    def _summary(self) -> list[str]:
+        if not (self._files / "metrics.json").exists():
+            return [self._why_no_results()]
+        metrics = self.metrics
+        if "env" in metrics:
+            return [f"{metrics['env']}: mean return {metrics['mean_return']:.5g}"]
+        header, rows = formatting.summary_table(metrics)
+        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+        return [
+            f"{metrics['verdict']['headline']}. Tested on {formatting.dates(metrics['test'])}.",
+            *(
+                "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
+                for label, *figures in (header, *rows)
+            ),
+            *metrics["flags"].values(),
+            *([metrics["refit"]["note"]] if "refit" in metrics else []),
+            f"Report: {self.report}",
+        ]
+
+    def _why_no_results(self) -> str:
+        return f"{self.path} has no metrics.json"
+
+    def _series(self, wanted: str) -> list[str]:
+        metrics = self.metrics
+        if "series" not in metrics:
+            raise InvalidInputError(
+                f"only a test on prices has {wanted!r}, and {self.path} is of {metrics['env']}: "
+                "its returns are in metrics"
+            )
+        return list(metrics["series"])
+
+    def _table(self, name: str) -> pd.DataFrame:
+        series = self._series(name)
+        return files.read_table(verified(self._files / f"{name}.csv"), series, self._times())
+
+    def _times(self) -> Any:
+        """The dtype of the bars' times. A CSV file holds offsets from UTC, but not the zone."""
+        return self._time_dtype
 
 
 class Run(Results):
@@ -105,7 +238,7 @@ class Run(Results):
                 folder.check_trusted(() if trusted else ("env", "env_kwargs"))
                 env = {"env": config.run.env, "env_kwargs": config.run.env_kwargs}
 
-            from fox_agent.experiment.agents import load_agent
+            from fox_agent.experiment.execution.agents import load_agent
 
             return load_agent(folder, job, config, **env)
 
@@ -150,7 +283,7 @@ class Run(Results):
     ) -> Any:
         _on_prices(folder, "predict", ". In Python: Run.open(folder).agent().predict(obs)")
 
-        from fox_agent.experiment.predict import Question, predict
+        from fox_agent.experiment.predicting import Question, predict
 
         def states(keys: Collection[Any]) -> list[tuple[Any, Any]]:
             positions = _for_each("position", float, position, keys)
@@ -205,12 +338,12 @@ class Run(Results):
         )
         source = dataclasses.replace(Source.of([bars] if isinstance(bars, str) else bars), **code)
 
-        from fox_agent.experiment.refitting import recipe_of, refit
+        from fox_agent.experiment.refitting import plan_refit, refit
 
         recipe = self._reading(
-            lambda folder: recipe_of(_on_prices(folder, "refit"), source, changes, overwrite)
+            lambda folder: plan_refit(_on_prices(folder, "refit"), source, changes, overwrite)
         )
-        return refit(recipe, overwrite, reporter, executor)
+        return Run(refit(recipe, overwrite, reporter, executor))
 
     def evaluate(
         self,
@@ -240,7 +373,7 @@ class Run(Results):
         from fox_agent.experiment.evaluating import evaluate
 
         other = dataclasses.replace(Source.of(source), **code)
-        return evaluate(self._opened, other, changes, seed, target, overwrite, reporter)
+        return Results(*evaluate(self._opened, other, changes, seed, target, overwrite, reporter))
 
     def _trusts(self, trust: bool) -> bool:
         return convert("trust", bool, trust) or self._trust
@@ -255,8 +388,7 @@ class Run(Results):
         return {"functions": functions, "trust": source.trust}, changes
 
     def _why_no_results(self) -> str:
-        advice = self._reading(lambda folder: folder.how_to_resume)
-        return f"{self.path} has no results yet. To get them: {advice}"
+        return self._reading(lambda folder: folder.why_no_results)
 
     def _table(self, name: str) -> pd.DataFrame:
         self._series(name)
@@ -267,7 +399,7 @@ class Run(Results):
     @functools.cached_property
     def _traded_again(self) -> Mapping[str, pd.DataFrame]:
         """The tables of a folder that lacks them, as the first release's do. It stays as it is."""
-        from fox_agent.experiment.holdout import tables_of
+        from fox_agent.experiment.execution.holdout import tables_of
 
         if self._reading(lambda folder: folder.is_refit):
             origin = self.metrics["refit"]["of"]
@@ -275,7 +407,7 @@ class Run(Results):
         return self._reading(lambda folder: tables_of(folder.with_agents()))
 
     def _times(self) -> Any:
-        from fox_agent.experiment.dataset import time_dtype
+        from fox_agent.experiment.data.dataset import time_dtype
 
         return self._reading(time_dtype)
 

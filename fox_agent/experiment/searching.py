@@ -3,37 +3,68 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from typing import TYPE_CHECKING, Any
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeAlias, get_origin
+
+import yaml
 
 from fox_agent.agent.settings import idle_with_counterfactuals
-from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError
-from fox_agent.experiment import search_space
-from fox_agent.experiment.config import SETTINGS, Config, merge, resolve
-from fox_agent.experiment.folder import RunFolder
-from fox_agent.experiment.layout import SEARCH, TRIALS
+from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError, SettingTypeError
+from fox_agent.experiment.config.resolution import Config, merge, resolve
+from fox_agent.experiment.config.schema import SETTINGS, checked, convert, read_yaml, required_type
+from fox_agent.experiment.config.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
+from fox_agent.experiment.data.sources import PathLike, SourceLike
+from fox_agent.experiment.execution.parallel import Workers, unfinished
+from fox_agent.experiment.execution.pipeline import Request, announce, finish, resumed, started
+from fox_agent.experiment.execution.progress import Callback, Reporter
+from fox_agent.experiment.execution.remote import connected
 from fox_agent.experiment.messages import Message, caution, option
-from fox_agent.experiment.parallel import Workers, unfinished
-from fox_agent.experiment.progress import Callback, Reporter
-from fox_agent.experiment.remote import connected
 from fox_agent.experiment.run import Run
-from fox_agent.experiment.search_space import RANDOM_TRIALS, SEARCHABLE, Space, values_of
-from fox_agent.experiment.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
-from fox_agent.experiment.sources import SourceLike
-from fox_agent.experiment.training import PathLike, Request, announce, finish, resumed, started
-from fox_agent.experiment.values import convert
+from fox_agent.experiment.store.folder import RunFolder
+from fox_agent.experiment.store.layout import SEARCH, TRIALS
 from fox_agent.io import checksums
+from fox_agent.io.checksums import as_stored
 from fox_agent.ranges import Range
 
 if TYPE_CHECKING:
-    from fox_agent.experiment.dataset import Dataset
+    from fox_agent.experiment.data.dataset import Dataset
 
 _TRIALS, _USUAL_TRIALS = Range(at_least=1, at_most=10_000), 20
 # Trials are proposed in rounds of a fixed size, so that the number of workers changes nothing.
 _ROUND = 4
+
+# By setting: {"choices": [...]}, or {"low": ..., "high": ..., "log": ...}.
+Space: TypeAlias = dict[str, dict[str, Any]]
+
+# The costs, the bars and the split are the terms of the test, and a seed is luck.
+SEARCHABLE = (
+    *("steps", "gradient_clip_val", "reward", "lookback", "episode_length"),
+    *("positions", "sizes", "stop_losses", "take_profits"),
+    *(name for name, each in SETTINGS.items() if each.section == "agent" and name != "seed"),
+)
+# What is searched when no space is given. On prices, each of these matters both to the agent that
+# learns from counterfactuals and to the one that explores.
+PRICE_SPACE = {
+    "lookback": [16, 32, 64, 128],
+    "gamma": [0.5, 0.7, 0.9, 0.97],
+    "learning_rate": (1e-4, 3e-3),
+    "hidden_sizes": [[16], [32, 32], [64, 64]],
+}
+ENV_SPACE = {
+    "gamma": [0.95, 0.99, 0.997],
+    "learning_rate": (1e-4, 3e-3),
+    "n_steps": [1, 3, 5],
+    "hidden_sizes": [[64, 64], [128, 128], [256, 256]],
+}
+MOST_VALUES = 10_000
+RANDOM_TRIALS = 8
+_LOG_SCALE_FROM, _DRAWS = 10, 300
+_FORMS = "a list of values, or a range: (low, high), or low..high on the command line"
 
 
 def search(
@@ -62,7 +93,7 @@ def search(
     )
     if trials is not None:
         trials = _TRIALS.checked("trials", int, convert("trials", int, trials))
-    asked = None if space is None else search_space.read_space(space)
+    asked = None if space is None else read_space(space)
     if asked and (both := asked.keys() & {name.replace("-", "_") for name in settings}):
         raise InvalidInputError(f"{min(both)} is both set and searched: leave one out")
 
@@ -75,7 +106,7 @@ def search(
         request = dataclasses.replace(request, given=given)
         opened = resumed(request, may_grow=False, mark=mark)
     else:
-        asked = asked or search_space.default_space(request.given)
+        asked = asked or default_space(request.given)
         _check_space(request.given, asked)
         state = {"space": asked, "wanted": trials or _USUAL_TRIALS, "trials": [], "winner": None}
         opened = started(request, mark)
@@ -85,7 +116,8 @@ def search(
             _run_trials(run, dataset, state, request.reporter, executor)
             shutil.rmtree(run.path / TRIALS, ignore_errors=True)  # What a kill left of them.
             run, dataset = _adopt_winner(run, dataset, state, request.reporter)
-        return finish(run, dataset, request.reporter, executor)
+        finish(run, dataset, request.reporter, executor)
+        return Run(run)
 
 
 def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[str, Any]:
@@ -108,7 +140,7 @@ def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[s
 def _check_space(given: dict[str, Any], space: Space) -> None:
     """Refuse a value that no trial could use. One that only clashes with others costs its trial."""
     configs = [resolve(given)]
-    for alone in search_space.extremes(space):
+    for alone in extremes(space):
         try:
             configs.append(resolve(merge(given, alone)))
         except InvalidInputError as error:
@@ -144,7 +176,7 @@ def _run_trials(
             first = 0 if done < RANDOM_TRIALS else done - done % _ROUND
             stop = min(first + (_ROUND if first else RANDOM_TRIALS), state["wanted"])
             seeds = [derived_seed(run.config.seeds[0], "trial", n) for n in range(first, stop)]
-            points = search_space.propose(space, trials[:first], seeds)[done - first :]
+            points = propose(space, trials[:first], seeds)[done - first :]
             if not points:
                 reporter.note(f"All {done} combinations have been tried")
                 break
@@ -156,7 +188,7 @@ def _run_trials(
             for point, folder in zip(points, folders, strict=True):
                 values, score = values_of(space, point), _score(folder) if folder else None
                 trials.append({"point": point, "settings": values, "validation_return": score})
-                reporter.note(f"Trial {len(trials)}: {_in_words(trials[-1])}")
+                reporter.note(f"Trial {len(trials)}: {_describe_trial(trials[-1])}")
             checksums.write_signed(run.path / SEARCH, state)
             shutil.rmtree(run.path / TRIALS, ignore_errors=True)
 
@@ -201,7 +233,7 @@ def _adopt_winner(
             f"found nothing to act on, or they do not use {', '.join(state['space'])}"
         )
         caution(UserWarning(text))
-    reporter.note(f"Trial {number} wins: {_in_words(best)}")
+    reporter.note(f"Trial {number} wins: {_describe_trial(best)}")
     config = _varied(run.config, values_of(state["space"], best["point"]))
     winner = dataclasses.replace(run, config=config)
     if config.values() != run.config.values():  # A longer search may unseat a tested winner.
@@ -214,10 +246,132 @@ def _adopt_winner(
     return winner, dataset
 
 
-def _in_words(trial: dict[str, Any]) -> str:
+def _describe_trial(trial: dict[str, Any]) -> str:
     settings = ", ".join(
         f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
         for name, value in trial["settings"].items()
     )
     score = trial["validation_return"]
     return f"{settings}: " + ("no score" if score is None else f"{score:.4g} on validation")
+
+
+def default_space(given: Mapping[str, Any]) -> Space:
+    """The usual space for the source in ``given``, less the settings that are fixed there."""
+    usual = ENV_SPACE if given.get("env") else PRICE_SPACE
+    if not (free := {name: values for name, values in usual.items() if name not in given}):
+        problem = f"{', '.join(usual)} are all set, which leaves nothing to search: give "
+        raise InvalidInputError(Message(problem, option("space")))
+    return read_space(free)
+
+
+def read_space(given: Any) -> Space:
+    if not isinstance(given, Mapping) or not given:
+        wanted = 'the values to try by setting, such as {"gamma": [0.7, 0.9]}'
+        raise SettingTypeError("space", given, wanted)
+    space = {}
+    for key, values in given.items():
+        name = str(key).replace("-", "_")
+        if name not in SEARCHABLE:
+            checked({key: None}, SEARCHABLE, "cannot be searched. These can")
+        space[name] = _dimension(name, values)
+    return as_stored(space)
+
+
+def extremes(space: Space) -> Iterator[dict[str, Any]]:
+    """Each listed value and each end of a range, by itself."""
+    for name, each in space.items():
+        for value in each.get("choices") or (each["low"], each["high"]):
+            yield checked({name: value})
+
+
+def values_of(space: Space, point: Mapping[str, Any]) -> dict[str, Any]:
+    """A point gives a listed value by its place, since Optuna cannot hold a list of numbers."""
+    listed = {n: each["choices"][point[n]] for n, each in space.items() if "choices" in each}
+    return checked({name: listed.get(name, point[name]) for name in space})
+
+
+def propose(
+    space: Space, scored: Sequence[Mapping[str, Any]], seeds: Sequence[int]
+) -> list[dict[str, Any]]:
+    """A new point for each seed, by TPE on the trials ``scored``. Fewer if none is left."""
+    import optuna
+    from optuna import distributions, samplers
+
+    def distribution(name: str, each: dict[str, Any]) -> Any:
+        if "choices" in each:
+            return distributions.CategoricalDistribution(range(len(each["choices"])))
+        if required_type(SETTINGS[name].hint) is int:
+            return distributions.IntDistribution(**each)
+        return distributions.FloatDistribution(**each)
+
+    shapes = {name: distribution(name, each) for name, each in space.items()}
+    seen = [trial["point"] for trial in scored]
+    with _quiet():
+        study = optuna.create_study(direction="maximize")
+        for trial in scored:
+            if (score := trial["validation_return"]) is not None:
+                done = {"params": trial["point"], "distributions": shapes, "value": score}
+                study.add_trial(optuna.trial.create_trial(**done))
+        for seed in seeds:
+            study.sampler = samplers.TPESampler(
+                n_startup_trials=RANDOM_TRIALS, seed=seed, constant_liar=True
+            )
+            at_random = samplers.RandomSampler(seed)
+            for _ in range(_DRAWS):
+                if (asked := study.ask(shapes)).params not in seen:
+                    seen.append(asked.params)
+                    break
+                # Training is seeded, so the same point would give the same score again.
+                study.tell(asked, state=optuna.trial.TrialState.FAIL)
+                study.sampler = at_random
+    return seen[len(scored) :]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logger = logging.getLogger("optuna")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _dimension(name: str, values: Any) -> dict[str, Any]:
+    kind = required_type(SETTINGS[name].hint)
+    if isinstance(values, str):
+        values = _from_text(name, values, is_list=get_origin(kind) is tuple)
+    if isinstance(values, tuple) and len(values) == 2 and kind in (int, float):
+        values = {"low": values[0], "high": values[1]}
+    if isinstance(values, Mapping):
+        if kind not in (int, float) or values.keys() - {"log"} != {"low", "high"}:
+            raise SettingError(f"the space of {name}", values, _FORMS)
+        low, high = (checked({name: values[end]})[name] for end in ("low", "high"))
+        if not (isinstance(low, int | float) and isinstance(high, int | float) and low < high):
+            raise SettingError(f"the range of {name}", (low, high), "two rising numbers")
+        log = bool(values.get("log", low > 0 and high >= _LOG_SCALE_FROM * low))
+        if log and low <= 0:
+            raise InvalidInputError(f"the range of {name} must be above 0 for a log scale")
+        return {"low": low, "high": high, "log": log}
+    if not hasattr(values, "__len__") or not len(values):
+        raise SettingError(f"the space of {name}", values, _FORMS)
+    if len(values) > MOST_VALUES:
+        raise SettingError(
+            f"the number of {name}'s values", len(values), f"at most {MOST_VALUES:,}"
+        )
+    ordered = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
+    return {"choices": list(dict.fromkeys(checked({name: value})[name] for value in ordered))}
+
+
+def _from_text(name: str, text: str, is_list: bool) -> Any:
+    if ".." in text:
+        low, _, high = text.partition("..")
+        return {"low": low, "high": high}
+    try:
+        values = read_yaml(f"[{text}]")
+    except yaml.YAMLError:
+        raise SettingError(f"the space of {name}", text, _FORMS) from None
+    if len(values) == 1 and isinstance(inner := values[0], list):
+        return inner if not is_list or any(isinstance(each, list) for each in inner) else values
+    return values

@@ -7,7 +7,8 @@ import pytest
 
 from fox_agent.agent.settings import C51Settings
 from fox_agent.cli.parser import parse
-from fox_agent.experiment.config import SECTIONS, SETTINGS, merge, read_config, resolve
+from fox_agent.experiment.config.resolution import merge, read_config, resolve
+from fox_agent.experiment.config.schema import SECTIONS, SETTINGS
 
 
 def flags(line):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from fox_agent.experiment import Run
-from fox_agent.experiment.settings import LoadingSettings
+from fox_agent.experiment.config.settings import LoadingSettings
 from fox_envs import load_bars
 from tests.cli.conftest import run_command
 from tests.envs.samples import random_walk

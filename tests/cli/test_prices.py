@@ -16,7 +16,7 @@ from tests.evaluation.prices import make_bars
 def just_closed(monkeypatch):
     """The clock, a minute after the last bar of `planted_file` has closed."""
     now = make_bars(1500).index[-1].tz_localize("UTC") + pd.Timedelta(days=1, minutes=1)
-    monkeypatch.setattr("fox_agent.experiment.freshness.now", lambda: now)
+    monkeypatch.setattr("fox_agent.experiment.data.new_bars.now", lambda: now)
 
 
 def metrics_of(folder):

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from fox_agent.experiment.folder import RunFolder
+from fox_agent.experiment.store.folder import RunFolder
 from tests.cli.checkpoints import same, weights
 
 

@@ -2,9 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fox_agent.evaluation.calibration import calibrate, quantile_of
+from fox_agent.evaluation.calibration import calibrate, discounted_forecasts, quantile_of
 from fox_agent.evaluation.decisions import Segment, decide
-from fox_agent.evaluation.forecasts import discounted_forecasts
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.splits import Period
 from fox_envs import Features, run_actions

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fox_agent.evaluation.lookahead import LookAheadError, checked_values
+from fox_agent.evaluation.checks.lookahead import LookAheadError, checked_values
 from tests.evaluation.prices import make_bars
 
 BARS = make_bars(6000, freq="h").assign(news=lambda b: b["close"].where(b.index.hour % 12 == 0))

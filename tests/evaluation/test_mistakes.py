@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation import wording
+from fox_agent.evaluation import formatting
 from fox_agent.evaluation.assessment import assess_orders
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.splits import Period
@@ -207,7 +207,7 @@ def test_the_late_result_and_the_break_even_fee_are_those_of_trading_so():
     even = judged(MOMENTUM, targets, fee=metrics["break_even_fee"]).metrics["agent"]["return"]
     assert even == pytest.approx(0, abs=1e-3)
     losing = judged(MOMENTUM, -targets).metrics
-    assert wording.summary_table(losing)[1][-1][:2] == ["Break-even fee", "n/a"]
+    assert formatting.summary_table(losing)[1][-1][:2] == ["Break-even fee", "n/a"]
 
 
 @pytest.mark.parametrize("copy", [lambda c: c.round(1), lambda c: c * 1.0005, lambda c: c + 0.05])

@@ -4,12 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation import charts
-from fox_agent.evaluation.assessment import assess_orders
+from fox_agent.evaluation.assessment import assess_orders, tables
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.report import render_report
+from fox_agent.evaluation.report import charts
+from fox_agent.evaluation.report.page import render_report
 from fox_agent.evaluation.splits import Period
-from fox_agent.evaluation.tables import tables
 from fox_agent.io import files
 from tests.evaluation.prices import make_bars
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fox_agent.evaluation.wording import figure
+from fox_agent.evaluation.formatting import figure
 
 
 @pytest.mark.parametrize(("trades", "text"), [(0, "0"), (0.5, "0.5"), (1234.0, "1,234")])

@@ -34,7 +34,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def blank_charts():
     """Drawing is most of a tiny run's time, and the report's own tests cover it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fox_agent.evaluation.charts.svg", lambda *arguments: "<svg></svg>")
+        patch.setattr("fox_agent.evaluation.report.charts.svg", lambda *arguments: "<svg></svg>")
         yield
 
 

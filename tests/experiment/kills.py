@@ -19,7 +19,7 @@ from unittest import mock
 
 from fox_agent.errors import Refusal
 from fox_agent.experiment import Results, Run, backtest, search, train
-from fox_agent.experiment.layout import RESULTS
+from fox_agent.experiment.store.layout import RESULTS
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY
 
@@ -201,7 +201,7 @@ def sweep(name):
 def main():
     warnings.simplefilter("ignore")
     with (
-        mock.patch("fox_agent.evaluation.charts.svg", return_value="<svg></svg>"),
+        mock.patch("fox_agent.evaluation.report.charts.svg", return_value="<svg></svg>"),
         mock.patch("fox_agent.evaluation.bootstrap._REPLICATES", 200),
     ):
         for name in sys.argv[1:] or SCENARIOS:

@@ -4,12 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation.backtest import settle_all
+from fox_agent.evaluation.accounts import settle_all
 from fox_agent.evaluation.fills import DETAILS, fills_of
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.experiment import backtest, train
-from fox_agent.experiment.config import resolve
-from fox_agent.experiment.strategy import prepare
+from fox_agent.experiment.config.resolution import resolve
+from fox_agent.experiment.data.strategy import prepare
 from fox_envs import PortfolioEnv, Timeline, load_assets, load_bars, with_standing
 from fox_envs._internal import check_stamps, standing_names
 from tests.envs.markets import Listing, cut, paths, random_listings

@@ -10,9 +10,9 @@ import pytest
 from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
 from fox_agent.cli.parser import parse
 from fox_agent.errors import InvalidInputError, SettingError
-from fox_agent.experiment.config import SETTINGS, Setting, checked, read_config, resolve
-from fox_agent.experiment.failures import describe
-from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.config.resolution import read_config, resolve
+from fox_agent.experiment.config.schema import SETTINGS, Setting, checked
+from fox_agent.experiment.messages import Message, describe, option
 
 
 @pytest.mark.parametrize(

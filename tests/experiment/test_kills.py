@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fox_agent.experiment import staging
-from fox_agent.experiment.layout import run_entries
+from fox_agent.experiment.store import staging
+from fox_agent.experiment.store.layout import run_entries
 from tests.experiment import kills
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

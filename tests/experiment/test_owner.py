@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from fox_agent.experiment import Interrupted, Run, backtest, evaluating, predict, train
+from fox_agent.experiment import Interrupted, Run, backtest, evaluating, predicting, train
+from fox_agent.experiment.execution import holdout
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY
@@ -122,14 +123,14 @@ def once_after(monkeypatch, module, name, action):
 
 
 def test_a_prediction_that_a_swap_cuts_into_is_the_new_runs_alone(old, monkeypatch):
-    once_after(monkeypatch, predict, "_observe", lambda: replace(gamma=0.5))
+    once_after(monkeypatch, predicting, "_observe", lambda: replace(gamma=0.5))
     assert old.predict(BARS) == Run.open("run").predict(BARS)
 
 
 @pytest.mark.parametrize("settings", [{}, {"fee": 0.001}, {"out": "elsewhere"}])
 def test_a_slow_evaluation_is_refused_once_its_run_has_been_replaced(old, monkeypatch, settings):
     new = []
-    once_after(monkeypatch, evaluating, "judge_on_prices", lambda: new.append(replace().metrics))
+    once_after(monkeypatch, holdout, "judge_on_prices", lambda: new.append(replace().metrics))
     with pytest.raises(ValueError, match="has been trained again"):
         old.evaluate(**settings)
     assert Run.open("run").metrics == new[0]

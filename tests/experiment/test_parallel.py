@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import gymnasium as gym
 import pytest
 
-from fox_agent.experiment import parallel, train
+from fox_agent.experiment import train
+from fox_agent.experiment.execution import parallel
 from fox_agent.replay.guard import live_buffers
 from tests.experiment.conftest import TINY, hourly_bars
 

@@ -2,7 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.experiment import freshness, train
+from fox_agent.experiment import train
+from fox_agent.experiment.data import new_bars
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY, hourly_bars
@@ -64,5 +65,7 @@ def test_the_last_bar_is_held_against_the_clock_and_the_markets_hours(
     monkeypatch, last, now, doubt
 ):
     last, now = (pd.Timestamp(time, tz="America/New_York") for time in (last, now))
-    monkeypatch.setattr(freshness, "now", lambda: now.tz_convert("Asia/Tokyo"))
-    assert [doubt in text for text in freshness.doubts("a", last, SESSIONS)] == [True] * bool(doubt)
+    monkeypatch.setattr(new_bars, "now", lambda: now.tz_convert("Asia/Tokyo"))
+    assert [doubt in text for text in new_bars.staleness_warnings("a", last, SESSIONS)] == [
+        True
+    ] * bool(doubt)

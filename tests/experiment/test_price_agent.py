@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fox_agent.errors import InvalidInputError
-from fox_agent.experiment import config, train
-from fox_agent.experiment.settings import price_budget
+from fox_agent.experiment import train
+from fox_agent.experiment.config import resolution
+from fox_agent.experiment.config.settings import price_budget
 from fox_envs import BarsWarning, Features
 from tests.agent.tiny import assert_same_weights
 from tests.experiment.conftest import TINY, hourly_bars
@@ -22,14 +23,14 @@ def trained(bars, **settings):
     [{"bracket": True}, {"reward": "shaped"}, {"head": "scalar"}, {"positions": (*range(257),)}],
 )
 def test_what_has_no_table_gets_the_exploring_agent_and_its_defaults(settings):
-    resolved = config.resolve({"demo": True} | settings)
+    resolved = resolution.resolve({"demo": True} | settings)
     assert (resolved.counterfactual, resolved.agent.gamma) == (False, 0.7)
     with pytest.raises(InvalidInputError, match="leave counterfactual out"):
-        config.resolve({"demo": True, "counterfactual": True} | settings)
+        resolution.resolve({"demo": True, "counterfactual": True} | settings)
 
 
 def test_the_count_of_features_is_that_of_the_envs():
-    assert len(Features(extended=True).names) == config._BUILT_IN_FEATURES
+    assert len(Features(extended=True).names) == resolution._BUILT_IN_FEATURES
 
 
 def test_a_long_history_is_drawn_whole_in_a_thousand_updates():

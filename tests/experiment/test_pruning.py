@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from fox_agent.experiment import Run, train, user_code
-from fox_agent.experiment.derived import Derived
-from fox_agent.experiment.sources import Source
+from fox_agent.experiment import Run, train
+from fox_agent.experiment.data import user_code
+from fox_agent.experiment.data.feature_functions import Derived
+from fox_agent.experiment.data.sources import Source
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY
 

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from fox_agent.experiment import backtest, train
-from fox_agent.experiment.config import read_config, resolve
-from fox_agent.experiment.joining import joined
-from fox_agent.experiment.reading import read_series
-from fox_agent.experiment.sources import Source
+from fox_agent.experiment.config.resolution import read_config, resolve
+from fox_agent.experiment.data.new_bars import joined
+from fox_agent.experiment.data.reading import read_series
+from fox_agent.experiment.data.sources import Source
 from fox_envs import BarsError, load_bars
 from tests.cli.conftest import run_command
 from tests.envs.samples import random_walk

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from fox_agent.experiment import Interrupted, Run, train
-from fox_agent.experiment.folder import RunFolder
+from fox_agent.experiment.store.folder import RunFolder
 from fox_envs import BarsWarning
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
@@ -64,7 +64,7 @@ def test_bars_that_do_not_continue_the_runs_are_refused(tested, bars, message):
 
 
 def test_the_default_budget_covers_the_bars_and_a_stored_run_keeps_its_own(monkeypatch):
-    monkeypatch.setattr("fox_agent.experiment.training.finish", lambda run, *rest: Run(run))
+    monkeypatch.setattr("fox_agent.experiment.training.finish", lambda *arguments: None)
     series = [make_bars(40_000, seed, freq="h") for seed in (0, 1)]
     made = train(series, progress=False)
     config = RunFolder.open(made.path).config
@@ -72,7 +72,7 @@ def test_the_default_budget_covers_the_bars_and_a_stored_run_keeps_its_own(monke
     assert train(series, learn_validation=False, progress=False).settings["steps"] == 48_000
     assert train(series, epochs=3, progress=False).settings["steps"] == 6_000
     assert train(ALL, progress=False).settings["steps"] == 40_000
-    monkeypatch.setattr("fox_agent.experiment.settings.PRICE_STEPS", 10**6)
+    monkeypatch.setattr("fox_agent.experiment.config.settings.PRICE_STEPS", 10**6)
     assert train(resume=made.path, progress=False).settings["steps"] == 64_000
 
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from fox_agent.experiment import Interrupted, Run, search, train
-from fox_agent.experiment.search_space import propose, read_space
+from fox_agent.experiment.searching import propose, read_space
 from tests.cli.checkpoints import same, weights
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars

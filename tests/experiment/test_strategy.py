@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from fox_agent.errors import Refusal
-from fox_agent.evaluation import charts
+from fox_agent.evaluation.report import charts
 from fox_agent.experiment import backtest
 from fox_envs import BarsWarning
 from tests.evaluation.prices import make_bars

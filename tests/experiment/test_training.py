@@ -14,8 +14,8 @@ import torch
 from fox_agent import C51
 from fox_agent.errors import Refusal
 from fox_agent.experiment import Interrupted, Run, train, walk_forward
-from fox_agent.experiment.agents import accelerator_for
-from fox_agent.experiment.config import resolve
+from fox_agent.experiment.config.resolution import resolve
+from fox_agent.experiment.execution.agents import accelerator_for
 from fox_envs import BarsError, BarsWarning
 from tests.cli.checkpoints import same, weights
 from tests.cli.conftest import run_command

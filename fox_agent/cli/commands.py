@@ -1,0 +1,145 @@
+"""``fox-agent train``, ``fox-agent walk-forward`` and ``fox-agent search``."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from fox_agent.cli.output import show_portfolio, show_prediction, show_results
+from fox_agent.cli.parser import UsageError, source_of
+from fox_agent.cli.streams import printing
+from fox_agent.errors import printable
+from fox_agent.experiment import Run, backtest, search, train, walk_forward
+from fox_agent.experiment.config.resolution import CONFIG_SUFFIXES
+from fox_agent.experiment.config.schema import SECTIONS, SETTINGS
+from fox_agent.experiment.store import staging
+from fox_agent.io.files import to_json
+
+_LARGEST_CONFIG = 2**20
+
+
+def run_train(arguments: argparse.Namespace) -> int:
+    words, resume = list(arguments.sources), arguments.resume
+    if resume and Path(resume).is_file():  # A source that followed the flag.
+        words.append(resume)
+        resume = True
+    elif resume == "":
+        resume = words.pop(0) if words and Path(words[0]).is_dir() else True
+    options: dict[str, Any] = dict(arguments.settings)
+    if arguments.command == "search":
+        pairs = [word.partition("=") for word in arguments.space or ()]
+        words += [word for word, equals, _ in pairs if not equals]  # Files that followed the flag.
+        space = {name: values for name, equals, values in pairs if equals}
+        if arguments.space and not space:
+            raise UsageError("--space needs values to try, such as gamma=0.5,0.9")
+        options |= {"space": space or None, "trials": arguments.trials}
+    configs = [word for word in words if _is_config(word)]
+    start: Any = {"train": train, "walk-forward": walk_forward, "search": search}[arguments.command]
+    trained = start(
+        source_of([word for word in words if word not in configs]),
+        config=configs + ([arguments.config] if arguments.config else []),
+        resume=resume,
+        overwrite=arguments.overwrite,
+        trust=arguments.trust,
+        progress=not arguments.quiet,
+        **options,
+    )
+    show_results(trained, arguments.json)
+    return 0
+
+
+def _is_config(word: str) -> bool:
+    """JSON may hold settings or prices. Settings are a small object whose keys are their names."""
+    path = Path(word)
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return word.lower().endswith(CONFIG_SUFFIXES)
+    if path.stat().st_size > _LARGEST_CONFIG:
+        return False
+    try:
+        document = json.loads(path.read_bytes())
+    except ValueError:
+        return False
+    known = {*SETTINGS, *SECTIONS} - {"symbol", "prices", "timezone"}  # Vendors use those too.
+    names = {name.replace("-", "_") for name in document} if isinstance(document, dict) else set()
+    return bool(names & known) or (isinstance(document, dict) and _names_files(document))
+
+
+def _names_files(document: dict[str, Any]) -> bool:
+    prices = document.get("prices")
+    files = prices if isinstance(prices, list) else [prices]
+    return document.keys() <= SETTINGS.keys() and all(isinstance(f, str | None) for f in files)
+
+
+def run_backtest(arguments: argparse.Namespace) -> int:
+    tested = backtest(
+        arguments.sources or None,
+        config=arguments.config,
+        overwrite=arguments.overwrite,
+        trust=arguments.trust,
+        progress=not arguments.quiet,
+        **arguments.settings,
+    )
+    show_results(tested, arguments.json)
+    return 0
+
+
+def run_evaluate(arguments: argparse.Namespace) -> int:
+    results = Run.open(arguments.folder).evaluate(
+        source_of(arguments.sources),
+        out=arguments.destination,
+        overwrite=arguments.overwrite,
+        trust=arguments.trust,
+        seed=arguments.episode_seed,
+        **arguments.settings,
+    )
+    show_results(results, arguments.json)
+    return 0
+
+
+def run_refit(arguments: argparse.Namespace) -> int:
+    refitted = Run.open(arguments.folder).refit(
+        arguments.sources or None,
+        overwrite=arguments.overwrite,
+        trust=arguments.trust,
+        progress=not arguments.quiet,
+        **arguments.settings,
+    )
+    show_results(refitted, arguments.json)
+    return 0
+
+
+def run_predict(arguments: argparse.Namespace) -> int:
+    def ask() -> tuple[list[dict[str, Any]], bool]:
+        opened = Run.open(arguments.folder)
+        predictions = opened.predict(
+            arguments.sources,
+            arguments.position,
+            trade_return=arguments.trade_return,
+            seed=arguments.agent_seed,
+            trust=arguments.trust,
+            **arguments.settings,
+        )
+        return predictions, opened.settings["portfolio"]
+
+    predictions, is_portfolio = staging.consistently(Path(arguments.folder), ask)
+    with printing():
+        if arguments.json:
+            print(to_json({"predictions": predictions} if predictions[1:] else predictions[0]))
+            return 0
+        if is_portfolio:
+            show_portfolio(predictions)
+            return 0
+        for number, prediction in enumerate(predictions):
+            if predictions[1:]:
+                print("\n" * bool(number) + printable(prediction["series"]))
+            show_prediction(prediction)
+    return 0
+
+
+COMMANDS = {
+    **dict.fromkeys(["train", "walk-forward", "search"], run_train),
+    "backtest": run_backtest,
+    "evaluate": run_evaluate,
+    "refit": run_refit,
+    "predict": run_predict,
+}

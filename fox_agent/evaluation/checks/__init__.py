@@ -1,0 +1,1 @@
+"""Reasons to distrust a result: data quality, look-ahead bias and warning flags."""

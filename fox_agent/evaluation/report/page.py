@@ -1,0 +1,120 @@
+"""The report: one HTML file that needs no script, font or network."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from fox_agent import __version__
+from fox_agent.evaluation import formatting
+from fox_agent.evaluation.accounts import account_of
+from fox_agent.evaluation.assessment import Assessment
+from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.report import charts
+from fox_agent.evaluation.report.charts import HALF, NARROW, WIDE
+
+_SERIES_DRAWN = 6
+_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
+
+
+def render_report(
+    found: Assessment,
+    market: Market,
+    *,
+    curves: Sequence[Mapping[str, Any]] = (),
+    distribution: tuple[np.ndarray, np.ndarray] | None = None,
+    notes: Sequence[str] = (),
+    settings: str = "",
+) -> str:
+    """
+    Args:
+        found: The results, whose metrics name the ``best_seed`` and each fold's periods.
+        market: What was traded.
+        curves: Each agent's training.json. A backtest has none.
+        distribution: The atoms, and the probabilities of each choice in the first action branch.
+        notes: What the loader inferred.
+        settings: The run's config.
+    """
+    metrics, accounts = found.metrics, list(found.agent.values())
+
+    def chart(draw: Any, size: tuple[float, float], *arguments: Any) -> Markup:
+        return Markup(charts.svg(draw, size, *arguments))  # Holds none of the user's text.
+
+    def over_time(draw: Any, height: float, *arguments: Any) -> Markup:
+        """Drawn for a desktop and for a phone, so that either shows the whole period."""
+        both = Markup('<div class="wide">{}</div><div class="narrow">{}</div>')
+        return both.format(*(chart(draw, size, *arguments) for size in ((WIDE[0], height), NARROW)))
+
+    starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
+    records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
+    label = formatting.holding_label(metrics)
+    branch = next(iter(market.branches.items()))
+    if curves:
+        spread = chart(charts.spread, HALF, metrics["folds"], label)
+    else:  # A backtest has no chart to put beside it.
+        spread = over_time(charts.spread, 2.2, metrics["folds"], label) if starts[1:] else Markup()
+    bins = (metrics["calibration"] or {}).get("bins")
+    drawn = {
+        "equity": over_time(
+            charts.equity, WIDE[1], accounts, found.buy_and_hold, starts, label, found.flat
+        ),
+        "drawdown": over_time(charts.drawdown, 2.0, accounts, found.buy_and_hold, label),
+        "positions": {
+            name: over_time(
+                charts.positions,
+                2.5,
+                market.series[name]["close"].loc[record.index[0] : record.index[-1]],
+                account_of(record)["exposure"],
+            )
+            for name, record in records
+        },
+        "spread": spread,
+        "training": curves and chart(charts.learning, HALF, curves, "train_return"),
+        "validation": curves and chart(charts.learning, HALF, curves, "validation_return"),
+        "distribution": distribution and chart(charts.distribution, HALF, *branch, *distribution),
+        "calibration": bins and chart(charts.calibration, HALF, bins),
+    }
+    templates = Environment(
+        loader=PackageLoader(__package__, "."),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {
+        "figure": formatting.figure,
+        "dates": formatting.dates,
+        "interval": formatting.interval,
+    }
+    header, rows = formatting.summary_table(metrics)
+    return templates.get_template("page.html.j2").render(
+        m=metrics,
+        charts=drawn,
+        header=header,
+        rows=rows,
+        baselines=formatting.BASELINES,
+        holding=label,
+        evidence=formatting.evidence,
+        warnings=formatting.grouped(metrics["data_warnings"], market.series),
+        years=_by_year(metrics["months"]),
+        month_names=_MONTHS,
+        notes=notes,
+        settings=settings,
+        version=__version__,
+    )
+
+
+def _by_year(months: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+    """Each year's twelve returns, None where it has no bars, and its totals."""
+    table = pd.DataFrame(months)
+    years = {}
+    for year, rows in table.groupby(table["month"].str[:4]):
+        own = dict(zip(rows["month"].str[5:].astype(int), rows["agent"], strict=True))
+        totals = (1 + rows[["agent", "buy_and_hold"]]).prod() - 1
+        years[year] = {"months": [own.get(month) for month in range(1, 13)], **totals}
+    return years

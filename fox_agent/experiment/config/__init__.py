@@ -1,0 +1,1 @@
+"""A run's settings: their schema, and how defaults, files and keywords are resolved."""

@@ -1,0 +1,302 @@
+"""Every setting of a run: defaults, then a config file, then keywords or flags."""
+
+import dataclasses
+import math
+import secrets
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from fox_agent.agent.settings import (
+    MOST_TABLE_ACTIONS,
+    MOST_TABLE_ENTRIES,
+    RELEASED_VALUES,
+    REMOVED_SETTINGS,
+    C51Settings,
+)
+from fox_agent.errors import InvalidInputError, MissingFileError, SettingError
+from fox_agent.experiment.config.schema import (
+    BACKTEST_SETTINGS,
+    PRICE_SECTIONS,
+    SECTIONS,
+    SETTINGS,
+    checked,
+    read_yaml,
+    suggestion,
+)
+from fox_agent.experiment.config.settings import (
+    ENV_STEPS,
+    MOST_AGENTS,
+    PRICE_AGENT_DEFAULTS,
+    PRICE_STEPS,
+    TABLE_AGENT_DEFAULTS,
+    EvaluationSettings,
+    LoadingSettings,
+    RunSettings,
+    TradingSettings,
+)
+from fox_agent.experiment.messages import Message, option
+
+FORMAT_VERSION = 1
+CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
+
+# Settings that say the same thing in different ways. A later layer's choice replaces them all.
+_ALTERNATIVES = (
+    {"env", "prices", "demo"},
+    {"steps", "epochs"},
+    {"validation_fraction", "validation_start"},
+    {"test_fraction", "test_start"},
+)
+_ENV_ONLY = (
+    "env_kwargs",
+    "episodes",
+    "eval_episodes",
+    "eval_max_steps",
+    "eval_epsilon",
+    "action_mask",
+    "history",
+    "grid_reach",
+)
+_BUILT_IN_FEATURES, _STANDINGS = 31, 10  # written out, so that reading settings imports no env
+_BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
+
+
+@dataclass(frozen=True)
+class Config:
+    """Checked settings in which nothing is left to decide."""
+
+    run: RunSettings
+    trading: TradingSettings
+    evaluation: EvaluationSettings
+    loading: LoadingSettings
+    agent: C51Settings
+
+    @property
+    def trades(self) -> bool:
+        return self.run.env is None
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that are read beside the prices. An agent sees them all."""
+        return tuple(dict.fromkeys([*self.loading.extra, *filter(None, [self.trading.funding])]))
+
+    @property
+    def counterfactual(self) -> bool:
+        """Whether a run on prices learns from every position's return at every bar."""
+        trading = self.trading
+        entries = _BUILT_IN_FEATURES + len(self.columns) + len(trading.features)
+        entries += (_STANDINGS + len(self.columns)) * trading.portfolio
+        return (
+            self.trades
+            and self.agent.counterfactual is not False
+            and self.agent.head == "categorical"
+            and not trading.bracket
+            and trading.reward == "log_return"
+            and len(trading.positions) <= MOST_TABLE_ACTIONS
+            and entries <= MOST_TABLE_ENTRIES
+        )
+
+    @property
+    def learns_validation(self) -> bool:
+        return self.counterfactual and self.evaluation.learn_validation
+
+    @property
+    def seeds(self) -> range:
+        first = self.agent.seed or 0
+        return range(first, first + self.run.seeds)
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil((self.run.steps or 0) / self.agent.steps_per_epoch)
+
+    @property
+    def total_steps(self) -> int:
+        """Each agent's env steps: the budget, rounded up to whole epochs."""
+        return self.epochs * self.agent.steps_per_epoch
+
+    def values(self) -> dict[str, Any]:
+        """The settings that apply to this run, such that `resolve` gives it back."""
+        unused = {"out", "epochs", "cluster", *_inapplicable(self.trades, self.trading.bracket)}
+        unused |= SETTINGS.keys() - BACKTEST_SETTINGS if self.run.strategy else {"strategy"}
+        return {
+            name: getattr(getattr(self, setting.section), name)
+            for name, setting in SETTINGS.items()
+            if name not in unused
+        }
+
+    def to_yaml(self) -> str:
+        document: dict[str, Any] = {"fox_agent_format": FORMAT_VERSION}
+        for name, value in self.values().items():
+            document.setdefault(SETTINGS[name].section, {})[name] = value
+        return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The settings in a TOML or YAML file, whether at its top level or under their sections.
+
+    A run's own config gets the released value of each agent setting that it is too old to hold.
+    """
+    if not path.is_file():
+        raise MissingFileError(f"there is no config file {path}")
+    if path.suffix.lower() not in CONFIG_SUFFIXES:
+        raise InvalidInputError(f"{path}: a config file's name must end in .toml, .yaml or .yml")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        document = tomllib.loads(text) if path.suffix.lower() == ".toml" else read_yaml(text)
+        values = checked(_flatten({} if document is None else document))
+    except (ValueError, yaml.YAMLError) as error:
+        raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from None
+    if "prices" in values:
+        values["prices"] = tuple(_beside(path, name) for name in values["prices"])
+    if values.get("strategy"):
+        values["strategy"] = _beside(path, values["strategy"])
+    if "features" in values:
+        values["features"] = {n: _beside(path, str(s)) for n, s in values["features"].items()}
+    return values
+
+
+def _beside(config: Path, name: str) -> str:
+    """A file, or a file:function, is looked for beside the config first."""
+    near = (config.parent / file for file in (name, name.rpartition(":")[0]))
+    return str(config.parent / name) if any(each.is_file() for each in near) else name
+
+
+def names_function(text: str) -> bool:
+    return ":" in text and text.rpartition(":")[2].isidentifier()
+
+
+def _absolute(spec: Any) -> Any:
+    """A file:function that can be found from any folder. A module:function stays as it is."""
+    file = str(spec).rpartition(":")[0]
+    return str(Path(spec).absolute()) if file.endswith((".py", ".pkl")) else spec
+
+
+def _flatten(document: Any) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        raise InvalidInputError(
+            "expected settings and their values, such as `steps: 10000` in YAML"
+        )
+    is_saved_run = "fox_agent_format" in document
+    version = document.pop("fox_agent_format", FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise InvalidInputError(
+            f"it has format {version}, and this fox-agent reads format {FORMAT_VERSION}: "
+            "upgrade fox-agent"
+        )
+    values: dict[str, Any] = {}
+    for key, value in document.items():
+        name = str(key).replace("-", "_")
+        if isinstance(value, dict) and name not in SECTIONS and name not in SETTINGS:
+            advice = suggestion(name, [*SECTIONS, *SETTINGS])
+            raise InvalidInputError(f"unknown section or setting {key!r}. {advice}")
+        entries = (value or {}) if name in SECTIONS else {name: value}
+        if not isinstance(entries, dict):
+            raise InvalidInputError(f"{key} is a section, and must hold settings")
+        if twice := values.keys() & entries.keys():
+            raise InvalidInputError(f"{min(twice)} is set twice")
+        values |= entries
+    if not is_saved_run or values.get("strategy"):
+        return values
+    values = {name: value for name, value in values.items() if name not in REMOVED_SETTINGS}
+    if not values.get("env"):
+        values = {"learn_validation": False} | values
+    unused = () if values.get("env") else _ENV_ONLY
+    return {name: old for name, old in RELEASED_VALUES.items() if name not in unused} | values
+
+
+def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay each set of checked values over the ones before it."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        for names in _ALTERNATIVES:
+            if any(layer.get(name) for name in names):
+                values = {name: value for name, value in values.items() if name not in names}
+        values |= layer
+    return values
+
+
+def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
+    """Fill in the defaults that suit the source, and check every value."""
+    sources = [name for name in ("env", "prices", "demo") if given.get(name)]
+    if len(sources) != 1:
+        raise InvalidInputError(
+            Message(
+                "name one thing to train on: an env id such as CartPole-v1, ",
+                Message("DataFrames or ", command=""),
+                "price files, or ",
+                option("demo", True),
+            )
+        )
+    trades = sources != ["env"]
+    if walk_forward and not trades:
+        raise InvalidInputError(
+            f"a walk forward needs prices, and {given['env']} was read as an env id"
+        )
+    for name, reason in _inapplicable(trades, given.get("bracket", False)).items():
+        if given.get(name, SETTINGS[name].default) != SETTINGS[name].default:
+            raise InvalidInputError(Message(f"{name} ", reason))
+    if given.get("steps") and given.get("epochs"):
+        raise InvalidInputError("give the budget as steps or as epochs, not both")
+
+    values = {"seed": 0, **given}
+    if values["seed"] is None:
+        values["seed"] = secrets.randbelow(2**31)
+    if "commission" in values.get("contract", {}):
+        values.setdefault("fee", 0.0)
+    values["prices"] = tuple(str(Path(path).absolute()) for path in values.get("prices", ()))
+    values["features"] = {n: _absolute(s) for n, s in values.get("features", {}).items()}
+    if spec := values.get("strategy"):
+        values["strategy"] = _absolute(spec) if names_function(spec) else str(Path(spec).absolute())
+    split = (0.1, 0.5, 4) if walk_forward else (0.2, 0.2, 1)
+    for name, default in zip(("validation_fraction", "test_fraction", "folds"), split, strict=True):
+        if values.get(name) is None:
+            values[name] = default
+    config = _config_of(values)
+    if trades:
+        defaults = TABLE_AGENT_DEFAULTS if config.counterfactual else PRICE_AGENT_DEFAULTS
+        config = _config_of(defaults | values)
+    if trades and config.agent.counterfactual and not config.counterfactual:
+        raise InvalidInputError(
+            "learning from counterfactuals needs the categorical head, the log_return reward, no "
+            f"bracket, and at most {MOST_TABLE_ACTIONS} positions and {MOST_TABLE_ENTRIES} "
+            "features: leave counterfactual out"
+        )
+    if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MOST_AGENTS:
+        raise SettingError("seeds times folds", agents, f"at most {MOST_AGENTS:,}")
+    return _with_budget(config)
+
+
+def _config_of(values: Mapping[str, Any]) -> Config:
+    return Config(
+        **{
+            section: owner(**{k: v for k, v in values.items() if SETTINGS[k].section == section})
+            for section, owner in SECTIONS.items()
+        }
+    )
+
+
+def _with_budget(config: Config) -> Config:
+    run, agent = config.run, config.agent
+    default = agent.total_steps or (PRICE_STEPS if config.trades else ENV_STEPS)
+    steps = run.epochs * agent.steps_per_epoch if run.epochs else run.steps or default
+    return dataclasses.replace(
+        config,
+        run=dataclasses.replace(run, steps=steps, epochs=None),
+        agent=dataclasses.replace(agent, steps_per_epoch=min(agent.steps_per_epoch, steps)),
+    )
+
+
+def _inapplicable(trades: bool, bracket: bool) -> dict[str, str]:
+    """The settings that such a run would ignore, each with the reason."""
+    if not trades:
+        names = [name for name, each in SETTINGS.items() if each.section in PRICE_SECTIONS]
+        return dict.fromkeys(names, "applies to price files. Give an env's options by env_kwargs")
+    unused = dict.fromkeys(_ENV_ONLY, "applies to an env id, not to prices")
+    if bracket:
+        return unused | {"positions": "does not apply to bracket orders: set sizes"}
+    advice = Message("applies to bracket orders: add ", option("bracket", True))
+    return unused | dict.fromkeys(_BRACKET_ONLY, advice)

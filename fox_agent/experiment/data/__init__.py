@@ -1,0 +1,1 @@
+"""A run's inputs: price series, feature functions and a user's strategy."""

@@ -1,0 +1,81 @@
+"""Make a job's agent, or load the one that it ended with."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fox_agent.agent.c51 import C51
+from fox_agent.agent.settings import idle_with_counterfactuals
+from fox_agent.errors import InvalidInputError
+from fox_agent.evaluation.accounts import log_return_of
+from fox_agent.evaluation.decisions import Segment
+from fox_agent.evaluation.splits import Period
+from fox_agent.experiment.config.resolution import Config
+from fox_agent.experiment.isolation import isolated
+from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.store.checkpoints import load_best
+from fox_agent.experiment.store.folder import Job, RunFolder
+
+if TYPE_CHECKING:
+    from fox_agent.experiment.data.dataset import Dataset
+
+
+def check_agent(config: Config, job: Job, dataset: Dataset | None) -> None:
+    """Refuse a device that is not there, and an env or settings that the agent would refuse."""
+    name = config.run.accelerator
+    if name not in ("auto", "cpu") and not _has_device(name):
+        raise InvalidInputError(
+            Message(
+                f"accelerator is {name}, but torch finds no such device: use ",
+                option("accelerator", "cpu"),
+                ", or see fox-agent doctor",
+            )
+        )
+    with isolated(config.run.threads):
+        make_agent(config, job, dataset)
+
+
+def _has_device(name: str) -> bool:
+    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    return found.get(name, any(found.values()))
+
+
+def accelerator_for(agent: C51, config: Config) -> str:
+    """A network that the CPU can fuse is too small for a GPU to update sooner."""
+    asked = config.run.accelerator
+    is_small = agent.settings.counterfactual or agent.fusable(config.run.precision)
+    return "cpu" if asked == "auto" and is_small else asked
+
+
+def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
+    """On prices, it validates by its log return after costs over the validation period, or if it
+    learns from that period, over the blocks that its members hold out."""
+    settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
+    if dataset is None:
+        return C51(config.run.env or "", env_kwargs=config.run.env_kwargs, **settings)
+    market, fold, features = dataset.market, dataset.folds[job.fold], dataset.features[job.fold]
+
+    def validation(agent: Any) -> float:
+        return log_return_of(market, Segment(fold.validation, features, agent.predict))
+
+    learned = (
+        Period(fold.train.first, fold.validation.last) if config.learns_validation else fold.train
+    )
+    env, keywords = market.training_env(learned, features, config.trading.episode_length)
+    settings["counterfactual"] = config.counterfactual
+    if config.counterfactual:  # The run has warned of these already.
+        settings |= idle_with_counterfactuals(config.agent)
+    validates = None if config.learns_validation else validation
+    return C51(env, env_kwargs=keywords, validation=validates, **settings)
+
+
+def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:
+    """The checkpoint that validation chose, acting as ``config`` says.
+
+    It has no env but that of ``overrides``: an id in a checkpoint could import anything.
+    """
+    envs = dict.fromkeys(["env", "env_kwargs", "eval_env", "eval_env_kwargs"])
+    return load_best(C51.load_from_checkpoint, run, job, config, **envs | overrides)

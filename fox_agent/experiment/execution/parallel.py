@@ -1,0 +1,203 @@
+"""Train a run's agents, in this process, in several, or on an executor."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing
+import os
+import queue
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import FIRST_EXCEPTION, Executor, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, Self
+
+from joblib import cpu_count
+from joblib.externals.loky.backend import get_context
+
+from fox_agent.agent.lightning.signals import StopRequest
+from fox_agent.errors import WorkerError
+from fox_agent.experiment.execution.progress import Callback, Reporter
+from fox_agent.experiment.execution.remote import Task, register, registration, train_on
+from fox_agent.experiment.interrupts import Interrupted, Stopped
+from fox_agent.experiment.messages import Message, caution, describe, option
+from fox_agent.experiment.store.folder import Job, RunFolder
+
+_MOST_ON_WINDOWS = 61  # `ProcessPoolExecutor` refuses more
+
+# A worker's ends of the channels to its parent, which can be handed over only at its start.
+_worker: dict[str, Any] = {}
+
+
+def train_all(run: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
+    """Finish every job that is unfinished, or raise `Interrupted` with their state saved."""
+    if tasks := unfinished(run):
+        run.forget_results()
+        with Workers(run, reporter, executor) as workers:
+            workers.train(tasks)
+
+
+def unfinished(run: RunFolder) -> list[Task]:
+    return [(run, job) for job in run.jobs if not run.is_finished(job)]
+
+
+class Workers(contextlib.ExitStack):
+    """Trains batch after batch of agents for the run ``home``, and starts its processes once."""
+
+    def __init__(self, home: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
+        super().__init__()
+        self._home, self._reporter, self._executor = home, reporter, executor
+        settings = home.config.run
+        self._count = _process_count(settings.jobs or max(cpu_count() // settings.threads, 1))
+        self._pool: _Pool | None = None
+
+    def train(self, tasks: Sequence[Task]) -> None:
+        if not tasks:
+            return
+        home, request = self._home, StopRequest()
+        budgets = {run.label(job): run.config.total_steps for run, job in tasks}
+        try:
+            with request.listening(), self._reporter.training(budgets) as show:
+                if self._executor is not None:
+                    train_on(self._executor, home, tasks, show, request.is_set)
+                elif self._pool or min(self._count, len(tasks)) > 1:
+                    self._pool = self._pool or self.enter_context(_Pool(home, self._count))
+                    self._pool.train(tasks, show, request)
+                else:
+                    from fox_agent.experiment.execution.fit import fit
+
+                    for run, job in tasks:
+                        fit(run, job, show, request.is_set)
+            if request.is_set():
+                raise Stopped
+        except Stopped:
+            message = Message("stopped. To go on: ", home.how_to_resume)
+            raise Interrupted(message, home.path, request.signal or signal.SIGTERM) from None
+
+
+def _process_count(wanted: int) -> int:
+    """As many as can be had here. The results do not depend on it."""
+    if multiprocessing.current_process().daemon:  # such as a Dask worker, which may start none
+        return 1
+    return min(wanted, _MOST_ON_WINDOWS) if sys.platform == "win32" else wanted
+
+
+class _Pool(contextlib.ExitStack):
+    """Processes on this machine, which report as they go and save when asked to stop."""
+
+    def __init__(self, home: RunFolder, count: int) -> None:
+        super().__init__()
+        self._home, self._count = home, count
+
+    def __enter__(self) -> Self:
+        # A forked process can use neither CUDA nor the parent's thread pools, and a spawned one
+        # runs the user's script again. Loky's processes do neither. Its pool is not used, since it
+        # kills every worker when one dies, where this one lets them save.
+        context = get_context("loky")
+        self._news = context.Queue()
+        # No lock guards a pipe, so a worker that is killed cannot take one with it.
+        self._stop_heard, self._stop = map(self.enter_context, context.Pipe(duplex=False))
+        lifeline, self._held = map(self.enter_context, context.Pipe(duplex=False))
+        start = (self._news, self._stop_heard, lifeline, registration(self._home.config.run.env))
+        self._others = set(multiprocessing.active_children())
+        self._pool = ProcessPoolExecutor(self._count, context, _start_worker, start)
+        self.enter_context(self._pool)
+        return self
+
+    def train(self, tasks: Sequence[Task], show: Callback, request: StopRequest) -> None:
+        labels = {run.label(job) for run, job in tasks}
+        try:
+            futures = [self._pool.submit(_work, run, job) for run, job in tasks]
+            processes = set(multiprocessing.active_children()) - self._others
+            pending = set(futures)
+            while pending:
+                done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
+                failed = any(future.exception() for future in done)
+                if (request.is_set() or failed) and not self._stop_heard.poll():
+                    self._stop.send(True)
+                _relay(self._news, show, labels)
+        except BaseException:
+            self._held.close()
+            raise
+        if errors := [error for future in futures if (error := future.exception())]:
+            self._pool.shutdown()
+        _relay(self._news, show, labels)
+        # One job's failure stops the others: report the failure.
+        for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
+            if not isinstance(error, BrokenProcessPool):
+                raise error
+            if request.is_set():  # The signal reached a worker that was not yet listening.
+                raise Stopped
+            death = _death([process.exitcode for process in processes if process.exitcode])
+            raise WorkerError(
+                Message("a training process ", death, ". To go on: ", self._home.how_to_resume)
+            ) from error
+
+
+def _death(codes: Sequence[int]) -> str:
+    """Once one worker has died, the pool sends SIGTERM to the rest."""
+    code = next((code for code in codes if code != -signal.SIGTERM), -signal.SIGTERM)
+    if code > 0:
+        return f"exited with status {code}"
+    cause = f"died of signal {-code} ({signal.strsignal(-code)})"
+    if code != -9:
+        return cause
+    return Message(cause, ", perhaps for lack of memory: lower ", option("jobs"))
+
+
+def _relay(news: Any, show: Callback, labels: set[str]) -> None:
+    """Pass on the workers' statuses and warnings."""
+    while True:
+        try:
+            item = news.get_nowait()
+        except queue.Empty:
+            return
+        if isinstance(item, Warning):
+            caution(item)
+        elif item.label in labels:  # and not a late one of the batch before
+            show(item)
+
+
+def _start_worker(news: Any, stop: Any, lifeline: Any, env_spec: Any) -> None:
+    def send_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        built_in = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
+        news.put(built_in(str(message)))  # A library's own class may not unpickle.
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers for the terminal.
+    threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
+    # Async envs share memory with their processes, which loky's way of starting them cannot do.
+    multiprocessing.set_start_method("spawn", force=True)
+    news.cancel_join_thread()
+    _worker.update(news=news, stop=stop)
+    warnings.showwarning = send_warning  # type: ignore[assignment]
+    register(env_spec)
+
+
+def _end_with(lifeline: Any) -> None:
+    """A worker that outlived a killed parent would write into a run that is being resumed."""
+    with contextlib.suppress(EOFError, OSError):
+        lifeline.recv()
+    os._exit(1)
+
+
+def _work(run: RunFolder, job: Job) -> None:
+    if _worker["stop"].poll():
+        raise Stopped
+    from fox_agent.experiment.execution.fit import fit
+
+    # A scheduler sends SIGTERM to the workers too, and each should save before it goes.
+    request = StopRequest()
+
+    def must_stop() -> bool:
+        return _worker["stop"].poll() or request.is_set()
+
+    try:
+        with request.listening([signal.SIGTERM]):
+            fit(run, job, _worker["news"].put, must_stop)
+    except Stopped:
+        raise
+    except Exception as error:  # Described here, since not every error can be sent.
+        raise WorkerError(Message(f"{run.label(job)}: ", describe(error))) from error

@@ -1,0 +1,227 @@
+"""`train`, and `walk_forward`, which is `train` with several folds."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from fox_agent.agent.settings import idle_with_counterfactuals
+from fox_agent.errors import InvalidInputError
+from fox_agent.experiment.config.resolution import Config, merge, resolve
+from fox_agent.experiment.config.schema import SETTINGS, checked, convert
+from fox_agent.experiment.data.sources import PathLike, Source, SourceLike, layered
+from fox_agent.experiment.execution.parallel import train_all
+from fox_agent.experiment.execution.progress import Callback, Reporter
+from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.experiment.store import owner, staging
+from fox_agent.experiment.store.folder import Job, RunFolder, is_run
+from fox_agent.experiment.store.layout import RECIPE, RESULTS
+from fox_agent.io import checksums
+from fox_agent.io.atomic import replacing
+
+if TYPE_CHECKING:
+    from fox_agent.experiment.data.dataset import Dataset
+Opened: TypeAlias = "Iterator[tuple[RunFolder, Dataset | None]]"
+
+# Settings that may differ when a run is resumed: they leave what has been learned valid.
+_RESUMABLE = {
+    *("steps", "epochs", "seeds", "jobs", "threads", "accelerator", "out"),
+    *("checkpoint_seconds", "episodes", "confidence"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """A call's arguments, checked.
+
+    Attributes:
+        given: The settings that the caller chose.
+        old: The run to go on with, if any.
+        suffix: Ends the name of a new run's folder.
+    """
+
+    source: Source
+    given: dict[str, Any]
+    old: RunFolder | None
+    overwrite: bool
+    reporter: Reporter
+    walking: bool
+    suffix: str
+
+    @classmethod
+    def of(
+        cls,
+        given_source: SourceLike,
+        files: PathLike | Sequence[PathLike] | None,
+        resume: bool | PathLike | None,
+        overwrite: bool,
+        trust: bool,
+        progress: bool | Callback | None,
+        settings: Mapping[str, Any],
+        *,
+        walking: bool = False,
+        suffix: str = "",
+    ) -> Request:
+        reporter = Reporter(progress)
+        source, settings = Source.of(given_source).taking_functions(settings)
+        source = dataclasses.replace(source, trust=convert("trust", bool, trust))
+        given = layered(files, checked(settings), source)
+        if resume and overwrite:
+            raise InvalidInputError(
+                "resume goes on with a run and overwrite replaces it: choose one"
+            )
+        if given.get("strategy"):
+            raise InvalidInputError("strategy is a setting of backtest, which trains nothing")
+        path = Path(resume) if resume and isinstance(resume, str | os.PathLike) else None
+        if resume and path is None:
+            if not given.get("out"):
+                config = resolve(given, walk_forward=walking)
+                path = owner.latest_run(owner.stem_of(config, source.names.get(0)) + suffix)
+            elif is_run(Path(given["out"])):
+                path = Path(given["out"])
+        old = owner.to_resume(path) if path else None
+        return cls(source, given, old, overwrite, reporter, walking, suffix)
+
+
+@contextmanager
+def started(request: Request, mark: Callable[[RunFolder], None] = lambda run: None) -> Opened:
+    """A new run, locked. ``mark`` writes what must be there before the folder counts as one."""
+    given, source = request.given, request.source
+    config = resolve(given, walk_forward=request.walking)
+    out = Path(config.run.out) if config.run.out else None
+    if out is not None:
+        owner.check_unused(out, request.overwrite, resumable=True)
+    # Whatever can be refused is refused before a folder is made or changed.
+    dataset = _checked_source(config, source, replaces=out is not None and is_run(out))
+    if dataset and not any(given.get(name) for name in ("steps", "epochs", "total_steps")):
+        chosen = {name: value for name, value in given.items() if value is not None}
+        budget = dataset.budget(config) | chosen | {"seed": config.agent.seed}
+        config = resolve(given | budget, walk_forward=request.walking)
+    home = out or owner.new_folder(owner.stem_of(config, source.names.get(0)) + request.suffix)
+    config = source.kept_in(home, config, len(dataset.market.series) if dataset else 0)
+    with owner.creating(home, config, request.overwrite, _filling(dataset, mark)) as run:
+        yield run, dataset
+
+
+def _filling(
+    dataset: Dataset | None, mark: Callable[[RunFolder], None]
+) -> Callable[[RunFolder], None]:
+    def fill(run: RunFolder) -> None:
+        if dataset is not None and not dataset.is_saved(run):
+            dataset.save(run)
+        mark(run)
+
+    return fill
+
+
+@contextmanager
+def resumed(
+    request: Request, may_grow: bool, mark: Callable[[RunFolder], None] = lambda run: None
+) -> Opened:
+    """The old run, locked, with the settings that may change taken from the request."""
+    old, source = request.old, request.source
+    assert old is not None
+    saved = old.config.values()
+    changed = {n: value for n, value in request.given.items() if n != "seed" or value is not None}
+    is_panel = saved.get("portfolio") and len(source.frames) == 1
+    if source.frames and (is_panel or len(changed["prices"]) == len(saved.get("prices", ()))):
+        changed["prices"] = saved["prices"]  # A DataFrame has no path: its bars are compared.
+    if changed.get("features", {}).keys() == saved.get("features", {}).keys():
+        changed.pop("features", None)  # The run has their values, and their code.
+    asked = resolve(merge(saved, changed))
+    free = _RESUMABLE if may_grow else _RESUMABLE - {"steps", "seeds"}
+    for name, value in asked.values().items():
+        if name not in free and value != saved.get(name, SETTINGS[name].default):
+            other = f". To resume the run that it would replace, delete {old.path}"
+            raise InvalidInputError(
+                f"{old.path} was started with {name} {saved.get(name)!r}, not {value!r}, and a "
+                "resumed run keeps its settings: leave that one out, or start a new run"
+                + other
+                * (old.path.name == staging.NEXT_RUN)
+            )
+    if asked.epochs < old.config.epochs or asked.run.seeds < old.config.run.seeds:
+        raise InvalidInputError("a resumed run can take more steps and more seeds, but not fewer")
+    with owner.resuming(old) as old:
+        if not source.trust:
+            old.check_trusted({"env", "env_kwargs"} - request.given.keys())
+        run = dataclasses.replace(old, config=asked)
+        dataset = _checked_source(asked, source, run)
+        for job in old.jobs if asked.epochs > old.config.epochs else ():
+            if old.is_finished(job):
+                from fox_agent.experiment.execution.fit import check_can_go_on
+
+                check_can_go_on(run, job)
+        where = ", on the bars as they were first read" if dataset else ""
+        request.reporter.note(f"Resuming{where}")
+        with owner.amending(old, asked, _filling(dataset, mark)) as run:
+            yield run, dataset
+
+
+def _checked_source(
+    config: Config, source: Source, saved: RunFolder | None = None, *, replaces: bool = False
+) -> Dataset | None:
+    dataset = None
+    if config.trades:
+        from fox_agent.experiment.data.dataset import Dataset
+
+        if saved is None or not Dataset.is_saved(saved):
+            if saved is not None and not source.trust:
+                saved.check_trusted({"features"})
+            dataset = Dataset.read(config, source)
+        else:
+            dataset = Dataset.load(saved)
+            if source.functions:
+                dataset.derived.functions(dataset.market.series, source)
+            if source.frames and not dataset.holds(
+                resolve(config.values() | source.settings), source
+            ):
+                raise InvalidInputError(
+                    f"{saved.home} was started on other bars than these. Start a new run, or go "
+                    f"on with its own: {saved.how_to_resume}"
+                )
+    # Otherwise torch is left for the workers to import first.
+    if replaces or not config.trades or config.run.accelerator not in ("auto", "cpu"):
+        from fox_agent.experiment.execution.agents import check_agent
+
+        check_agent(config, Job(0, config.seeds[0]), dataset)
+    return dataset
+
+
+def announce(run: RunFolder, dataset: Dataset | None, reporter: Reporter) -> None:
+    """Say what is about to be done."""
+    if dataset is not None:
+        dataset.warn()
+    staged = f" (the run there serves until the one in {run.path.name} is whole)"
+    where = f"Run folder: {run.home}" + staged * (run.path != run.home)
+    reporter.note(*(dataset.describe() if dataset else []), where)
+
+
+def finish(
+    run: RunFolder, dataset: Dataset | None, reporter: Reporter, executor: Executor | None
+) -> None:
+    config = run.config
+    if config.counterfactual and (idle := idle_with_counterfactuals(config.agent)):
+        text = f"learning from counterfactuals has no use for {', '.join(idle)}. To explore, add "
+        advice = Message("counterfactual=False", command="--no-counterfactual")
+        caution(UserWarning(Message(text, advice)))
+    if not config.counterfactual and config.total_steps <= config.agent.learning_starts:
+        text = (
+            f"the agent will learn nothing in {config.total_steps:,} steps, since "
+            f"learning_starts is {config.agent.learning_starts:,}: raise "
+        )
+        caution(UserWarning(Message(text, option("steps"))))
+    train_all(run, reporter, executor)
+    if run.is_refit:
+        with checksums.rewriting(run.path, RESULTS):
+            for carried in filter(Path.exists, (run.path / RECIPE / name for name in RESULTS)):
+                with replacing(run.path / carried.name) as file:
+                    file.write(checksums.verified(carried).read_bytes())
+    else:
+        from fox_agent.experiment.execution.holdout import judge_own
+
+        judge_own(run, dataset)
