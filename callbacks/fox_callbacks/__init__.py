@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["AtomWarmStart", "Curriculum", "LossWeighter", "Normalizer", "RobustPopArt", "Support"]
 
 # Imported on first use, so that a model which holds the modules loads without Lightning.
-_HOMES = {
+_LAZY = {
     "AtomWarmStart": "fox_callbacks.atom_warm_start",
     "Curriculum": "fox_callbacks.curriculum",
     "RobustPopArt": "fox_callbacks.robust_popart",
@@ -30,9 +30,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

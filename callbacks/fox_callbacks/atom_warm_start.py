@@ -1,18 +1,18 @@
-"""The callback that puts atoms where the values are."""
+"""The callback that places a categorical support at the quantiles of its targets."""
 
 from typing import Literal
 
 import numpy as np
 
-from fox_callbacks.driver import Fitter
+from fox_callbacks.driver import RefitCallback
 from fox_callbacks.quantiles import blended_atoms, ranked_atoms
 from fox_callbacks.support import Support
 
 
-class AtomWarmStart(Fitter[Support]):
+class AtomWarmStart(RefitCallback[Support]):
     """Sorts the values that each `Support` was fed, and puts its atoms at their quantiles.
 
-    It acts before the first batch that has values to go by, and then before each epoch's first
+    It acts as soon as values have been observed, and then before each epoch's first
     batch. So the weights that are validated and saved were trained on the atoms saved with them.
 
     Args:
@@ -22,7 +22,7 @@ class AtomWarmStart(Fitter[Support]):
         margin: For "returns", how far that grid reaches past each end, as a share of the range.
     """
 
-    _part_type = Support
+    _module_type = Support
     _how_to_add = "`self.support = Support(51)`, and feed it with `self.support.observe(targets)`"
 
     def __init__(
@@ -42,18 +42,18 @@ class AtomWarmStart(Fitter[Support]):
         self.grid_share = grid_share
         self.margin = margin
 
-    def _is_ready(self, part: Support) -> bool:
-        return bool(part.placed)
+    def _is_ready(self, support: Support) -> bool:
+        return bool(support.placed)
 
-    def fit(self, part: Support) -> None:
+    def fit(self, support: Support) -> None:
         """Place one support's atoms now. A branch of nothing but zeros has no scale, and stays."""
         from_rewards = self.source == "rewards"
-        pool = part.rewards if from_rewards else part.returns
-        columns = pool.sorted_columns(part.atoms.device)
+        pool = support.rewards if from_rewards else support.returns
+        columns = pool.sorted_columns(support.atoms.device)
         branches = [branch for branch, column in enumerate(columns) if column.any()]
         if not branches:
             return
-        count = part.atoms.shape[1]
+        count = support.atoms.shape[1]
         rows = [
             ranked_atoms(columns[branch], count)
             if from_rewards
@@ -62,4 +62,4 @@ class AtomWarmStart(Fitter[Support]):
         ]
         atoms = np.maximum.accumulate(np.stack(rows), axis=1)
         # The one column of rewards serves every branch.
-        part.place(atoms, rewards=from_rewards, branches=None if from_rewards else branches)
+        support.place(atoms, rewards=from_rewards, branches=None if from_rewards else branches)

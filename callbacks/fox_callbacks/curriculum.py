@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import nn
 
-from fox_callbacks.driver import Driver
+from fox_callbacks.driver import SubmoduleCallback
 from fox_callbacks.weighter import LossWeighter
 
 
-class Curriculum(Driver[LossWeighter]):
+class Curriculum(SubmoduleCallback[LossWeighter]):
     """Sets each `LossWeighter`'s fraction: `start` at first, then rising to `end`.
 
     0 trains on each batch's easy half alone, 1 on its hard half alone, and 0.5 on both alike.
@@ -22,7 +22,7 @@ class Curriculum(Driver[LossWeighter]):
         end: The fraction after the ramp.
     """
 
-    _part_type = LossWeighter
+    _module_type = LossWeighter
     _how_to_add = (
         "`self.weighter = LossWeighter()`, and train on `(self.weighter(losses) * losses).mean()`"
     )
@@ -49,7 +49,7 @@ class Curriculum(Driver[LossWeighter]):
         return self.start + done * (self.end - self.start)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        for weighter in self._parts(pl_module).values():
+        for weighter in self._submodules(pl_module).values():
             weighter.fraction.fill_(self.fraction(weighter.earlier_epochs + trainer.current_epoch))
 
     def on_train_batch_start(

@@ -1,4 +1,4 @@
-"""What the callbacks share: they serve both Lightning packages, and find their part."""
+"""Base classes of the callbacks, which work under `pytorch_lightning` and `lightning.pytorch`."""
 
 import importlib.util
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -15,47 +15,47 @@ else:
         """The two packages are separate class trees, and each Trainer asks for its own."""
 
 
-Part = TypeVar("Part", bound=nn.Module)
+Submodule = TypeVar("Submodule", bound=nn.Module)
 
 
-class Driver(Callback, Generic[Part]):
-    """A callback that drives every submodule of one type."""
+class SubmoduleCallback(Callback, Generic[Submodule]):
+    """A callback that updates every submodule of one type in the LightningModule."""
 
-    _part_type: type[Part]
+    _module_type: type[Submodule]
     _how_to_add: str
 
-    def _parts(self, pl_module: nn.Module) -> dict[str, Part]:
-        modules = pl_module.named_modules()
-        return {name: part for name, part in modules if isinstance(part, self._part_type)}
+    def _submodules(self, pl_module: nn.Module) -> dict[str, Submodule]:
+        named = pl_module.named_modules()
+        return {name: module for name, module in named if isinstance(module, self._module_type)}
 
     def on_fit_start(self, trainer: Any, pl_module: nn.Module) -> None:
-        if not self._parts(pl_module):
+        if not self._submodules(pl_module):
             raise ValueError(
-                f"{type(self).__name__} found no fox_callbacks.{self._part_type.__name__} in "
+                f"{type(self).__name__} found no fox_callbacks.{self._module_type.__name__} in "
                 f"{type(pl_module).__name__}. Add one: {self._how_to_add}. "
                 "Or leave this callback out."
             )
 
 
-class Fitter(Driver[Part]):
-    """A driver that fits each part as soon as it has values, and again as each epoch begins."""
+class RefitCallback(SubmoduleCallback[Submodule]):
+    """Fits each submodule as soon as it has observed values, and again at each epoch's start."""
 
-    _waiting = True  # spares a GPU the read of every part's flag before every batch
+    _waiting = True  # False once all are fitted, which saves a device sync on every batch
 
-    def fit(self, part: Part) -> None:
+    def fit(self, module: Submodule) -> None:
         raise NotImplementedError
 
-    def _is_ready(self, part: Part) -> bool:
+    def _is_ready(self, module: Submodule) -> bool:
         raise NotImplementedError
 
-    def _is_due(self, part: Part) -> bool:
+    def _is_due(self, module: Submodule) -> bool:
         """Whether to fit now, in the middle of an epoch."""
-        return not self._is_ready(part)
+        return not self._is_ready(module)
 
     def on_train_start(self, trainer: Any, pl_module: nn.Module) -> None:
         self._waiting = True
-        for name, part in self._parts(pl_module).items():
-            if any(b.is_floating_point() and b.element_size() < 4 for b in part.buffers()):
+        for name, module in self._submodules(pl_module).items():
+            if any(b.is_floating_point() and b.element_size() < 4 for b in module.buffers()):
                 raise ValueError(
                     f"{name} is in half precision, which is too coarse for its statistics. "
                     "Train with precision 'bf16-mixed' or '16-mixed'."
@@ -66,8 +66,8 @@ class Fitter(Driver[Part]):
     ) -> None:
         if batch_idx > 0 and not self._waiting:
             return
-        parts = self._parts(pl_module).values()
-        for part in parts:
-            if batch_idx == 0 or self._is_due(part):
-                self.fit(part)
-        self._waiting = not all(self._is_ready(part) for part in parts)
+        modules = self._submodules(pl_module).values()
+        for module in modules:
+            if batch_idx == 0 or self._is_due(module):
+                self.fit(module)
+        self._waiting = not all(self._is_ready(module) for module in modules)

@@ -1,4 +1,4 @@
-"""The units in which a network predicts."""
+"""Target normalisation that preserves a network's outputs when its statistics change."""
 
 from typing import Any, Protocol
 

@@ -17,8 +17,8 @@ _POOLS: "WeakValueDictionary[int, Pool]" = WeakValueDictionary()
 class Pool(nn.Module):
     """A ring of the last `capacity` rows of `width` values.
 
-    With a capacity of None, it is the usual one. Once that many have come since the pool was last
-    read, it holds an even sample of all those (Vitter's reservoir), and so stands for an epoch.
+    A capacity of None is `USUAL_CAPACITY`, with reservoir sampling (Vitter 1985): if more rows
+    than that arrive between two reads, the pool holds a uniform sample of them all.
 
     The rows are extra state and not a buffer: each process collects its own, and
     DistributedDataParallel would overwrite a buffer with rank 0's.
@@ -36,7 +36,7 @@ class Pool(nn.Module):
         self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"window": state["_capacity"]} | state)
+        super().__setstate__(state)
         self._register()  # or a copy's compiled code would feed the original
 
     @torch.inference_mode(False)
@@ -53,9 +53,9 @@ class Pool(nn.Module):
 
     @torch.inference_mode(False)  # a ring made in inference mode could not be written outside it
     def _append(self, rows: Tensor) -> None:
-        rows, room = rows.detach(), max(self._capacity - self._unread, 0)
-        rows, beyond = (
-            (rows[-self._capacity :], rows[:0]) if self.window else (rows[:room], rows[room:])
+        rows, free = rows.detach(), max(self._capacity - self._unread, 0)
+        rows, overflow = (
+            (rows[-self._capacity :], rows[:0]) if self.window else (rows[:free], rows[free:])
         )
         if len(self._ring) == 0:
             self._ring = torch.zeros(self._capacity, self._ring.shape[1], dtype=torch.float32)
@@ -67,8 +67,8 @@ class Pool(nn.Module):
         self._ring[: len(rows) - before_wrap] = rows[before_wrap:]
         self._added += len(rows)
         self._unread += len(rows)
-        if len(beyond):
-            self._sample(beyond)
+        if len(overflow):
+            self._sample(overflow)
 
     def _sample(self, rows: Tensor) -> None:
         """The n-th row replaces a random one with the chance capacity / n. Seeded, for resuming."""

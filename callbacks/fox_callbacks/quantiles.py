@@ -40,7 +40,7 @@ def median_and_spread(ordered: Tensor) -> tuple[float, float]:
 
 
 def without_outliers(ordered: Tensor) -> Tensor:
-    """Less the one or two values at either end that lie ten times the others' range beyond them."""
+    """Drop up to two values at each end, if they lie beyond the rest by ten times its range."""
     if len(ordered) < _FEWEST:
         return ordered
     ends = torch.cat([ordered[:3], ordered[-3:]]).cpu().double()
@@ -56,7 +56,7 @@ def without_outliers(ordered: Tensor) -> Tensor:
 def blended_atoms(ordered: Tensor, count: int, grid_share: float, margin: float) -> Floats:
     """Quantiles averaged with an even grid that reaches `margin` of the range past both ends.
 
-    The quantiles put atoms where the values are. The grid parts ties and leaves room to grow.
+    The quantiles put atoms where the values are. The grid separates ties and covers growth.
     """
     at_quantiles = quantiles(without_outliers(ordered), np.linspace(0, 1, count))
     low, high = at_quantiles[0], at_quantiles[-1]
@@ -67,7 +67,7 @@ def blended_atoms(ordered: Tensor, count: int, grid_share: float, margin: float)
 
 
 def ranked_atoms(ordered: Tensor, count: int) -> Floats:
-    """`atom[i] = ordered[i * N // count]`, with ties parted by a sliver of the range."""
+    """`atom[i] = ordered[i * N // count]`, with ties separated by 1e-4 of the range."""
     ranks = torch.arange(count, device=ordered.device) * len(ordered) // count
     atoms = ordered[ranks].cpu().double().numpy()
     extent = float(ordered[-1] - ordered[0]) or abs(atoms[0])

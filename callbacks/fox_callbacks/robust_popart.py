@@ -1,4 +1,4 @@
-"""The callback that keeps a network's units in step with its targets."""
+"""PopArt (van Hasselt et al. 2016) with the median and interquartile range as statistics."""
 
 import math
 import warnings
@@ -9,21 +9,21 @@ import numpy as np
 import torch
 from torch import nn
 
-from fox_callbacks.driver import Fitter
+from fox_callbacks.driver import RefitCallback
 from fox_callbacks.normalizer import Normalizer
 from fox_callbacks.quantiles import ROUNDING, median_and_spread
 from fox_kernels import sort
 
 # Columns that differ by this factor differ by about 1,000 in a squared loss.
-_UNLIKE = 30
+_MISMATCH = 30
 _FEWEST_TO_COMPARE = 16
 _WARNED: "WeakSet[Normalizer]" = WeakSet()
 
 
-class RobustPopArt(Fitter[Normalizer]):
+class RobustPopArt(RefitCallback[Normalizer]):
     """Sorts the values that each `Normalizer` was fed, and sets its center and scale.
 
-    It acts before the first batch that has values to go by, and then before each epoch's first
+    It acts as soon as values have been observed, and then before each epoch's first
     batch. The normaliser rescales its outputs, so predictions in raw units do not change.
     The one batch that brings a column's first values was not normalised, so its gradients are
     zeroed.
@@ -33,7 +33,7 @@ class RobustPopArt(Fitter[Normalizer]):
             "welford" is the running mean and standard deviation of all of them.
     """
 
-    _part_type = Normalizer
+    _module_type = Normalizer
     _how_to_add = (
         "`self.normalizer = Normalizer(last_layer)`, and feed it with "
         "`self.normalizer.observe(targets)`"
@@ -44,30 +44,30 @@ class RobustPopArt(Fitter[Normalizer]):
             raise ValueError(f'statistics must be "robust" or "welford", not {statistics!r}.')
         self.statistics = statistics
 
-    def _is_ready(self, part: Normalizer) -> bool:
-        return bool(part.fitted.all())
+    def _is_ready(self, normalizer: Normalizer) -> bool:
+        return bool(normalizer.fitted.all())
 
-    def _is_due(self, part: Normalizer) -> bool:
+    def _is_due(self, normalizer: Normalizer) -> bool:
         # A column that stays at zero must not have the others sorted before every batch.
-        return not part.fitted.any() or _holds_first_values(part)
+        return not normalizer.fitted.any() or _holds_first_values(normalizer)
 
     def on_after_backward(self, trainer: Any, pl_module: nn.Module) -> None:
         # A gradient of raw targets would wreck the weights, or Adam's moments for a long time.
         # Zeros and not None, since a gradient scaler refuses a step with no gradients.
-        if self._waiting and any(map(_holds_first_values, self._parts(pl_module).values())):
+        if self._waiting and any(map(_holds_first_values, self._submodules(pl_module).values())):
             pl_module.zero_grad(set_to_none=False)
 
-    def fit(self, part: Normalizer) -> None:
+    def fit(self, normalizer: Normalizer) -> None:
         """Set one normaliser's statistics now. A column of nothing but zeros keeps its own."""
         if self.statistics == "welford":
-            found = _running_means_and_deviations(part)
+            found = _running_means_and_deviations(normalizer)
         else:
-            columns = part.pool.sorted_columns(part.scale.device)
+            columns = normalizer.pool.sorted_columns(normalizer.scale.device)
             found = [median_and_spread(column) if len(column) else (0.0, 0.0) for column in columns]
         center, scale = np.array(found).T
         if (scale > 0).any():
-            part.set_statistics(center, scale, where=scale > 0)
-            _warn_of_unlike_columns(part)
+            normalizer.set_statistics(center, scale, where=scale > 0)
+            _warn_of_mismatched_columns(normalizer)
 
 
 def _holds_first_values(normalizer: Normalizer) -> bool:
@@ -92,7 +92,7 @@ def _running_means_and_deviations(normalizer: Normalizer) -> list[tuple[float, f
     return found
 
 
-def _warn_of_unlike_columns(normalizer: Normalizer) -> None:
+def _warn_of_mismatched_columns(normalizer: Normalizer) -> None:
     """Warn, once, if columns that share one center and scale differ much in either."""
     if normalizer in _WARNED:
         return
@@ -105,7 +105,7 @@ def _warn_of_unlike_columns(normalizer: Normalizer) -> None:
     if len(found) < 2:
         return
     medians, spreads = np.array(found).T
-    if max(spreads.max(), np.ptp(medians)) > _UNLIKE * spreads.min():
+    if max(spreads.max(), np.ptp(medians)) > _MISMATCH * spreads.min():
         _WARNED.add(normalizer)
         warnings.warn(
             f"A Normalizer has one center and scale for {len(columns)} columns whose medians run "

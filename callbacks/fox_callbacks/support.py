@@ -23,9 +23,10 @@ class Support(nn.Module):
     Args:
         num_atoms: Atoms in a row. They start evenly on [-50, 50].
         branches: Rows, each with its own atoms.
-        normalizer: If given, the atoms are held in its units and follow its changes. Values
-            given to `observe` and `place` are raw all the same. If it has several columns, each
-            branch is in the units of its own column.
+        normalizer: If given, `atoms` is stored in its normalised units and follows its changes.
+            The support normalises for itself: `observe`, `place` and `forward` take raw values,
+            and `mean` returns them. Never pass them `normalizer(values)`. With several columns,
+            each branch has the units of its own column.
         window: How many of the latest observed values the atoms are placed from. None is the
             latest 65,536, or if an epoch has more, a sample of that many from all of it.
     """
@@ -137,8 +138,8 @@ class Support(nn.Module):
             dist.all_reduce(gradient.div_(dist.get_world_size()))
         # An atom carries about 1 / count of the mass, so this step is free of units and count.
         step = -learning_rate * self.atoms.shape[1] * gradient
-        room = _LARGEST_STEP * self.atoms.diff()
-        down, up = torch.cat([room[:, :1], room], 1), torch.cat([room, room[:, -1:]], 1)
+        limit = _LARGEST_STEP * self.atoms.diff()
+        down, up = torch.cat([limit[:, :1], limit], 1), torch.cat([limit, limit[:, -1:]], 1)
         self.atoms.add_(step.clamp(-down, up))
 
     def _by_row(self, statistic: float | Tensor) -> Floats:

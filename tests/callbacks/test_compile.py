@@ -76,6 +76,8 @@ def test_a_module_compiled_alone_follows_its_callback_without_recompiling(kind, 
     assert counter.frame_count == 1
 
 
+# Dynamo reads the `grad` of each input that it traces.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 def test_compiled_code_feeds_each_copy_its_own_values_in_order(counter):
     @torch.compile(backend=counter, fullgraph=True)
     def feed(normalizer, values):
