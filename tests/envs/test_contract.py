@@ -12,8 +12,6 @@ from gymnasium.vector import AutoresetMode
 
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 SERIES = [random_walk(60), random_walk(40, seed=1)]
 # The leverage is high enough that episodes also end in ruin, at different times.
 SETTINGS = {

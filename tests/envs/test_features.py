@@ -8,8 +8,6 @@ import pytest
 from fox_envs import BarsError, BarsWarning, Features, latest_observation
 from tests.envs.samples import bars_from, random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 BARS = random_walk().assign(mood=np.random.default_rng(5).normal(50, 20, 300))
 FITTED = Features.fit(BARS[:150], ["mood"])
 

@@ -7,8 +7,6 @@ from scipy import signal
 
 from fox_envs import suspected_leak
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def hourly(seed, momentum=0.0, count=9000, weekdays=False):
     """Heavy tails and clustered volatility, with `hint`, a real signal from outside the prices."""

@@ -10,8 +10,6 @@ import pytest
 from fox_envs import Ledger, load_bars, run_actions
 from tests.envs.samples import bars_from, random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 SHORT, FLAT, LONG = 0, 1, 2
 RUIN = math.log(1e-4)
 

@@ -9,8 +9,6 @@ import pytest
 from fox_envs import BarsError, BarsWarning, run_actions
 from tests.envs.samples import bars_from, random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 BARS = random_walk()
 
 

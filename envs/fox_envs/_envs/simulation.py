@@ -85,50 +85,6 @@ class Simulation(ABC):
         return {name: getattr(self, name) for name in names}
 
 
-def checked_features(features: Any) -> Features:
-    if not isinstance(features, Features | None):
-        raise InvalidTypeError(
-            f"features must be made by Features.fit(training_bars, columns), got {features!r}"
-        )
-    return features or Features()
-
-
-def checked_capital(capital: Any) -> float:
-    if number("initial_capital", capital) <= 0:
-        raise InvalidInputError(f"initial_capital must be above 0, got {capital!r}")
-    return float(capital)
-
-
-def check_cursors(state: dict[str, Any], shape: tuple[int, ...], bars: int) -> None:
-    """Compiled code does not check bounds, so a damaged cursor must not reach it."""
-    cursors = np.array(state["cursors"], np.int64).reshape(shape)
-    running = ~np.logical_or(state["terminated"], state["truncated"])
-    now, last = cursors[:, 0], cursors[:, 1]
-    if ((now < 0) | (last >= bars) | (now + running > last.clip(1))).any():
-        raise InvalidInputError("this env state is damaged: it points outside the bars")
-
-
-def with_all_fields(holdings: Any) -> np.ndarray:
-    """Versions 1 and 2 of an env's state end before fields that were 0 in them."""
-    holdings = np.array(holdings, float, ndmin=1)
-    if holdings.shape[-1] not in (holding.CARRY, holding.PENDING):
-        return holdings
-    missing = np.zeros((*holdings.shape[:-1], holding.FIELDS - holdings.shape[-1]))
-    return np.concatenate([holdings, missing], axis=-1)
-
-
-def checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str, Any]) -> float:
-    time, reward = info["time"], function(info)
-    try:
-        if math.isfinite(reward):
-            return reward
-    except TypeError:
-        pass
-    raise InvalidInputError(
-        f"the reward function must return a finite number, got {reward!r} at {time}"
-    )
-
-
 def pack(simulation: Simulation, generators: Sequence[np.random.Generator]) -> dict[str, Any]:
     return {
         "version": VERSION,
@@ -160,3 +116,47 @@ def unpack(simulation: Simulation, state: dict[str, Any]) -> list[np.random.Gene
             f"this is not what an env's state_dict() returns ({error!r})"
         ) from error
     return generators
+
+
+def check_cursors(state: dict[str, Any], shape: tuple[int, ...], bars: int) -> None:
+    """Compiled code does not check bounds, so a damaged cursor must not reach it."""
+    cursors = np.array(state["cursors"], np.int64).reshape(shape)
+    running = ~np.logical_or(state["terminated"], state["truncated"])
+    now, last = cursors[:, 0], cursors[:, 1]
+    if ((now < 0) | (last >= bars) | (now + running > last.clip(1))).any():
+        raise InvalidInputError("this env state is damaged: it points outside the bars")
+
+
+def with_all_fields(holdings: Any) -> np.ndarray:
+    """Versions 1 and 2 of an env's state end before fields that were 0 in them."""
+    holdings = np.array(holdings, float, ndmin=1)
+    if holdings.shape[-1] not in (holding.CARRY, holding.PENDING):
+        return holdings
+    missing = np.zeros((*holdings.shape[:-1], holding.FIELDS - holdings.shape[-1]))
+    return np.concatenate([holdings, missing], axis=-1)
+
+
+def checked_features(features: Any) -> Features:
+    if not isinstance(features, Features | None):
+        raise InvalidTypeError(
+            f"features must be made by Features.fit(training_bars, columns), got {features!r}"
+        )
+    return features or Features()
+
+
+def checked_capital(capital: Any) -> float:
+    if number("initial_capital", capital) <= 0:
+        raise InvalidInputError(f"initial_capital must be above 0, got {capital!r}")
+    return float(capital)
+
+
+def checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str, Any]) -> float:
+    time, reward = info["time"], function(info)
+    try:
+        if math.isfinite(reward):
+            return reward
+    except TypeError:
+        pass
+    raise InvalidInputError(
+        f"the reward function must return a finite number, got {reward!r} at {time}"
+    )

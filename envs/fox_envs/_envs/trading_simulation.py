@@ -213,39 +213,6 @@ class Broker(Simulation):
         return draw(self.histories[row] or [self.info(row)])
 
 
-def counterfactuals_of(broker: Broker) -> dict[str, Any] | None:
-    """None with brackets, or a shaped or custom reward, which depend on the path taken.
-
-    Contracts and impact are valued on the opening capital. Margin and the cap are left out.
-    """
-    market, positions = broker.market, broker.orders[:, 0]
-    if broker.reward != "log_return" or broker.observations.shape[1] > market.features.shape[1] + 1:
-        return None
-    rows, rewards, cost = [], [], unit_trade_cost(market.bars, broker.terms, broker.capital)
-    for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
-        bars = market.bars[offset + first + 1 : stop]
-        fills, gains = holding_gains(bars, positions, broker.terms, broker.capital)
-        gains -= np.outer(ends_flat(bars, fills), cost * np.abs(positions))
-        rewards.append(np.zeros((len(bars), len(positions))))
-        rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1))
-        rows.append(np.arange(offset + first, stop - 1))
-    decisions = np.concatenate(rows)
-    # Where orders wait, a choice that costs nothing would hide that a session starts flat.
-    kept = (market.bars[decisions + 1, holding.TRADED] > 0) | (
-        not market.bars[:, holding.CLOSING].any()
-    )
-    ends = (np.diff(decisions, append=0) != 1) | flattens(market.bars)[decisions + 1]
-    ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]
-    return {
-        "observations": market.features[decisions[kept]],
-        "rewards": np.concatenate(rewards)[kept],
-        "levels": positions[:, None].copy(),
-        "costs": np.array([cost]),
-        "ends": np.diff(ended) > 0,
-        "times": market.times[decisions[kept]].view(np.int64),
-    }
-
-
 class Market:
     """Positions inside a series are called bars, and positions in the joined arrays, rows."""
 
@@ -329,3 +296,36 @@ def locate(index: pd.DatetimeIndex, start: Any) -> int:
             f"and the last is at {index[-1]}"
         )
     return bar
+
+
+def counterfactuals_of(broker: Broker) -> dict[str, Any] | None:
+    """None with brackets, or a shaped or custom reward, which depend on the path taken.
+
+    Contracts and impact are valued on the opening capital. Margin and the cap are left out.
+    """
+    market, positions = broker.market, broker.orders[:, 0]
+    if broker.reward != "log_return" or broker.observations.shape[1] > market.features.shape[1] + 1:
+        return None
+    rows, rewards, cost = [], [], unit_trade_cost(market.bars, broker.terms, broker.capital)
+    for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
+        bars = market.bars[offset + first + 1 : stop]
+        fills, gains = holding_gains(bars, positions, broker.terms, broker.capital)
+        gains -= np.outer(ends_flat(bars, fills), cost * np.abs(positions))
+        rewards.append(np.zeros((len(bars), len(positions))))
+        rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1))
+        rows.append(np.arange(offset + first, stop - 1))
+    decisions = np.concatenate(rows)
+    # Where orders wait, a choice that costs nothing would hide that a session starts flat.
+    kept = (market.bars[decisions + 1, holding.TRADED] > 0) | (
+        not market.bars[:, holding.CLOSING].any()
+    )
+    ends = (np.diff(decisions, append=0) != 1) | flattens(market.bars)[decisions + 1]
+    ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]
+    return {
+        "observations": market.features[decisions[kept]],
+        "rewards": np.concatenate(rewards)[kept],
+        "levels": positions[:, None].copy(),
+        "costs": np.array([cost]),
+        "ends": np.diff(ended) > 0,
+        "times": market.times[decisions[kept]].view(np.int64),
+    }

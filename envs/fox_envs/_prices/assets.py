@@ -77,7 +77,8 @@ def _load(source: Any, options: Options, on_note: Callable[[Note], object] | Non
         try:
             assets = _split(source, options, shared)
         except BarsError as error:
-            raise BarsError(*error.parts, source=error.source or shared.source) from None
+            parts = error.parts + shared.suffix
+            raise BarsError(*parts, source=error.source or shared.source) from None
     assets, said = in_one_zone(assets, portfolio=True)
     notes += [Note((text,)) for text in said]
     for note in notes:
@@ -167,7 +168,7 @@ def _each(parts: Mapping[str, tuple[Table, Options]], notes: Notes) -> Assets:
     _check_count(len(parts))
     assets, empty = {}, []
     for name, (table, options) in parts.items():
-        own = Notes(name)
+        own = Notes(name, suffix=notes.suffix)
         try:
             assets[name] = interpret(replace(table), replace(options, one_of_many=True), own)
         except NoPricesError:

@@ -157,39 +157,6 @@ def _in_order(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
     return rows[np.argsort(times[rows], kind="stable")]
 
 
-def doubt(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
-    """Warn of what is legal, but probably wrong."""
-    opening, high, low, close = (bars[name].to_numpy() for name in PRICES)
-    outside = np.maximum(opening, close) > high + 1e-6 * np.abs(high)
-    outside |= np.minimum(opening, close) < low - 1e-6 * np.abs(low)
-    if outside.any():
-        count = counted(int(outside.sum()), "bar")
-        notes.warn(
-            f"the open or close lies outside the low and high on {count} of {len(bars):,}, "
-            f"first at {bars.index[outside.argmax()]}"
-        )
-
-    if signed:
-        steps = np.abs(np.diff(close))
-        if (
-            len(steps)
-            and (stray := (close[1:] == 0) & (steps > _STRAY_ZERO * np.median(steps))).any()
-        ):
-            notes.warn(
-                f"the close leaps to exactly 0 on {counted(int(stray.sum()), 'bar')}, first at "
-                f"{bars.index[1 + stray.argmax()]}: if that stands for no price, remove those rows"
-            )
-
-
-def above_zero(bars: pd.DataFrame) -> pd.DataFrame:
-    """`bars`, with all prices raised alike if some are at or below zero, for screens of returns."""
-    names = [name for name in PRICES if name in bars]
-    if (lowest := min(bars[name].min() for name in names)) > 0:
-        return bars
-    lift = (bars["close"].max() - lowest or 1.0) - lowest
-    return bars.assign(**{name: bars[name] + lift for name in names})
-
-
 def without_repeats(
     rows: np.ndarray,
     table: Table,
@@ -240,3 +207,36 @@ def _other_ways(
             Option("timezone", '"America/New_York"'),
         )
     return (", or if they are different instruments, give each a file of its own",)
+
+
+def doubt(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
+    """Warn of what is legal, but probably wrong."""
+    opening, high, low, close = (bars[name].to_numpy() for name in PRICES)
+    outside = np.maximum(opening, close) > high + 1e-6 * np.abs(high)
+    outside |= np.minimum(opening, close) < low - 1e-6 * np.abs(low)
+    if outside.any():
+        count = counted(int(outside.sum()), "bar")
+        notes.warn(
+            f"the open or close lies outside the low and high on {count} of {len(bars):,}, "
+            f"first at {bars.index[outside.argmax()]}"
+        )
+
+    if signed:
+        steps = np.abs(np.diff(close))
+        if (
+            len(steps)
+            and (stray := (close[1:] == 0) & (steps > _STRAY_ZERO * np.median(steps))).any()
+        ):
+            notes.warn(
+                f"the close leaps to exactly 0 on {counted(int(stray.sum()), 'bar')}, first at "
+                f"{bars.index[1 + stray.argmax()]}: if that stands for no price, remove those rows"
+            )
+
+
+def above_zero(bars: pd.DataFrame) -> pd.DataFrame:
+    """`bars`, with all prices raised alike if some are at or below zero, for screens of returns."""
+    names = [name for name in PRICES if name in bars]
+    if (lowest := min(bars[name].min() for name in names)) > 0:
+        return bars
+    lift = (bars["close"].max() - lowest or 1.0) - lowest
+    return bars.assign(**{name: bars[name] + lift for name in names})

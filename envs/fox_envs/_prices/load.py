@@ -107,27 +107,6 @@ def load_bars(
     return load(source, options, on_note)
 
 
-def options_of(*, extra: Sequence[str] | bool = (), **others: Any) -> Options:
-    names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
-    return as_options(**checked_loading(others), extra=names, all_extra=extra is True)
-
-
-def checked_loading(loading: Mapping[str, Any] | None) -> Mapping[str, Any]:
-    known = [name for name in load_bars.__kwdefaults__ or () if name not in ("extra", "on_note")]
-    if not isinstance(loading, Mapping | None) or not set(loading or ()) <= set(known):
-        raise InvalidInputError(
-            f"loading must be a dict with any of {', '.join(known)}, got {loading!r}"
-        )
-    return loading or {}
-
-
-def check_source(source: Any) -> None:
-    if not (isinstance(source, str | os.PathLike | pd.DataFrame) or hasattr(source, "read")):
-        raise InvalidTypeError(
-            f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
-        )
-
-
 def demo_bars() -> pd.DataFrame:
     """The NASDAQ Composite's 5,031 daily bars from 1999 to 2018, from the `arch` package."""
     from arch.data import nasdaq
@@ -175,7 +154,9 @@ def load(
     try:
         bars = interpret(read_source(source, options, notes), options, notes)
     except BarsError as error:
-        raise BarsError(*worded(error.parts), source=notes.source) from error.__cause__
+        raise BarsError(
+            *worded(error.parts + notes.suffix), source=notes.source
+        ) from error.__cause__
     for note in notes.taken:
         _log.info("%s", note)
     for note in notes.taken:
@@ -185,3 +166,24 @@ def load(
             warnings.warn(BarsWarning(*worded(note.parts), source=note.source), stacklevel=3)
     bars.attrs["notes"] = [note.render("") for note in notes.taken]
     return bars
+
+
+def options_of(*, extra: Sequence[str] | bool = (), **others: Any) -> Options:
+    names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
+    return as_options(**checked_loading(others), extra=names, all_extra=extra is True)
+
+
+def checked_loading(loading: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    known = [name for name in load_bars.__kwdefaults__ or () if name not in ("extra", "on_note")]
+    if not isinstance(loading, Mapping | None) or not set(loading or ()) <= set(known):
+        raise InvalidInputError(
+            f"loading must be a dict with any of {', '.join(known)}, got {loading!r}"
+        )
+    return loading or {}
+
+
+def check_source(source: Any) -> None:
+    if not (isinstance(source, str | os.PathLike | pd.DataFrame) or hasattr(source, "read")):
+        raise InvalidTypeError(
+            f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
+        )

@@ -12,12 +12,14 @@ class Notes:
 
     source: str | None = None
     taken: list[Note] = field(default_factory=list)
+    # Appended to every warning and error. It names a detected code page, which may be their cause.
+    suffix: tuple[Part, ...] = ()
 
     def say(self, *parts: Part) -> None:
         self.taken.append(Note(parts, self.source))
 
     def warn(self, *parts: Part) -> None:
-        self.taken.append(Note(parts, self.source, is_warning=True))
+        self.taken.append(Note((*parts, *self.suffix), self.source, is_warning=True))
 
 
 def columns_option(roles: Mapping[str, object]) -> Option:

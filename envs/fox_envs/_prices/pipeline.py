@@ -11,7 +11,8 @@ from fox_envs._prices import adjustment, cleaning, funding
 from fox_envs._prices.bar_ends import as_starts
 from fox_envs._prices.cleaning import bad_time, timed_rows
 from fox_envs._prices.columns import symbols
-from fox_envs._prices.columns.roles import complete_roles, named_roles, stated_roles
+from fox_envs._prices.columns.inference import complete_roles
+from fox_envs._prices.columns.roles import named_roles, stated_roles
 from fox_envs._prices.columns.values import are_trades, read_values
 from fox_envs._prices.notes import Notes, counted
 from fox_envs._prices.options import Options

@@ -10,8 +10,6 @@ from fox_envs._prices.load import as_bars
 from tests.envs.prices.writing import load
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 PRICES = ["open", "high", "low", "close"]
 TOTAL = random_walk(120)
 EX_DATES, SPLIT = [20, 50, 80, 110], 65

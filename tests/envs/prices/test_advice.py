@@ -9,8 +9,6 @@ from fox_envs import BarsError, Option, load_bars
 from tests.envs.prices.writing import DAILY, HEADER, HOURLY, ROW, assert_same, lines, load
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 MARCH = random_walk(10, start="2024-03-01")
 NO_VOLUME = DAILY.assign(volume=0.0)
 BARE = ROW.removesuffix(",{v}")

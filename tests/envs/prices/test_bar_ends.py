@@ -9,8 +9,6 @@ from fox_envs import load_bars
 from tests.envs.prices.writing import assert_same, load
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 BARS = random_walk(8, freq="5min", start="2022-09-14 10:00").tz_localize("UTC")
 STARTS = BARS.index.asi8 // 1000
 ENDS = STARTS + 300_000

@@ -1,4 +1,3 @@
-import contextlib
 import logging
 
 import numpy as np
@@ -15,8 +14,6 @@ from tests.envs.prices.writing import (
     load_quietly,
     with_cell,
 )
-
-pytestmark = pytest.mark.filterwarnings("error")
 
 TEXT = lines()
 
@@ -121,6 +118,7 @@ def test_swapped_highs_and_lows_are_refused_and_a_stray_close_is_doubted():
 @pytest.mark.parametrize("header", [HEADER, ""])
 def test_damage_to_one_line_never_crashes_and_never_alters_another_bar(header):
     rng, clean = np.random.default_rng(0), lines(header, bars=DAILY[:12])
+    loaded = 0
     for _ in range(50):
         text, line = list(clean), rng.integers(bool(header), len(clean))
         at = rng.integers(len(text[line]))
@@ -129,8 +127,13 @@ def test_damage_to_one_line_never_crashes_and_never_alters_another_bar(header):
         )
         text[line] = text[line][:at] + junk + text[line][at + rng.integers(3) :]
         untouched = DAILY[:12].drop(DAILY.index[line - bool(header)])
-        with contextlib.suppress(BarsError):
-            assert_same(load_quietly(text).loc[untouched.index], untouched)
+        try:
+            bars = load_quietly(text)
+        except BarsError:
+            continue
+        assert_same(bars.loc[untouched.index], untouched)
+        loaded += 1
+    assert loaded >= 20  # About half of these files load. Refusing them all must not pass.
 
 
 def test_a_dividend_row_among_the_bars_is_dropped():

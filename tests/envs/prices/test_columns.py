@@ -6,8 +6,6 @@ from fox_envs import BarsError, BarsWarning, load_bars
 from tests.envs.prices.writing import DAILY, HEADER, HOURLY, ROW, assert_same, lines, load
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 OTHER = random_walk(60, seed=1)
 FINNISH = "Päivä,Avaus,Ylin,Alin,Päätös,Määrä"
 

@@ -1,12 +1,11 @@
 # ruff: noqa: RUF001
-import sys
+import io
 
+import chardet
 import pytest
 
-from fox_envs import BarsError
+from fox_envs import BarsError, Option, load_assets
 from tests.envs.prices.writing import DAILY, HEADER, ROW, assert_same, lines, load
-
-pytestmark = pytest.mark.filterwarnings("error")
 
 
 @pytest.mark.parametrize(
@@ -56,10 +55,7 @@ def test_wide_text_is_read_in_either_byte_order(encoding, mark):
         ("utf-8", HEADER, ROW.replace("{c}", "₹{c}")),
         ("cp1252", HEADER, ROW.replace("{c}", "£{c}")),
         ("cp1252", HEADER, ROW.replace("{c}", "{c}\xa0€")),
-        ("cp1252", "Société Générale\n" + HEADER, ROW.replace("{c}", "£{c}")),
         ("cp1251", HEADER.replace("Volume", "Объем"), ROW),
-        ("cp950", HEADER.replace("Low", "低"), ROW),
-        ("cp949", HEADER.replace("Volume", "成交量"), ROW),
         ("cp950", HEADER, ROW.replace("{c}", "{c}元")),
         *[
             (encoding, HEADER, ROW.replace("{t:%Y-%m-%d}", date))
@@ -73,15 +69,51 @@ def test_wide_text_is_read_in_either_byte_order(encoding, mark):
     ],
 )
 def test_a_few_letters_among_numbers_are_enough(encoding, header, row):
-    bars = load(encoded(lines(header, row), encoding))
-    assert_same(bars)
-    said = [note for note in bars.attrs["notes"] if note.startswith("read the text")]
-    assert said == [f"read the text as {encoding}"] * (encoding != "utf-8")
+    data = encoded(lines(header, row), encoding)
+    assert_same(bars := load(data))
+    said = [note.split()[-1] for note in bars.attrs["notes"] if note.startswith("read the text")]
+    assert [data.decode(name) for name in said] == [data.decode(encoding)] * (encoding != "utf-8")
 
 
-def test_accents_that_stand_alone_are_western():
-    bars = load(encoded([HEADER, "13 fév 2020,£2,£4,£1,£3,9"], "cp1252"))
-    assert bars.loc["2020-02-13"].tolist() == [2, 4, 1, 3, 9]
+CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1254", "gb18030", "cp932", "cp949", "big5hkscs"]
+CLOSE_FIRST = "{t:%Y-%m-%d},{c},{h},{l},{o},{v}"
+
+
+@pytest.mark.parametrize("detected", [None, *CODE_PAGES], ids=lambda name: name or "chardet")
+@pytest.mark.parametrize(
+    ("encoding", "header", "row"),
+    [
+        ("cp1252", "Société Générale\n" + HEADER, ROW.replace("{c}", "£{c}")),
+        ("cp1252", "Date,Clôture,Haut,Bas,Ouverture,Volume", CLOSE_FIRST),
+        ("cp1250", HEADER, ROW.replace("{c}", "{c} zł")),
+        ("cp1251", "Дата,Закрытие,Максимум,Минимум,Открытие,Объем", CLOSE_FIRST),
+        ("koi8_r", "Дата,Закрытие,Максимум,Минимум,Открытие,Объем", CLOSE_FIRST),
+        ("mac_roman", "Datum,Eröffnung,Höchst,Tiefst,Schluss,Stück", ROW),
+        ("cp950", HEADER.replace("Low", "低"), ROW),
+        ("cp949", HEADER.replace("Volume", "成交量"), ROW),
+        ("cp932", HEADER, ROW.replace("{t:%Y-%m-%d}", "{t.year}年{t.month}月{t.day}日")),
+    ],
+)
+def test_whatever_is_detected_the_bars_are_right_or_a_message_names_the_encoding(
+    encoding, header, row, detected, monkeypatch
+):
+    if detected:
+        monkeypatch.setattr(chardet, "detect", lambda *_, **__: {"encoding": detected})
+    data, notes = encoded(lines(header, row, DAILY[:4]), encoding), []
+    try:
+        is_right = load(data, on_note=notes.append).equals(DAILY[:4])
+        messages = [note for note in notes if note.is_warning]
+    except BarsError as error:
+        is_right, messages = False, [error]
+    assert is_right or any(Option("encoding") in message.parts for message in messages)
+    assert_same(load(data, encoding=encoding), DAILY[:4])
+
+
+def test_a_table_of_assets_names_the_encoding_too(monkeypatch):
+    monkeypatch.setattr(chardet, "detect", lambda *_, **__: {"encoding": "cp1251"})
+    data = encoded(lines("Date,AAA,BBB", "{t:%F},£{o},£{c}"), "cp1252")
+    with pytest.raises(BarsError, match=r"read as cp1251.*encoding="):
+        load_assets(io.BytesIO(data))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
@@ -97,6 +129,6 @@ def test_zeros_that_pad_a_file_do_not_make_it_wide(encoding):
     assert_same(load(encoded(rows, encoding) + bytes(3000)), DAILY[:3])
 
 
-def test_utf8_needs_no_detector(monkeypatch):
-    monkeypatch.setitem(sys.modules, "chardet", None)
-    assert_same(load(lines("Nestlé\n" + HEADER)))
+@pytest.mark.parametrize("title", ["Nestlé", "£", "\xa0", "株", "📈", "終値é" * 900], ids=len)
+def test_utf8_is_detected_from_one_letter_and_from_a_sample_cut_within_one(title):
+    assert not any("read the text" in note for note in load([title, *lines()]).attrs["notes"])

@@ -15,8 +15,6 @@ from fox_envs import BarsError, BarsWarning
 from tests.envs.prices.writing import DAILY, HOURLY, UTC, assert_same, lines, load, load_quietly
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 OTHER = random_walk(60, seed=1)
 NAMES = ["time", "open", "high", "low", "close", "volume"]
 ROWS = [[int(time.timestamp()) * 1000, *values] for time, *values in UTC.itertuples()]

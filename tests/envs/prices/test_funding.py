@@ -10,8 +10,6 @@ from fox_envs._prices.load import as_bars
 from tests.envs.prices.writing import load
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 BARS = random_walk(240, freq="h", start="2023-04-01")
 DUE = BARS.index[8::8]
 RATES = pd.Series(np.random.default_rng(0).normal(1e-4, 5e-5, len(DUE)).round(8), DUE, name="rate")

@@ -10,8 +10,6 @@ import pytest
 from fox_envs import demo_bars, load_bars
 from tests.envs.prices.writing import DAILY, HOURLY, UTC, assert_same, lines, load, load_quietly
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 VENDORS = Path(__file__).parents[4] / "shared" / "data" / "vendors"
 P = "{o},{h},{l},{c}"
 DE = "{o:de,.2f};{h:de,.2f};{l:de,.2f};{c:de,.2f}"

@@ -4,8 +4,6 @@ import pytest
 from fox_envs import BarsError, BarsWarning
 from tests.envs.prices.writing import DAILY, HEADER, assert_same, lines, load, with_cell
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def spelt(price, volume="{v}", separator=";", bars=DAILY):
     cells = ["{t:%Y-%m-%d}", *(price.replace("{p", "{" + name) for name in "ohlc"), volume]

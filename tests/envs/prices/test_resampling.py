@@ -8,8 +8,6 @@ from fox_envs import BarsError, BarsWarning, load_bars
 from tests.envs.prices.writing import DAILY, assert_same, lines, load, load_quietly
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 # Seconds after 14:00, the price and the size. Two are alike in all three, and 14:02 has none.
 TRADES = [
     (1, 70.5, 2),

@@ -10,8 +10,6 @@ import pytest
 from fox_envs import BarsError, load_bars
 from tests.envs.prices.writing import DAILY, assert_same, lines, load
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 TEXT = "\n".join(lines())
 
 

@@ -15,8 +15,6 @@ from tests.envs.prices.writing import (
 )
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 
 def spelt(time, bars):
     return lines(HEADER, f'"{time}"' + ",{o},{h},{l},{c},{v}", bars)

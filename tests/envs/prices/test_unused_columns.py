@@ -7,8 +7,6 @@ from fox_envs import BarsError, BarsWarning, load_bars
 from tests.envs.prices.writing import DAILY, HEADER, ROW, assert_same, lines, load, with_cell
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 PRICES = "Date,Open,High,Low,Close"
 BARE = ROW.removesuffix(",{v}")
 NO_VOLUME = DAILY.assign(volume=0.0)

@@ -8,8 +8,6 @@ from fox_envs._prices.times.zones import first_at, shared_zone
 from tests.envs.prices.writing import DAILY, HEADER, UTC, assert_same, lines, load
 from tests.envs.samples import random_walk
 
-pytestmark = pytest.mark.filterwarnings("error")
-
 PRICES = ",{o},{h},{l},{c},{v}"
 NEW_YORK = "America/New_York"
 

@@ -1,28 +1,22 @@
 """Which column is which: from the user's word, and then from names."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Option, SeveralSymbolsError
-from fox_envs._prices.columns.numbers import choose_decimal, read_numbers
-from fox_envs._prices.columns.values import is_a_price
 from fox_envs._prices.notes import Notes, columns_option, listed
-from fox_envs._prices.options import Options, is_none
-from fox_envs._prices.resampling import RESAMPLE, are_irregular, named_size, price_and_size
-from fox_envs._prices.table import SAMPLE_ROWS, Table
+from fox_envs._prices.options import is_none
+from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import (
     ACTIONS,
     OHLCV,
     PRICES,
     Meaning,
     action_of,
-    has_role,
     meaning,
     words,
 )
@@ -139,145 +133,3 @@ def _volume(
         if found.role == "volume" and found.qualifier not in set(whole) - {family, ""}
     ]
     return min(candidates, key=preference, default=None)
-
-
-def complete_roles(
-    table: Table,
-    roles: dict[str, int],
-    time_columns: Sequence[int],
-    times: pd.DatetimeIndex,
-    options: Options,
-    notes: Notes,
-) -> dict[str, int]:
-    """Find the prices that names did not reveal from how they behave, or refuse."""
-    missing = [role for role in PRICES if role not in roles]
-    if not missing:
-        return roles
-    rows = np.flatnonzero(~times.isna())[: 2 * SAMPLE_ROWS]
-    sample = table.rows(rows[np.argsort(times.asi8[rows], kind="stable")])
-    free = [
-        column
-        for column, name in enumerate(table.names)
-        if column not in (*time_columns, *map(roles.get, ACTIONS[1:]))
-        and (meaning(name) is None or column in [roles.get(role) for role in PRICES])
-    ]
-    try:
-        decimal = options.decimal or choose_decimal(sample, [free, []], Notes())
-    except BarsError:
-        decimal = "."  # Either reading keeps the order of prices. The refusal comes later.
-    numbers = {column: read_numbers(sample.columns[column], decimal)[0] for column in free}
-    numbers = {c: values for c, values in numbers.items() if np.isfinite(values).mean() > 0.5}
-
-    if (found := _by_behaviour(numbers, roles)) is not None:
-        report = notes.warn if any(table.names[c] for c in found.values()) else notes.say
-        report("told the columns apart by their values, not by name; if wrongly, set ", _COLUMNS)
-        return found | roles
-
-    if (lone := _lone_price(table, roles, numbers, times, options, notes)) is not None:
-        return lone
-    for role in ("open", "close"):
-        # A column that `columns=` lends to another price keeps the role that its name gives it.
-        lent = [c for r, c in roles.items() if r in PRICES and has_role(table.names[c], role)]
-        roles = roles if role in roles or not lent else roles | {role: lent[0]}
-    if not (missing := [role for role in PRICES if role not in roles]):
-        return roles
-    priced = len(missing) < len(PRICES)
-    raise BarsError(
-        f"cannot tell which column is the {' or the '.join(missing)}. {table.inventory()} "
-        "Say which by name or position, as in ",
-        columns_option(dict.fromkeys(missing if priced or len(numbers) > 3 else ["close"], "...")),
-        *((". One column can take several roles.",) if priced else ()),
-        *(() if priced or options.resample else (". If these are trades, ", *RESAMPLE)),
-    )
-
-
-def _lone_price(
-    table: Table,
-    roles: dict[str, int],
-    numbers: dict[int, np.ndarray],
-    times: pd.DatetimeIndex,
-    options: Options,
-    notes: Notes,
-) -> dict[str, int] | None:
-    """The roles where there is one price to a row: a series of closes, or single trades."""
-    joined, irregular = options.resample is not None, are_irregular(times)
-    if joined and irregular:
-        # Beside trades, a letter such as "l" or "c" stands for something else.
-        letters = [r for r in PRICES if r in roles and len(table.names[roles[r]]) == 1]
-        stated = options.columns if isinstance(options.columns, Mapping) else ()
-        roles = {r: c for r, c in roles.items() if r not in letters or r in stated}
-    if joined and "volume" not in roles:
-        size = named_size(table, set(roles.values()))
-        roles = roles if size is None else roles | {"volume": size}
-    if not roles.keys() & set(PRICES):
-        free = {c: values for c, values in numbers.items() if c not in roles.values()}
-        if len(numbers) == 1:
-            roles = roles | {"close": next(iter(numbers))}
-        elif (joined or irregular) and (found := price_and_size(free)):
-            if not joined:
-                raise BarsError("these seem to be trades, not bars: ", *RESAMPLE)
-            roles = found | roles
-            report = notes.say if len(numbers) == 2 else notes.warn
-            report("told the trades' columns apart by their values; if wrongly, set ", _COLUMNS)
-    if roles.keys() & set(PRICES) != {"close"}:
-        return None
-    close = numbers.get(roles["close"], np.zeros(1))
-    if sum(np.isclose(values, close, rtol=0.1).mean() > 0.5 for values in numbers.values()) >= 4:
-        return None
-    if not (joined or options.one_of_many):
-        notes.warn(
-            f"{table.label(roles['close'])} is the only price, so it also serves as open, "
-            "high and low: orders fill at the next close",
-            *((". If these are trades, ", *RESAMPLE) if irregular else ()),
-        )
-    return dict.fromkeys(PRICES, roles["close"]) | roles
-
-
-def _by_behaviour(numbers: dict[int, np.ndarray], known: dict[str, int]) -> dict[str, int] | None:
-    """Four neighbours of which one is always highest and one lowest, and the volume after them."""
-    columns = list(numbers)
-    for at in range(len(columns) - 3):
-        four = columns[at : at + 4]
-        values = np.column_stack([numbers[column] for column in four])
-        usable = (values > 0).all(axis=1)
-        if not usable.any() or (found := _arrange(values[usable])) is None:
-            continue
-        roles = {role: four[position] for role, position in zip(PRICES, found, strict=True)}
-        if any(known.get(role, column) != column for role, column in roles.items()):
-            continue
-        _, high, low, close = values[usable][:, found].T
-        after = columns[at + 4 :][:2]
-        if len(after) == 2 and _is_running_total(numbers[after[0]], numbers[after[1]]):
-            after = after[1:]
-        for column in after:
-            if not is_a_price(numbers[column][usable], high, low, close):
-                if not (numbers[column] < 0).any():
-                    roles["volume"] = column
-                break
-        return roles
-    return None
-
-
-def _arrange(values: np.ndarray) -> list[int] | None:
-    """The positions of open, high, low and close among four columns of rows in time order."""
-    top, bottom = values.max(axis=1, keepdims=True), values.min(axis=1, keepdims=True)
-    highest, lowest = (values == top).mean(axis=0), (values == bottom).mean(axis=0)
-    high = max((1, 0, 2, 3), key=lambda position: highest[position])
-    low = max((p for p in (2, 0, 1, 3) if p != high), key=lambda position: lowest[position])
-    if min(highest[high], lowest[low]) < 0.9 or np.median(top / bottom) > 2:
-        return None
-    # An open is nearer to the close before it than a close is to the open before it.
-    first, second = (position for position in range(4) if position not in (high, low))
-    forward = np.abs(values[1:, first] - values[:-1, second]).sum()
-    backward = np.abs(values[1:, second] - values[:-1, first]).sum()
-    enough = len(values) >= 5
-    if enough and backward < 0.7 * forward:
-        return [second, high, low, first]
-    if (high, low) == (1, 2) or (enough and forward < 0.7 * backward):
-        return [first, high, low, second]
-    return None
-
-
-def _is_running_total(total: np.ndarray, part: np.ndarray) -> bool:
-    adds_up = (np.diff(total) == part[1:]) & (part[1:] > 0)
-    return len(np.unique(part[1:][adds_up])) > 2 and bool(adds_up.mean() > 0.5)

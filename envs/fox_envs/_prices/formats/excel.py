@@ -104,7 +104,7 @@ def _choose_sheet(book: Any, options: Options) -> tuple[str, Any]:
     best: list[str] = []
     most, chosen = -1, None
     for name in names:
-        sheet = book.get_sheet_by_name(name)
+        sheet = book.get_sheet_by_name(name, load_merged_cells=False)
         if (merit := _merit(sheet)) > most:
             best, most, chosen = [], merit, sheet
         best += [name] * (merit == most)

@@ -26,12 +26,13 @@ from fox_envs._prices.formats.limits import check_size
 from fox_envs._prices.notes import Notes, listed
 from fox_envs._prices.options import Options
 from fox_envs._prices.table import SPENT, Table, from_frame
-from fox_envs._prices.vocabulary import known_names
 
-_SAMPLE_BYTES = 4096
-_WIDE = ("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
-_EASTERN = ("gb18030", "cp932", "cp949", "cp950")
-_CODE_PAGES = ("cp1252", "cp1250", "cp1251", "cp1254", *_EASTERN, "latin-1")
+_HEAD_BYTES, _SAMPLE_BYTES = 1000, 4096
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+    *("cp1250", "cp1251", "cp1252", "cp1254", "gb18030", "cp932", "cp949", "cp950"),
+)
+
 
 _STREAMS: dict[bytes, Callable[[io.BytesIO], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -77,15 +78,9 @@ def read_source(source: Any, options: Options, notes: Notes) -> Table:
 
 
 def _from_text(data: bytes, options: Options, notes: Notes) -> Table:
-    head = data[:1000]
+    head = data[:_HEAD_BYTES]
     if b"\0" in head:
-        # Text in a wide encoding has zeros too, but no other control characters.
-        wide = () if re.search(rb"[\x01-\x08]", head) else (", or set ", Option("encoding"))
-        raise BarsError(
-            "this is not a text file: give CSV, TSV, JSON, Excel, Parquet or Feather, or read it "
-            "yourself and pass the DataFrame",
-            *wide,
-        )
+        raise _not_text(data)
     if re.match(rb"\s*(<!doctype|<html|<\?xml|<table)", head, re.IGNORECASE):
         raise BarsError(
             "this is a web page or XML, not a price table: did the download fail? "
@@ -96,67 +91,55 @@ def _from_text(data: bytes, options: Options, notes: Notes) -> Table:
     return read_table(data, _stated_names(options), notes)
 
 
+def _not_text(data: bytes) -> BarsError:
+    # UTF-16 and UTF-32 text has zero bytes too, but no other control characters.
+    is_binary = re.search(rb"[\x01-\x08]", data[:_HEAD_BYTES])
+    return BarsError(
+        "this is not a text file: give CSV, TSV, JSON, Excel, Parquet or Feather, or read it "
+        "yourself and pass the DataFrame",
+        *(() if is_binary else (", or set ", Option("encoding"))),
+    )
+
+
 def _stated_names(options: Options) -> list[str]:
     stated = options.columns if isinstance(options.columns, Mapping) else {}
     return [name for name in (*stated, *stated.values()) if isinstance(name, str)]
 
 
 def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
-    """The text in UTF-8, with no byte-order mark and with plain line feeds."""
-    if encoding is not None or not data.isascii() or b"\0" in data[:1000]:
-        if encoding is None:
-            encoding = guess_encoding(data)
-            if encoding != "utf-8":
-                notes.say(f"read the text as {encoding}")
+    """Transcode to UTF-8, with no byte-order mark and with line feeds as line ends."""
+    is_wide = b"\0" in data[:_HEAD_BYTES].rstrip(b"\0")  # Trailing zeros are only padding.
+    if is_detected := encoding is None and (is_wide or not data.isascii()):
+        encoding = _detect_encoding(data, is_wide)
+        if not encoding.startswith("utf-8"):
+            notes.say(f"read the text as {encoding}")
+    if encoding is not None:
         try:
             data = data.decode(encoding).replace("\ufeff", "").encode()
         except (UnicodeError, LookupError) as error:
             raise BarsError(
                 f"the text is not {encoding} ({error}): set ", Option("encoding")
             ) from error
+        if is_detected and not encoding.startswith("utf"):
+            notes.suffix = f" (read as {encoding}; if that is wrong, set ", Option("encoding"), ")"
     data = data.rstrip(b"\0\x1a")
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     return data
 
 
-def guess_encoding(data: bytes) -> str:
-    head = data[:_SAMPLE_BYTES]
-    is_wide = b"\0" in head.rstrip(b"\0")  # Zeros at the end are only padding.
-    if not is_wide and _decodes(data, "utf-8"):
-        return "utf-8"
-
+def _detect_encoding(data: bytes, is_wide: bool) -> str:
     import chardet
 
-    # Rows of numbers would drown the few words. And chardet is offered only one single-byte page,
-    # since it takes a lone pound sign or no-break space for a Cyrillic or Polish letter.
-    words = dict.fromkeys(w for w in re.split(rb"[\0\d,;\t\r\n]+", head) if not w.isascii())
-    guess = chardet.detect(
-        head if is_wide else b" ".join(words),
-        include_encodings=(*_WIDE, "utf-8", "cp1252", *_EASTERN),
-        compat_names=False,
-    )["encoding"]
-    if guess in _WIDE:
-        return guess
-    if not re.search(rb"[\x80-\xff]{2}", head):  # Accents that stand alone are no Eastern script.
-        guess = None
-    elif guess == "big5hkscs":  # chardet's name for every kind of Big5
-        guess = "cp950"
-
-    # A header is too short for statistics, but only the right encoding makes known names of it.
-    def merit(page: str) -> tuple[int, bool]:
-        return known_names(re.split(r'[,;\t|"\r\n]+', head.decode(page, "replace"))), page == guess
-
-    ranked = ("utf-8", *sorted(_CODE_PAGES, key=merit, reverse=True))
-    return next(encoding for encoding in ranked if _decodes(data, encoding))
-
-
-def _decodes(data: bytes, encoding: str) -> bool:
-    try:
-        data.decode(encoding)
-    except UnicodeError:
-        return False
-    return True
+    sample = data[:_SAMPLE_BYTES]
+    if not is_wide and (first := re.search(rb"[\x80-\xff]", data)):
+        # Rows of numbers would drown the few letters, so chardet sees the distinct non-ASCII words.
+        words = re.split(rb"[\0\d,;\t\r\n]+", data[max(first.start() - 80, 0) :][:_SAMPLE_BYTES])
+        sample = b" ".join(dict.fromkeys(word for word in words if not word.isascii()))
+    encoding = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)["encoding"]
+    if encoding is None:
+        raise _not_text(data)
+    return encoding
 
 
 def read_bytes(source: Any, max_bytes: int) -> bytes:

@@ -51,22 +51,6 @@ class _Times(NamedTuple):
     order: str | None = None  # of day, month and year, if it was not ISO 8601's
 
 
-def shared_dayfirst(table: Table, columns: list[int]) -> bool | None:
-    """What the rows of all a table's instruments show of `dayfirst`, which one's own may not."""
-    dates = pc.unique(table.columns[columns[0]])
-    if pa.types.is_timestamp(dates.type):
-        return None
-    distinct, notes = Table([""], [pa.chunked_array([dates])], np.arange(len(dates))), Notes()
-    try:
-        times, _, order = _from_text(distinct, [0], None, notes)
-    except BarsError:
-        return None
-    has_digits = pc.match_substring_regex(as_text(distinct.columns[0]), r"\d").fill_null(False)
-    is_sure = not any(note.is_warning for note in notes.taken)
-    fits = not (times.isna() & has_digits.to_numpy()).any()
-    return order == "dmy" if order and is_sure and fits else None
-
-
 def read_times(
     table: Table, columns: list[int], options: Options, notes: Notes
 ) -> pd.DatetimeIndex:
@@ -86,6 +70,22 @@ def read_times(
     if options.timezone is None or times.isna().all():
         return times
     return in_stated_zone(times, options.timezone, table, notes)
+
+
+def shared_dayfirst(table: Table, columns: list[int]) -> bool | None:
+    """What the rows of all a table's instruments show of `dayfirst`, which one's own may not."""
+    dates = pc.unique(table.columns[columns[0]])
+    if pa.types.is_timestamp(dates.type):
+        return None
+    distinct, notes = Table([""], [pa.chunked_array([dates])], np.arange(len(dates))), Notes()
+    try:
+        times, _, order = _from_text(distinct, [0], None, notes)
+    except BarsError:
+        return None
+    has_digits = pc.match_substring_regex(as_text(distinct.columns[0]), r"\d").fill_null(False)
+    is_sure = not any(note.is_warning for note in notes.taken)
+    fits = not (times.isna() & has_digits.to_numpy()).any()
+    return order == "dmy" if order and is_sure and fits else None
 
 
 def _from_text(table: Table, columns: list[int], dayfirst: bool | None, notes: Notes) -> _Times:
