@@ -27,7 +27,7 @@ def load(device: torch.device) -> Backend:
     except Exception as error:  # CuPy's failures share no base class.
         raise BackendUnavailableError(
             f"CuPy could not build the CUDA kernels ({_summary(error)}). It needs CUDA {major}'s "
-            f'compiler library and headers: pip store_ranking "{package}[ctk]"'
+            f'compiler library and headers: pip install "{package}[ctk]"'
         ) from error
     return CudaBackend(torch.device("cuda", index))
 
@@ -36,7 +36,7 @@ def _check_torch(device: torch.device) -> int:
     """Check that torch can use the GPU, and return its major version of CUDA."""
     if torch.version.cuda is None:
         raise BackendUnavailableError(
-            f"torch {torch.__version__} was built without CUDA: store_ranking a CUDA build of torch."
+            f"torch {torch.__version__} was built without CUDA: install a CUDA build of torch."
         )
     if not torch.cuda.is_available():
         raise BackendUnavailableError(
@@ -56,26 +56,26 @@ def _check_torch(device: torch.device) -> int:
 
 
 def _check_cupy(major: int, package: str) -> None:
-    store_ranking = f'pip store_ranking "{package}>={_OLDEST_CUPY}"'
+    install = f'pip install "{package}>={_OLDEST_CUPY}"'
     try:
         import cupy
 
         version = int(cupy.__version__.split(".")[0])
         built_for = cupy.cuda.driver.get_build_version() // 1000
-    except Exception as error:  # A broken store_ranking can raise anything.
+    except Exception as error:  # A broken install can raise anything.
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            raise BackendUnavailableError(f"The CUDA kernels need CuPy: {store_ranking}") from None
+            raise BackendUnavailableError(f"The CUDA kernels need CuPy: {install}") from None
         raise BackendUnavailableError(
             f"CuPy does not import ({_summary(error)}). Uninstall every cupy package, then: "
-            f"{store_ranking}"
+            f"{install}"
         ) from error
     if built_for != major:
         raise BackendUnavailableError(
             f"CuPy was built for CUDA {built_for} and torch for CUDA {major}: "
-            f"pip uninstall cupy-cuda{built_for}x, then {store_ranking}"
+            f"pip uninstall cupy-cuda{built_for}x, then {install}"
         )
     if version < _OLDEST_CUPY:
-        raise BackendUnavailableError(f"CuPy {cupy.__version__} is too old: {store_ranking}")
+        raise BackendUnavailableError(f"CuPy {cupy.__version__} is too old: {install}")
 
 
 def _summary(error: BaseException) -> str:

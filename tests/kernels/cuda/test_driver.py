@@ -138,7 +138,7 @@ def test_without_cupy_replay_says_what_to_install_and_stays_on_the_host(
 ):
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.warns(UserWarning, match=f'stays on the host.*pip store_ranking "{package}'):
+    with pytest.warns(UserWarning, match=f'stays on the host.*pip install "{package}'):
         replay = PrioritizedReplay(8, device="cuda")
     replay.add(x=[1.0, 2.0])
     assert replay.sample(2).data["x"].device == torch.device("cpu")
@@ -146,7 +146,7 @@ def test_without_cupy_replay_says_what_to_install_and_stays_on_the_host(
 
 def test_a_cupy_for_another_cuda_is_named_with_the_right_one(machine, fake_cupy):
     fake_cupy.cuda.driver.get_build_version.return_value = 12_090
-    assert 'pip uninstall cupy-cuda12x, then pip store_ranking "cupy-cuda13x' in reason()
+    assert 'pip uninstall cupy-cuda12x, then pip install "cupy-cuda13x' in reason()
 
 
 def test_an_old_cupy_is_refused(machine, fake_cupy):
