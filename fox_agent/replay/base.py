@@ -1,4 +1,8 @@
-"""What every buffer shares: the public calls on priorities, and the checks around a draw."""
+"""The base class of every buffer: the public calls on priorities, and the checks around a draw.
+
+It joins `sampler.py`, which chooses ids, to `storage.py`, which holds rows. It inherits its lock
+and its retry from `guard.py`, and saving and loading from `persistence.py`.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ from fox_kernels.dispatch import backend_for
 from fox_kernels.interface import Backend
 from fox_kernels.state import LARGEST, MAX_CAPACITY, SMALLEST, Counter
 
-_MANY_STEPS = 2**32
+_MANY_STEPS = 2**32  # a `step` this long is clamped to the end of the annealing
 _DRAW_BYTES = 64  # at most, for each row of a batch: its id, weight and the like
 
 
@@ -55,7 +59,7 @@ class BaseReplay(Persistent):
         self._on_gpu = self._device.type == "cuda"
         self._on_disk = directory is not None
         self._accelerator = None if self._device.type == "cpu" else self._device
-        self._largest_batch = 0  # that is known to fit in memory
+        self._largest_batch = 0  # the largest size that has passed the memory check
         self._warned = False
         super().__init__()
 
@@ -129,7 +133,7 @@ class BaseReplay(Persistent):
                 self._before_write()
             if type(n) is not int or not 0 <= n < _MANY_STEPS:
                 n = checked_int("n", n, 0)
-                if n >= _MANY_STEPS:  # stop at the end, so that the count cannot overflow
+                if n >= _MANY_STEPS:  # or else the counter could overflow
                     taken = int(self._sampler.state.counters[Counter.STEPS])
                     n = min(n, max(0, self._sampler.options.beta_annealing_steps - taken))
             self._sampler.kernels.step(n)
@@ -185,14 +189,24 @@ class BaseReplay(Persistent):
         sampler = self._sampler
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
             return sampler.draw_captured(self._checked_batch_size(batch_size))
-        (size, top, ranked), countdown = sampler.steady, sampler.countdown
+        size, top, ranked = sampler.steady
+        first, countdown = sampler.batches, sampler.countdown
         has_work = (ranked and countdown <= 0) or self._interrupted or self._forked
         if has_work or type(batch_size) is not int or batch_size != size or not size:
             plan = sampler.plan(self._checked_batch_size(batch_size))
             return self._with_retry(sampler.draw, plan)
-        # The usual case: a batch like the last one, which needs no checks and no plan.
-        end_batch = sampler.batches + 1
-        return self._with_retry(sampler.draw_until, end_batch, size, top, countdown - ranked)
+        # Fast path for a batch like the last one: `_with_retry(sampler.draw, plan)`, inlined.
+        try:
+            drawn = sampler.kernels.sample(size, top)
+            sampler.latest_ids, sampler.batches = drawn[0], first + 1
+            sampler.countdown = countdown - ranked
+        except BaseException:
+            # A plain tuple, since a second Ctrl-C could land in the call of `DrawPlan`.
+            same_plan = size, top, sampler.ranked_for, countdown, first, first + 1, None
+            self._interrupted = sampler.draw, (same_plan,)
+            self._finish_interrupted()
+            raise
+        return drawn
 
     def _checked_batch_size(self, size: int) -> int:
         """Return the size as an int, if a batch of it can be drawn now."""

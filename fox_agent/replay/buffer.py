@@ -113,7 +113,8 @@ class PrioritizedReplay(BaseReplay):
         self._nesting = Nesting([])
         prioritized = options.alpha > 0 or options.topk_fraction > 0
         self._may_sweep = prioritized and options.cooldown != "auto"
-        self._since_growth = 0  # batches
+        self._sweep_batches = 2 * options.longest_window  # a larger buffer cannot be swept
+        self._since_growth = 0  # batches drawn since the buffer last grew
 
     def add(self, /, *, priorities: Any = None, **fields: Any) -> Tensor:
         """Store copies of some items, and return their ids.
@@ -148,7 +149,8 @@ class PrioritizedReplay(BaseReplay):
         """Draw a batch. If the buffer holds fewer items than that, they repeat."""
         with self._lock:
             ids, weights, top = self._draw(batch_size)
-            if self._may_sweep:
+            self._since_growth += 1
+            if self._may_sweep and self._sampler.size <= self._sweep_batches * int(batch_size):
                 self._warn_if_sweeping(int(batch_size))
             return _new_tuple(Batch, (self._nesting.nest(self._read(ids)), ids, weights, top))
 
@@ -171,6 +173,7 @@ class PrioritizedReplay(BaseReplay):
         values: dict[str, Array],
         errors: Tensor | None,
     ) -> None:
+        """Write and add the items from id `first` on, at most `capacity` at a time."""
         if storage is not self._storage:
             self._install(storage, nesting)
         capacity, sampler = self._capacity, self._sampler
@@ -181,7 +184,8 @@ class PrioritizedReplay(BaseReplay):
                 chunk = {name: value[start : start + size] for name, value in values.items()}
                 chunk_errors = None if errors is None else errors[start : start + size]
             storage.write(first + start, size, chunk)
-            sampler.add_until(first + start + size, chunk_errors)
+            sampler.kernels.add(size, chunk_errors)  # `add_until`, inlined
+            sampler.head += size
         if sampler.size < capacity:
             sampler.size, self._since_growth = min(sampler.size + count, capacity), 0
 
@@ -200,9 +204,8 @@ class PrioritizedReplay(BaseReplay):
 
     def _warn_if_sweeping(self, batch_size: int) -> None:
         """Warn once if each window draws half of the items, unless the buffer will outgrow that."""
-        self._since_growth += 1
         options, size = self._sampler.options, self._sampler.size
-        if size > 2 * batch_size * min(options.longest_window, self._since_growth):
+        if size > 2 * batch_size * self._since_growth:
             return
         stalled = self._since_growth >= _STALLED_BATCHES
         if options.sweeps(size, batch_size) and (

@@ -16,7 +16,7 @@ from torch import Tensor
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_kernels.tensors import has_memory, materialize
 
-Path = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 
 class Nesting:
@@ -42,7 +42,7 @@ class Nesting:
     def nest(self, leaves: Sequence[Any]) -> Any:
         """Return the fields' values, given in the order of `names`, in their nested dicts."""
         if self.is_flat:
-            return dict(zip(self.names, leaves))  # noqa: B905 - on every draw
+            return dict(zip(self.names, leaves))  # noqa: B905 - strict would slow each draw
         if not self.paths[0]:
             return leaves[0]
         root: dict[Any, Any] = {}
@@ -65,7 +65,7 @@ class Nesting:
         return nesting
 
 
-def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def _leaves(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     if not isinstance(value, Mapping):
         yield path, value
         return
@@ -78,7 +78,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         yield from _leaves(part, (*path, key))
 
 
-def _name(path: Path) -> str:
+def _name(path: KeyPath) -> str:
     return str(path[0]) + "".join(f"[{key!r}]" for key in path[1:]) if path else "<array>"
 
 

@@ -23,7 +23,7 @@ from fox_kernels.transfers import Parcel, Uploads
 
 _SMALLEST_FRAME = 128  # bytes; below this a row's other parts outweigh what could be saved
 _MAX_DEPTH = 32
-_BLOCKS = 128  # this many hold a frame for each row, so a partly used one wastes under 1%
+_BLOCKS = 128  # blocks for one frame per row, so a partly used block wastes under 1%
 _BLANK = -1  # the frame number that means all zeros
 
 NewFrames = list[tuple[int, memoryview]]
@@ -178,9 +178,8 @@ class Frames:
                 stack = None
             for side, source in enumerate((obs,) if env in ending else (obs, next_obs)):
                 data = stacking.frame_major_bytes(source[env])
-                stack = _Stack(
-                    data, self._number_frames(data, stack, side, new_frames, free_blocks), head
-                )
+                frames = self._number_frames(data, stack, side, new_frames, free_blocks)
+                stack = _Stack(data, frames, head)
                 numbers[side, env] = stack.numbers
                 used.update(stack.numbers)
             latest[env] = stack
@@ -211,9 +210,8 @@ class Frames:
             self._file.touch(numbers.numel(), self._size)
         stacks = backend.frames(self._addresses, self._per_block, self._size, numbers)
         if stacking.last_axis and count:
-            stacks = stacks.view(
-                count, stacking.depth, math.prod(stacking.shape[:-1]), -1
-            ).transpose(1, 2)
+            pixels = math.prod(stacking.shape[:-1])
+            stacks = stacks.view(count, stacking.depth, pixels, -1).transpose(1, 2)
         return stacks.reshape(-1).view(stacking.dtype).view(count, *stacking.shape)
 
     def clear(self) -> None:

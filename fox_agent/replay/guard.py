@@ -28,7 +28,8 @@ T = TypeVar("T")
 class Guarded:
     """The lock and the retry. Every call takes `_lock`, and first finishes any interrupted change.
 
-    Hot paths test `_interrupted or _forked` themselves, to save the call of `_before_write`.
+    To save Python calls, hot paths test `_interrupted or _forked` before they call `_before_write`,
+    and `BaseReplay._draw` inlines `_with_retry`.
     """
 
     _sampler: PrioritySampler
@@ -99,7 +100,7 @@ class Guarded:
 
 
 _buffers: weakref.WeakSet[Guarded] = weakref.WeakSet()
-_registry_lock = threading.RLock()  # taken first, so create no buffer under another's lock
+_registry_lock = threading.RLock()  # locked before any buffer, so make none under a lock
 _locked: list[Guarded] = []
 
 

@@ -1,4 +1,4 @@
-"""Where a buffer's bytes go: checks that they fit in memory, and a memory-mapped file for more.
+"""Checks that a buffer fits in memory, and the memory-mapped file for one that does not.
 
 The operating system allocates lazily, so without the checks a buffer that is too large would be
 killed hours into a run, as it fills.
@@ -26,8 +26,8 @@ from fox_agent.errors import DiskFullError, InvalidInputError, Refusal
 from fox_kernels.state import MAX_CAPACITY
 
 SAMPLER_BYTES = 20
-"""Per item, at most: 16.5 of state and up to 3 of trees. cooldown="auto" reserves 4 more, of which
-it touches one batch's worth."""
+"""The sampler's bytes per item, at most: 16.5 of state and up to 3 of trees. cooldown="auto"
+reserves 4 more, but touches only one batch of them."""
 
 _NEGLIGIBLE = 2**24  # bytes that are not worth asking the system about
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
@@ -50,8 +50,8 @@ def require_capacity(
         what = f"{row_bytes:,} bytes of fields and {SAMPLER_BYTES} of priorities each"
         raise NotEnoughMemoryError(
             f"A replay buffer of {capacity:,} items needs {format_bytes(needed)} "
-            f"({what if row_bytes else 'before any fields'}), but {format_bytes(free)} is available "
-            f"on {device}. Lower the capacity to less than "
+            f"({what if row_bytes else 'before any fields'}), but {format_bytes(free)} is "
+            f"available on {device}. Lower the capacity to less than "
             f"{free // (row_bytes + SAMPLER_BYTES):,}, or store smaller items."
             + (f" No capacity may be above {MAX_CAPACITY:,}." * (capacity > MAX_CAPACITY))
         )
@@ -61,8 +61,8 @@ def require_memory(what: str, needed: int, device: torch.device, advice: str) ->
     """Raise NotEnoughMemoryError, with `advice`, unless `needed` more bytes fit on the device."""
     if needed > _NEGLIGIBLE and needed > (free := _available_for(needed, device)):
         raise NotEnoughMemoryError(
-            f"{what} needs {format_bytes(needed)}, but {format_bytes(free)} is available on {device}. "
-            f"{advice}"
+            f"{what} needs {format_bytes(needed)}, but {format_bytes(free)} is available "
+            f"on {device}. {advice}"
         )
 
 
@@ -123,7 +123,7 @@ class MappedFile:
         self._advise("MADV_RANDOM")  # or else each drawn row would read megabytes ahead
 
     def allocate(self, start: int, size: int) -> Tensor:
-        """Reserve disk space and return its bytes. Writing to a mapping on a full disk would crash."""
+        """Reserve disk space and return its bytes. A mapped write to a full disk would crash."""
         require_disk(self._directory, size)
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self._file.fileno(), start, size)
@@ -164,6 +164,6 @@ def require_disk(directory: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(directory).free):
         raise DiskFullError(
             errno.ENOSPC,
-            f"The replay buffer needs {format_bytes(size)} in {directory}, but {format_bytes(free)} is "
-            "free there. Lower the capacity, or choose another directory.",
+            f"The replay buffer needs {format_bytes(size)} in {directory}, but "
+            f"{format_bytes(free)} is free there. Lower the capacity, or choose another directory.",
         )

@@ -77,6 +77,7 @@ class NStepAccumulator:
         self._rows = np.full((num_envs, n_steps + 1), -1, np.int64)
         self._rewards = np.zeros((num_envs, n_steps))
         self._actions = np.zeros((num_envs, n_steps, action.nbytes), np.uint8)
+        # The kernel's results: starting envs, continuing envs, and complete rows' ids and slots.
         self._indices = np.zeros((4, num_envs * n_steps), np.int64)
         self._outcomes = np.zeros((num_envs * n_steps, self.outcome_bytes), np.uint8)
 
@@ -84,16 +85,10 @@ class NStepAccumulator:
         self.reward = np.zeros(num_envs)
         flags = np.zeros((5, num_envs), bool)
         self.valid, self.terminated, self.truncated, self.exploratory, self.restarted = flags
-        self._arrays = (
-            *(self._rows, self._rewards, self._actions, self._indices, self._outcomes),
-            *(
-                self.action.reshape(num_envs, -1).view(np.uint8),
-                self.reward,
-                flags,
-                self._last_call,
-            ),
-        )
-        # A few sizes of step make up most of a run, and slicing costs more than the kernel.
+        action_bytes = self.action.reshape(num_envs, -1).view(np.uint8)
+        state = self._rows, self._rewards, self._actions, self._indices, self._outcomes
+        self._arrays = (*state, action_bytes, self.reward, flags, self._last_call)  # for `_advance`
+        # Cache the views, since slicing costs more than the kernel and a few counts recur.
         self._step = functools.lru_cache(256)(
             functools.partial(_step_rows, self._indices, self._outcomes)
         )
@@ -168,10 +163,8 @@ def _step_rows(
     continuing: int,
     complete: int,
 ) -> StepRows:
-    (id_array, slots), envs = (
-        indices[2:, :complete],
-        (indices[0, :starting], indices[1, :continuing]),
-    )
+    envs = indices[0, :starting], indices[1, :continuing]
+    id_array, slots = indices[2:, :complete]
     return StepRows(*envs, torch.from_numpy(id_array), slots, outcomes[:complete], id_array)
 
 

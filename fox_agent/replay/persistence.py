@@ -96,7 +96,7 @@ class Persistent(Guarded):
         """
         check_header(state, self._FORMAT)
         with self._lock:
-            self._before_read()  # which keeps a forked child from its parent's file
+            self._before_read()  # refuses a forked child, which would write its parent's file
             try:
                 if state["capacity"] != self._capacity:
                     raise InvalidInputError(
@@ -126,7 +126,9 @@ class Persistent(Guarded):
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         state = pickled["state"]
-        type(self).__init__(self, **self._saved_arguments(state) | pickled["arguments"])
+        arguments = self._saved_arguments(state) | pickled["arguments"]
+        constructor: Callable[..., None] = type(self).__init__
+        constructor(self, arguments.pop("capacity"), **arguments)
         self.load_state_dict(state)
 
     def _shared_state(self) -> dict[str, Any]:

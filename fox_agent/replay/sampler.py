@@ -1,4 +1,4 @@
-"""Which items are drawn: the host's side of the priority kernels. It knows nothing of the rows.
+"""The prioritized sampler: the host's side of the priority kernels. It deals in ids, not rows.
 
 `fox_kernels.state` defines the terms: id, slot, mass, window, held item and top row.
 """
@@ -63,8 +63,8 @@ class PrioritySampler:
         ranked_for: The largest batch that the ranking must serve, or 0 if none is needed yet.
         countdown: Batches until the next ranking.
         calibrated: Whether the weights need no calibration, or have had it. See `plan`.
-        steady: The latest batch's size, its top rows and whether it used the ranking, if another
-            like it needs no plan. Otherwise the size is 0.
+        steady: The latest batch's size, its number of top rows, and whether it used the ranking.
+            Another batch of that size needs no plan. The size is 0 if the next one does.
         latest_ids: The latest batch's ids, which an update need not validate.
         retrying: Whether an interrupted change is being retried.
     """
@@ -180,26 +180,18 @@ class PrioritySampler:
             if ranked_for and (countdown > 0 or self.batches == first_batch):
                 self.steady, self.ranked_for = _NOT_STEADY, ranked_for
                 self.rank_if_due(countdown, 1)
-            drawn = self.draw_until(end_batch, size, top, self.countdown)
-        except self._given_up:
-            pass
+            while self.batches < end_batch:
+                drawn = self.kernels.sample(size, top)
+                self.latest_ids = drawn[0]
+                self.batches += 1
+        except (MemoryError, torch.OutOfMemoryError):
+            if not self.retrying:  # a retry gives the batch up, or it would block every later call
+                raise
         if statistics is not None:
             self.state.counters[_STATISTICS] = statistics
         if self.size >= size:
             self.calibrated = True
         self.steady = (size, top, ranked_for > 0) if self.calibrated else _NOT_STEADY
-        return drawn
-
-    def draw_until(self, end_batch: int, size: int, top: int, countdown: int) -> Any:
-        """Draw until `end_batch` batches have been, set the countdown, and return the last one."""
-        drawn, self.countdown = None, countdown
-        try:
-            while self.batches < end_batch:
-                drawn = self.kernels.sample(size, top)
-                self.latest_ids = drawn[0]
-                self.batches += 1
-        except self._given_up:
-            pass
         return drawn
 
     def draw_captured(self, size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -243,11 +235,6 @@ class PrioritySampler:
             self._recompute_masses()
             self._reset_window(self.next_window())
         self.kernels.rebuild()
-
-    @property
-    def _given_up(self) -> tuple[type[Exception], ...]:
-        """The errors that end a draw's retry. A batch that cannot fit must not block all calls."""
-        return (MemoryError, torch.OutOfMemoryError) if self.retrying else ()
 
     def _recompute_masses(self) -> None:
         priority = self.state.priority[: self.used]

@@ -83,7 +83,8 @@ class Storage:
             for name, stack in self.stacks.items()
         }
         self._host = None if self._on_gpu else self._views(self.rows.numpy())
-        # An array that already has a field's dtype is taken as it is. NumPy has no bfloat16.
+        # An array that already has a field's dtype is taken as it is. Where NumPy lacks the dtype,
+        # as it does bfloat16, "V1" matches no array of numbers, so each is converted.
         self._expected = {
             name: (
                 shape,
@@ -115,7 +116,7 @@ class Storage:
         return read
 
     def conform(self, fields: Mapping[str, Any]) -> tuple[dict[str, Array], int]:
-        """Validate fields against the layout. Return them as `write` takes them, and their length."""
+        """Validate fields against the layout. Return them ready for `write`, and their length."""
         if fields.keys() != self.layout.keys():
             raise InvalidInputError(
                 f"The buffer's fields are {list(self.layout)}, but "
@@ -141,12 +142,8 @@ class Storage:
         start = first_id % self.capacity
         until_wrap = self.capacity - start
         if count > until_wrap:
-            self.write(
-                start, until_wrap, {name: value[:until_wrap] for name, value in values.items()}
-            )
-            self.write(
-                0, count - until_wrap, {name: value[until_wrap:] for name, value in values.items()}
-            )
+            self.write(start, until_wrap, {name: v[:until_wrap] for name, v in values.items()})
+            self.write(0, count - until_wrap, {name: v[until_wrap:] for name, v in values.items()})
         elif self._host is not None:
             if self._file is not None:
                 self._file.touch(1, count * self.width)
@@ -305,14 +302,10 @@ def _pack(layout: Layout) -> tuple[dict[str, Column], int]:
 
 def layout_of(fields: Mapping[str, Any]) -> Layout:
     """Return the layout of a first batch. Arrays keep their dtype; Python floats become float32."""
-    for (
-        value
-    ) in fields.values():  # before any is copied, since a view may be larger than the memory
-        if (
-            isinstance(value, np.ndarray | Tensor)
-            and value.ndim
-            and not getattr(value, "is_nested", 0)
-        ):
+    # Check sizes before anything is copied, since a view may be larger than the memory.
+    for value in fields.values():
+        is_array = isinstance(value, np.ndarray | Tensor) and not getattr(value, "is_nested", False)
+        if is_array and value.ndim:
             _check_row(math.prod(value.shape[1:]) * value.itemsize)
     tensors = {name: as_tensor(name, value) for name, value in fields.items()}
     for name, tensor in tensors.items():

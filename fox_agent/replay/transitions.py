@@ -65,7 +65,7 @@ class TransitionBatch(NamedTuple):
 
 
 class SequenceBatch(NamedTuple):
-    """B sequences of L consecutive transitions, each as in `TransitionBatch`, so shaped (B, L, ...).
+    """B sequences of L consecutive transitions: the fields of `TransitionBatch`, as (B, L, ...).
 
     Attributes:
         indices: (B, L) ids, and -1 for padding, which `update_priorities` ignores.
@@ -177,12 +177,14 @@ class TransitionReplay(BaseReplay):
             self._add(obs, action, reward, next_obs, flags, extra_uploads)
             return
         with self._lock:
-            self._before_write()
+            if self._interrupted or self._forked:
+                self._before_write()
             accumulator.set_step(action, reward, flags)
             accumulator.restarted.fill(False)
-            self._store_or_refuse(
-                storage, self._nesting, accumulator, obs, next_obs, {}, extra_uploads
-            )
+            call_id, head = next(accumulator.call_ids), self._sampler.head
+            where = storage, self._nesting, accumulator, call_id, head
+            if not self._with_retry(self._store, *where, obs, next_obs, {}, extra_uploads):
+                raise self._overflow_error(accumulator)
 
     def _add(
         self,
@@ -194,7 +196,8 @@ class TransitionReplay(BaseReplay):
         extra_uploads: Sequence[Parcel],
     ) -> None:
         with self._lock:
-            self._before_write()
+            if self._interrupted or self._forked:
+                self._before_write()
             storage, accumulator = self._storage, self._accumulator
             if storage is None or accumulator is None:
                 nesting, layout, accumulator = self._infer_layout(obs, action)
@@ -211,19 +214,15 @@ class TransitionReplay(BaseReplay):
             else:
                 return
             plans = self._plan_frames(storage, accumulator, obs, next_obs) if storage.frames else {}
-            self._store_or_refuse(
-                storage, nesting, accumulator, obs, next_obs, plans, extra_uploads
-            )
+            where = storage, nesting, accumulator, next(accumulator.call_ids), self._sampler.head
+            if not self._with_retry(self._store, *where, obs, next_obs, plans, extra_uploads):
+                raise self._overflow_error(accumulator)
 
-    def _store_or_refuse(
-        self, storage: Storage, nesting: Nesting, accumulator: NStepAccumulator, *step: Any
-    ) -> None:
-        where = storage, nesting, accumulator, next(accumulator.call_ids), self._sampler.head
-        if not self._with_retry(self._store, *where, *step):
-            raise InvalidTypeError(
-                f"Returns are stored as float32, which cannot hold {self._n_steps} of the "
-                f"rewards {accumulator.reward}. Scale the rewards down."
-            )
+    def _overflow_error(self, accumulator: NStepAccumulator) -> InvalidTypeError:
+        return InvalidTypeError(
+            f"Returns are stored as float32, which cannot hold {self._n_steps} of the "
+            f"rewards {accumulator.reward}. Scale the rewards down."
+        )
 
     def cut(self) -> None:
         """Truncate every running episode, so that its last steps can be drawn before a reset."""
@@ -311,7 +310,7 @@ class TransitionReplay(BaseReplay):
         return nest(fields[3:middle]), fields[0], fields[1], fields[2], nest(fields[middle:])
 
     def differences(self, state: Mapping[str, Any]) -> list[str]:
-        """Return the settings that keep this buffer from loading a state, each as a phrase."""
+        """Return a phrase such as "n_steps was 3" for each setting that differs in a state."""
         saved = {"capacity": state["capacity"], **state["extra"]}
         own = {"capacity": self._capacity, **self._n_step_settings()}
         return [f"{name} was {saved[name]}" for name in own if saved[name] != own[name]]

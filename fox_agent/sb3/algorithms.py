@@ -26,9 +26,7 @@ class Algorithm(ABC):
 
     networks = ("critic", "critic_target")
     takes_actions = True
-    has_fast_path = (
-        False  # whether DQN's kernel in hooks.py gives the same errors as these formulas
-    )
+    has_fast_path = False  # whether `hooks._fast_dqn_errors` gives the same errors
 
     def __init__(self, model: Any) -> None:
         self.model = model

@@ -46,7 +46,7 @@ _ARGUMENTS = ["observation_space", "action_space", "n_envs", "n_steps", "gamma"]
 _ARGUMENTS += ["optimize_memory_usage", "handle_timeout_termination"]
 _STOCK = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
-_STACK_SEARCH_STEPS = 1_000  # of a stock buffer, searched for one that ends no episode
+_STACK_SEARCH_STEPS = 1_000  # how far `from_stock` looks for a step that shows the frame stacks
 _WINDOW_SHARE = 0.25  # or else a fixed 50 batches of 256 would sweep SAC's first 12,800 steps
 
 
@@ -112,12 +112,9 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             for space, shape in zip(*parts, strict=True)
         ]
         self._action_dtype = np.dtype(self._maybe_cast_dtype(action_space.dtype))
+        # The flags of a step on which no episode ends, already in the dtypes that are stored.
         self._none_done, zeros = [False] * self.n_envs, np.zeros((self.n_envs, 1), np.float32)
-        self._flags_if_none_done: tuple[NDArray[Any], ...] = (
-            zeros > 0,
-            zeros,
-            zeros,
-        )  # copied with no cast
+        self._flags_if_none_done: tuple[NDArray[Any], ...] = (zeros > 0, zeros, zeros)
         self._device = get_device(device)
         self._replay = StepReplay(
             self.buffer_size * self.n_envs,
@@ -138,7 +135,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._hooks: GradientHooks | None = None
         self._batches_since_update = 0
         self._warned = False
-        self._own = {*vars(self), "_own"} - inherited  # a pickle keeps any others as they are
+        self._own = {*vars(self), "_own"} - inherited  # others are a subclass's, and are pickled
 
     @property
     def device(self) -> torch.device:
@@ -148,8 +145,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     @device.setter
     def device(self, device: torch.device | str) -> None:
         target = get_device(device)
-        if (home := replay_device(target)) != self._replay.device:
-            self._replay = self._replay.copy_to(home)
+        if (storage_device := replay_device(target)) != self._replay.device:
+            self._replay = self._replay.copy_to(storage_device)
         self._device = target
 
     @property
@@ -261,8 +258,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for the model's `load_replay_buffer`.
 
-        Unlike `save_replay_buffer`, this replaces an earlier file only once the new one is complete.
-        As there, a name without a suffix gets ".pkl".
+        Unlike `save_replay_buffer`, this replaces an earlier file atomically. As there, a name
+        without a suffix gets ".pkl".
         """
         with self._replay._lock, replacing(_with_suffix(path)) as file:
             pickle.dump(self, file, protocol=5)
@@ -289,9 +286,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return buffer
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return host data that names no private class, to load on any device and release.
+        """Return host data that names no private class, so that any device or release can load it.
 
-        All but the rows and frames is pickled to one string of bytes, and a checksum covers it all.
+        Pickle has no checksum, so this adds one. Everything but the rows and frames is pickled to
+        bytes first, so that `__setstate__` can verify it before unpickling it.
         """
         replay = self._replay._shared_state()
         rows = replay["storage"].pop("rows").numpy()  # pickled without a copy

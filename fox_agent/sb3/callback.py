@@ -54,7 +54,7 @@ class PrioritizedReplayCallback(BaseCallback):
         self._hooks = GradientHooks(algorithm, buffer.update_priorities)
         self._metrics: dict[str, float] = {}
         self._metrics_due = 0
-        self._counts = self.model._n_updates, 0
+        self._counts = self.model._n_updates, 0  # gradient steps by SB3's count, and by the hooks'
         self._copy_n_step_settings()
         _check_training_loop(self.model)
         buffer._replay.cut()  # learn() may just have reset the envs
@@ -71,7 +71,7 @@ class PrioritizedReplayCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         ended, interval = sum(self.locals["dones"].tolist()), self.locals.get("log_interval")
-        # SB3 writes out what has been recorded after this step, if it ends the right episode.
+        # SB3 dumps its logger after the step that ends every `log_interval`-th episode.
         if ended and interval and self.model._episode_num % interval + ended >= interval:
             self._record()
         return True
@@ -147,6 +147,7 @@ class PrioritizedReplayCallback(BaseCallback):
 
 
 def _count(callback: Any) -> int:
+    """Return how many `PrioritizedReplayCallback`s a callback or a list of them holds."""
     if isinstance(callback, CallbackList):
         return sum(map(_count, callback.callbacks))
     return isinstance(callback, PrioritizedReplayCallback)
@@ -182,11 +183,8 @@ def _dummy_model(model: Any) -> Any:
         if isinstance(value, list | dict | set | deque):
             setattr(dummy, name, copy.copy(value))
     dummy.seed = dummy.replay_buffer = dummy._vec_normalize_env = None
-    dummy.n_envs, dummy.buffer_size, dummy.optimize_memory_usage = (
-        _DRY_RUN_ROWS,
-        _DRY_RUN_ROWS,
-        False,
-    )
+    dummy.n_envs = dummy.buffer_size = _DRY_RUN_ROWS
+    dummy.optimize_memory_usage = False
     dummy.replay_buffer_class, dummy.replay_buffer_kwargs = PrioritizedReplayBuffer, {}
     dummy._setup_model()
     dummy.set_logger(Logger(None, []))
@@ -196,9 +194,8 @@ def _dummy_model(model: Any) -> Any:
     obs, next_obs = (_random_batch(model.observation_space, rng) for _ in range(2))
     # Small rewards, since a Huber loss has one gradient for all large errors.
     reward, done = rng.normal(0, 0.1, _DRY_RUN_ROWS), np.arange(_DRY_RUN_ROWS) == 0
-    buffer.add(
-        obs, next_obs, _random_batch(model.action_space, rng), reward, done, [{}] * _DRY_RUN_ROWS
-    )
+    action = _random_batch(model.action_space, rng)
+    buffer.add(obs, next_obs, action, reward, done, [{}] * _DRY_RUN_ROWS)
     return dummy
 
 
@@ -229,11 +226,8 @@ def _random_batch(space: spaces.Space, rng: np.random.Generator) -> Any:
     if isinstance(space, spaces.Dict):
         return {key: _random_batch(part, rng) for key, part in space.items()}
     if isinstance(space, spaces.Box):
-        return (
-            rng.normal(size=(_DRY_RUN_ROWS, *space.shape))
-            .clip(space.low, space.high)
-            .astype(space.dtype)
-        )
+        values = rng.normal(size=(_DRY_RUN_ROWS, *space.shape))
+        return values.clip(space.low, space.high).astype(space.dtype)
     own = copy.deepcopy(space)
     own.seed(int(rng.integers(2**31)))
     return np.stack([own.sample() for _ in range(_DRY_RUN_ROWS)])
@@ -241,7 +235,7 @@ def _random_batch(space: spaces.Space, rng: np.random.Generator) -> Any:
 
 @contextlib.contextmanager
 def _forked_rng(device: torch.device) -> Iterator[None]:
-    """Restore the global generators afterwards, so that the dry run does not affect the real one."""
+    """Restore the global generators afterwards, so that the dry run cannot affect the real one."""
     states = random.getstate(), np.random.get_state()  # noqa: NPY002
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):

@@ -51,7 +51,7 @@ class GradientHooks:
         self.steps = 0
 
     def attach(self) -> None:
-        # What register_forward_hook does, without its handles, which cost a small DQN 2% of its time.
+        # Like register_forward_hook, without its handles, which cost a small DQN 2% of its time.
         self._algorithm.target._forward_hooks[self._key] = self._after_target
         self._algorithm.online._forward_hooks[self._key] = self._after_online
 

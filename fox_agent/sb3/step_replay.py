@@ -75,7 +75,8 @@ class StepReplay(BaseReplay):
         self._max_size = capacity - compact * n_envs  # drawable items
         self._obs_names = [f"obs/{key}" for key in observation]
         self._next_names = self._obs_names if compact else [f"next/{key}" for key in observation]
-        self._final_obs: dict[int, list[Tensor]] = {}
+        self._next_keys = {f"obs/{key}": f"next/{key}" for key in observation}
+        self._final_obs: dict[int, list[Tensor]] = {}  # of truncated episodes, by id, if compact
         self._newest_obs: list[NDArray[Any]] = []  # the newest rows' observations, if compact
         self._ended = np.zeros((n_envs, 1), bool)  # which envs terminated on the newest step
 
@@ -86,7 +87,7 @@ class StepReplay(BaseReplay):
             for name, spec in self._specs.items()
             if (candidates := possible_stackings(*spec, n_envs, capacity))
         }
-        # Until a step shows what they are, only a buffer that could not fit in any stacking is refused.
+        # Until the first step shows the stacks, assume the smallest frames for the memory check.
         smallest = {
             name: max(candidates, key=lambda stacking: stacking.depth)
             for name, candidates in self._candidates.items()
@@ -107,13 +108,14 @@ class StepReplay(BaseReplay):
         "terminal" as flags.
         """
         with self._lock:
-            self._before_write()
+            if self._interrupted or self._forked:
+                self._before_write()
             storage = self._rows
             if not (self._sampler.head or self._stacks_detected):
                 storage = self._storage_for(values, ended)
             plans = {}
             for name, frames in storage.frames.items():
-                after = _next_of(name)
+                after = self._next_keys[name]
                 plan = frames.plan(
                     self._sampler.head, values[name], values[after], range(self._envs)
                 )
@@ -151,14 +153,13 @@ class StepReplay(BaseReplay):
         """Return the transitions that start at `ids`, with `rescale` applied to each reward."""
         count = len(self._obs_names)
         with self._lock:
-            self._finish_interrupted()
+            if self._interrupted:
+                self._finish_interrupted()
             if n_steps == 1 and not self._compact:
                 action, terminal, reward, *both = self._read_one_step(ids)
                 reward = rescale(reward) if rescale else reward
-                obs, next_obs = (
-                    self._assemble_stacks(both[:count]),
-                    self._assemble_stacks(both[count:]),
-                )
+                obs = self._assemble_stacks(both[:count])
+                next_obs = self._assemble_stacks(both[count:])
                 return StepBatch(obs, action, next_obs, terminal, reward, None)
 
             action, *obs = self._read_start(ids)
@@ -196,9 +197,8 @@ class StepReplay(BaseReplay):
         """Return storage for this step's stacks. Terminal envs count only if all are terminal."""
         envs, stacks = ~ended[:, 0] | ended.all(), {}
         for name, candidates in self._candidates.items():
-            if stacking := find_stacking(
-                candidates, values[name][envs], values[_next_of(name)][envs]
-            ):
+            obs, next_obs = values[name][envs], values[self._next_keys[name]][envs]
+            if stacking := find_stacking(candidates, obs, next_obs):
                 stacks[name] = stacking
         return self._rows if stacks == self._rows.stacks else self._new_storage(stacks)
 
@@ -216,11 +216,10 @@ class StepReplay(BaseReplay):
         with self._lock:
             read = self._backend.reader(self._rows.rows, [self._rows.columns[name]])
             for first in range(0, self._sampler.used, _CHUNK):
-                slots = torch.arange(
-                    first, min(first + _CHUNK, self._sampler.used), device=self._device
-                )
+                end = min(first + _CHUNK, self._sampler.used)
+                slots = torch.arange(first, end, device=self._device)
                 stacks = self._rows.frames[_obs_of(name)].read(self._backend, *read(slots))
-                values[first : first + len(slots)] = stacks.cpu().numpy()
+                values[first:end] = stacks.cpu().numpy()
         return values
 
     def _assemble_stacks(self, parts: list[Tensor]) -> list[Tensor]:
@@ -284,9 +283,10 @@ class StepReplay(BaseReplay):
     ) -> None:
         """Complete the newest rows, which hold only observations, and start the next ones."""
         envs = self._envs
-        next_obs = {name: values[_next_of(name)] for name in self._obs_names}
-        head = head or envs
-        self._sampler.add_until(head, held=True)  # on the first step, there are no newest rows yet
+        next_obs = {name: values[after] for name, after in self._next_keys.items()}
+        if not head:  # the first step has no newest rows yet
+            head = envs
+            self._sampler.add_until(head, held=True)
         if self._sampler.head == head:
             if final_obs:
                 self._final_obs |= final_obs
@@ -362,10 +362,6 @@ class StepReplay(BaseReplay):
     def _install(self, storage: Storage | None, extra: Any) -> None:
         self._set_storage(storage)
         self._final_obs, self._newest_obs, self._ended = extra
-
-
-def _next_of(name: str) -> str:
-    return "next/" + name.removeprefix("obs/")
 
 
 def _obs_of(name: str) -> str:

@@ -8,7 +8,7 @@ import torch
 from fox_agent.replay import PrioritizedReplay
 from fox_agent.replay.transitions import TransitionReplay
 from fox_kernels.state import Counter
-from tests.replay.contract import AUTO, OFF, drawn, filled, log_normal
+from tests.replay.contract import AUTO, OFF, SWEEPING_ON_PURPOSE, drawn, filled, log_normal
 from tests.replay.damage import damaged
 from tests.replay.full_disk import disk_of
 
@@ -94,6 +94,22 @@ def test_a_version_3_file_still_opens():
     assert batch.indices.tolist() == [[0, 1], [1, 2], [2, 3], [3, 4], [4, 5], [5, -1]]
     stacks = batch.next_obs["eye"]["stack"][:, 0, :, 3, 5]
     assert stacks.tolist() == [[*range(t, t + 4)] for t in range(2, 8)]
+
+
+@SWEEPING_ON_PURPOSE
+def test_a_version_3_pickle_still_opens():
+    """Release 0.1.0 pickled one buffer of each kind, by module and class name.
+
+    The first has priorities id + 1, and drew ids 2 and 4 next. The second saw observations 0 to 5.
+    """
+    replay, transitions = pickle.loads((FIXTURES / "pickled-v3.pkl").read_bytes())
+    assert replay.priorities(range(6)).tolist() == [1, 2, 3, 4, 5, 6]
+    assert drawn(replay, 2) == [2, 4]
+    transitions.add([5], [50], [1], [6], [False], [False])
+    batch = transitions.get(range(5))
+    assert batch.next_obs.tolist() == [2, 3, 4, 5, 6]
+    assert batch.action.tolist() == [0, 10, 20, 30, 40]
+    assert (batch.reward.tolist(), batch.discount.tolist()) == ([1.5] * 5, [0.25] * 5)
 
 
 def test_a_file_from_a_newer_release_says_to_upgrade(tmp_path):

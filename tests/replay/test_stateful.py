@@ -104,7 +104,7 @@ class Machine(RuleBasedStateMachine):
         return replay
 
     def draw(self, size, top):
-        """The first window is a rehearsal, which nobody sees and nothing counts."""
+        """The first window only calibrates the weights: it is neither returned nor counted."""
         model, counts = self.model, self.model.counts.copy()
         drawn = model.sample(size, top)
         if self.options.cooldown in (3, 50) and model.window.batches and not model.last:

@@ -229,6 +229,11 @@ def test_random_damage_is_refused_by_name_or_changes_no_answer(tmp_path):
     assert all(str(path) in message for message in refusals)
 
 
+def load_by_sb3(model, path):
+    with path.open("rb") as file:  # given a path, SB3 leaves the file open after an error
+        model.load_replay_buffer(file)
+
+
 def test_sb3s_own_loading_refuses_a_file_whose_rows_were_zeroed(model, tmp_path):
     replay, path = model.replay_buffer, tmp_path / "buffer.pkl"
     feed([replay], 5)
@@ -236,7 +241,7 @@ def test_sb3s_own_loading_refuses_a_file_whose_rows_were_zeroed(model, tmp_path)
     row = replay.observations[3].tobytes()
     path.write_bytes(path.read_bytes().replace(row, bytes(len(row))))
     with pytest.raises(ValueError, match=r"damaged.*checksum"):
-        model.load_replay_buffer(path)
+        load_by_sb3(model, path)
     with pytest.raises(ValueError, match=r"buffer\.pkl.*damaged"):
         PrioritizedReplayBuffer.load(path)
     assert model.replay_buffer is replay
@@ -303,12 +308,12 @@ def test_a_truncated_or_newer_pickle_is_refused_and_the_model_keeps_its_buffer(
     replay, path = model.replay_buffer, tmp_path / "buffer.pkl"
     path.write_bytes(pickle.dumps(replay)[:-300])
     with pytest.raises(pickle.UnpicklingError, match="truncated"):
-        model.load_replay_buffer(path)
+        load_by_sb3(model, path)
     with monkeypatch.context() as newer:
         newer.setattr("fox_agent.sb3.buffer._VERSION", 5)
         model.save_replay_buffer(path)
     with pytest.raises(ValueError, match=r"format 5.*Upgrade"):
-        model.load_replay_buffer(path)
+        load_by_sb3(model, path)
     assert model.replay_buffer is replay
 
 
