@@ -1,7 +1,7 @@
-"""Checksums of a run's files, kept in a checksums.json beside them.
+"""SHA-256 checksums of a run's files, in a manifest named checksums.json in their folder.
 
-A file is taken off the list before it is rewritten and put back afterwards, so that a crash leaves
-it unchecked, and never wrongly refused. The first release's folders have no list.
+A file's entry is removed before the file is rewritten and added again afterwards, so a crash leaves
+it unchecked, and never wrongly refused. In an older folder with no manifest, nothing is checked.
 """
 
 from __future__ import annotations
@@ -20,47 +20,50 @@ LIST = "checksums.json"
 
 
 def verified(path: Path) -> Path:
-    """``path``, unless it differs from what was written there."""
-    expected = _read_list(path.parent)["files"].get(path.name)
-    if expected is not None and path.exists() and _of_file(path) != expected:
+    """Return `path`, or raise DamagedFileError if the file does not match its checksum."""
+    expected = _read_manifest(path.parent)["files"].get(path.name)
+    if expected is not None and path.exists() and _file_digest(path) != expected:
         raise DamagedFileError(path)
     return path
 
 
 @contextmanager
 def rewriting(folder: Path, names: Iterable[str]) -> Iterator[None]:
-    """List those of ``names`` that exist once the block has ended without an error."""
+    """Drop these files' checksums, and record new ones if the block ends without an error."""
     names = list(names)
     forget(folder, names)
     yield
-    written = {name: _of_file(folder / name) for name in names if (folder / name).exists()}
-    _update(folder, files=_read_list(folder)["files"] | written)
+    written = {name: _file_digest(folder / name) for name in names if (folder / name).exists()}
+    _update_manifest(folder, files=_read_manifest(folder)["files"] | written)
 
 
 def forget(folder: Path, names: Iterable[str]) -> None:
-    files, gone = _read_list(folder)["files"], set(names)
-    _update(folder, files={name: files[name] for name in files if name not in gone})
+    """Remove these files' entries from the manifest."""
+    files, gone = _read_manifest(folder)["files"], set(names)
+    _update_manifest(folder, files={name: files[name] for name in files if name not in gone})
 
 
 def recorded_settings(folder: Path) -> dict[str, Any]:
-    """The settings that the run was made with. config.yaml has no checksum: it may be edited."""
-    return _read_list(folder)["settings"]
+    """Return the run's original settings. config.yaml may be edited, so it has no checksum."""
+    return _read_manifest(folder)["settings"]
 
 
 def recorded_id(folder: Path) -> str | None:
-    return _read_list(folder).get("id")
+    return _read_manifest(folder).get("id")
 
 
 def record_run(folder: Path, id: str | None, settings: dict[str, Any]) -> None:
-    _update(folder, id=id, settings=settings)
+    """Store the run's id and settings in the manifest."""
+    _update_manifest(folder, id=id, settings=settings)
 
 
 def write_signed(path: Path, document: dict[str, Any]) -> None:
-    """Write JSON that holds its own checksum."""
+    """Write JSON that holds its own checksum, which detects damage but not tampering."""
     write_json(path, document | {"sha256": digest(document)})
 
 
 def read_signed(path: Path) -> dict[str, Any]:
+    """Invert `write_signed`, or raise DamagedFileError."""
     document = read_json(path)
     if document.pop("sha256", None) != digest(document):
         raise DamagedFileError(path)
@@ -72,13 +75,13 @@ def digest(document: dict[str, Any]) -> str:
 
 
 def as_stored(value: Any) -> Any:
-    """``value`` as it comes back from a JSON file."""
+    """Return `value` after a round trip through JSON, to compare it with a stored one."""
     return json.loads(json.dumps(value))
 
 
 @contextmanager
 def reading(path: Path) -> Iterator[dict[str, Any]]:
-    """A JSON file's content. If the block misses a key or a type in it, it is named as damaged."""
+    """Yield a verified JSON file. A missing key or wrong type in the block counts as damage."""
     document = read_json(path)
     verified(path)
     try:
@@ -89,15 +92,16 @@ def reading(path: Path) -> Iterator[dict[str, Any]]:
         raise DamagedFileError(path) from error
 
 
-def _of_file(path: Path) -> str:
+def _file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _read_list(folder: Path) -> dict[str, Any]:
-    return read_signed(folder / LIST) if (folder / LIST).exists() else {"files": {}, "settings": {}}
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / LIST
+    return read_signed(path) if path.exists() else {"files": {}, "settings": {}}
 
 
-def _update(folder: Path, **parts: Any) -> None:
-    if (before := _read_list(folder)) != before | parts:
+def _update_manifest(folder: Path, **parts: Any) -> None:
+    if (before := _read_manifest(folder)) != before | parts:
         write_signed(folder / LIST, before | parts)

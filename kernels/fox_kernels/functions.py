@@ -56,10 +56,8 @@ def project(atoms: Tensor, targets: Tensor, probs: Tensor) -> Tensor:
         (B, D, N), float32.
     """
     atoms = _as_contiguous("atoms", atoms).float()
-    targets, probs = (
-        _as_contiguous("targets", targets).float(),
-        _as_contiguous("probs", probs).float(),
-    )
+    targets = _as_contiguous("targets", targets).float()
+    probs = _as_contiguous("probs", probs).float()
     if atoms.ndim != 2 or atoms.shape[1] < 2:
         raise ValueError(f"atoms must be (branches, 2 or more), but are {tuple(atoms.shape)}.")
     if targets.ndim != 3 or targets.shape[1] != len(atoms) or probs.shape != targets.shape:

@@ -17,7 +17,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fox_kernels.loss import Head, Outputs, Result, Rows
+from fox_kernels.loss import HeadSpec, Outputs, Result, Rows
 from fox_kernels.state import SamplerSettings, SamplerState
 
 
@@ -203,7 +203,7 @@ class Backend(Protocol):
         keeps the mean. A NaN target makes its row hold a NaN, and never an index out of range.
         """
 
-    def categorical_loss(self, head: Head, outputs: Outputs, rows: Rows) -> Result:
+    def categorical_loss(self, head: HeadSpec, outputs: Outputs, rows: Rows) -> Result:
         """Return the result of `fox_kernels.loss.categorical_loss`, up to float32 rounding."""
 
     def sampler(self, settings: SamplerSettings, state: SamplerState) -> Sampler:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fox_kernels import reference
 
 
-class Head(NamedTuple):
+class HeadSpec(NamedTuple):
     """The categorical head's support, units and options.
 
     Attributes:
@@ -33,6 +33,9 @@ class Head(NamedTuple):
     scale: Tensor
     horizon: float
     fraction: Tensor
+
+
+Head = HeadSpec
 
 
 class Outputs(NamedTuple):
@@ -87,7 +90,7 @@ class Result(NamedTuple):
     probs: Tensor
 
 
-def categorical_loss(head: Head, outputs: Outputs, rows: Rows) -> Result:
+def categorical_loss(head: HeadSpec, outputs: Outputs, rows: Rows) -> Result:
     """Return the C51 cross-entropy of a batch, weighted by importance and by the curriculum."""
     atoms, lines = head.atoms, outputs.taken.shape[2]
     real = torch.arange(lines - head.dueling, device=atoms.device) < head.sizes.unsqueeze(1)

@@ -96,7 +96,9 @@ class SamplerSettings:
 
 @dataclass(frozen=True)
 class SamplerState:
-    """Contiguous tensors on one device. `padded` is the capacity rounded up to a multiple of FANOUT.
+    """Contiguous tensors on one device.
+
+    Below, `padded` is the capacity rounded up to a multiple of FANOUT.
 
     Attributes:
         priority: float32 (padded,). 0 marks a slot that cannot be drawn: empty, held or padding.

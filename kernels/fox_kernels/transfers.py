@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Parcel = tuple[NDArray[Any], Callable[[Tensor], object]]
-"""A host array, and the callback that receives its copy on the device."""
+"""One array of a batched host-to-device copy, and the callback that receives it on the device."""
 
 _ALIGNMENT = 16
 

@@ -1,4 +1,4 @@
-"""A stand-in for `fox_kernels.cuda.driver.launch` that runs the same kernels on host tensors."""
+"""A fake `fox_kernels.cuda.driver.launch`, which runs the same kernels on host tensors."""
 
 import ctypes
 import itertools

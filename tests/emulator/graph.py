@@ -1,4 +1,4 @@
-"""A stand-in for CUDA graphs on the host, so that code which captures one can run without a GPU.
+"""Emulated CUDA graphs on the host, so that code which captures one can run without a GPU.
 
 It keeps what makes a graph treacherous. A capture records operations without running them, and
 reading a value in it is an error. A replay runs no Python: it repeats the recorded operations on

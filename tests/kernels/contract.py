@@ -101,7 +101,7 @@ class LossContract:
         """The second action is best next, and puts all on the atom 2, so the target is 0.5."""
         tensor = functools.partial(torch.tensor, device=backend.device)
         units = tensor(0.0), tensor(2.0), 1.0
-        head = loss.Head(tensor([[0.0, 1, 2]]), tensor([2]), False, 1.0, *units, tensor(0.5))
+        head = loss.HeadSpec(tensor([[0.0, 1, 2]]), tensor([2]), False, 1.0, *units, tensor(0.5))
         following = tensor([[[[99.0, 0, 0], [0, 0, 99]]]])
         outputs = loss.Outputs(0 * following, following, following)
         outcome = tensor([-1.0]), tensor([0.5]), tensor([3.0]), tensor([False])

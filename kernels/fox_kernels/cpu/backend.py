@@ -36,7 +36,7 @@ class CpuBackend:
         return torch.from_numpy(out)
 
     def categorical_loss(
-        self, head: loss.Head, outputs: loss.Outputs, rows: loss.Rows
+        self, head: loss.HeadSpec, outputs: loss.Outputs, rows: loss.Rows
     ) -> loss.Result:
         return loss.categorical_loss(head, outputs, rows)
 

@@ -15,7 +15,7 @@ from fox_kernels.interface import Column
 from fox_kernels.tensors import numpy_dtype
 
 _HEADER = 4  # a plan is: rows' address, capacity, width, columns; then offset, size, output of each
-_INLINE = 256  # bytes
+_INLINE = 256  # bytes up to which a field is copied without a call of memcpy
 _AHEAD = 32  # rows being fetched while one is copied
 _FETCHED = 512  # bytes of a row to prefetch; the hardware's prefetcher fetches the rest
 

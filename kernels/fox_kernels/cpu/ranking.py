@@ -16,9 +16,9 @@ from fox_kernels.cpu.memory import i32, i64, prefetch
 from fox_kernels.cpu.tree import tree_at
 from fox_kernels.state import UNRANKED, Counter
 
-_SAMPLE = 2048
-_TOP = 2**31 - 1
-_INDEX = 2**32 - 1
+_SAMPLE = 2048  # nodes sampled to estimate a level's cut-off
+_TOP = 2**31 - 1  # a key's upper half is this minus the priority's bits
+_INDEX = 2**32 - 1  # the mask of its lower half
 
 
 def top_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int64]:
@@ -33,7 +33,7 @@ def top_keys(levels: list[NDArray[np.int32]], count: int) -> NDArray[np.int64]:
         if kept < count and guess > floor:
             kept = _expand(keys, level, floor, children)
         keys = children[:kept]
-        if len(keys) > (1.25 * count if level is levels[0] else count):  # a few go after the sort
+        if len(keys) > (1.25 * count if level is levels[0] else count):  # or trim after the sort
             keys.partition(count - 1)
             keys = keys[:count]
             floor = _TOP - (int(keys[-1]) >> 32)

@@ -29,20 +29,11 @@ from fox_kernels.state import Counter
 CHUNK = 128
 """Rows handled together: enough to hide memory latency, few enough to stay in the L1 cache."""
 
-_SHARING = 8  # with this many points a node, its prefix sums are computed once for all
+_SHARING = 8  # points per node from which they share one computation of its prefix sums
 
-_ADDRESSES = ["priority", "mass", "cooling", "ranking", "place", "previous", "counters", "gauges"]
-_ADDRESSES += [
-    "total",
-    "live",
-    "stamp",
-    "max_priorities",
-    "min_masses",
-    "starts",
-    "nodes",
-    "others",
-    "points",
-]
+_STATE = ["priority", "mass", "cooling", "ranking", "place", "previous", "counters", "gauges"]
+_TREES = ["total", "live", "stamp", "max_priorities", "min_masses", "starts"]
+_ADDRESSES = [*_STATE, *_TREES, "nodes", "others", "points"]
 _INTEGERS = ["capacity", "depth", "cooldown", "by_rank", "normalize_by_buffer"]
 _REALS = ["alpha", "beta", "beta_max", "beta_annealing_steps", "min_priority", "max_priority"]
 TREE = np.dtype(
@@ -119,11 +110,8 @@ def _to_parents(nodes: Any, count: int) -> int:
 @internal
 def repair(tree: Any, slots: Any, count: int) -> None:
     """Recompute all but `live` above the given slots. `slots` is overwritten."""
-    total, max_priorities, min_masses = (
-        f64(tree.total),
-        f32(tree.max_priorities),
-        f32(tree.min_masses),
-    )
+    total = f64(tree.total)
+    max_priorities, min_masses = f32(tree.max_priorities), f32(tree.min_masses)
     mass, priority, starts = f32(tree.mass), f32(tree.priority), i64(tree.starts)
     for level in range(tree.depth):
         count = _to_parents(slots, count)

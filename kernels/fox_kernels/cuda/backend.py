@@ -11,7 +11,7 @@ from fox_kernels.cuda import sorting, source
 from fox_kernels.cuda.launch import Kernel, Packed, Struct, blocks_for
 from fox_kernels.cuda.sampler import CudaSampler
 from fox_kernels.interface import Column
-from fox_kernels.loss import Head, Outputs, Result, Rows
+from fox_kernels.loss import HeadSpec, Outputs, Result, Rows
 from fox_kernels.state import SamplerSettings, SamplerState
 
 _project = Kernel("project.cu", "project")
@@ -47,7 +47,7 @@ class CudaBackend:
         _project(size * branches, atoms, targets, probs, result, branches, n_atoms, n_targets)
         return result
 
-    def categorical_loss(self, head: Head, outputs: Outputs, rows: Rows) -> Result:
+    def categorical_loss(self, head: HeadSpec, outputs: Outputs, rows: Rows) -> Result:
         return _categorical_loss(head, outputs, rows)
 
     def sampler(self, settings: SamplerSettings, state: SamplerState) -> CudaSampler:
@@ -71,7 +71,7 @@ class CudaBackend:
         return out
 
 
-def _categorical_loss(head: Head, outputs: Outputs, rows: Rows) -> Result:
+def _categorical_loss(head: HeadSpec, outputs: Outputs, rows: Rows) -> Result:
     count, branches, lines, n_atoms = outputs.taken.shape
     shape = _Head(
         atoms=head.atoms,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fox_kernels import cpu
 from fox_kernels.interface import Backend, Column
-from fox_kernels.loss import Head, Outputs, Result, Rows
+from fox_kernels.loss import HeadSpec, Outputs, Result, Rows
 from fox_kernels.state import Counter, SamplerSettings, SamplerState
 
 
@@ -64,9 +64,8 @@ def check_sort(backend: Backend) -> None:
         keys = _keys_with_special_values(length)
         found, expected = backend.sort(keys.to(backend.device)).cpu(), _cpu().sort(keys)
         _compare("sorted keys", found, expected, tolerance=0)
-        _compare(
-            "the order of the zeros", found[found == 0].signbit(), expected[found == 0].signbit()
-        )
+        zeros = found == 0
+        _compare("the order of the zeros", found[zeros].signbit(), expected[zeros].signbit())
 
 
 def check_sort_by_key(backend: Backend) -> None:
@@ -101,7 +100,7 @@ def check_loss(
     random, branches = torch.Generator().manual_seed(count), len(sizes)
     uniform, tensor = partial(torch.rand, generator=random), torch.tensor
     atoms = (uniform(branches, n_atoms) + 0.01).cumsum(1) * (10 / n_atoms) - 3
-    head = Head(
+    head = HeadSpec(
         atoms, tensor(sizes), dueling, cvar, tensor(0.1), tensor(2.0), 5.0, tensor(fraction)
     )
     outputs = Outputs(*6 * uniform(3, count, branches, dueling + max(sizes), n_atoms))
@@ -139,7 +138,7 @@ def check_gather(backend: Backend) -> None:
         _compare("gathered rows", *pair)
 
 
-def check_links(backend: Backend) -> None:
+def check_sequences_and_frames(backend: Backend) -> None:
     random = torch.Generator().manual_seed(0)
     rows = torch.randint(9, (100, 3), dtype=torch.int32, generator=random).view(torch.uint8)
     priority = torch.randint(9, (100,), generator=random).float()
@@ -188,7 +187,7 @@ CHECKS: dict[str, Callable[[Backend], None]] = {
     "projection": check_projection,
     "loss": check_loss,
     "row gather": check_gather,
-    "sequences and frames": check_links,
+    "sequences and frames": check_sequences_and_frames,
     "replay, proportional": partial(check_sampler, top_share=0.0, cooldown=0),
     "replay, diversity and top-K": partial(check_sampler, top_share=0.4, cooldown=3),
     "replay, automatic window": partial(check_sampler, top_share=0.2, mass_share=0.05),
