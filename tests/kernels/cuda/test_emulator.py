@@ -54,7 +54,7 @@ def test_shuffles_shared_memory_and_barriers_mean_what_they_do_in_cuda():
     assert out.tolist() == (tile.flip(0) + 32_000).tolist()
 
 
-@pytest.mark.parametrize(("leave", "message"), [(1, "never scanned"), (0, "different barriers")])
+@pytest.mark.parametrize(("leave", "message"), [(1, "never reach"), (0, "different barriers")])
 def test_a_barrier_that_not_every_thread_reaches_is_an_error(leave, message):
     with pytest.raises(RuntimeError, match=message):
         Kernel(FILE, "diverge")(1, torch.zeros(1, dtype=torch.int32), leave)
