@@ -1,4 +1,4 @@
-"""Trading envs that never flatter a result, and a reader for price files. Needs no torch.
+"""Gymnasium trading envs with conservative fills, and a price-file loader. Needs no torch.
 
 Importing this package registers FoxTrading-v0, FoxBracketTrading-v0, FoxPortfolio-v0 and
 FoxRegime-v0.

@@ -1,4 +1,4 @@
-"""What this package raises and warns of on purpose. Each error is also the built-in that fits."""
+"""The package's errors, warnings and loader notes. Each error also subclasses a built-in one."""
 
 import re
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import gymnasium as gym
 
 @dataclass(frozen=True)
 class Option:
-    """An argument of `load_bars` that a message names, and the value it shows, as typed."""
+    """A `load_bars` argument named in a message, with an optional value as Python source."""
 
     name: str
     value: str = ""
@@ -19,13 +19,13 @@ class Option:
 
     def as_flag(self) -> str:
         flag = "--" + self.name.replace("_", "-")
-        if self.value.startswith("{"):  # one word to a shell, though it holds spaces
+        if self.value.startswith("{"):  # quoted, since it contains spaces
             return f'{flag} "{self.value}"'
         return f"{flag}={self.value}" if self.value else flag
 
 
 Part = str | Option
-# A terminal obeys control characters, and reorders text at the bidirectional ones.
+# Control and bidirectional characters, which a terminal would act on.
 _CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
@@ -51,13 +51,13 @@ class _Message:
 
 @dataclass(frozen=True)
 class Note(_Message):
-    """One thing that `load_bars` inferred or dropped.
+    """A report of something that `load_bars` inferred or dropped.
 
     Attributes:
-        parts: The message: text, and an `Option` wherever it names one.
+        parts: The message, as strings and an `Option` for each option that it names.
         source: The file's path as it was given. None for an open file or a DataFrame.
-        is_warning: Whether it needs a look.
-        stops_run: Whether a result on these bars could be false, so that a run refuses them.
+        is_warning: Whether the user should check it.
+        stops_run: Whether `train` and `backtest` refuse these bars, since results could be false.
     """
 
     parts: tuple[Part, ...]
@@ -77,35 +77,35 @@ class _RaisedMessage(_Message, Exception):
 
 
 class Refusal(Exception):
-    """The base of every deliberate error. Its message names the cause and the fix."""
+    """The base class of every error that this package raises for bad input or misuse."""
 
     __module__ = "fox_envs"
 
 
-class InvalidInputError(Refusal, ValueError):
-    """An argument, an action, a state or a file cannot be used."""
+class EnvValueError(Refusal, ValueError):
+    """An argument, action, saved state or file has an invalid value."""
 
 
-class InvalidTypeError(Refusal, TypeError):
-    """An argument is missing, or of the wrong kind."""
+class EnvTypeError(Refusal, TypeError):
+    """An argument is missing or has the wrong type."""
 
 
-class MissingFileError(Refusal, FileNotFoundError):
-    """A file that was named does not exist."""
+class PriceFileNotFoundError(Refusal, FileNotFoundError):
+    """The price file does not exist."""
 
 
 class ResetNeededError(Refusal, gym.error.ResetNeeded):
     """No episode is running."""
 
 
-class BarsError(_RaisedMessage, InvalidInputError):
+class BarsError(_RaisedMessage, EnvValueError):
     """Bars cannot be read safely. It has a `Note`'s `parts`, `source` and `render`."""
 
     __module__ = "fox_envs"
 
 
 class SeveralSymbolsError(BarsError):
-    """One instrument was asked for, and the table holds those in `symbols`."""
+    """The table holds several instruments, listed in `symbols`, where one is needed."""
 
     def __init__(self, *parts: Part, symbols: Sequence[str] = ()) -> None:
         super().__init__(*parts)
@@ -123,7 +123,7 @@ class BarsWarning(_RaisedMessage, UserWarning):
 
 
 class LeakWarning(BarsWarning):
-    """The user's feature named `column` seems to know the future."""
+    """The user's feature named `column` shows signs of look-ahead bias."""
 
     __module__ = "fox_envs"
 

@@ -1,4 +1,4 @@
-"""What `fox_agent` uses of this package beyond its public names. It may change in any release."""
+"""Functions that `fox_agent` imports. They are not public API, and may change in any release."""
 
 from fox_envs._features.cross_section import standing_names
 from fox_envs._prices.bar_ends import check_stamps

@@ -1,1 +1,1 @@
-"""The Gymnasium envs. Each is a `Simulation`, served as a single env and as a vector env."""
+"""The Gymnasium envs. Each is a `Simulation`, wrapped as a single env and as a vector env."""

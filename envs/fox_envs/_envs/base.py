@@ -1,4 +1,4 @@
-"""A simulation of one row, as a Gymnasium env."""
+"""The Gymnasium `Env` and `VectorEnv` interfaces over a `Simulation`."""
 
 import operator
 from collections.abc import Sequence
@@ -12,12 +12,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from fox_envs._envs.simulation import Simulation, pack, unpack
-from fox_envs._errors import InvalidInputError, ResetNeededError
+from fox_envs._errors import EnvValueError, ResetNeededError
 
 S = TypeVar("S", bound=Simulation)
 
 
 class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
+    """A Gymnasium env over a simulation with one row."""
+
     def __init__(self, simulation: S, render_mode: str | None) -> None:
         self._simulation = simulation
         self.observation_space = simulation.observation_space
@@ -42,7 +44,7 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
         if not self._running:
             raise ResetNeededError("no episode is running: call reset() before step()")
         simulation = self._simulation
-        self._action[0] = self._flat(action)
+        self._action[0] = self._encode(action)
         simulation.advance(self._action, self._idle)
         terminated, truncated = simulation.terminated.item(), simulation.truncated.item()
         self._running = not (terminated or truncated)
@@ -61,7 +63,8 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
         (self.np_random,) = unpack(self._simulation, state)
         self._running = state.get("running", True)
 
-    def _flat(self, action: Any) -> Any:
+    def _encode(self, action: Any) -> Any:
+        """Validate an action, and return it in the form that `Simulation.advance` takes."""
         try:
             if self._branches and self._simulation.branched:
                 chosen = np.ravel_multi_index((action,), self._branches[:1])  # checks their range
@@ -78,14 +81,14 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
                 return index
         except (TypeError, ValueError):
             pass
-        raise InvalidInputError(
+        raise EnvValueError(
             f"action {action!r} is not in {self.action_space}: "
             "an action is the index of a choice, counted from 0"
         )
 
 
 class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
-    """Behaves as SyncVectorEnv over the single envs would, with one compiled call per step."""
+    """Equivalent to `SyncVectorEnv` over single envs, with one compiled call per step."""
 
     def __init__(
         self, simulation: S, render_mode: str | None, autoreset_mode: AutoresetMode | str
@@ -100,7 +103,7 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         self.observation_space = batch_space(simulation.observation_space, self.num_envs)
         self.action_space = batch_space(simulation.action_space, self.num_envs)
         self._generators = [np.random.default_rng() for _ in range(self.num_envs)]
-        self._everyone = np.ones(self.num_envs, bool)
+        self._all_envs = np.ones(self.num_envs, bool)
         self._started = False
 
     def reset(
@@ -110,9 +113,9 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         options: dict[str, Any] | None = None,
     ) -> tuple[np.ndarray, dict[str, Any]]:
         options = dict(options or {})
-        mask = np.asarray(options.pop("reset_mask", self._everyone))
+        mask = np.asarray(options.pop("reset_mask", self._all_envs))
         if mask.shape != (self.num_envs,) or mask.dtype != bool:
-            raise InvalidInputError(f"reset_mask must be {self.num_envs} booleans, got {mask!r}")
+            raise EnvValueError(f"reset_mask must be {self.num_envs} booleans, got {mask!r}")
         if not (self._started or mask.all()):
             raise ResetNeededError("the first reset() must reset every env")
         seeds = self._seeds(seed)
@@ -130,15 +133,15 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         ended = simulation.terminated | simulation.truncated
         if not self._started or (self.autoreset_mode is AutoresetMode.DISABLED and ended.any()):
             raise ResetNeededError("an env has no running episode: call reset() before step()")
-        simulation.advance(self._flat(actions), ended)
-        self._restart(ended)
+        simulation.advance(self._encode(actions), ended)
+        self._reset_rows(ended)
         outcome = (
             simulation.rewards.copy(),
             simulation.terminated.copy(),
             simulation.truncated.copy(),
         )
-        final = self._finish() if self.autoreset_mode is AutoresetMode.SAME_STEP else {}
-        return simulation.observations.copy(), *outcome, self._infos(self._everyone) | final
+        final = self._same_step_reset() if self.autoreset_mode is AutoresetMode.SAME_STEP else {}
+        return simulation.observations.copy(), *outcome, self._infos(self._all_envs) | final
 
     def render(self) -> Any:
         if self.render_mode is None:
@@ -161,10 +164,10 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
             super().reset(seed=int(seed))
             return [int(seed) + row for row in range(self.num_envs)]
         if len(seed) != self.num_envs:
-            raise InvalidInputError(f"give one seed or {self.num_envs} of them, got {len(seed)}")
+            raise EnvValueError(f"give one seed or {self.num_envs} of them, got {len(seed)}")
         return [None if each is None else int(each) for each in seed]
 
-    def _flat(self, actions: Any) -> np.ndarray:
+    def _encode(self, actions: Any) -> np.ndarray:
         actions, space = np.asarray(actions), self._simulation.action_space
         if actions.shape == self.action_space.shape and actions.dtype.kind in "iu":
             try:
@@ -175,14 +178,14 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
                 return np.ravel_multi_index((actions,), (int(space.n),))
             except ValueError:
                 pass
-        raise InvalidInputError(f"give {self.num_envs} actions, each in {space}; got {actions!r}")
+        raise EnvValueError(f"give {self.num_envs} actions, each in {space}; got {actions!r}")
 
-    def _restart(self, mask: np.ndarray) -> None:
+    def _reset_rows(self, mask: np.ndarray) -> None:
         for row in mask.nonzero()[0].tolist():
             self._simulation.begin(row, self._generators[row], {})
 
-    def _finish(self) -> dict[str, Any]:
-        """Restart the episodes that just ended, and return their last observations and infos."""
+    def _same_step_reset(self) -> dict[str, Any]:
+        """Reset the episodes that just ended, and return their final observations and infos."""
         ended = self._simulation.terminated | self._simulation.truncated
         if not ended.any():
             return {}
@@ -190,7 +193,7 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
         for row in ended.nonzero()[0]:
             last[row] = self._simulation.observations[row].copy()
         infos = self._infos(ended)
-        self._restart(ended)
+        self._reset_rows(ended)
         return {"final_obs": last, "_final_obs": ended, "final_info": infos, "_final_info": ended}
 
     def _infos(self, mask: np.ndarray) -> dict[str, Any]:

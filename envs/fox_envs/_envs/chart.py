@@ -1,4 +1,4 @@
-"""The picture that a trading env renders."""
+"""The `rgb_array` rendering of a trading env."""
 
 from collections.abc import Sequence
 from typing import Any

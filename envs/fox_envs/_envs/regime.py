@@ -11,7 +11,7 @@ from fox_envs._arguments import MAX_ENVS, MAX_REGIME_BARS, OBSERVATION_LIMIT, in
 from fox_envs._compile import compiled
 from fox_envs._envs.base import BatchedEnv, SingleEnv
 from fox_envs._envs.simulation import Simulation
-from fox_envs._errors import InvalidInputError, InvalidTypeError
+from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._ledger.terms import SHAPED_BAR_SHARE
 
 Policy = Callable[[np.ndarray], Any]
@@ -22,14 +22,19 @@ FLAT = 1
 PERSISTENCE = 0.9
 DRIFT = 2e-4  # a bar's mean return at a signal of 1
 NOISE = 2e-4
-JUMP_CHANCE = 0.005
+JUMP_PROBABILITY = 0.005
 JUMP_SIZE = 10 * NOISE
 TRADE_RETURN_UNIT = 10 * DRIFT  # a typical trade's size, which keeps its observation near 1
 SIMULATED_EPISODES = 2048
+# The fields of an account. TRADE_PROFIT is the open trade's unrealised profit.
+POSITION, EPISODE_PROFIT, TRADE_PROFIT = range(3)
 
 
 def _signal_chain() -> tuple[np.ndarray, np.ndarray]:
-    """An AR(1) process on a grid of two standard deviations each way, and its stationary law."""
+    """The transition matrix and stationary distribution of an AR(1) process on `SIGNALS`.
+
+    The grid spans two standard deviations each way.
+    """
     shock = 0.5 * np.sqrt(1 - PERSISTENCE**2)
     density = np.exp(-0.5 * ((SIGNALS - PERSISTENCE * SIGNALS[:, None]) / shock) ** 2)
     transitions = density / density.sum(axis=1, keepdims=True)
@@ -41,8 +46,8 @@ _THRESHOLDS = np.cumsum([*TRANSITIONS, STATIONARY], axis=1)[:, :-1]
 
 
 @compiled
-def _walk(thresholds: np.ndarray, uniforms: np.ndarray, levels: np.ndarray) -> None:
-    level = len(thresholds) - 1  # the last row draws the first level
+def _sample_chain(thresholds: np.ndarray, uniforms: np.ndarray, levels: np.ndarray) -> None:
+    level = len(thresholds) - 1  # the last row is the stationary distribution
     for t in range(len(levels)):
         level = (thresholds[level] < uniforms[t]).sum()
         levels[t] = level
@@ -65,40 +70,42 @@ def _advance(
     for row in range(len(actions)):
         if idle[row]:
             continue
-        t, held, target = clock[row], accounts[row, 0], POSITIONS[actions[row]]
+        t, held, target = clock[row], accounts[row, POSITION], POSITIONS[actions[row]]
         move = DRIFT * SIGNALS[levels[row, t]] + shocks[row, t]
         profit = target * move - cost * abs(target - held)
         truncated[row] = t + 1 == shocks.shape[1]
 
-        settled = 0.0 if target == held else accounts[row, 2] - cost * abs(held)
-        unsettled = accounts[row, 2] + profit - settled if target != 0 else 0.0
+        realised = 0.0 if target == held else accounts[row, TRADE_PROFIT] - cost * abs(held)
+        unrealised = accounts[row, TRADE_PROFIT] + profit - realised if target != 0 else 0.0
         if truncated[row]:
-            settled, unsettled = settled + unsettled, 0.0
-        rewards[row] = bar_share * profit + (1 - bar_share) * settled
+            realised, unrealised = realised + unrealised, 0.0
+        rewards[row] = bar_share * profit + (1 - bar_share) * realised
 
         clock[row] = t + 1
-        accounts[row, 0] = target
-        accounts[row, 1] += profit
-        accounts[row, 2] = unsettled
+        accounts[row, POSITION] = target
+        accounts[row, EPISODE_PROFIT] += profit
+        accounts[row, TRADE_PROFIT] = unrealised
         observations[row, 0] = SIGNALS[levels[row, t + 1]]
         observations[row, 1] = target
         if observations.shape[1] == 3:
-            seen = unsettled / TRADE_RETURN_UNIT
-            observations[row, 2] = min(max(seen, -OBSERVATION_LIMIT), OBSERVATION_LIMIT)
+            scaled = unrealised / TRADE_RETURN_UNIT
+            observations[row, 2] = min(max(scaled, -OBSERVATION_LIMIT), OBSERVATION_LIMIT)
 
 
-class Regime(Simulation):
-    changing = ("levels", "shocks", "clock", "accounts")
+class RegimeSimulation(Simulation):
+    """A Markov signal that sets each bar's drift, with one account per row."""
+
+    state_arrays = ("levels", "shocks", "clock", "accounts")
 
     def __init__(
         self, rows: int, *, cost: float = 1e-4, episode_length: int = 250, reward: str = "profit"
     ) -> None:
         if reward not in ("profit", "shaped"):
-            raise InvalidInputError(f"reward must be 'profit' or 'shaped', got {reward!r}")
+            raise EnvValueError(f"reward must be 'profit' or 'shaped', got {reward!r}")
         self.cost = number("cost", cost, 0, 1)
         self.length = integer("episode_length", episode_length, 1)
         if rows * self.length > MAX_REGIME_BARS:
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"num_envs times episode_length must be at most {MAX_REGIME_BARS:,}, "
                 f"got {rows:,} times {self.length:,}"
             )
@@ -109,13 +116,13 @@ class Regime(Simulation):
         self.levels = np.zeros((rows, self.length + 1), np.int64)
         self.shocks = np.zeros((rows, self.length))
         self.clock = np.zeros(rows, np.int64)
-        self.accounts = np.zeros((rows, 3))  # position, the episode's profit, the open trade's
+        self.accounts = np.zeros((rows, 3))
 
     def begin(self, row: int, rng: np.random.Generator, options: dict[str, Any]) -> None:
-        _walk(_THRESHOLDS, rng.random(self.length + 1), self.levels[row])
+        _sample_chain(_THRESHOLDS, rng.random(self.length + 1), self.levels[row])
         noise, jumps = rng.standard_normal((2, self.length))
         self.shocks[row] = NOISE * noise + JUMP_SIZE * jumps * (
-            rng.random(self.length) < JUMP_CHANCE
+            rng.random(self.length) < JUMP_PROBABILITY
         )
         self.clock[row] = self.accounts[row] = self.observations[row] = self.rewards[row] = 0
         self.truncated[row] = False
@@ -132,7 +139,10 @@ class Regime(Simulation):
         return {"position": position, "profit": profit}
 
     def infos(self) -> dict[str, Any]:
-        return {"position": self.accounts[:, 0].copy(), "profit": self.accounts[:, 1].copy()}
+        return {
+            "position": self.accounts[:, POSITION].copy(),
+            "profit": self.accounts[:, EPISODE_PROFIT].copy(),
+        }
 
     def identity(self) -> str:
         return f"{self.rows} x regime, {self.length} bars, cost {self.cost}, reward {self.reward}"
@@ -144,11 +154,13 @@ class Regime(Simulation):
 
 
 class _Solvable:
-    _simulation: Regime
+    """Expected profits by dynamic programming, for the single env and the vector env."""
+
+    _simulation: RegimeSimulation
 
     def optimal_profit(self) -> float:
         """The highest expected profit of an episode that any policy can earn. Exact."""
-        return self._induce(lambda values: values.max(axis=2))
+        return self._backward_induction(lambda values: values.max(axis=2))
 
     def expected_profit(self, policy: Policy) -> float:
         """The expected profit of an episode under a deterministic `policy`.
@@ -160,11 +172,13 @@ class _Solvable:
         if self._simulation.reward == "shaped":
             return self._simulate(policy)
         grid = np.stack(np.meshgrid(SIGNALS, POSITIONS, indexing="ij"), axis=-1)
-        actions = _ask(policy, grid.reshape(-1, 2).astype(np.float32))
+        actions = _checked_actions(policy, grid.reshape(-1, 2).astype(np.float32))
         chosen = actions.reshape(len(SIGNALS), len(POSITIONS), 1)
-        return self._induce(lambda values: np.take_along_axis(values, chosen, axis=2)[..., 0])
+        return self._backward_induction(
+            lambda values: np.take_along_axis(values, chosen, axis=2)[..., 0]
+        )
 
-    def _induce(self, choose: Callable[[np.ndarray], np.ndarray]) -> float:
+    def _backward_induction(self, choose: Callable[[np.ndarray], np.ndarray]) -> float:
         profits = self._simulation.mean_profits()
         values = np.zeros(profits.shape[:2])
         for _ in range(self._simulation.length):
@@ -173,22 +187,24 @@ class _Solvable:
 
     def _simulate(self, policy: Policy) -> float:
         own, rng = self._simulation, np.random.default_rng(0)
-        runs = Regime(SIMULATED_EPISODES, cost=own.cost, episode_length=own.length, reward="shaped")
+        runs = RegimeSimulation(
+            SIMULATED_EPISODES, cost=own.cost, episode_length=own.length, reward="shaped"
+        )
         for row in range(runs.rows):
             runs.begin(row, rng, {})
         profits, held, total = runs.mean_profits(), np.full(runs.rows, FLAT), 0.0
         for t in range(runs.length):
-            actions = _ask(policy, runs.observations.copy())
+            actions = _checked_actions(policy, runs.observations.copy())
             total += profits[runs.levels[:, t], held, actions].mean()
             runs.advance(actions, np.zeros(runs.rows, bool))
             held = actions
         return float(total)
 
 
-def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
+def _checked_actions(policy: Policy, observations: np.ndarray) -> np.ndarray:
     actions = np.asarray(policy(observations))
     if actions.shape != (len(observations),) or not np.isin(actions, (0, 1, 2)).all():
-        raise InvalidInputError(
+        raise EnvValueError(
             f"the policy must return one action (0, 1 or 2) for each of the {len(observations)} "
             f"observations, got {actions!r}"
         )
@@ -197,11 +213,11 @@ def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
 
 def _refuse_rendering(render_mode: str | None) -> None:
     if render_mode is not None:
-        # SB3's make_vec_env asks for "rgb_array", and tries without it only after a TypeError.
-        raise InvalidTypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
+        # SB3's make_vec_env passes "rgb_array", and retries without it only on a TypeError.
+        raise EnvTypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
 
 
-class RegimeEnv(SingleEnv[Regime], _Solvable):
+class RegimeEnv(SingleEnv[RegimeSimulation], _Solvable):
     """Observes (signal, position); actions 0, 1 and 2 are short, flat and long.
 
     Settings: `cost` per unit traded, `episode_length`, and `reward`, "profit" or "shaped".
@@ -209,10 +225,10 @@ class RegimeEnv(SingleEnv[Regime], _Solvable):
 
     def __init__(self, *, render_mode: str | None = None, **settings: Any) -> None:
         _refuse_rendering(render_mode)
-        super().__init__(Regime(1, **settings), None)
+        super().__init__(RegimeSimulation(1, **settings), None)
 
 
-class RegimeVectorEnv(BatchedEnv[Regime], _Solvable):
+class RegimeVectorEnv(BatchedEnv[RegimeSimulation], _Solvable):
     """`num_envs` copies of `RegimeEnv`."""
 
     def __init__(
@@ -225,5 +241,7 @@ class RegimeVectorEnv(BatchedEnv[Regime], _Solvable):
     ) -> None:
         _refuse_rendering(render_mode)
         super().__init__(
-            Regime(integer("num_envs", num_envs, 1, MAX_ENVS), **settings), None, autoreset_mode
+            RegimeSimulation(integer("num_envs", num_envs, 1, MAX_ENVS), **settings),
+            None,
+            autoreset_mode,
         )

@@ -1,4 +1,4 @@
-"""What a market must offer in order to be served as a single env and as a vector env."""
+"""The `Simulation` interface, its saved state, and the argument checks that the envs share."""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 
 from fox_envs._arguments import number
-from fox_envs._errors import InvalidInputError, InvalidTypeError
+from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._features import Features
 from fox_envs._ledger import holding
 
@@ -17,15 +17,15 @@ VERSION = 3
 
 
 class Simulation(ABC):
-    """Independent episodes, one per row of each array. A single env is the case of one row.
+    """A batch of independent episodes, one per row of each array. A single env has one row.
 
     All randomness is drawn in `begin`, from the row's own generator. That makes a row's episodes
     independent of how many rows run beside it.
     """
 
-    # The attributes, beyond the four below, that change as episodes run.
-    changing: ClassVar[tuple[str, ...]]
-    # Whether `advance` takes each branch's action, since the combinations are too many to number.
+    # The array attributes to save, besides observations, rewards and the two done flags.
+    state_arrays: ClassVar[tuple[str, ...]]
+    # Whether `advance` takes one action per branch in place of a flat index.
     branched: ClassVar[bool] = False
 
     def __init__(
@@ -60,18 +60,18 @@ class Simulation(ABC):
 
     @abstractmethod
     def identity(self) -> str:
-        """Equal for two simulations only if one can continue from the other's state."""
+        """A fingerprint of the data and settings. A saved state loads only where it matches."""
 
     def frame(self, row: int) -> np.ndarray | None:
-        """A picture of the row's episode, if rendering is on."""
+        """An RGB image of the row's episode, or None if rendering is off."""
         return None
 
     def state(self) -> dict[str, Any]:
-        """Everything that changes, as lists."""
+        """The mutable arrays, as lists."""
         return {name: array.tolist() for name, array in self._arrays().items()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Undo `state`. Nothing changes unless all of it fits."""
+        """Load what `state` returned. If any array does not fit, nothing changes."""
         arrays = self._arrays()
         loaded = {
             name: np.array(state[name], array.dtype).reshape(array.shape)
@@ -81,11 +81,12 @@ class Simulation(ABC):
             array[...] = loaded[name]
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        names = ("observations", "rewards", "terminated", "truncated", *self.changing)
+        names = ("observations", "rewards", "terminated", "truncated", *self.state_arrays)
         return {name: getattr(self, name) for name in names}
 
 
 def pack(simulation: Simulation, generators: Sequence[np.random.Generator]) -> dict[str, Any]:
+    """An env's `state_dict`: the simulation's state and each row's random generator."""
     return {
         "version": VERSION,
         "identity": simulation.identity(),
@@ -98,12 +99,12 @@ def unpack(simulation: Simulation, state: dict[str, Any]) -> list[np.random.Gene
     """Restore `simulation` and return the rows' generators, or raise and change nothing."""
     try:
         if state["version"] > VERSION:
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"this env state has format version {state['version']}, and only {VERSION} is "
                 "known here: upgrade fox-agent"
             )
         if state["identity"] != simulation.identity():
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"this state was saved by another env ({state['identity']}) than this one "
                 f"({simulation.identity()}): use the same bars, settings and num_envs"
             )
@@ -112,23 +113,23 @@ def unpack(simulation: Simulation, state: dict[str, Any]) -> list[np.random.Gene
             generator.bit_generator.state = saved
         simulation.restore(state["simulation"])
     except (KeyError, TypeError) as error:
-        raise InvalidInputError(
+        raise EnvValueError(
             f"this is not what an env's state_dict() returns ({error!r})"
         ) from error
     return generators
 
 
 def check_cursors(state: dict[str, Any], shape: tuple[int, ...], bars: int) -> None:
-    """Compiled code does not check bounds, so a damaged cursor must not reach it."""
+    """Reject saved cursors that are out of range, since the kernels do not check bounds."""
     cursors = np.array(state["cursors"], np.int64).reshape(shape)
     running = ~np.logical_or(state["terminated"], state["truncated"])
-    now, last = cursors[:, 0], cursors[:, 1]
+    now, last = cursors[:, holding.ROW], cursors[:, holding.LAST_ROW]
     if ((now < 0) | (last >= bars) | (now + running > last.clip(1))).any():
-        raise InvalidInputError("this env state is damaged: it points outside the bars")
+        raise EnvValueError("this env state is damaged: it points outside the bars")
 
 
-def with_all_fields(holdings: Any) -> np.ndarray:
-    """Versions 1 and 2 of an env's state end before fields that were 0 in them."""
+def pad_holdings(holdings: Any) -> np.ndarray:
+    """Zero-pad the holdings of a version 1 or 2 state, which have fewer fields."""
     holdings = np.array(holdings, float, ndmin=1)
     if holdings.shape[-1] not in (holding.CARRY, holding.PENDING):
         return holdings
@@ -138,7 +139,7 @@ def with_all_fields(holdings: Any) -> np.ndarray:
 
 def checked_features(features: Any) -> Features:
     if not isinstance(features, Features | None):
-        raise InvalidTypeError(
+        raise EnvTypeError(
             f"features must be made by Features.fit(training_bars, columns), got {features!r}"
         )
     return features or Features()
@@ -146,7 +147,7 @@ def checked_features(features: Any) -> Features:
 
 def checked_capital(capital: Any) -> float:
     if number("initial_capital", capital) <= 0:
-        raise InvalidInputError(f"initial_capital must be above 0, got {capital!r}")
+        raise EnvValueError(f"initial_capital must be above 0, got {capital!r}")
     return float(capital)
 
 
@@ -157,6 +158,6 @@ def checked_reward(function: Callable[[dict[str, Any]], float], info: dict[str, 
             return reward
     except TypeError:
         pass
-    raise InvalidInputError(
+    raise EnvValueError(
         f"the reward function must return a finite number, got {reward!r} at {time}"
     )

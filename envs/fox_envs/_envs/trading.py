@@ -1,4 +1,4 @@
-"""FoxTrading-v0 and FoxBracketTrading-v0: two menus of orders on one ledger."""
+"""FoxTrading-v0 and FoxBracketTrading-v0: two action spaces over the single-asset ledger."""
 
 import itertools
 import math
@@ -22,22 +22,24 @@ from fox_envs._arguments import (
     number,
 )
 from fox_envs._envs.base import BatchedEnv, SingleEnv
-from fox_envs._envs.trading_simulation import Broker, counterfactuals_of
-from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
+from fox_envs._envs.trading_simulation import TradingSimulation, counterfactuals_of
+from fox_envs._errors import BarsError, BarsWarning, EnvValueError
 from fox_envs._features import Features
 from fox_envs._prices.load import as_bars
 
 _METADATA = {"render_modes": ["rgb_array"], "render_fps": 20}
 
 
-def _position_broker(
+def _position_simulation(
     rows: int, bars: Any, *, positions: Sequence[float] = (-1, 0, 1), **settings: Any
-) -> Broker:
+) -> TradingSimulation:
     orders = [(number("positions", each), 0, 0) for each in choices("positions", positions)]
-    return Broker(rows, np.array(orders), spaces.Discrete(len(orders)), False, bars, **settings)
+    return TradingSimulation(
+        rows, np.array(orders), spaces.Discrete(len(orders)), False, bars, **settings
+    )
 
 
-def _bracket_broker(
+def _bracket_simulation(
     rows: int,
     bars: Any,
     *,
@@ -47,10 +49,10 @@ def _bracket_broker(
     take_profits: Sequence[float | None] = (0.02, 0.05, 0.1),
     flat_actions: bool = False,
     **settings: Any,
-) -> Broker:
+) -> TradingSimulation:
     directions = choices("directions", directions)
     if not set(directions) <= {-1, 0, 1}:
-        raise InvalidInputError(f"directions can be -1, 0 and 1, got {directions!r}")
+        raise EnvValueError(f"directions can be -1, 0 and 1, got {directions!r}")
     branches = (
         directions,
         [_positive("sizes", each) for each in choices("sizes", sizes)],
@@ -59,7 +61,7 @@ def _bracket_broker(
     )
     counts = [len(branch) for branch in branches]
     if math.prod(counts) > MAX_ORDERS:
-        raise InvalidInputError(
+        raise EnvValueError(
             f"directions, sizes, stop_losses and take_profits must make at most {MAX_ORDERS:,} "
             f"combinations, got {math.prod(counts):,}"
         )
@@ -67,27 +69,27 @@ def _bracket_broker(
         [(side * size, stop, take) for side, size, stop, take in itertools.product(*branches)]
     )
     space = spaces.Discrete(len(orders)) if flat_actions else spaces.MultiDiscrete(counts)
-    return Broker(rows, orders, space, True, bars, **settings)
+    return TradingSimulation(rows, orders, space, True, bars, **settings)
 
 
 def _positive(name: str, value: Any) -> float:
     if number(name, value) <= 0:
-        raise InvalidInputError(f"{name} must be above 0, got {value!r}")
+        raise EnvValueError(f"{name} must be above 0, got {value!r}")
     return float(value)
 
 
 def _distances(name: str, values: Any) -> list[float]:
-    """Fractions of the entry price. The ledger spells "no level" as 0."""
+    """Exit levels as fractions of the entry price. The ledger encodes None as 0."""
     return [0.0 if each is None else _positive(name, each) for each in choices(name, values)]
 
 
-def _steps_as(env: Any, base: type) -> bool:
-    """A subclass that steps in its own way may have other rewards or observations."""
+def _inherits_step(env: Any, base: type) -> bool:
+    """Whether `step` and `reset` are not overridden, which could change rewards or observations."""
     return all(getattr(type(env), name) is getattr(base, name) for name in ("step", "reset"))
 
 
-class TradingEnv(SingleEnv[Broker]):
-    """Action i asks for `positions[i]` times equity, filled at the next bar's open.
+class TradingEnv(SingleEnv[TradingSimulation]):
+    """Action i targets a position of `positions[i]` times equity, filled at the next open.
 
     `bars` is a DataFrame, a price file, or a list of them. The settings are `positions`, `fee`,
     `spread`, `slippage`, `borrow_rate`, `initial_capital`, `episode_length`, `features`, `start`,
@@ -96,23 +98,23 @@ class TradingEnv(SingleEnv[Broker]):
     """
 
     metadata = _METADATA
-    _make_broker = staticmethod(_position_broker)
+    _make_simulation = staticmethod(_position_simulation)
 
     def __init__(self, bars: Any = None, **settings: Any) -> None:
-        check_names(settings, self._make_broker, Broker.__init__)
-        broker = self._make_broker(1, bars, **settings)
-        super().__init__(broker, broker.render_mode)
+        check_names(settings, self._make_simulation, TradingSimulation.__init__)
+        simulation = self._make_simulation(1, bars, **settings)
+        super().__init__(simulation, simulation.render_mode)
 
     def counterfactuals(self) -> dict[str, Any] | None:
-        """What each action would earn at each bar. None if that depends on the path taken."""
-        return counterfactuals_of(self._simulation) if _steps_as(self, SingleEnv) else None
+        """Every action's reward at every bar, or None if rewards are path-dependent."""
+        return counterfactuals_of(self._simulation) if _inherits_step(self, SingleEnv) else None
 
 
-class TradingVectorEnv(BatchedEnv[Broker]):
+class TradingVectorEnv(BatchedEnv[TradingSimulation]):
     """`num_envs` copies of `TradingEnv` that share one copy of the bars."""
 
     metadata = _METADATA
-    _make_broker = staticmethod(_position_broker)
+    _make_simulation = staticmethod(_position_simulation)
 
     def __init__(
         self,
@@ -122,13 +124,15 @@ class TradingVectorEnv(BatchedEnv[Broker]):
         autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
         **settings: Any,
     ) -> None:
-        check_names(settings, self._make_broker, Broker.__init__)
-        broker = self._make_broker(integer("num_envs", num_envs, 1, MAX_ENVS), bars, **settings)
-        super().__init__(broker, broker.render_mode, autoreset_mode)
+        check_names(settings, self._make_simulation, TradingSimulation.__init__)
+        simulation = self._make_simulation(
+            integer("num_envs", num_envs, 1, MAX_ENVS), bars, **settings
+        )
+        super().__init__(simulation, simulation.render_mode, autoreset_mode)
 
     def counterfactuals(self) -> dict[str, Any] | None:
         """As `TradingEnv.counterfactuals`."""
-        return counterfactuals_of(self._simulation) if _steps_as(self, BatchedEnv) else None
+        return counterfactuals_of(self._simulation) if _inherits_step(self, BatchedEnv) else None
 
 
 class BracketTradingEnv(TradingEnv):
@@ -137,19 +141,19 @@ class BracketTradingEnv(TradingEnv):
     `flat_actions=True` numbers the combinations instead, for algorithms that need Discrete.
     """
 
-    _make_broker = staticmethod(_bracket_broker)
+    _make_simulation = staticmethod(_bracket_simulation)
 
 
 class BracketTradingVectorEnv(TradingVectorEnv):
     """`num_envs` copies of `BracketTradingEnv` that share one copy of the bars."""
 
-    _make_broker = staticmethod(_bracket_broker)
+    _make_simulation = staticmethod(_bracket_simulation)
 
 
 def latest_observation(
     bars: pd.DataFrame, features: Features, position: float, trade_return: float | None = None
 ) -> np.ndarray:
-    """What a trading env shows at the last bar's close, holding `position` times equity.
+    """The observation at the last bar's close, given a `position` as a multiple of equity.
 
     Give the open trade's log return only for an env that observes it: the bracket env, or one
     with the shaped reward.

@@ -1,4 +1,4 @@
-"""The simulation behind the trading envs: a market, a menu of orders and one account per row."""
+"""The simulation behind the single-asset envs: market data, an order per action, and accounts."""
 
 import bisect
 import dataclasses
@@ -21,9 +21,9 @@ from fox_envs._envs.simulation import (
     checked_capital,
     checked_features,
     checked_reward,
-    with_all_fields,
+    pad_holdings,
 )
-from fox_envs._errors import BarsError, InvalidInputError
+from fox_envs._errors import BarsError, EnvValueError
 from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._ledger import holding, single_asset
@@ -35,7 +35,7 @@ from fox_envs._ledger.terms import (
     SHAPED_BAR_SHARE,
     as_saved,
     check_volume,
-    check_whole,
+    check_whole_contracts,
     cost_rate_of,
     terms_of,
 )
@@ -47,20 +47,23 @@ Reward = str | Callable[[dict[str, Any]], float]
 
 BARS_DRAWN = 200
 
-TIMES_PER_BLOCK, BLOCKS_KEPT = 128, 512
+TIMES_PER_BLOCK, MAX_CACHED_BLOCKS = 128, 512
 
 
-class Broker(Simulation):
-    """`orders` has a row (target position, stop distance, take-profit distance) per flat action."""
+class TradingSimulation(Simulation):
+    """The single-asset ledger as a `Simulation`, with one account per row.
 
-    changing = ("cursors", "accounts")
+    `orders` is (flat actions, 3): the target position, stop-loss distance and take-profit distance.
+    """
+
+    state_arrays = ("cursors", "accounts")
 
     def __init__(
         self,
         rows: int,
         orders: np.ndarray,
         action_space: spaces.Discrete | spaces.MultiDiscrete,
-        shows_trade: bool,
+        observes_trade_return: bool,
         bars: Any,
         /,
         *,
@@ -83,11 +86,11 @@ class Broker(Simulation):
         impact: float = 0.0,
     ) -> None:
         if not (callable(reward) or reward in ("log_return", "shaped")):
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"reward must be 'log_return', 'shaped' or a function of info, got {reward!r}"
             )
         if render_mode not in (None, "rgb_array"):
-            raise InvalidInputError(f"render_mode must be None or 'rgb_array', got {render_mode!r}")
+            raise EnvValueError(f"render_mode must be None or 'rgb_array', got {render_mode!r}")
         features, self.capital = checked_features(features), checked_capital(initial_capital)
         leverage = max(float(np.abs(orders[:, 0]).max()), 1.0)
         self.orders, self.reward, self.render_mode = orders, reward, render_mode
@@ -100,32 +103,31 @@ class Broker(Simulation):
             max_leverage=max_leverage,
             contract=contract,
         )
-        check_whole(orders[:, 0], self.terms)
+        check_whole_contracts(orders[:, 0], self.terms)
         if contract and features.points is None and not features.means:
             features = dataclasses.replace(features, points=self.capital / self.terms[MULTIPLIER])
         if not contract and features.points is not None:
-            raise InvalidInputError("features with points are for a contract: give one")
+            raise EnvValueError("features with points are for a contract: give one")
         if not contract and max_leverage and np.abs(orders[:, 0]).max() > max_leverage:
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"max_leverage is {max_leverage:g}, and a position on offer is "
                 f"{np.abs(orders[:, 0]).max():g}: raise the one, or leave out the other"
             )
-        self.market = Market(bars, features, start, episode_length, loading, session, funding)
-        if (not contract or features.points is None) and self.market.bars[
-            :, holding.LOW
-        ].min() <= 0:
-            raise InvalidInputError(
+        self.market = MarketData(bars, features, start, episode_length, loading, session, funding)
+        lowest = self.market.bars[:, holding.LOW].min()
+        if (not contract or features.points is None) and lowest <= 0:
+            raise EnvValueError(
                 "prices at or below zero need a contract, and any fitted features need points"
             )
         for first, stop in itertools.pairwise(self.market.offsets):
             check_volume(self.market.bars[first:stop, holding.VOLUME], self.terms)
         high = [OBSERVATION_LIMIT] * self.market.features.shape[1] + [leverage]
-        if shows_trade or reward == "shaped":
+        if observes_trade_return or reward == "shaped":
             high.append(OBSERVATION_LIMIT)
         bound = np.array(high, np.float32)
         super().__init__(rows, spaces.Box(-bound, bound), action_space)
-        self._carries = bool(cash_rate) or funding is not None
-        self.cursors = np.zeros((rows, 3), np.int64)  # current row, last row, series
+        self._reports_carry = bool(cash_rate) or funding is not None
+        self.cursors = np.zeros((rows, 3), np.int64)  # holding.ROW, LAST_ROW and SERIES
         self.accounts = np.zeros((rows, holding.FIELDS))
         self.histories: list[deque[dict[str, Any]]] = [
             deque(maxlen=BARS_DRAWN) for _ in range(rows if render_mode else 0)
@@ -168,7 +170,7 @@ class Broker(Simulation):
 
     def info(self, row: int) -> dict[str, Any]:
         info = dict(zip(holding.REPORTED, self.accounts[row].tolist(), strict=False))
-        if self._carries:
+        if self._reports_carry:
             info["carry"] = self.accounts.item(row, holding.CARRY)
         now, _, info["series"] = self.cursors[row].tolist()
         info["time"] = self.market.time(now, info["series"])
@@ -177,21 +179,21 @@ class Broker(Simulation):
     def infos(self) -> dict[str, Any]:
         fields = self.accounts.T[: holding.CASH].copy()
         infos: dict[str, Any] = dict(zip(holding.REPORTED, fields, strict=True))
-        if self._carries:
+        if self._reports_carry:
             infos["carry"] = self.accounts[:, holding.CARRY].copy()
-        infos["series"] = self.cursors[:, 2].copy()
-        infos["time"] = self.market.times[self.cursors[:, 0]]
+        infos["series"] = self.cursors[:, holding.SERIES].copy()
+        infos["time"] = self.market.times[self.cursors[:, holding.ROW]]
         return infos
 
     def identity(self) -> str:
         market, settings = self.market, 0
-        # Terms that are not in use are left out, so that states saved before them still fit.
+        # Trailing unused terms are omitted, so that states saved before they existed still load.
         terms = np.r_[self.terms[:CASH_RATE], np.trim_zeros(as_saved(self.terms)[CASH_RATE:], "b")]
         timed = market.bars[:, holding.FUNDING : holding.BREAK]
         lengths = [self.capital, market.length, *market.firsts]
         for part in (self.orders, terms, lengths, *[timed] * bool(timed.any())):
             settings = zlib.crc32(np.array(part, float).data, settings)
-        prices = np.ascontiguousarray(market.bars[:, : holding.TRADED])
+        prices = np.ascontiguousarray(market.bars[:, : holding.TRADABLE])
         return (
             f"{self.rows} x trading, {len(market.bars)} bars, "
             f"{self.observations.shape[1]} observed values, "
@@ -200,7 +202,7 @@ class Broker(Simulation):
 
     def restore(self, state: dict[str, Any]) -> None:
         check_cursors(state, self.cursors.shape, len(self.market.bars))
-        super().restore(state | {"accounts": with_all_fields(state["accounts"])})
+        super().restore(state | {"accounts": pad_holdings(state["accounts"])})
         for row, history in enumerate(self.histories):
             history.clear()
             history.append(self.info(row))
@@ -213,8 +215,11 @@ class Broker(Simulation):
         return draw(self.histories[row] or [self.info(row)])
 
 
-class Market:
-    """Positions inside a series are called bars, and positions in the joined arrays, rows."""
+class MarketData:
+    """All series' bars and features, concatenated, and the sampling of episodes from them.
+
+    A *bar* is an index within one series, and a *row* an index into the concatenated arrays.
+    """
 
     def __init__(
         self,
@@ -242,7 +247,7 @@ class Market:
         if episode_length is not None:
             self.length = integer("episode_length", episode_length, 1, sys.maxsize)
 
-        self.firsts = [locate(index, start) for index in self.indexes]
+        self.firsts = [start_bar(index, start) for index in self.indexes]
         counts = [
             max(len(index) - first - self.length, 1)
             for index, first in zip(self.indexes, self.firsts, strict=True)
@@ -250,34 +255,36 @@ class Market:
         self.starts_before = [0, *itertools.accumulate(counts)]
 
     def episode(self, rng: np.random.Generator, options: dict[str, Any]) -> tuple[int, int, int]:
-        """Draw an episode evenly from all possible ones: its first row, last row and series."""
+        """Sample an episode uniformly. Returns its first row, last row and series."""
         low, high = 0, self.starts_before[-1]
         if "series" in options:
-            which = integer("series", options["series"], 0)
-            if which >= len(self.indexes):
-                raise InvalidInputError(f"series must be below {len(self.indexes)}, got {which}")
-            low, high = self.starts_before[which : which + 2]
+            series_id = integer("series", options["series"], 0)
+            if series_id >= len(self.indexes):
+                raise EnvValueError(f"series must be below {len(self.indexes)}, got {series_id}")
+            low, high = self.starts_before[series_id : series_id + 2]
         draw = int(rng.integers(low, high))
-        which = bisect.bisect_right(self.starts_before, draw) - 1
-        bar = self.firsts[which] + draw - self.starts_before[which]
+        series_id = bisect.bisect_right(self.starts_before, draw) - 1
+        bar = self.firsts[series_id] + draw - self.starts_before[series_id]
         if "start" in options:
-            bar = locate(self.indexes[which], options["start"])
-        first = self.offsets[which] + bar
-        return first, min(first + self.length, self.offsets[which + 1] - 1), which
+            bar = start_bar(self.indexes[series_id], options["start"])
+        first = self.offsets[series_id] + bar
+        return first, min(first + self.length, self.offsets[series_id + 1] - 1), series_id
 
-    def time(self, row: int, which: int) -> pd.Timestamp:
-        """Timestamps are made a block at a time: one made alone would cost more than a step."""
-        block, at = divmod(row - self.offsets[which], TIMES_PER_BLOCK)
-        if (which, block) not in self._blocks:
-            if len(self._blocks) == BLOCKS_KEPT:
+    def time(self, row: int, series_id: int) -> pd.Timestamp:
+        """A row's timestamp. They are cached in blocks, since making one costs more than a step."""
+        block, at = divmod(row - self.offsets[series_id], TIMES_PER_BLOCK)
+        if (series_id, block) not in self._blocks:
+            if len(self._blocks) == MAX_CACHED_BLOCKS:
                 self._blocks.clear()
             first = block * TIMES_PER_BLOCK
-            self._blocks[which, block] = list(self.indexes[which][first : first + TIMES_PER_BLOCK])
-        return self._blocks[which, block][at]
+            self._blocks[series_id, block] = list(
+                self.indexes[series_id][first : first + TIMES_PER_BLOCK]
+            )
+        return self._blocks[series_id, block][at]
 
 
-def locate(index: pd.DatetimeIndex, start: Any) -> int:
-    """The bar that `start` names: a position, or the first bar at or after a time."""
+def start_bar(index: pd.DatetimeIndex, start: Any) -> int:
+    """The index of the bar that `start` names: an integer, or the first bar at or after a time."""
     if len(index) < 2:
         raise BarsError(f"trading needs at least 2 bars, and there is {len(index)}")
     if isinstance(start, Integral | float):
@@ -286,38 +293,48 @@ def locate(index: pd.DatetimeIndex, start: Any) -> int:
         try:
             time = pd.Timestamp(start)
         except (TypeError, ValueError) as error:
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"start must be a bar's position or a time, got {start!r}"
             ) from error
         bar = first_at(index, time)
     if bar > len(index) - 2:
-        raise InvalidInputError(
+        raise EnvValueError(
             f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "
             f"and the last is at {index[-1]}"
         )
     return bar
 
 
-def counterfactuals_of(broker: Broker) -> dict[str, Any] | None:
-    """None with brackets, or a shaped or custom reward, which depend on the path taken.
+def counterfactuals_of(simulation: TradingSimulation) -> dict[str, Any] | None:
+    """Every action's reward at every bar. None with brackets, or a shaped or custom reward.
 
-    Contracts and impact are valued on the opening capital. Margin and the cap are left out.
+    Contracts and impact are valued on the initial capital. Margin and `max_leverage` are ignored.
+
+    Returns:
+        A dict of "observations" (decisions, features), "rewards" (decisions, actions) as log
+            returns before trading costs, "levels" (actions, 1), "costs" (1,) per unit of position
+            traded, "ends" (decisions,) where a series ends or a session closes flat, and "times"
+            (decisions,) in microseconds.
     """
-    market, positions = broker.market, broker.orders[:, 0]
-    if broker.reward != "log_return" or broker.observations.shape[1] > market.features.shape[1] + 1:
+    market, positions = simulation.market, simulation.orders[:, 0]
+    if (
+        simulation.reward != "log_return"
+        or simulation.observations.shape[1] > market.features.shape[1] + 1
+    ):
         return None
-    rows, rewards, cost = [], [], unit_trade_cost(market.bars, broker.terms, broker.capital)
+    rows, rewards, cost = [], [], unit_trade_cost(market.bars, simulation.terms, simulation.capital)
     for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
         bars = market.bars[offset + first + 1 : stop]
-        fills, gains = holding_gains(bars, positions, broker.terms, broker.capital)
+        fills, gains = holding_gains(bars, positions, simulation.terms, simulation.capital)
         gains -= np.outer(ends_flat(bars, fills), cost * np.abs(positions))
         rewards.append(np.zeros((len(bars), len(positions))))
         rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1))
         rows.append(np.arange(offset + first, stop - 1))
     decisions = np.concatenate(rows)
-    # Where orders wait, a choice that costs nothing would hide that a session starts flat.
-    kept = (market.bars[decisions + 1, holding.TRADED] > 0) | (
-        not market.bars[:, holding.CLOSING].any()
+    # With flat sessions, drop the decisions that cannot be filled: a free change of position there
+    # would hide that each session starts flat.
+    kept = (market.bars[decisions + 1, holding.TRADABLE] > 0) | (
+        not market.bars[:, holding.FLATTEN].any()
     )
     ends = (np.diff(decisions, append=0) != 1) | flattens(market.bars)[decisions + 1]
     ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]

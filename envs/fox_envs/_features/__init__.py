@@ -1,4 +1,4 @@
-"""What the agent sees of the market, and the statistics fitted for it."""
+"""`Features`: the market part of an observation, and its fitted standardisation."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._arguments import MAX_LOOKBACK, OBSERVATION_LIMIT, integer, number
-from fox_envs._errors import BarsError, BarsWarning, InvalidInputError
+from fox_envs._errors import BarsError, BarsWarning, EnvValueError
 from fox_envs._features.indicators import (
     EXTENDED_NAMES,
     NAMES,
@@ -26,8 +26,8 @@ from fox_envs._prices.load import as_bars, as_series
 from fox_envs._prices.vocabulary import OHLCV
 
 VERSION = 3
-# The built-in features scale themselves, except the last, the level of volatility. That one and
-# the user's columns are standardised.
+# The built-in features are scale-free, except the last, the volatility level. That one and the
+# user's columns are standardised.
 FIRST_FITTED = len(NAMES) - 1
 
 
@@ -35,10 +35,10 @@ FIRST_FITTED = len(NAMES) - 1
 class Features:
     """The built-in features, followed by the user's `columns`.
 
-    `Features()` is ready to use and fits nothing. `Features.fit` also standardises the level of
-    volatility and the user's columns, by `means` and `scales` taken from the training period.
-    With `extended`, more horizons, gaps and the calendar come after the columns. With `points`,
-    for contracts, a return is a change of price over that many points, so prices may cross zero.
+    `Features()` needs no fitting. `Features.fit` also standardises the volatility level and the
+    user's columns, with `means` and `scales` from the training period. `extended` appends more
+    horizons, gaps and calendar features. With `points`, for contracts, a return is the price change
+    divided by `points`, so prices may cross zero.
     """
 
     columns: Sequence[str] = ()
@@ -51,9 +51,9 @@ class Features:
     def __post_init__(self) -> None:
         columns = (self.columns,) if isinstance(self.columns, str) else tuple(self.columns)
         if not all(isinstance(name, str) for name in columns) or len(set(columns)) < len(columns):
-            raise InvalidInputError(f"columns must be different column names, got {columns!r}")
+            raise EnvValueError(f"columns must be different column names, got {columns!r}")
         if not isinstance(self.extended, bool):
-            raise InvalidInputError(f"extended must be True or False, got {self.extended!r}")
+            raise EnvValueError(f"extended must be True or False, got {self.extended!r}")
         checked = {
             "columns": columns,
             "lookback": integer("lookback", self.lookback, SHORTEST_LOOKBACK, MAX_LOOKBACK),
@@ -64,7 +64,7 @@ class Features:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         if len(self.means) != len(self.scales) or len(self.means) not in (0, len(columns) + 1):
-            raise InvalidInputError("means and scales do not match the columns: use Features.fit")
+            raise EnvValueError("means and scales do not match the columns: use Features.fit")
 
     @classmethod
     def fit(
@@ -127,19 +127,21 @@ class Features:
                 points = saved["points"] if saved["version"] > 2 else None
                 return cls(*fitted, saved["version"] > 1 and saved["extended"], points)
         except (ValueError, KeyError, TypeError) as error:
-            raise InvalidInputError(
+            raise EnvValueError(
                 f"{path} is damaged, or is not a features file: {error!r}"
             ) from error
-        raise InvalidInputError(
+        raise EnvValueError(
             f"{path} has format version {saved['version']}, and only {VERSION} is known here: "
             "upgrade fox-agent"
         )
 
     @property
     def _loading(self) -> dict[str, Any]:
+        """The loader options that these features imply."""
         return {"negative_prices": self.points is not None}
 
     def _raw(self, bars: pd.DataFrame) -> np.ndarray:
+        """The built-in features and the user's columns, before standardising and clipping."""
         built_in = indicators(
             np.array(bars[list(OHLCV)], order="C"), self.lookback, self.points or 0.0
         )
@@ -147,7 +149,7 @@ class Features:
         return np.hstack([built_in, np.where(np.isfinite(own), own, np.nan)])
 
     def _rows(self, bars: pd.DataFrame) -> np.ndarray:
-        """`transform`, for bars that have been checked."""
+        """`transform`, for bars that the loader has already validated."""
         values = self._raw(bars)
         if self.means:
             values[:, FIRST_FITTED:] = (values[:, FIRST_FITTED:] - self.means) / self.scales

@@ -1,4 +1,4 @@
-"""Each asset's standing among the others, from what was known at each close."""
+"""Cross-sectional features: each asset's returns relative to the other assets', at each close."""
 
 from collections.abc import Mapping, Sequence
 
@@ -20,15 +20,18 @@ def standing_names(columns: Sequence[str] = ()) -> list[str]:
 def with_standing(
     assets: Mapping[str, pd.DataFrame], columns: Sequence[str] = (), lookback: int = 64
 ) -> dict[str, pd.DataFrame]:
-    """Each asset's bars, with how it compares with the others whose bars close at the same time.
+    """Each asset's bars, with cross-sectional features added as columns.
 
-    For its return over 1 bar, and a sixteenth, a quarter and all of `lookback`, "standing_" is its
-    distance from their mean in their deviations, and "rank_" runs from -1 to 1. "market_" is their
-    mean return over its usual size. Each of `columns` gets a rank too. With too few bars, it is 0.
+    An asset is compared with those whose bars close at the same time. Returns are taken over 1 bar,
+    and over a sixteenth, a quarter and all of `lookback`. "standing_*" is a return's z-score across
+    assets, and "rank_*" its rank, scaled to [-1, 1]. "market_*" is the assets' mean return over its
+    rolling volatility. Each of `columns` is ranked too. An undefined value is 0.
     """
     names = standing_names(columns)
     if len(set(names)) < len(names) or set(names) & set(columns):
-        raise BarsError(f"a column's name is taken by a standing, which are {', '.join(names)}")
+        raise BarsError(
+            f"a column's name is taken by a cross-sectional feature, which are {', '.join(names)}"
+        )
 
     timeline = Timeline([bars.index for bars in assets.values()])
     closes = timeline.closes if timeline.synchronous else timeline.close_times
@@ -44,10 +47,12 @@ def with_standing(
     own = [table({name: bars[column] for name, bars in assets.items()}) for column in columns]
     market = [each.mean(axis=1).fillna(0.0) for each in returns[:2]]
     squares = np.pad(market[0].to_numpy() ** 2, (lookback - 1, 0))
-    usual = np.sqrt(np.lib.stride_tricks.sliding_window_view(squares, lookback).mean(axis=1))
-    shared = [each / (usual * span**0.5) for each, span in zip(market, spans, strict=False)]
-    scores = [each.sub(each.mean(axis=1), axis=0).div(each.std(axis=1), axis=0) for each in returns]
-    tables = [*scores, *map(_ranks, returns), *shared, *map(_ranks, own)]
+    volatility = np.sqrt(np.lib.stride_tricks.sliding_window_view(squares, lookback).mean(axis=1))
+    shared = [each / (volatility * span**0.5) for each, span in zip(market, spans, strict=False)]
+    z_scores = [
+        each.sub(each.mean(axis=1), axis=0).div(each.std(axis=1), axis=0) for each in returns
+    ]
+    tables = [*z_scores, *map(_ranks, returns), *shared, *map(_ranks, own)]
 
     def columns_of(name: str) -> dict[str, np.ndarray]:
         rows = returns[0].index.get_indexer(known_at[name])

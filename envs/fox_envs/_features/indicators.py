@@ -1,4 +1,4 @@
-"""The built-in features: causal, and unchanged by the units of price and volume."""
+"""The built-in features. They are causal, and invariant to the units of price and volume."""
 
 import math
 
@@ -20,6 +20,9 @@ NAMES = (
     "volatility",
 )
 SHORTEST_LOOKBACK = 16
+_OPEN, _HIGH, _LOW, _CLOSE, _VOLUME = range(5)
+# Output columns, in the order of NAMES. The three returns come first.
+_SHORT, _MEDIUM, _LONG, _VOLATILITY_CHANGE, _IN_RANGE, _RELATIVE_VOLUME, _VOLATILITY = range(3, 10)
 
 # The longest horizon, in lookbacks.
 REACH = 4
@@ -43,12 +46,14 @@ _PRICE_NAMES = (
 )
 _CALENDAR_NAMES = ("time_of_day", "time_of_day_sin", "time_of_day_cos", "weekday", "day_of_month")
 EXTENDED_NAMES = (*_PRICE_NAMES, *_CALENDAR_NAMES)
-_WIDTH = len(_PRICE_NAMES)
+# Output columns, in the order of _PRICE_NAMES. _TRENDS and _STRETCHES are the first of several.
+_LAG_3, _LAG_4, _TRENDS, _STRETCHES = 0, 1, 2, 6
+_IN_CHANNEL, _RANGE, _GAP, _OVERNIGHT_GAP, _TODAY, _FAST, _SLOW, _WIDTH = range(9, 17)
 
 
 @compiled
-def _ratio(top: float, bottom: float) -> float:
-    return top / bottom if bottom > 0 else 0.0
+def _ratio(numerator: float, denominator: float) -> float:
+    return numerator / denominator if denominator > 0 else 0.0
 
 
 @compiled
@@ -61,7 +66,7 @@ def indicators(bars: np.ndarray, lookback: int, points: float) -> np.ndarray:
     """
     returns = np.zeros(len(bars))
     for t in range(1, len(bars)):
-        now, last = bars[t, 3], bars[t - 1, 3]
+        now, last = bars[t, _CLOSE], bars[t - 1, _CLOSE]
         returns[t] = (now - last) / points if points else math.log(now / last)
     short, medium = max(lookback // 16, 2), lookback // 4
 
@@ -72,32 +77,32 @@ def indicators(bars: np.ndarray, lookback: int, points: float) -> np.ndarray:
         for age in range(count):
             total += returns[t - age]
             squares += returns[t - age] ** 2
-            volume += bars[t - age, 4]
+            volume += bars[t - age, _VOLUME]
             if age < 3:
                 out[t, age] = returns[t - age]
             if age < short:
-                out[t, 3] = total / math.sqrt(short)
+                out[t, _SHORT] = total / math.sqrt(short)
             if age < medium:
-                out[t, 4] = total / math.sqrt(medium)
+                out[t, _MEDIUM] = total / math.sqrt(medium)
                 recent = squares / (age + 1)
-        out[t, 5] = total / math.sqrt(lookback)
+        out[t, _LONG] = total / math.sqrt(lookback)
 
         volatility = math.sqrt(_ratio(squares, count))
-        for column in range(6):
+        for column in range(_LONG + 1):
             out[t, column] = _ratio(out[t, column], volatility)
         if volatility > 0:
-            out[t, 6] = 3 * (math.sqrt(recent) / volatility - 1)
-            out[t, 9] = math.log(volatility / 0.01)
-        high, low = max(bars[t, 1], bars[t, 3]), min(bars[t, 2], bars[t, 3])
-        out[t, 7] = _ratio(2 * bars[t, 3] - high - low, high - low)
+            out[t, _VOLATILITY_CHANGE] = 3 * (math.sqrt(recent) / volatility - 1)
+            out[t, _VOLATILITY] = math.log(volatility / 0.01)
+        high, low = max(bars[t, _HIGH], bars[t, _CLOSE]), min(bars[t, _LOW], bars[t, _CLOSE])
+        out[t, _IN_RANGE] = _ratio(2 * bars[t, _CLOSE] - high - low, high - low)
         if volume > 0:
-            out[t, 8] = 3 * math.log((1 + count * bars[t, 4] / volume) / 2)
+            out[t, _RELATIVE_VOLUME] = 3 * math.log((1 + count * bars[t, _VOLUME] / volume) / 2)
     return out
 
 
 def extended(bars: np.ndarray, index: pd.DatetimeIndex, lookback: int, points: float) -> np.ndarray:
     """(T, 5) open, high, low, close and volume, and their times -> (T, len(EXTENDED_NAMES))."""
-    clock = index.tz_localize(None)  # markets keep to the wall clock when it changes
+    clock = index.tz_localize(None)  # local time, which sessions follow through DST changes
     days = clock.normalize()
     share = ((clock - days) / pd.Timedelta(days=1)).to_numpy()
     calendar = (
@@ -108,13 +113,13 @@ def extended(bars: np.ndarray, index: pd.DatetimeIndex, lookback: int, points: f
         (clock.day - 1) / 15 - 1,
     )
     levels = bars[:, :4] / points if points else np.log(bars[:, :4])
-    return np.column_stack([_of_prices(levels, days.asi8, lookback), *calendar])
+    return np.column_stack([_extended_price_features(levels, days.asi8, lookback), *calendar])
 
 
 @compiled
-def _of_prices(logs: np.ndarray, days: np.ndarray, lookback: int) -> np.ndarray:
-    """As `indicators` does, this sums each row afresh, here from `REACH * lookback + 1` bars."""
-    close, reach = logs[:, 3].copy(), REACH * lookback
+def _extended_price_features(logs: np.ndarray, days: np.ndarray, lookback: int) -> np.ndarray:
+    """Like `indicators`, this recomputes each row, here from `REACH * lookback + 1` bars."""
+    close, reach = logs[:, _CLOSE].copy(), REACH * lookback
     returns = np.zeros(len(close))
     returns[1:] = close[1:] - close[:-1]
     trends = (max(lookback // 8, 3), lookback // 2, 2 * lookback, reach)
@@ -144,22 +149,22 @@ def _of_prices(logs: np.ndarray, days: np.ndarray, lookback: int) -> np.ndarray:
             continue
         unit = math.sqrt(squares / count)
 
-        row[0], row[1] = returns[max(t - 3, 0)] / unit, returns[max(t - 4, 0)] / unit
+        row[_LAG_3], row[_LAG_4] = returns[max(t - 3, 0)] / unit, returns[max(t - 4, 0)] / unit
         for column, span in enumerate(trends):
-            row[2 + column] = (close[t] - close[max(t - span, 0)]) / (unit * math.sqrt(span))
+            row[_TRENDS + column] = (close[t] - close[max(t - span, 0)]) / (unit * math.sqrt(span))
         above, age = 0.0, 0
         for column, span in enumerate(stretches):
             while age < span:
                 age += 1
                 above += close[t] - close[max(t - age, 0)]
-            row[6 + column] = above / span / (unit * math.sqrt(span / 3))
+            row[_STRETCHES + column] = above / span / (unit * math.sqrt(span / 3))
         if highest > lowest:
-            row[9] = (2 * close[t] - highest - lowest) / (highest - lowest)
-        row[10] = (logs[t, 1] - logs[t, 2]) / unit
-        row[11] = (logs[t, 0] - close[t - 1]) / unit
+            row[_IN_CHANNEL] = (2 * close[t] - highest - lowest) / (highest - lowest)
+        row[_RANGE] = (logs[t, _HIGH] - logs[t, _LOW]) / unit
+        row[_GAP] = (logs[t, _OPEN] - close[t - 1]) / unit
         if opening > 0 and t - opening < reach:
-            row[12] = (logs[opening, 0] - close[opening - 1]) / unit
-            row[13] = (close[t] - logs[opening, 0]) / (unit * math.sqrt(t - opening + 1))
-        row[14] = math.log(math.sqrt(fast_squares / fast_total) / 0.01)
-        row[15] = math.log(math.sqrt(slow_squares / slow_total) / 0.01)
+            row[_OVERNIGHT_GAP] = (logs[opening, _OPEN] - close[opening - 1]) / unit
+            row[_TODAY] = (close[t] - logs[opening, _OPEN]) / (unit * math.sqrt(t - opening + 1))
+        row[_FAST] = math.log(math.sqrt(fast_squares / fast_total) / 0.01)
+        row[_SLOW] = math.log(math.sqrt(slow_squares / slow_total) / 0.01)
     return out

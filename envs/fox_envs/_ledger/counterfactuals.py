@@ -1,22 +1,21 @@
-"""What every position would have earned at every bar. No order moves the price, so one history
-tells them all."""
+"""Every position's return at every bar. One history gives them all, as orders move no price."""
 
 import numpy as np
 
 from fox_envs._ledger.bars import payments
-from fox_envs._ledger.holding import CLOSE, CLOSING, DURATION, OPEN, SPACING, TRADED, VOLUME
+from fox_envs._ledger.holding import CLOSE, DURATION, FLATTEN, OPEN, SPACING, TRADABLE, VOLUME
 from fox_envs._ledger.terms import BORROW_RATE, CASH_RATE, COMMISSION, COST_RATE, IMPACT, MULTIPLIER
 
 
 def holding_gains(
     bars: np.ndarray, positions: np.ndarray, terms: np.ndarray, capital: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The bars with a fill, and (fills, positions) gains as shares of equity, before its cost.
+    """The tradable bars, and (fills, positions) returns on equity before trading costs.
 
     A decision earns from its fill to the next one, so an overnight gap counts for the decision
     that held through it, unless its session ends flat first.
     """
-    fills = np.flatnonzero(bars[:, TRADED])
+    fills = np.flatnonzero(bars[:, TRADABLE])
     stops, is_flat = np.append(fills, len(bars))[1:], ends_flat(bars, fills)
     closings = np.append(np.flatnonzero(flattens(bars)), len(bars) - 1)
     last = closings[np.searchsorted(closings[:-1], fills)]
@@ -27,7 +26,7 @@ def holding_gains(
     years = np.append(starts, closes[-1])[stops] - starts[fills]
     held = np.where(is_flat, closes[last] - starts[fills], years)
     funding = paid[np.where(is_flat, last, stops.clip(max=len(bars) - 1))] - paid[fills]
-    # Holding earns interest at this rate less than cash does.
+    # `forgone` is the yearly interest that each position loses against all cash.
     if terms[MULTIPLIER]:
         moves, forgone = (final - entry - funding) * terms[MULTIPLIER] / capital, 0 * positions
     else:
@@ -42,16 +41,18 @@ def holding_gains(
 
 
 def flattens(bars: np.ndarray) -> np.ndarray:
-    return (bars[:, CLOSING] > 0) & (bars[:, TRADED] > 0)
+    """Per bar: whether the position is closed at its close, as the session ends."""
+    return (bars[:, FLATTEN] > 0) & (bars[:, TRADABLE] > 0)
 
 
 def ends_flat(bars: np.ndarray, fills: np.ndarray) -> np.ndarray:
+    """Per fill: whether a session closes the position before the next fill."""
     closed = np.append(0, flattens(bars).cumsum())
     return np.diff(closed[np.append(fills, len(bars))]) > 0
 
 
 def unit_trade_cost(bars: np.ndarray, terms: np.ndarray, capital: float) -> float:
-    """Of a change of position by 1, on the average bar."""
+    """The mean cost of changing the position by 1, as a fraction of equity."""
     prices, rate = np.abs(bars[:, OPEN]), terms[COST_RATE]
     if terms[IMPACT]:
         traded = bars[:, VOLUME] > 0

@@ -1,9 +1,9 @@
-"""One account with a holding of each of several assets, whose targets are shares of its equity.
+"""The multi-asset ledger: one account whose targets are weights, as fractions of its equity.
 
-A book is (1 + assets, fields): the account's row, and then the assets'. Its bars are (assets,
-fields): one row of `SharedBars`. An order is sized in the row in which its bar starts, and booked
-at that bar's open in the row in which it closes. In between it is *pending*, and none of the
-bar's prices is used.
+A book is (1 + assets, fields): the account's row, then one leg per asset. Its bars are (assets,
+fields), one row of `AlignedBars`. An order is sized in the row where its bar starts, and booked at
+that bar's open price in the row where it closes. In between it is *pending*, and none of the bar's
+prices is used.
 """
 
 import math
@@ -12,12 +12,10 @@ import numpy as np
 
 from fox_envs._compile import compiled, in_place
 from fox_envs._ledger.holding import (
-    ASKED,
     BREAK,
     CARRY,
     CASH,
     CLOSE,
-    CLOSING,
     COST,
     DEFERRED,
     DELISTED,
@@ -30,24 +28,28 @@ from fox_envs._ledger.holding import (
     FILL_COST,
     FILL_REASON,
     FILLED,
+    FLATTEN,
     HIGH,
+    LAST_ROW,
     LIMITED,
     LIQUIDATION,
     LOG_RETURN,
     LOW,
     OPEN,
     OPENING,
-    ORDERED,
+    ORDER_VALUE,
     PENDING,
     POSITION,
     PRICE,
     PROFIT,
     RELEASED,
+    ROW,
     RUIN_SHARE,
     SESSION,
     SIGNAL,
     STALE,
-    TRADED,
+    TARGET,
+    TRADABLE,
     TURNOVER,
     UNITS,
     VOLUME,
@@ -59,15 +61,15 @@ from fox_envs._ledger.holding import (
 from fox_envs._ledger.terms import BORROW_RATE, CASH_RATE, COST_RATE, MAX_GROSS, MAX_NET
 
 _SLACK = 1e-12
-# A holding whose price at some moment is unknown may be a hedge that had gained this share by then.
-_UNSEEN_GAIN = 0.5
+# A leg with a stale price may be a hedge, so the ruin check credits it with this return.
+_STALE_GAIN = 0.5
 
 
 @compiled
-def limit(weights: np.ndarray, free: np.ndarray, terms: np.ndarray) -> bool:
-    """Scale the `free` weights: the larger side to the net limit, then all to the gross one.
+def scale_to_limits(weights: np.ndarray, free: np.ndarray, terms: np.ndarray) -> bool:
+    """Scale the `free` weights in place: the larger side to the net limit, then all to the gross.
 
-    Tells whether a limit was exceeded.
+    Returns whether a limit was exceeded.
     """
     longs = shorts = fixed_net = fixed_gross = 0.0
     for i in range(len(weights)):
@@ -94,11 +96,11 @@ def limit(weights: np.ndarray, free: np.ndarray, terms: np.ndarray) -> bool:
 
 @in_place
 def _value(leg: np.ndarray, price: float) -> float:
-    return leg[ORDERED] if leg[PENDING] else leg[UNITS] * price
+    return leg[ORDER_VALUE] if leg[PENDING] else leg[UNITS] * price
 
 
 @compiled
-def _plan(
+def _plan_trades(
     legs: np.ndarray,
     targets: np.ndarray,
     rebalance: np.ndarray,
@@ -106,15 +108,15 @@ def _plan(
     held: np.ndarray,
     terms: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which assets are traded at the open, and to what weights, from the weights `held`.
+    """The new weights, and a mask of the assets to trade, given the current weights `held`.
 
-    Those whose target has changed or that `rebalance` are, and with them any that a limit had cut.
-    If that or the targets exceed a limit, all that can be traded get their targets, scaled to fit.
+    An asset trades if its target has changed or `rebalance` is set, and then so does any that a
+    limit had cut. If a limit is exceeded, every tradable asset trades to its scaled target.
     """
     free, changed = bars[:, OPENING] > 0, False
     weights, moves = held.copy(), np.zeros(len(legs), np.bool_)
     for i in range(len(legs)):
-        changed |= free[i] and (rebalance[i] or targets[i] != legs[i, ASKED])
+        changed |= free[i] and (rebalance[i] or targets[i] != legs[i, TARGET])
         changed |= bars[i, DELISTED] > 0
     for i in range(len(legs)):
         drifted = rebalance[i] and abs(held[i] - targets[i]) > _SLACK
@@ -123,14 +125,14 @@ def _plan(
             weights[i] = targets[i]
     if terms[MAX_GROSS] or terms[MAX_NET] < math.inf:
         fitted = np.where(free, targets, held)
-        is_cut = limit(fitted, free, terms)
-        if (changed and is_cut) or limit(weights.copy(), moves, terms):
+        is_cut = scale_to_limits(fitted, free, terms)
+        if (changed and is_cut) or scale_to_limits(weights.copy(), moves, terms):
             return fitted, free
     return weights, moves
 
 
 @compiled
-def _order(
+def _size_orders(
     book: np.ndarray,
     targets: np.ndarray,
     rebalance: np.ndarray,
@@ -139,9 +141,9 @@ def _order(
     rates: np.ndarray,
     terms: np.ndarray,
 ) -> bool:
-    """Size orders so that each weight is a share of the equity left after costs. False if broke.
+    """Size orders so that each weight is of the equity after costs. False if insolvent.
 
-    `prices` are the latest known. `rates` gets the cost rate of each order.
+    `prices` are the latest known. Each order's cost rate is written to `rates`.
     """
     legs, held, equity = book[1:], np.empty(len(prices)), book[0, CASH]
     for i in range(len(legs)):
@@ -150,8 +152,8 @@ def _order(
         return False
     for i in range(len(legs)):
         held[i] = _value(legs[i], prices[i]) / equity
-    weights, moves = _plan(legs, targets, rebalance, bars, held, terms)
-    gross, left = 0.0, equity
+    weights, moves = _plan_trades(legs, targets, rebalance, bars, held, terms)
+    gross, net_equity = 0.0, equity
     for i in range(len(legs)):
         gross += abs(weights[i]) * moves[i]
     for i in range(len(legs)):
@@ -160,31 +162,31 @@ def _order(
         elif moves[i]:
             order = weights[i] * equity / prices[i] - legs[i, UNITS]
             rates[i] = cost_rate(order, bars[i, VOLUME], gross, terms)
-    # The costs are linear in what is left once each order's side is known, and few sides change.
+    # Fixed-point iteration for the equity after costs, which is linear given each order's side.
     for _ in range(50):
-        top, bottom = equity, 1.0
+        numerator, denominator = equity, 1.0
         for i in range(len(legs)):
             value = legs[i, UNITS] * prices[i]
-            side = rates[i] if weights[i] * left > value else -rates[i]
-            top, bottom = top + side * value, bottom + side * weights[i]
-        if top / bottom == left:
+            side = rates[i] if weights[i] * net_equity > value else -rates[i]
+            numerator, denominator = numerator + side * value, denominator + side * weights[i]
+        if numerator / denominator == net_equity:
             break
-        left = top / bottom
-    if not left > 0:
+        net_equity = numerator / denominator
+    if not net_equity > 0:
         return False
     for i in range(len(legs)):
         leg = legs[i]
         if moves[i]:
-            is_asked = rebalance[i] or targets[i] != leg[ASKED]
-            leg[FILL_REASON] = SIGNAL if is_asked and weights[i] == targets[i] else LIMITED
-            leg[POSITION], leg[ORDERED], leg[PENDING] = weights[i], weights[i] * left, 1.0
+            is_signal = rebalance[i] or targets[i] != leg[TARGET]
+            leg[FILL_REASON] = SIGNAL if is_signal and weights[i] == targets[i] else LIMITED
+            leg[POSITION], leg[ORDER_VALUE], leg[PENDING] = weights[i], weights[i] * net_equity, 1.0
         if bars[i, OPENING]:
-            leg[ASKED] = targets[i]
+            leg[TARGET] = targets[i]
     return True
 
 
 @in_place
-def _open(account: np.ndarray, leg: np.ndarray, bar: np.ndarray, last_close: float) -> None:
+def _mark_open(account: np.ndarray, leg: np.ndarray, bar: np.ndarray, last_close: float) -> None:
     """Mark a holding at its bar's open, and pay its funding."""
     leg[PROFIT] += leg[UNITS] * (bar[OPEN] - last_close) + leg[CARRY]
     account[CARRY] += leg[CARRY]
@@ -193,12 +195,12 @@ def _open(account: np.ndarray, leg: np.ndarray, bar: np.ndarray, last_close: flo
 
 @in_place
 def _fill(account: np.ndarray, leg: np.ndarray, price: float, rate: float, equity: float) -> None:
-    units = leg[ORDERED] / price
+    units = leg[ORDER_VALUE] / price
     leg[FILLED] = units - leg[UNITS]
     leg[FILL_COST] = cost = rate * abs(leg[FILLED]) * price
     leg[RELEASED] = leg[PROFIT] - rate * abs(leg[UNITS]) * price
     leg[COST], leg[PROFIT] = leg[COST] + cost, leg[PROFIT] - cost
-    leg[UNITS], leg[ORDERED], leg[PENDING] = units, 0.0, 0.0
+    leg[UNITS], leg[ORDER_VALUE], leg[PENDING] = units, 0.0, 0.0
     account[CASH] -= leg[FILLED] * price + cost
     account[COST] += cost
     account[TURNOVER] += abs(leg[FILLED]) * price / equity
@@ -206,7 +208,7 @@ def _fill(account: np.ndarray, leg: np.ndarray, price: float, rate: float, equit
 
 @in_place
 def _accrue(book: np.ndarray, prices: np.ndarray, years: float, terms: np.ndarray) -> None:
-    """Interest for a time over which no holding changes. A pending order counts as filled."""
+    """Accrue interest over `years` on unchanged holdings. A pending order counts as filled."""
     if not (terms[BORROW_RATE] or terms[CASH_RATE]):
         return
     account, shorts, cash = book[0], 0.0, book[0, CASH]
@@ -223,11 +225,12 @@ def _accrue(book: np.ndarray, prices: np.ndarray, years: float, terms: np.ndarra
 
 @in_place
 def _survives_extremes(book: np.ndarray, bars: np.ndarray, deferred: bool) -> bool:
-    """Whether equity stays above zero within the bars that are `deferred`, or within the others.
+    """Whether equity stays above zero at the highs and lows of the bars in one group.
 
-    Extremes have no times. Assets that move together have their lows at once, and their highs. An
-    inverse pair has at once the extremes that are farther from its opens. Ruin is what happens
-    under both readings.
+    The group is the bars whose DEFERRED flag equals `deferred`. The times of the extremes are
+    unknown, so there are two scenarios. Correlated assets hit their lows together, and their highs.
+    Inversely correlated ones hit together the extremes farther from their opens. The account is
+    ruined only if both scenarios ruin it.
     """
     lows = highs = far = near = 0.0
     rest = book[0, CASH]
@@ -235,7 +238,7 @@ def _survives_extremes(book: np.ndarray, bars: np.ndarray, deferred: bool) -> bo
         leg, low, high = book[1 + i], bars[i, LOW], bars[i, HIGH]
         units = leg[UNITS]
         if bars[i, STALE] or bool(bars[i, DEFERRED]) != deferred:
-            rest += units * bars[i, CLOSE] + _UNSEEN_GAIN * abs(_value(leg, bars[i, CLOSE]))
+            rest += units * bars[i, CLOSE] + _STALE_GAIN * abs(_value(leg, bars[i, CLOSE]))
             continue
         lows, highs = lows + units * low, highs + units * high
         falls = low * high < bars[i, OPEN] ** 2
@@ -244,15 +247,15 @@ def _survives_extremes(book: np.ndarray, bars: np.ndarray, deferred: bool) -> bo
 
 
 @compiled
-def _leave(book: np.ndarray, index: int, price: float, cost: float, reason: int) -> None:
-    """Sell a holding, whose profit has been marked at `price`."""
+def _close_leg(book: np.ndarray, index: int, price: float, cost: float, reason: int) -> None:
+    """Close a leg at `price`. Its profit must already be marked to that price."""
     account, leg = book[0], book[1 + index]
     account[CASH] += leg[UNITS] * price - cost
     account[COST] += cost
     account[TURNOVER] += abs(leg[UNITS]) * price / account[EQUITY]
     leg[EXIT_PRICE], leg[EXIT_COST], leg[EXIT_REASON] = price, cost, reason
     leg[COST], leg[PROFIT] = leg[COST] + cost, leg[PROFIT] - cost
-    leg[UNITS] = leg[POSITION] = leg[ASKED] = 0.0
+    leg[UNITS] = leg[POSITION] = leg[TARGET] = 0.0
 
 
 @compiled
@@ -263,7 +266,7 @@ def trade_bars(
     bars: np.ndarray,
     terms: np.ndarray,
 ) -> bool:
-    """Take a book from the end of one row to that of the next. Return whether it was ruined."""
+    """Advance a book by one row of the timeline. Returns whether it was ruined."""
     account, legs, before = book[0], book[1:], book[0, EQUITY]
     prices, rates = legs[:, PRICE].copy(), np.zeros(len(legs))
     account[COST] = account[CARRY] = account[TURNOVER] = 0.0
@@ -273,33 +276,33 @@ def trade_bars(
         legs[i, FILL_REASON] = reason
         if bars[i, DELISTED] and legs[i, UNITS]:
             cost = cost_rate(legs[i, UNITS], 0.0, 0.0, terms) * abs(legs[i, UNITS]) * prices[i]
-            _leave(book, i, prices[i], cost, DELISTING)
+            _close_leg(book, i, prices[i], cost, DELISTING)
     _accrue(book, prices, bars[0, BREAK], terms)
 
     opening = 0.0
     for i in range(len(legs)):
         if not bars[i, DEFERRED]:
-            _open(account, legs[i], bars[i], prices[i])
+            _mark_open(account, legs[i], bars[i], prices[i])
             prices[i] = bars[i, OPEN]
         opening += legs[i, UNITS] * prices[i]
     opening += account[CASH]
-    # While a stale price may hide a hedge's gain, ruin waits for its bar to close.
-    unseen = unbooked = 0.0
+    # A stale price may hide a hedge's gain, so ruin is deferred until that bar closes.
+    stale_gain = unbooked = 0.0
     for i in range(len(legs)):
-        gain = _UNSEEN_GAIN * abs(_value(legs[i], prices[i]))
-        unseen += gain * bars[i, STALE]
+        gain = _STALE_GAIN * abs(_value(legs[i], prices[i]))
+        stale_gain += gain * bars[i, STALE]
         unbooked += gain * max(bars[i, STALE], bars[i, DEFERRED])
-    solvent = _order(book, targets, rebalance, bars, prices, rates, terms)
+    solvent = _size_orders(book, targets, rebalance, bars, prices, rates, terms)
     if not solvent and unbooked:
         solvent, opening = opening + unbooked > 0, before
     for i in range(len(legs)):
         leg, bar = legs[i], bars[i]
         if bar[DEFERRED]:
-            _open(account, leg, bar, prices[i])
+            _mark_open(account, leg, bar, prices[i])
             prices[i] = bar[OPEN]
-        if solvent and leg[PENDING] and bar[TRADED]:
+        if solvent and leg[PENDING] and bar[TRADABLE]:
             if bar[DEFERRED]:
-                order = leg[ORDERED] / bar[OPEN] - leg[UNITS]
+                order = leg[ORDER_VALUE] / bar[OPEN] - leg[UNITS]
                 rates[i] = cost_rate(order, bar[VOLUME], leg[POSITION], terms)
             _fill(account, leg, bar[OPEN], rates[i], opening)
         leg[PROFIT] += leg[UNITS] * (bar[CLOSE] - bar[OPEN])
@@ -311,13 +314,13 @@ def trade_bars(
         solvent = solvent and _survives_extremes(book, bars, deferred)
     for i in range(len(legs)):
         units = legs[i, UNITS]
-        if solvent and bars[i, CLOSING] and bars[i, TRADED] and units:
+        if solvent and bars[i, FLATTEN] and bars[i, TRADABLE] and units:
             rate = cost_rate(units, bars[i, VOLUME], 0.0, terms)
-            _leave(book, i, bars[i, CLOSE], rate * abs(units) * bars[i, CLOSE], SESSION)
+            _close_leg(book, i, bars[i, CLOSE], rate * abs(units) * bars[i, CLOSE], SESSION)
         held += legs[i, UNITS] * bars[i, CLOSE]
 
     equity = account[CASH] + held
-    if solvent and not survives(before, equity) and survives(before, equity + unseen):
+    if solvent and not survives(before, equity) and survives(before, equity + stale_gain):
         equity = before
     solvent = solvent and survives(before, equity)
     if not solvent:
@@ -330,21 +333,21 @@ def trade_bars(
 
 @compiled
 def _liquidate(book: np.ndarray, bars: np.ndarray, equity: float) -> None:
-    """Every price is moved from its close by the one share that leaves nothing."""
+    """Close every leg, with all prices moved by the one fraction that makes equity zero."""
     legs, gross = book[1:], 0.0
     for i in range(len(legs)):
         gross += abs(legs[i, UNITS]) * bars[i, CLOSE]
-        legs[i, POSITION] = legs[i, ORDERED] = legs[i, PENDING] = 0.0
+        legs[i, POSITION] = legs[i, ORDER_VALUE] = legs[i, PENDING] = 0.0
     for i in range(len(legs)):
         if legs[i, UNITS]:
             move = -np.sign(legs[i, UNITS]) * bars[i, CLOSE] * equity / gross
             legs[i, PROFIT] += legs[i, UNITS] * move
-            _leave(book, i, bars[i, CLOSE] + move, 0.0, LIQUIDATION)
+            _close_leg(book, i, bars[i, CLOSE] + move, 0.0, LIQUIDATION)
     book[0, CASH] = 0.0
 
 
 @compiled
-def settle(
+def backtest(
     book: np.ndarray,
     targets: np.ndarray,
     rebalance: np.ndarray,
@@ -390,13 +393,13 @@ def advance(
     for row in range(len(actions)):
         if idle[row]:
             continue
-        book, t = books[row], cursors[row, 0] + 1
-        cursors[row, 0] = t
+        book, t = books[row], cursors[row, ROW] + 1
+        cursors[row, ROW] = t
         for i in range(len(targets)):
             targets[i] = weights[actions[row, i]]
         terminated[row] = trade_bars(book, targets, rebalance, bars[t], terms)
-        truncated[row], rewards[row] = t == cursors[row, 1], book[0, LOG_RETURN]
+        truncated[row], rewards[row] = t == cursors[row, LAST_ROW], book[0, LOG_RETURN]
         for i in range(len(targets)):
             for column in range(width):
                 observations[row, i, column] = features[t, i, column]
-            observations[row, i, width] = book[1 + i, ASKED] * len(targets)
+            observations[row, i, width] = book[1 + i, TARGET] * len(targets)

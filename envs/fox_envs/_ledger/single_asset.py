@@ -1,7 +1,8 @@
-"""An account with one holding: fills, costs, stops, carry, margin, ruin and rewards.
+"""The single-asset ledger: fills, costs, stops, carry, margin, ruin and rewards.
 
-It changes only in `trade_bar`, which reads as the bar unfolds. Its units are shares, or contracts
-times their multiplier, and its cash is whatever makes up the equity beside them.
+`trade_bar` applies one bar's events in time order. `backtest` and `advance` call it for a list of
+orders and for the envs. Units are shares, or contracts times their multiplier, and equity is always
+cash plus units times price.
 """
 
 import math
@@ -15,7 +16,6 @@ from fox_envs._ledger.holding import (
     CASH,
     CLOSE,
     CLOSED_RETURN,
-    CLOSING,
     COST,
     DURATION,
     ENTRY_EQUITY,
@@ -28,9 +28,12 @@ from fox_envs._ledger.holding import (
     FILL_PRICE,
     FILL_REASON,
     FILLED,
+    FLATTEN,
     FUNDING,
     GAP,
+    HAS_RANGE,
     HIGH,
+    LAST_ROW,
     LEVEL,
     LIMITED,
     LIQUIDATION,
@@ -39,13 +42,13 @@ from fox_envs._ledger.holding import (
     OPEN,
     POSITION,
     PRICE,
-    RANGED,
     RELEASED,
+    ROW,
     RUIN_SHARE,
     SESSION,
     SIGNAL,
+    TRADABLE,
     TRADE_RETURN,
-    TRADED,
     TRADES_CLOSED,
     TURNOVER,
     UNITS,
@@ -59,8 +62,8 @@ from fox_envs._ledger.terms import (
     BAR_SHARE,
     BORROW_RATE,
     CASH_RATE,
+    CLIP,
     COMMISSION,
-    LIMIT,
     MAINTENANCE,
     MARGIN,
     MAX_GROSS,
@@ -68,20 +71,20 @@ from fox_envs._ledger.terms import (
     TICK,
 )
 
-# Storage moves a price by up to this share of itself, as float32 does, or of a tick, as writing
-# 1/64 to four decimals does. Neither may move a fill.
+# Tolerances for rounding in stored prices, which must not move a fill: relative to the price
+# (float32), and in ticks (1/64 written to four decimals).
 _PRICE_NOISE, _TICK_NOISE = 2.0**-22, 0.01
 _SLACK = 1 + 1e-12
 
 
 @in_place
-def _worth(account: np.ndarray, price: float) -> float:
+def _equity(account: np.ndarray, price: float) -> float:
     return account[CASH] + account[UNITS] * price
 
 
 @in_place
 def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tuple[float, float]:
-    """For an order of contracts: its price, on a tick against the trader, and its cost a unit."""
+    """A contract order's fill price, rounded to a tick against the trader, and cost per unit."""
     if terms[TICK] and units:
         side = 1.0 if units > 0 else -1.0
         ticks = side * price / terms[TICK]
@@ -89,29 +92,29 @@ def _quote(units: float, price: float, volume: float, terms: np.ndarray) -> tupl
         ticks = side * (np.rint(ticks) if on_tick else np.ceil(ticks))
         # Dividing by 100 gives the float nearest to a price in cents, and times 0.01 may not.
         price = ticks / (1 / terms[TICK]) if terms[TICK] < 1 else ticks * terms[TICK]
-    each = cost_rate(units, volume, 0.0, terms) * abs(price)
-    return price, each + terms[COMMISSION] / terms[MULTIPLIER]
+    unit_cost = cost_rate(units, volume, 0.0, terms) * abs(price)
+    return price, unit_cost + terms[COMMISSION] / terms[MULTIPLIER]
 
 
 @in_place
 def _fill(
     account: np.ndarray, target: float, price: float, volume: float, terms: np.ndarray, exits: bool
 ) -> bool:
-    """Trade to `target` contracts, or times the equity that is left after costs. False if broke."""
+    """Trade to `target`: contracts, or a multiple of the equity after costs. False if insolvent."""
     units = account[UNITS]
     if terms[MULTIPLIER]:
         wanted = target * terms[MULTIPLIER]
-        price, each = _quote(wanted - units, price, volume, terms)
-        equity, cost = _worth(account, price), each * abs(wanted - units)
-        after_closing, value = equity - each * abs(units), abs((wanted - units) * price)
+        price, unit_cost = _quote(wanted - units, price, volume, terms)
+        equity, cost = _equity(account, price), unit_cost * abs(wanted - units)
+        after_closing, value = equity - unit_cost * abs(units), abs((wanted - units) * price)
         cash = equity - cost - wanted * price
     else:
-        equity, held = _worth(account, price), units * price
+        equity, held = _equity(account, price), units * price
         rate = cost_rate(target * equity / price - units, volume, target, terms)
         after_closing = equity - rate * abs(held)
         side = 1.0 if target * equity > held else -1.0
-        worth = target * (equity + side * rate * held) / (1 + side * rate * target)
-        wanted, value = worth / price, abs(worth - held)
+        target_value = target * (equity + side * rate * held) / (1 + side * rate * target)
+        wanted, value = target_value / price, abs(target_value - held)
         cost = rate * value
         cash = (equity - cost) * (1 - target)
     if after_closing <= 0 or equity <= cost:
@@ -136,7 +139,7 @@ def _fill(
 
 @in_place
 def _reaches(account: np.ndarray, price: float, distance: float) -> bool:
-    """Whether `price` is at or past a level: a stop if `distance` < 0, a target if > 0."""
+    """Whether `price` is at or past the stop-loss (`distance` < 0) or take-profit (> 0)."""
     if distance == 0:
         return False
     beyond = (price - _level(account, distance)) * np.sign(account[POSITION] * distance)
@@ -156,7 +159,7 @@ def _maintenance(terms: np.ndarray) -> float:
 
 @in_place
 def _allowed(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndarray) -> float:
-    """The most of `target` contracts. Adding any needs the initial margin on all of them."""
+    """Cut `target` contracts to the margin. Adding any needs the initial margin on them all."""
     most = _affordable(account, target, terms[MARGIN], bar, terms)
     held = account[POSITION]
     if most != target and target * held > 0 and abs(most) < abs(held):
@@ -169,17 +172,17 @@ def _allowed(account: np.ndarray, target: float, bar: np.ndarray, terms: np.ndar
 def _affordable(
     account: np.ndarray, target: float, needed: float, bar: np.ndarray, terms: np.ndarray
 ) -> float:
-    """The most of `target` contracts that a margin and the cap allow, after the fill's cost."""
+    """Cut `target` to what a margin of `needed` each and the leverage cap allow, after costs."""
     if terms[MAX_GROSS]:
         value = abs(bar[OPEN]) * (1 - _PRICE_NOISE) * terms[MULTIPLIER]
         needed = max(needed, value / terms[MAX_GROSS])
     if needed == 0:
         return target
-    count = min(abs(target), np.floor(_SLACK * _worth(account, bar[OPEN]) / needed))
+    count = min(abs(target), np.floor(_SLACK * _equity(account, bar[OPEN]) / needed))
     while count > 0:
         order = np.sign(target) * count * terms[MULTIPLIER] - account[UNITS]
-        price, each = _quote(order, bar[OPEN], bar[VOLUME], terms)
-        if count * needed <= _SLACK * (_worth(account, price) - each * abs(order)):
+        price, unit_cost = _quote(order, bar[OPEN], bar[VOLUME], terms)
+        if count * needed <= _SLACK * (_equity(account, price) - unit_cost * abs(order)):
             break
         count -= max(1.0, np.floor(1e-4 * count))
     return np.sign(target) * count + 0.0
@@ -189,16 +192,17 @@ def _affordable(
 def _at_open(
     account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
+    """Apply gap exits, margin calls and limits, then fill at the open. False if insolvent."""
     target, stop, take = order[0], -order[1], order[2]
     opening, reason, cap = bar[OPEN], SIGNAL, terms[MAX_GROSS]
-    equity = _worth(account, opening)
-    # A trade that goes on, but whose level the price has gapped through, ends at the open.
+    equity = _equity(account, opening)
+    # An open trade exits at the open if the price has gapped through its level.
     if target * account[POSITION] > 0:
         if _reaches(account, opening, stop) or _reaches(account, opening, take):
             target, reason, account[EXIT_PRICE] = 0.0, GAP, opening
         elif equity < _maintenance(terms) * abs(account[POSITION]):
             target, reason = 0.0, LIQUIDATION
-    asked, drifted = target, False
+    requested, drifted = target, False
     if terms[MULTIPLIER]:
         target = _allowed(account, target, bar, terms)
     elif cap:
@@ -211,7 +215,7 @@ def _at_open(
     is_ordered = rebalances or target != account[POSITION]
     if not (is_ordered or drifted):
         return True
-    account[FILL_REASON] = reason if is_ordered and target == asked else LIMITED
+    account[FILL_REASON] = reason if is_ordered and target == requested else LIMITED
     return _fill(account, target, opening, bar[VOLUME], terms, False)
 
 
@@ -219,35 +223,35 @@ def _at_open(
 def _within_bar(
     account: np.ndarray, stop: float, take: float, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
-    """The order of a bar's high and low is unknown, so the adverse one is taken to come first."""
+    """Apply intrabar exits, assuming that the adverse extreme is first. False if insolvent."""
     worst, best = (bar[LOW], bar[HIGH]) if account[POSITION] > 0 else (bar[HIGH], bar[LOW])
-    margin = _maintenance(terms) * abs(account[POSITION]) * bar[TRADED]
+    margin = _maintenance(terms) * abs(account[POSITION]) * bar[TRADABLE]
     stopped = _reaches(account, worst, stop)
-    if margin and _worth(account, _level(account, stop) if stopped else worst) < margin:
+    if margin and _equity(account, _level(account, stop) if stopped else worst) < margin:
         price, reason = (margin - account[CASH]) / account[UNITS], LIQUIDATION
         price = min(price, bar[OPEN]) if account[POSITION] > 0 else max(price, bar[OPEN])
     elif stopped:
         price, reason = _level(account, stop), LEVEL
-    elif _worth(account, worst) <= 0:
+    elif _equity(account, worst) <= 0:
         return False
     elif _reaches(account, best, take):
         price, reason = _level(account, take), LEVEL
-    elif bar[CLOSING] and bar[TRADED]:
+    elif bar[FLATTEN] and bar[TRADABLE]:
         price, reason = bar[CLOSE], SESSION
     else:
         return True
     account[EXIT_REASON] = reason
     # Without a real range, the close is the only price past the level that is known to have traded.
-    return _fill(account, 0.0, price if bar[RANGED] else bar[CLOSE], bar[VOLUME], terms, True)
+    return _fill(account, 0.0, price if bar[HAS_RANGE] else bar[CLOSE], bar[VOLUME], terms, True)
 
 
 @in_place
 def _accrue(account: np.ndarray, price: float, years: float, terms: np.ndarray) -> None:
-    """Interest for a time over which the holding, valued at `price`, does not change."""
+    """Accrue interest over `years` on an unchanged holding, valued at `price`."""
     if not (terms[BORROW_RATE] or terms[CASH_RATE]):
         return
-    if terms[MULTIPLIER]:  # Contracts are not paid for, so all the equity is cash.
-        paid, earned = financing(max(_worth(account, price), 0.0), 0.0, years, terms)
+    if terms[MULTIPLIER]:  # Contracts need no cash outlay, so all the equity earns interest.
+        paid, earned = financing(max(_equity(account, price), 0.0), 0.0, years, terms)
     else:
         paid, earned = financing(account[CASH], max(-account[UNITS] * price, 0.0), years, terms)
     account[CASH] += earned - paid
@@ -259,18 +263,18 @@ def _accrue(account: np.ndarray, price: float, years: float, terms: np.ndarray) 
 def _run_bar(
     account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
-    """Apply an order (target, stop distance, take-profit distance) to a bar. False if broke."""
+    """Apply an order (target, stop-loss, take-profit distance) to a bar. False if insolvent."""
     last_close = account[PRICE]
     begin_bar(account, bar)
     funding = account[CARRY]
     _accrue(account, last_close, bar[BREAK], terms)
     account[CASH] += funding
-    if _worth(account, bar[OPEN]) <= 0:
+    if _equity(account, bar[OPEN]) <= 0:
         return False
-    if bar[TRADED] and not _at_open(account, order, rebalances, bar, terms):
+    if bar[TRADABLE] and not _at_open(account, order, rebalances, bar, terms):
         return False
     _accrue(account, bar[OPEN], bar[DURATION], terms)
-    stop, take = -order[1] * bar[TRADED], order[2] * bar[TRADED]
+    stop, take = -order[1] * bar[TRADABLE], order[2] * bar[TRADABLE]
     return account[POSITION] == 0 or _within_bar(account, stop, take, bar, terms)
 
 
@@ -278,13 +282,13 @@ def _run_bar(
 def trade_bar(
     account: np.ndarray, order: np.ndarray, rebalances: bool, bar: np.ndarray, terms: np.ndarray
 ) -> bool:
-    """Take an account from one close to the next. Return whether it was ruined.
+    """Advance an account from one close to the next. Returns whether it was ruined.
 
-    An unchanged target makes no trade, unless it `rebalances`.
+    An unchanged target makes no trade, unless `rebalances` is set.
     """
-    before, owed = account[EQUITY], account[TRADE_RETURN]
+    before, unrealised = account[EQUITY], account[TRADE_RETURN]
     solvent = _run_bar(account, order, rebalances, bar, terms)
-    equity = _worth(account, bar[CLOSE])
+    equity = _equity(account, bar[CLOSE])
     if solvent and survives(before, equity):
         account[EQUITY], account[LOG_RETURN] = equity, math.log(equity / before)
         if account[POSITION] != 0:
@@ -293,20 +297,20 @@ def trade_bar(
             account[CLOSED_RETURN] = account[LOG_RETURN]  # so that a shaped reward pays it too
         return False
 
-    # What is held is liquidated at the price that leaves nothing.
+    # Ruin: the holding is liquidated at the price where equity is zero.
     if account[UNITS] != 0:
         price = -account[CASH] / account[UNITS]
         account[EXIT_PRICE] = price if terms[MULTIPLIER] else max(price, 0.0)
         account[EXIT_REASON] = LIQUIDATION
     account[TRADES_CLOSED] += account[POSITION] != 0
     account[LOG_RETURN] = math.log(RUIN_SHARE)
-    account[CLOSED_RETURN] = owed + account[LOG_RETURN]
+    account[CLOSED_RETURN] = unrealised + account[LOG_RETURN]
     account[EQUITY] = account[CASH] = account[UNITS] = account[POSITION] = 0.0
     return True
 
 
 @compiled
-def settle(
+def backtest(
     account: np.ndarray,
     orders: np.ndarray,
     rebalance: np.ndarray,
@@ -316,16 +320,21 @@ def settle(
     fields: np.ndarray,
     record: np.ndarray,
 ) -> None:
-    """Trade a bar for each order until ruin, and write the account's `fields` to `record`.
+    """Trade one bar per order until ruin, and write the account's `fields` to `record`.
 
-    A bar on which a position is only held, far from ruin and with no levels, limits or carry, is
-    marked here in a tenth of `trade_bar`'s time. That leaves out the logs, so it must not be the
-    last.
+    Fast path: a bar with no trade, exit level, limit, carry or risk of ruin is only marked to
+    market, in a tenth of `trade_bar`'s time. It skips the log returns, so the last bar never takes
+    it.
     """
     order, bar = np.zeros(3), np.zeros(bars.shape[1])
     logs = (fields == LOG_RETURN) | (fields == TRADE_RETURN) | (fields == CLOSED_RETURN)
-    watched = terms[BORROW_RATE] or terms[CASH_RATE] or terms[MAX_GROSS] or terms[MARGIN]
-    marks, is_clear = orders.shape[1] == 1 and not watched and not logs.any(), False
+    has_carry_or_limits = (
+        terms[BORROW_RATE] or terms[CASH_RATE] or terms[MAX_GROSS] or terms[MARGIN]
+    )
+    has_fast_path, is_clear = (
+        orders.shape[1] == 1 and not has_carry_or_limits and not logs.any(),
+        False,
+    )
     is_due = False  # A rebalance waits for a bar on which it can be filled.
     for t in range(len(orders)):
         is_due |= rebalance[t]
@@ -333,8 +342,8 @@ def settle(
             return
         cash, units = account[CASH], account[UNITS]
         safe = survives(account[EQUITY], cash + min(units * bars[t, LOW], units * bars[t, HIGH]))
-        quiet = orders[t, 0] == account[POSITION] and not (bars[t, FUNDING] or bars[t, CLOSING])
-        if marks and safe and quiet and not is_due and t < len(orders) - 1:
+        quiet = orders[t, 0] == account[POSITION] and not (bars[t, FUNDING] or bars[t, FLATTEN])
+        if has_fast_path and safe and quiet and not is_due and t < len(orders) - 1:
             if not is_clear:
                 begin_bar(account, bars[t])
             account[FILL_PRICE], account[PRICE] = bars[t, OPEN], bars[t, CLOSE]
@@ -345,9 +354,9 @@ def settle(
             for column in range(len(bar)):
                 bar[column] = bars[t, column]
             if exits_at_close:
-                bar[RANGED] = 0.0
+                bar[HAS_RANGE] = 0.0
             trade_bar(account, order, is_due, bar, terms)
-            is_clear, is_due = False, is_due and not bar[TRADED]
+            is_clear, is_due = False, is_due and not bar[TRADABLE]
         for row in range(len(fields)):
             record[row, t] = account[fields[row]]
 
@@ -367,26 +376,23 @@ def advance(
     terminated: np.ndarray,
     truncated: np.ndarray,
 ) -> None:
-    """Step each account that is not idle by one bar, and write its outputs.
-
-    `cursors` is (rows, 3): the current bar, the episode's last bar and the series.
-    """
-    bar_share, limit, width = terms[BAR_SHARE], terms[LIMIT], features.shape[1]
+    """Step each account that is not idle by one bar, and write its env's outputs."""
+    bar_share, limit, width = terms[BAR_SHARE], terms[CLIP], features.shape[1]
     for row in range(len(actions)):
         if idle[row]:
             continue
-        account, t = accounts[row], cursors[row, 0] + 1
-        cursors[row, 0] = t
+        account, t = accounts[row], cursors[row, ROW] + 1
+        cursors[row, ROW] = t
         terminated[row] = trade_bar(account, orders[actions[row]], False, bars[t], terms)
-        truncated[row] = t == cursors[row, 1]
+        truncated[row] = t == cursors[row, LAST_ROW]
 
-        settled, unsettled = account[CLOSED_RETURN], account[TRADE_RETURN]
+        realised, unrealised = account[CLOSED_RETURN], account[TRADE_RETURN]
         if truncated[row] and bar_share < 1:
-            settled, unsettled = settled + unsettled, 0.0
-        rewards[row] = bar_share * account[LOG_RETURN] + (1 - bar_share) * settled
+            realised, unrealised = realised + unrealised, 0.0
+        rewards[row] = bar_share * account[LOG_RETURN] + (1 - bar_share) * realised
 
         for column in range(width):
             observations[row, column] = features[t, column]
         observations[row, width] = account[POSITION]
         if observations.shape[1] > width + 1:
-            observations[row, width + 1] = min(max(100 * unsettled, -limit), limit)
+            observations[row, width + 1] = min(max(100 * unrealised, -limit), limit)

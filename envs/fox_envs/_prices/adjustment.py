@@ -13,27 +13,27 @@ from fox_envs._prices.columns.values import read_adjusted_close
 from fox_envs._prices.corporate_actions import (
     ROUNDING,
     SMALLEST_SPLIT,
-    doubt_jumps,
     log_gaps,
     matching_splits,
     stated_splits,
+    warn_of_jumps,
 )
 from fox_envs._prices.notes import Notes, columns_option, counted
 from fox_envs._prices.options import Options
-from fox_envs._prices.table import SPENT, Table
+from fox_envs._prices.table import APPLIED, Table
 from fox_envs._prices.vocabulary import ACTIONS, PRICES, VAGUE_CLOSE, is_like_action, meaning, words
 
-# The key in `attrs` that lists the times, in microseconds, of the jumps accepted as real moves.
+# The `attrs` key that lists the times, in microseconds, of the jumps accepted as real moves.
 REAL_JUMPS = "real_jumps"
 _VOLUME_BARS = 20
 
 
 def action_roles(table: Table, roles: dict[str, int], options: Options) -> dict[str, int]:
-    """Those of the action columns in `roles` that may adjust the prices."""
+    """The corporate-action columns in `roles` that may adjust the prices."""
     if options.adjust and "adj_close" not in roles:
         raise BarsError(
             Option("adjust", "True"),
-            f" needs an adjusted close. {table.inventory()} Name it with ",
+            f" needs an adjusted close. {table.describe_columns()} Name it with ",
             Option("columns", '{"adj_close": ...}'),
             ".",
         )
@@ -42,7 +42,7 @@ def action_roles(table: Table, roles: dict[str, int], options: Options) -> dict[
     return {
         role: column
         for role, column in roles.items()
-        if not options.rules_out(role) and not _is_spent(table, column)
+        if not options.rules_out(role) and not _is_applied(table, column)
     }
 
 
@@ -56,24 +56,28 @@ def adjusted(
     options: Options,
     notes: Notes,
 ) -> pd.DataFrame:
-    """`times` and `close` are of all `table`'s rows. An adjusted close covers every action."""
+    """Back-adjust `bars` by the adjusted close, or else by the other action columns.
+
+    Then apply `splits=`, and warn of the jumps that remain. `times` and `close` cover all of
+    `table`'s rows, including those dropped from `bars`.
+    """
     real, closes = np.isin(bars.index.asi8, table.attrs.get(REAL_JUMPS, ())), None
     if (column := roles.get("adj_close")) is not None:
         found = None if options.states("adj_close") else meaning(table.names[column])
-        is_vague = found is not None and found.rank == VAGUE_CLOSE
-        values = read_adjusted_close(table, column, ~np.isnan(close) & (not is_vague), decimal)
+        is_ambiguous = found is not None and found.rank == VAGUE_CLOSE
+        values = read_adjusted_close(table, column, ~np.isnan(close) & (not is_ambiguous), decimal)
         closes = pd.DataFrame({"adjusted": values, "raw": close}, times)
         closes = closes[((closes > 0) & np.isfinite(closes)).all(axis=1)]
         if (
-            is_vague
+            is_ambiguous
             and not np.array_equal(values, close, equal_nan=True)
             and not actions.follows_close(closes)
         ):
             closes = None
             _warn_unused(table, column, "does not follow the close", "adj_close", notes)
     if closes is not None and len(closes):
-        bars, vouched = _by_adjusted_close(bars, closes, table.label(roles["adj_close"]), notes)
-        real |= vouched
+        bars, confirmed = _by_adjusted_close(bars, closes, table.label(roles["adj_close"]), notes)
+        real |= confirmed
     elif options.adjust:
         raise BarsError(
             Option("adjust", "True"),
@@ -93,32 +97,37 @@ def adjusted(
         ratios[list(splits)] = list(splits.values())
         bars = _scaled(bars, _factors(ratios))
         dates = ", ".join(f"{ratio:g} on {bars.index[at]:%Y-%m-%d}" for at, ratio in splits.items())
-        notes.say(f"adjusted for {counted(len(splits), 'split')}: {dates}")
-    if options.doubt:
-        doubt_jumps(bars, real, options, notes)
+        notes.info(f"adjusted for {counted(len(splits), 'split')}: {dates}")
+    if options.check_quality:
+        warn_of_jumps(bars, real, options, notes)
     if real.any() or options.adjust is False:
         accepted = [row for row in matching_splits(bars) if real[row] or options.adjust is False]
         bars.attrs |= {REAL_JUMPS: bars.index.asi8[accepted].tolist()} if accepted else {}
     return bars
 
 
-def spent_columns(table: Table, roles: dict[str, int], kept: Collection[str]) -> list[str]:
+def applied_columns(table: Table, roles: dict[str, int], kept: Collection[str]) -> list[str]:
+    """The kept extra columns that record corporate actions, for a later load to skip."""
     names = {table.names[roles[role]].casefold() for role in ACTIONS if role in roles}
     return [name for name in kept if name.casefold() in names or is_like_action(name)]
 
 
-def doubt_unused(
+def warn_of_unused_actions(
     table: Table, roles: dict[str, int], used: dict[str, int], options: Options, notes: Notes
 ) -> None:
-    """Name each column with no role that may hold what the prices are not adjusted for."""
-    settled = used.keys() & {"adj_close", "total_return"} or options.rules_out("dividend")
-    if settled or options.adjust is not None:
+    """Warn of each unassigned column that may record dividends or splits."""
+    is_resolved = used.keys() & {"adj_close", "total_return"} or options.rules_out("dividend")
+    if is_resolved or options.adjust is not None:
         return
-    asked = {name.casefold() for name in options.extra}
+    requested = {name.casefold() for name in options.extra}
     for column, name in enumerate(table.names):
-        is_free = not (column in roles.values() or name.casefold() in asked)
+        is_free = not (column in roles.values() or name.casefold() in requested)
         is_suspect = is_free and (name == "RET" or is_like_action(name))
-        if is_suspect and not _is_spent(table, column) and len(table.columns[column].unique()) > 1:
+        if (
+            is_suspect
+            and not _is_applied(table, column)
+            and len(table.columns[column].unique()) > 1
+        ):
             role = "total_return" if name == "RET" else _likely_role(name)
             _warn_unused(table, column, "may record dividends or splits", role, notes)
 
@@ -138,14 +147,18 @@ def _warn_unused(table: Table, column: int, why: str, role: str, notes: Notes) -
     )
 
 
-def _is_spent(table: Table, column: int) -> bool:
-    return table.names[column].casefold() in map(str.casefold, table.attrs.get(SPENT, ()))
+def _is_applied(table: Table, column: int) -> bool:
+    return table.names[column].casefold() in map(str.casefold, table.attrs.get(APPLIED, ()))
 
 
 def _by_adjusted_close(
     bars: pd.DataFrame, closes: pd.DataFrame, label: str, notes: Notes
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    """The bars, and those whose jumps are real, since the vendor adjusted for others only."""
+    """Scale the bars to the adjusted close.
+
+    Also returns a mask of the bars whose jumps are real: if the vendor adjusted for any event, a
+    jump that remains is no split.
+    """
     closes = closes.assign(factor=closes["adjusted"] / closes["raw"])
     if (closes["factor"] == 1).all():
         return bars, np.zeros(len(bars), bool)
@@ -166,20 +179,20 @@ def _by_adjusted_close(
             f"{label} has no price on {counted(int(missing.sum()), 'bar')}, first at "
             f"{bars.index[missing.argmax()]}, so they are adjusted as their neighbours are"
         )
-        # A dividend or a split within a hole goes to the bar whose gap fits it best.
+        # A change of factor within a run of missing values goes to the bar whose gap fits it best.
         gaps, rows = log_gaps(bars), np.flatnonzero(~missing)
         holes = np.flatnonzero(np.diff(rows) > 1)
         for last, following in zip(rows[holes], rows[holes + 1], strict=True):
             step = math.log(filled[following] / filled[last])
             first = last + 1 + np.abs(gaps[last + 1 : following + 1] + step).argmin()
             filled[first:following] = filled[following]
-    notes.say(f"scaled the prices to {label}")
-    vouches = np.ptp(np.log(filled)) > ROUNDING
+    notes.info(f"scaled the prices to {label}")
+    has_adjustments = np.ptp(np.log(filled)) > ROUNDING
     scaled = _scaled(bars, filled)
     for name in PRICES:  # Rounding must not push a high that equals the close below it.
         exact = bars[name].to_numpy() == closes["raw"].to_numpy()
         scaled[name] = np.where(exact, closes["adjusted"], scaled[name])
-    return scaled, vouches & ~missing & ~np.r_[True, missing[:-1]]
+    return scaled, has_adjustments & ~missing & ~np.r_[True, missing[:-1]]
 
 
 def _by_actions(
@@ -191,6 +204,7 @@ def _by_actions(
     options: Options,
     notes: Notes,
 ) -> pd.DataFrame:
+    """Adjust by a total return or factor, then by splits, then by dividends and capital gains."""
     steps = _implied_steps(bars, table, times, roles, decimal, options, notes)
     if steps.any():
         bars = _scaled(bars, _factors(np.exp(steps)))
@@ -199,8 +213,8 @@ def _by_actions(
         ratios = actions.read_splits(table, roles["split"], times, bars, decimal)
     if count := int(np.count_nonzero(ratios[1:] != 1)):
         bars = _scaled(bars, _factors(ratios))
-        notes.say(f"adjusted for {counted(count, 'split')} in {table.label(roles['split'])}")
-    if ((steps > ROUNDING) & (steps < SMALLEST_SPLIT)).any():  # The payments are counted.
+        notes.info(f"adjusted for {counted(count, 'split')} in {table.label(roles['split'])}")
+    if ((steps > ROUNDING) & (steps < SMALLEST_SPLIT)).any():  # The steps include dividends.
         return bars
 
     paid: dict[str, np.ndarray] = {}
@@ -223,20 +237,20 @@ def _by_actions(
         problem = f"has a dividend above the price at {bars.index[excess.argmax()]}"
         raise actions.not_dividends(table, column, problem)
     if len(paid) > 1:  # Yahoo's dividends may include the capital gains.
-        apart, included = (actions.evidence_of_drops(bars, each) for each in (yields, larger))
+        apart, included = (actions.raw_price_log_odds(bars, each) for each in (yields, larger))
         yields = larger if included > max(apart, 0) + actions.DECISIVE else yields
-    evidence = math.inf if is_stated else actions.evidence_of_drops(bars, yields)
+    evidence = math.inf if is_stated else actions.raw_price_log_odds(bars, yields)
     # With these two columns and no adjusted close, yfinance has adjusted the prices itself.
     is_yfinance = {"dividends", "stocksplits"} <= {"".join(words(n[:80])) for n in table.names}
     if evidence < (actions.DECISIVE if is_yfinance and not count else -actions.DECISIVE):
-        notes.say(
+        notes.info(
             f"took the prices to be adjusted for {label} already; if they are not, set ",
             columns_option(columns),
         )
         return bars
     done = f"adjusted for {counted(int((yields > 0).sum()), 'dividend')} in {label}"
     if count or evidence >= actions.DECISIVE:
-        notes.say(done)
+        notes.info(done)
     else:
         notes.warn(
             f"{done}, though the prices do not show whether they already were: if so, set ",
@@ -254,22 +268,22 @@ def _implied_steps(
     options: Options,
     notes: Notes,
 ) -> np.ndarray:
-    """The log of what a total return, or else a factor, adds to each bar's return."""
+    """Each bar's log adjustment, from a total-return column or else an adjustment factor."""
     readers = {"total_return": actions.steps_of_returns, "adj_factor": actions.steps_of_factor}
     for role in (role for role in readers if role in roles):
         column, label = roles[role], table.label(roles[role])
         values = pd.Series(read_numbers(table.columns[column], decimal)[0], times)
         values = values[np.isfinite(values)].groupby(level=0).first().reindex(bars.index)
         steps = readers[role](values, bars)
-        is_sound = values.notna().any() and actions.are_actions(steps, bars)
-        if is_sound and not steps.any():
+        is_valid = values.notna().any() and actions.are_actions(steps, bars)
+        if is_valid and not steps.any():
             continue
-        if is_sound and role == "adj_factor" and not options.states(role):
-            # A factor stands beside adjusted prices too.
+        if is_valid and role == "adj_factor" and not options.states(role):
+            # Vendors also list a factor beside prices that are already adjusted.
             yields = np.where(steps > ROUNDING, -np.expm1(-steps), 0)
-            is_sound = actions.evidence_of_drops(bars, yields) > -actions.DECISIVE
-        if is_sound:
-            notes.say(f"adjusted the prices by {label}")
+            is_valid = actions.raw_price_log_odds(bars, yields) > -actions.DECISIVE
+        if is_valid:
+            notes.info(f"adjusted the prices by {label}")
             return steps
         notes.warn(
             f"{label} does not fit the prices as dividends and splits would, so they are not "
@@ -280,12 +294,12 @@ def _implied_steps(
 
 
 def _factors(ratios: np.ndarray) -> np.ndarray:
-    """What each bar's prices are multiplied by, where prices are divided by `ratios` at opens."""
+    """Cumulative back-adjustment factors, given the ratio by which each open divides the price."""
     return 1 / np.r_[np.cumprod(ratios[:0:-1])[::-1], 1.0]
 
 
 def _scaled(bars: pd.DataFrame, factors: np.ndarray) -> pd.DataFrame:
-    """The volume is restated in the latest shares too, unless the vendor has done that."""
+    """Scale the prices, and restate the volume across splits unless the vendor already has."""
     scaled = bars.assign(**{name: bars[name] * factors for name in PRICES})
     steps, volume = np.diff(np.log(factors), prepend=np.log(factors[0])), bars["volume"].to_numpy()
     steps[np.abs(steps) < SMALLEST_SPLIT] = 0

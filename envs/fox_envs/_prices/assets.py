@@ -1,4 +1,4 @@
-"""`load_assets`: several instruments, from a source for each or from one that holds them all."""
+"""`load_assets`: several instruments, from one source each or from one combined table."""
 
 import os
 import re
@@ -15,7 +15,7 @@ import pyarrow as pa
 from fox_envs._errors import (
     BarsError,
     BarsWarning,
-    InvalidTypeError,
+    EnvTypeError,
     NoPricesError,
     Note,
     SeveralSymbolsError,
@@ -27,7 +27,7 @@ from fox_envs._prices.formats.source import read_source
 from fox_envs._prices.load import check_source, checked_loading, load, options_of
 from fox_envs._prices.notes import Notes, counted, listed
 from fox_envs._prices.options import Options
-from fox_envs._prices.pipeline import interpret, with_time_columns
+from fox_envs._prices.pipeline import table_to_bars, with_time_columns
 from fox_envs._prices.table import Table
 from fox_envs._prices.times.detection import as_text, find_time_columns
 from fox_envs._prices.times.parsing import shared_dayfirst
@@ -55,14 +55,14 @@ def load_assets(
 
 
 def as_assets(source: Any, columns: Sequence[str], loading: Mapping[str, Any] | None) -> Assets:
-    """`load_assets`, for an env."""
+    """`load_assets` for an env, keeping `columns`."""
     if source is None:
-        raise InvalidTypeError(
+        raise EnvTypeError(
             "bars is required: a dict or list of DataFrames or files, a long panel, or a wide "
             "table of closes"
         )
     options = options_of(**checked_loading(loading), extra=columns)
-    return _load(source, replace(options, spent=columns), None)
+    return _load(source, replace(options, feature_columns=columns), None)
 
 
 def _load(source: Any, options: Options, on_note: Callable[[Note], object] | None) -> Assets:
@@ -70,17 +70,17 @@ def _load(source: Any, options: Options, on_note: Callable[[Note], object] | Non
     if isinstance(source, Mapping | list | tuple) and len(source) == 1:
         (source,) = source.values() if isinstance(source, Mapping) else source
     if isinstance(source, Mapping | list | tuple):
-        assets = dict(_one_by_one(source, options, notes))
+        assets = dict(_load_separately(source, options, notes))
     else:
         check_source(source)
         shared = Notes(str(source) if isinstance(source, str | os.PathLike) else None, notes)
         try:
-            assets = _split(source, options, shared)
+            assets = _load_combined(source, options, shared)
         except BarsError as error:
             parts = error.parts + shared.suffix
             raise BarsError(*parts, source=error.source or shared.source) from None
-    assets, said = in_one_zone(assets, portfolio=True)
-    notes += [Note((text,)) for text in said]
+    assets, zone_notes = in_one_zone(assets, portfolio=True)
+    notes += [Note((text,)) for text in zone_notes]
     for note in notes:
         if on_note is not None:
             on_note(note)
@@ -89,7 +89,7 @@ def _load(source: Any, options: Options, on_note: Callable[[Note], object] | Non
     return assets
 
 
-def _one_by_one(
+def _load_separately(
     sources: Any, options: Options, notes: list[Note]
 ) -> Iterator[tuple[str, pd.DataFrame]]:
     _check_count(len(sources))
@@ -111,28 +111,29 @@ def _one_by_one(
         yield name, bars
 
 
-def _split(source: Any, options: Options, notes: Notes) -> Assets:
+def _load_combined(source: Any, options: Options, notes: Notes) -> Assets:
+    """Read one source that holds several assets: a panel, two header rows, or a table of closes."""
     table, problem = read_source(source, options, notes), None
     try:
-        bars = interpret(replace(table), replace(options, one_of_many=True), Notes())
+        bars = table_to_bars(replace(table), replace(options, is_portfolio_asset=True), Notes())
     except SeveralSymbolsError as error:
-        return _each(_by_symbol(table, error.symbols, options, notes), notes)
+        return _to_bars(_by_symbol(table, error.symbols, options, notes), notes)
     except BarsError as error:
         problem = error
     if not options.symbol and (stacked := with_two_headers(table)) is not None:
         symbols = [ticker for ticker in dict.fromkeys(stacked.levels[0]) if ticker]
-        return _each(_by_symbol(stacked, symbols, options, notes), notes)
-    is_one = names_fields(table) or (problem is None and _are_ranges(table, bars))
+        return _to_bars(_by_symbol(stacked, symbols, options, notes), notes)
+    is_one = names_fields(table) or (problem is None and _is_ohlc(table, bars))
     if is_one or _is_panel(table, options) or options.symbol or len(table.names) < 3:
         raise problem or BarsError(
             "these are the bars of one instrument. For a portfolio give several sources, a "
             "column of symbols, or a column of closes for each asset"
         )
-    return _each(split_closes(table, options, notes), notes)
+    return _to_bars(split_closes(table, options, notes), notes)
 
 
-def _are_ranges(table: Table, bars: pd.DataFrame) -> bool:
-    """O, H, L and C are tickers, unless the high and the low bound the other two."""
+def _is_ohlc(table: Table, bars: pd.DataFrame) -> bool:
+    """Whether columns named O, H, L and C are prices, not tickers: H and L bound the others."""
     named = all(any(has_role(name, role) for name in table.names) for role in PRICES)
     prices = bars[list(PRICES)]
     bounded = (prices.max(axis=1) == bars["high"]) & (prices.min(axis=1) == bars["low"])
@@ -140,7 +141,7 @@ def _are_ranges(table: Table, bars: pd.DataFrame) -> bool:
 
 
 def _is_panel(table: Table, options: Options) -> bool:
-    """Whether a column named for symbols, and no ticker such as COIN, repeats its cells."""
+    """Whether the table is a long panel: a symbol column repeats its values, as do the times."""
     named = (c for c, name in enumerate(table.names) if has_role(name, "symbol"))
     if not any(len(table.columns[c].unique()) <= len(table) / 2 for c in named):
         return False
@@ -151,7 +152,10 @@ def _is_panel(table: Table, options: Options) -> bool:
 def _by_symbol(
     table: Table, symbols: list[str], options: Options, notes: Notes
 ) -> dict[str, tuple[Table, Options]]:
-    """One asset's own cells may show neither the decimal mark nor the date order."""
+    """Each symbol's table and options.
+
+    The decimal mark and date order are inferred from all rows, since one asset's may be ambiguous.
+    """
     prices = [c for c, name in enumerate(table.names) if has_role(name, *PRICES)]
     if prices and not options.decimal:
         rest = [c for c in range(len(table.names)) if c not in prices]
@@ -163,19 +167,21 @@ def _by_symbol(
     return {name: (own, replace(options, symbol=name)) for name, own in tables.items()}
 
 
-def _each(parts: Mapping[str, tuple[Table, Options]], notes: Notes) -> Assets:
-    """Side by side, an asset has empty cells wherever it has no bar."""
+def _to_bars(parts: Mapping[str, tuple[Table, Options]], notes: Notes) -> Assets:
+    """Run the pipeline on each asset's table, and leave out those with no prices."""
     _check_count(len(parts))
     assets, empty = {}, []
     for name, (table, options) in parts.items():
         own = Notes(name, suffix=notes.suffix)
         try:
-            assets[name] = interpret(replace(table), replace(options, one_of_many=True), own)
+            assets[name] = table_to_bars(
+                replace(table), replace(options, is_portfolio_asset=True), own
+            )
         except NoPricesError:
             empty.append(name)
         except BarsError as error:
             raise BarsError(*error.parts, source=name) from error.__cause__
-        notes.taken.extend(note for note in own.taken if note.is_warning)
+        notes.entries.extend(note for note in own.entries if note.is_warning)
     if len(assets) < 2:
         cause = f": {listed(empty)} came with no prices" if empty else ""
         raise BarsError(f"a portfolio needs at least 2 assets, and there are {len(assets)}{cause}")
@@ -184,7 +190,7 @@ def _each(parts: Mapping[str, tuple[Table, Options]], notes: Notes) -> Assets:
     first, last = (
         pick(bars.index[at] for bars in assets.values()) for pick, at in ((min, 0), (max, -1))
     )
-    notes.say(
+    notes.info(
         f"read {counted(len(assets), 'asset')} ({listed(list(assets))}) from {first} to {last}"
     )
     return assets
@@ -196,7 +202,7 @@ def _check_count(count: int) -> None:
 
 
 def names_fields(table: Table) -> bool:
-    """Whether the header names one instrument's fields. C, V, LOW and OPEN are tickers too."""
+    """Whether the header names one instrument's OHLCV. C, V, LOW and OPEN are also tickers."""
     fields = {
         name: found.role
         for name in table.names
@@ -208,7 +214,7 @@ def names_fields(table: Table) -> bool:
 
 
 def with_two_headers(table: Table) -> Table | None:
-    """ "AAA Close" and "Close_BBB" as a field under a ticker, if several assets are so named."""
+    """Split names like "AAA Close" into a field row and a ticker row, or return None."""
     pairs = [_field_and_ticker(name) for name in table.names]
     if (
         table.levels
@@ -220,7 +226,10 @@ def with_two_headers(table: Table) -> Table | None:
 
 
 def split_closes(table: Table, options: Options, notes: Notes) -> dict[str, tuple[Table, Options]]:
-    """Each asset's table. Its column is given its role, since a ticker may look like another."""
+    """Split a wide table of closes into one table per asset.
+
+    Each gets explicit roles, since a ticker may look like the name of another field.
+    """
     time = stated_roles(table, options.columns)[2] or _time_columns(table)
     others = [c for c, name in enumerate(table.names) if c not in time and not _names_time(name)]
     decimal = options.decimal or choose_decimal(table, [others, []], notes)
@@ -233,10 +242,10 @@ def split_closes(table: Table, options: Options, notes: Notes) -> dict[str, tupl
         if np.isnan(values).all():
             if name or unreadable.any():
                 notes.warn(f"left out {table.label(column)}, which holds no number")
-        elif re.fullmatch(_ROW_NUMBERS, name) and _count_rows(values):
-            notes.say(f"left out {table.label(column)}, which numbers the rows")
+        elif re.fullmatch(_ROW_NUMBERS, name) and _are_row_numbers(values):
+            notes.info(f"left out {table.label(column)}, which numbers the rows")
         elif not name or name in parts:
-            raise BarsError(f"each column of closes needs its own name. {table.inventory()}")
+            raise BarsError(f"each column of closes needs its own name. {table.describe_columns()}")
         else:
             names = [*(table.names[c] for c in time), "close"]
             cells = [table.columns[c] for c in (*time, column)]
@@ -244,7 +253,7 @@ def split_closes(table: Table, options: Options, notes: Notes) -> dict[str, tupl
     if len(parts) < 2:
         raise BarsError(
             "a portfolio needs at least 2 assets, and the columns that hold closes are "
-            f"{listed(list(parts)) or 'none'}. {table.inventory()}"
+            f"{listed(list(parts)) or 'none'}. {table.describe_columns()}"
         )
     notes.warn(
         f"took each of {listed(list(parts))} for an asset's closes, which also serve as open, high "
@@ -258,7 +267,7 @@ def _names_time(name: str) -> bool:
 
 
 def _time_columns(table: Table) -> list[int]:
-    """Prices under a ticker such as T or DAY must not pass for a time of day."""
+    """A wide table's time columns. Prices under a ticker such as T or DAY are excluded."""
     tickers = {
         column
         for column, (name, cells) in enumerate(zip(table.names, table.columns, strict=True))
@@ -268,7 +277,7 @@ def _time_columns(table: Table) -> list[int]:
     return find_time_columns(table, tickers, trades=False)
 
 
-def _count_rows(values: np.ndarray) -> bool:
+def _are_row_numbers(values: np.ndarray) -> bool:
     values = values[~np.isnan(values)]
     return not (values % 1).any() and len(np.unique(values)) == len(values)
 

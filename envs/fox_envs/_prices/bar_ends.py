@@ -1,4 +1,8 @@
-"""A bar's time is its start: finding that from a column that gives its end."""
+"""Bars stamped with their close time, where the ledger needs their start.
+
+`to_bar_starts` converts a time column whose name says so. `check_stamps` detects an unlabelled one
+from its lead-lag correlation with other series.
+"""
 
 from collections.abc import Mapping
 
@@ -18,19 +22,19 @@ _SECOND, _MINUTE, _DAY = 10**6, 60 * 10**6, 86_400 * 10**6
 # The lengths in days of calendar periods, give or take a weekend or a holiday.
 _PERIODS = {"W": (5, 9), "M": (27, 35), "Q": (87, 95), "Y": (361, 369)}
 
-# Series share a clock if each has this share of its bars close in the row in which they open.
-_IN_STEP = 0.9
-_FIRST_DAYS = 4  # of a month, on one of which its first session falls
-# Correlations of a bar's move with another series' before it opened: one that raises a doubt, and
-# one that no real lead explains. Either must have this t-statistic.
-_DOUBTFUL, _IMPOSSIBLE, _T_STATISTIC = 0.1, 0.5, 5
-_FEWEST_BARS, _MOST_COMPARED = 10, 8
+# A series is synchronous if this share of its bars open and close in the same timeline row.
+_SYNCHRONOUS_SHARE = 0.9
+_FIRST_DAYS = 4  # a month's first session is within this many days
+# Thresholds on the correlation of a bar's return with another series' before it opened: one for a
+# flag, and one too high for any real lead. Both need this t-statistic.
+_SUSPECT, _IMPOSSIBLE, _T_STATISTIC = 0.1, 0.5, 5
+_MIN_BARS, _MAX_COMPARED = 10, 8
 
 
-def as_starts(
+def to_bar_starts(
     times: pd.DatetimeIndex, is_bar: np.ndarray, table: Table, columns: list[int], notes: Notes
 ) -> pd.DatetimeIndex:
-    """`times`, with those of the rows that are bars moved to their starts if they are ends."""
+    """Shift the bars' times to their starts, if the time column's name says they are ends."""
     column = columns[-1]
     if not names_end(table.names[column]):
         return times
@@ -49,7 +53,7 @@ def as_starts(
     # Months, days on which the clocks change and a session's last bar differ in length.
     follows = np.r_[False, steps < 1.2 * length]
     starts = np.where(follows, np.roll(ends, 1), ends - length)
-    notes.say(f"{table.label(column)} gives each bar's end, so its time is now its start")
+    notes.info(f"{table.label(column)} gives each bar's end, so its time is now its start")
     shifts = np.zeros(len(times), "timedelta64[us]")
     if (calendar := _period_starts(times[is_bar], length, are_dates)) is not None:
         shifts[is_bar] = calendar - times.asi8[is_bar]
@@ -60,7 +64,7 @@ def as_starts(
 
 
 def _period_starts(ends: pd.DatetimeIndex, length: int, are_dates: bool) -> np.ndarray | None:
-    """The starts of the calendar's weeks, months, quarters or years, if the bars end with them."""
+    """The starts of calendar weeks, months, quarters or years, if the bars end with them."""
     units = [unit for unit, (low, high) in _PERIODS.items() if low <= round(length / _DAY) <= high]
     if not units:
         return None
@@ -87,60 +91,65 @@ def _are_dates(times: pd.DatetimeIndex, table: Table, column: int) -> bool:
 
 
 def check_stamps(series: Mapping[str, pd.DataFrame]) -> list[str]:
-    """Refuse a series that is stamped at its closes, and return those that only may be."""
+    """Raise if a series is stamped at its closes, and return the names of suspect ones."""
     timeline = Timeline([bars.index for bars in series.values()])
     pairs = zip(timeline.opens, timeline.closes, strict=True)
-    in_step = np.array([(opens == closes).mean() >= _IN_STEP for opens, closes in pairs])
-    if in_step.all():
+    synchronous = np.array(
+        [(opens == closes).mean() >= _SYNCHRONOUS_SHARE for opens, closes in pairs]
+    )
+    if synchronous.all():
         return []
     names, logs = list(series), [np.log(above_zero(b)[["open", "close"]]) for b in series.values()]
     longest_first = np.argsort([-len(each) for each in logs], kind="stable")
-    groups = (longest_first[in_step[longest_first] == kind] for kind in (True, False))
-    known = {}  # The log price of some series on each clock, as each row starts.
-    for place in np.concatenate([_spread(group) for group in groups]):
+    groups = (longest_first[synchronous[longest_first] == kind] for kind in (True, False))
+    known = {}  # For a sample of series: the last known log close at each row's start.
+    for place in np.concatenate([_subsample(group) for group in groups]):
         closed = timeline.closes[place].searchsorted(np.arange(len(timeline.times)))
         known[place] = logs[place]["close"].to_numpy()[(closed - 1).clip(0)]
 
-    doubtful = []
+    suspects = []
     for place, (name, bars) in enumerate(series.items()):
         if _off_calendar(bars.index, timeline.lengths[place]):
-            raise _refusal(name, "its weeks or months are not stamped with their first day")
+            raise _close_stamp_error(
+                name, "its weeks or months are not stamped with their first day"
+            )
         opens, closes = logs[place].to_numpy().T
-        # Where there are only closes, nothing can be filled early, but the value can be late.
+        # A close-only series cannot be filled early, but its values can still lag.
         moves = closes - opens if (closes != opens).any() else np.diff(closes, prepend=closes[0])
         leads = {
-            names[other]: _lead(path[timeline.opens[place]], moves)
+            names[other]: _lead_correlation(path[timeline.opens[place]], moves)
             for other, path in known.items()
             if other != place
         }
         leader = max(leads, key=leads.__getitem__)
         if leads[leader] > _IMPOSSIBLE:
-            raise _refusal(
+            raise _close_stamp_error(
                 name,
                 f"each bar's move shows in {leader} before it (correlation {leads[leader]:.2f})",
             )
-        if leads[leader] > _DOUBTFUL and (closes != opens).any():
-            doubtful.append(name)
-    return doubtful
+        if leads[leader] > _SUSPECT and (closes != opens).any():
+            suspects.append(name)
+    return suspects
 
 
-def _refusal(name: str, sign: str) -> BarsError:
+def _close_stamp_error(name: str, cause: str) -> BarsError:
     return BarsError(
-        f"the times of {name} seem to be its bars' closes: {sign}. Beside bars of another length "
+        f"the times of {name} seem to be its bars' closes: {cause}. Beside bars of another length "
         "or zone, that would leak later prices. Stamp each bar with its start in the right zone, "
         "or name the time column close_time, and the loader will"
     )
 
 
-def _spread(places: np.ndarray) -> np.ndarray:
-    return places[:: max(-(-len(places) // _MOST_COMPARED), 1)]
+def _subsample(places: np.ndarray) -> np.ndarray:
+    """An evenly spaced sample of the series."""
+    return places[:: max(-(-len(places) // _MAX_COMPARED), 1)]
 
 
 def _off_calendar(index: pd.DatetimeIndex, length: int) -> bool:
-    """Whether weeks or months are stamped with another day than their first, in any zone."""
+    """Whether weekly or monthly bars are not stamped with their first day, in any zone."""
     if length < 7 * DAY:
         return False
-    # Midnight in the east is the afternoon before in UTC, and no market closes on a Sunday's.
+    # Midnight Monday in the east is Sunday afternoon in UTC, when no market closes.
     dates = index + pd.Timedelta(hours=14 if index.tz else 0)
     if length < 28 * DAY:
         is_first = (index.day_of_week == 0) | (dates.day_of_week == 0)
@@ -149,14 +158,14 @@ def _off_calendar(index: pd.DatetimeIndex, length: int) -> bool:
     return bool(max((each.day <= _FIRST_DAYS).mean() for each in (index, dates)) < 0.8)
 
 
-def _lead(known: np.ndarray, moves: np.ndarray) -> float:
-    """The rank correlation of each move with the change in `known` up to its start.
+def _lead_correlation(known: np.ndarray, moves: np.ndarray) -> float:
+    """The rank correlation of each bar's return with the change in `known` just before it.
 
-    It is partial, given the move before, and 0 if it is not significant.
+    It is partial, controlling for the previous return, and 0 if it is not significant.
     """
-    news = np.diff(known)
-    table = np.stack([moves[1:], news, moves[:-1]])[:, news != 0]
-    if (count := table.shape[1]) < _FEWEST_BARS:
+    changes = np.diff(known)
+    table = np.stack([moves[1:], changes, moves[:-1]])[:, changes != 0]
+    if (count := table.shape[1]) < _MIN_BARS:
         return 0.0
     ranks = pd.DataFrame(table.T).rank().corr().fillna(0.0).to_numpy()
     unexplained = (1 - ranks[0, 2] ** 2) * (1 - ranks[1, 2] ** 2)

@@ -1,4 +1,4 @@
-"""Which rows of a table are bars, and which are blanks, comments or totals."""
+"""Row cleaning: drop what is not a bar, reject invalid values, sort, and remove duplicates."""
 
 import itertools
 from collections.abc import Callable
@@ -16,13 +16,13 @@ from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import OHLCV, PRICES
 
 _IF_A_CONTRACT = (". For a future or a spread, set ", Option("negative_prices", "True"))
-# A close of exactly 0 that is this many usual moves from the one before stands for a missing one.
+# A close of exactly 0 after a jump of this many median moves is probably a missing value.
 _STRAY_ZERO = 20
 
 _HOUR = pd.Timedelta(1, "h")
 
 
-def timed_rows(
+def drop_untimed_rows(
     table: Table,
     times: pd.DatetimeIndex,
     time_columns: list[int],
@@ -36,19 +36,19 @@ def timed_rows(
     """
     keep = ~times.isna()
     if not keep.all():
-        odd = table.rows(~keep)
-        priced = np.zeros(len(odd), bool)
+        untimed = table.rows(~keep)
+        priced = np.zeros(len(untimed), bool)
         paid = [table.find(funding, Option("funding"))] if funding else []
         for column, decimal in itertools.product([roles["close"], *paid], ".,"):
-            priced |= ~np.isnan(read_numbers(odd.columns[column], decimal)[0])
-        cells = odd.columns[time_columns[0]].to_pylist()
+            priced |= ~np.isnan(read_numbers(untimed.columns[column], decimal)[0])
+        cells = untimed.columns[time_columns[0]].to_pylist()
         has_digits = np.array([any(map(str.isdigit, str(cell or ""))) for cell in cells])
         if (priced & has_digits).any():
-            raise bad_time(odd, time_columns, int((priced & has_digits).argmax()))
-        filled = np.logical_or.reduce([column.is_valid().to_numpy() for column in odd.columns])
+            raise bad_time(untimed, time_columns, int((priced & has_digits).argmax()))
+        filled = np.logical_or.reduce([column.is_valid().to_numpy() for column in untimed.columns])
         if filled.any():
             count = counted(int(filled.sum()), "row")
-            notes.warn(f"dropped {count} without a time ({odd.where(filled)})")
+            notes.warn(f"dropped {count} without a time ({untimed.where(filled)})")
 
     needed = max(*time_columns, *roles.values()) + 1
     for line, fields in table.short_lines.items():
@@ -84,16 +84,17 @@ def clean(
     options: Options,
     notes: Notes,
 ) -> pd.DataFrame:
-    """`table` only says where each row came from. No value is ever taken from another row.
+    """Build the bars: drop incomplete rows, validate, sort and deduplicate. Nothing is imputed.
 
-    `refuse_symbols` is as in `without_repeats`. None keeps rows that share a time, as trades do.
+    `table` only locates rows for messages. `refuse_symbols` is as in `_drop_duplicates`, or None to
+    keep rows that share a time, as trades do.
     """
-    whole = ~np.logical_or.reduce([np.isnan(values[name]) for name in PRICES])
+    complete = ~np.logical_or.reduce([np.isnan(values[name]) for name in PRICES])
     empty = np.logical_and.reduce([np.isnan(values[name]) for name in PRICES])
-    if not whole.any():
+    if not complete.any():
         raise (NoPricesError if empty.all() else BarsError)("no row has a time and all four prices")
-    partly = ~whole
-    if options.one_of_many:
+    partly = ~complete
+    if options.is_portfolio_asset:
         partly &= ~empty
     elif options.funding:
         partly &= ~empty | np.isnan(values[options.funding])
@@ -105,22 +106,22 @@ def clean(
     for name in OHLCV:
         signed = options.negative_prices and name != "volume"
         too_low = values[name] < 0 if name == "volume" else (values[name] <= 0) & (not signed)
-        if (bad := (too_low | np.isinf(values[name])) & whole).any():
+        if (bad := (too_low | np.isinf(values[name])) & complete).any():
             row = int(bad.argmax())
             rule = "zero or more" if name == "volume" else "above zero"
             raise BarsError(
                 f"the {name} on {table.place(row)} ({times[row]}) is {values[name][row]:g}, but "
                 f"it must be finite{'' if signed else ' and ' + rule}: ",
-                *_remedy(table, name, bad, roles, bad.sum() > whole.sum() / 2),
+                *_remedy(table, name, bad, roles, bad.sum() > complete.sum() / 2),
                 *(_IF_A_CONTRACT if name != "volume" and -np.inf < values[name][row] < 0 else ()),
             )
-    if (unknown := np.isnan(values["volume"]) & whole).any():
+    if (unknown := np.isnan(values["volume"]) & complete).any():
         notes.warn(f"set the missing volume to 0 on {table.where(unknown)}")
         values = values | {"volume": np.where(unknown, 0.0, values["volume"])}
 
-    rows = _in_order(np.flatnonzero(whole), times.asi8, notes)
+    rows = _sorted_rows(np.flatnonzero(complete), times.asi8, notes)
     if refuse_symbols is not None:
-        rows = without_repeats(rows, table, times, values, refuse_symbols, notes)
+        rows = _drop_duplicates(rows, table, times, values, refuse_symbols, notes)
     if len(rows) < len(times) or (np.diff(rows) < 0).any():
         times, values = times[rows], {name: column[rows] for name, column in values.items()}
     bars = pd.DataFrame(values, index=pd.DatetimeIndex(times, freq=None, name="time"))
@@ -135,7 +136,7 @@ def clean(
 def _remedy(
     table: Table, name: str, bad: np.ndarray, roles: dict[str, int], mostly: bool
 ) -> tuple[Part, ...]:
-    """Removing rows is no remedy where most of them are at fault."""
+    """The advice for invalid values: remove the rows, or change the column if most are invalid."""
     if not mostly or len(table) == 1:
         return (f"correct or remove {table.where(bad)}",)
     problem = f"most of {table.label(roles[name])} is like that, so "
@@ -146,18 +147,18 @@ def _remedy(
     return problem + "use the close in its place with ", columns_option({name: roles["close"]})
 
 
-def _in_order(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
+def _sorted_rows(rows: np.ndarray, times: np.ndarray, notes: Notes) -> np.ndarray:
     steps = np.diff(times[rows])
     if (steps >= 0).all():
         return rows
     if (steps <= 0).all():
-        notes.say("the newest bar came first, so the order was reversed")
+        notes.info("the newest bar came first, so the order was reversed")
         return rows[::-1]
     notes.warn("the rows were out of order, and have been sorted by time")
     return rows[np.argsort(times[rows], kind="stable")]
 
 
-def without_repeats(
+def _drop_duplicates(
     rows: np.ndarray,
     table: Table,
     times: pd.DatetimeIndex,
@@ -165,7 +166,10 @@ def without_repeats(
     refuse_symbols: Callable[[], None],
     notes: Notes,
 ) -> np.ndarray:
-    """`rows` are in order of time. `refuse_symbols` raises if a column explains a conflict."""
+    """Drop exact duplicates from the time-sorted `rows`, and raise on conflicting ones.
+
+    `refuse_symbols` raises a more specific error if a column of symbols explains the conflict.
+    """
     repeats = np.flatnonzero(np.diff(times.asi8[rows]) == 0) + 1
     if not len(repeats):
         return rows
@@ -183,15 +187,16 @@ def without_repeats(
             refuse_symbols()
             raise BarsError(
                 f"conflicting duplicates: {conflict}. Remove one",
-                *_other_ways(times[later], times, one_price),
+                *_duplicate_advice(times[later], times, one_price),
             )
     notes.warn(f"dropped {counted(len(repeats), 'duplicate row')} ({table.where(later)})")
     return np.delete(rows, repeats)
 
 
-def _other_ways(
+def _duplicate_advice(
     repeated: pd.DatetimeIndex, times: pd.DatetimeIndex, one_price: bool
 ) -> tuple[Part, ...]:
+    """Further advice on conflicting duplicates, by their likely cause."""
     if (times == times.normalize()).all():
         trades = (". If these are trades, set ", Option("resample", '"1D"')) if one_price else ()
         return (
@@ -209,8 +214,8 @@ def _other_ways(
     return (", or if they are different instruments, give each a file of its own",)
 
 
-def doubt(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
-    """Warn of what is legal, but probably wrong."""
+def warn_of_suspect_prices(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
+    """Warn of an open or close outside the bar's range, and of a stray zero close."""
     opening, high, low, close = (bars[name].to_numpy() for name in PRICES)
     outside = np.maximum(opening, close) > high + 1e-6 * np.abs(high)
     outside |= np.minimum(opening, close) < low - 1e-6 * np.abs(low)
@@ -234,9 +239,9 @@ def doubt(bars: pd.DataFrame, signed: bool, notes: Notes) -> None:
 
 
 def above_zero(bars: pd.DataFrame) -> pd.DataFrame:
-    """`bars`, with all prices raised alike if some are at or below zero, for screens of returns."""
+    """Shift all prices by a constant if any is at or below zero, so that log returns exist."""
     names = [name for name in PRICES if name in bars]
     if (lowest := min(bars[name].min() for name in names)) > 0:
         return bars
-    lift = (bars["close"].max() - lowest or 1.0) - lowest
-    return bars.assign(**{name: bars[name] + lift for name in names})
+    shift = (bars["close"].max() - lowest or 1.0) - lowest
+    return bars.assign(**{name: bars[name] + shift for name in names})

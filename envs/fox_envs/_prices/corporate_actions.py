@@ -1,6 +1,7 @@
-"""Columns of corporate actions: what they hold, and whether the prices are yet to be adjusted.
+"""Splits and dividends: parsing their columns, and finding their traces in the prices.
 
-Vendors list dividends and splits beside raw prices and beside adjusted ones, so the gaps decide.
+Vendors list them beside both raw and adjusted prices, so the close-to-open gaps decide whether to
+apply them. A gap that matches a split with no record is reported.
 """
 
 import math
@@ -21,21 +22,22 @@ from fox_envs._prices.times.zones import first_at
 
 # A log-likelihood ratio of this size outweighs what a vendor's column names suggest.
 DECISIVE = 4.0
-# A change of the adjustment factor beyond this is a split. One below the other is rounding.
+# A log change of the adjustment factor above SMALLEST_SPLIT is a split. Below ROUNDING it is noise.
 SMALLEST_SPLIT, ROUNDING = math.log(1.2), 1e-4
-_HIGHEST_STEADY_YIELD, _HIGHEST_USUAL_PAYMENT = 0.12, 0.03
+_MAX_YEARLY_YIELD, _MAX_MEDIAN_PAYMENT = 0.12, 0.03
 _RATIO = r"(?i)^\s*(?P<new>[\d.,]+)\s*(?:[:/]|-?for-?)\s*(?P<old>[\d.,]+)\s*$"
 
-# The smallest common split is 3 for 2. A move within one bar has to be larger to be doubted.
+# Price ratios that get a warning: for a gap (the smallest common split is 3-for-2), and close to
+# close.
 SPLIT_GAP, SPLIT_MOVE = 1.42, 1.9
-_USUAL_RATIOS = np.array([*range(2, 11), 12, 15, 20, 25, 30, 40, 50, 100, 200, 500, 1000])
+_COMMON_RATIOS = np.array([*range(2, 11), 12, 15, 20, 25, 30, 40, 50, 100, 200, 500, 1000])
 # The price also moves over a split: by up to 4 standard deviations of a gap, within these bounds.
 _TOLERANCE = (0.06, 0.1)
-# A split's gap is this many times the mean move of its neighbours on each side, none of which
-# undoes it. The ticks of a penny stock are not.
+# A split's gap is at least _OUTLIER times the mean move of the _NEIGHBOURS bars on each side, and
+# none of them reverses it. This excludes the ticks of a penny stock.
 _OUTLIER, _NEIGHBOURS = 6, 20
-# Fewer bars do not show what move is usual.
-_FEWEST_BARS = 6
+# With fewer bars the typical move is unknown, so a split-like gap only warns.
+_MIN_BARS = 6
 
 
 def read_splits(
@@ -73,7 +75,7 @@ def read_dividends(
 
 
 def steps_of_factor(factors: pd.Series, bars: pd.DataFrame) -> np.ndarray:
-    """The log of what an adjustment factor adds to each bar's return."""
+    """Each bar's log adjustment, from a column of adjustment factors."""
     logs = np.log(factors.where(factors > 0))
     own = logs.fillna(0).to_numpy()
     # A factor is cumulative, or is 1 on all but the ex-dates. It multiplies prices, or divides.
@@ -85,26 +87,26 @@ def steps_of_factor(factors: pd.Series, bars: pd.DataFrame) -> np.ndarray:
 
 
 def steps_of_returns(returns: pd.Series, bars: pd.DataFrame) -> np.ndarray:
-    """The log of what total returns add to the closes' own. CRSP's -66 to -99 mean "missing"."""
+    """Each bar's log total return less its price return. CRSP's -66 to -99 are missing."""
     moves = np.log(bars["close"].where(bars["close"] > 0)).diff()
     steps = (np.log1p(returns.where(returns > -1)) - moves).fillna(0).to_numpy()
     return np.where(np.abs(steps) > ROUNDING, steps, 0.0)
 
 
 def are_actions(steps: np.ndarray, bars: pd.DataFrame) -> bool:
-    """Whether each step is a payment or closes a split's gap, as few do in other units."""
+    """Whether every step is a plausible dividend or offsets a split's gap."""
     gaps, splits = log_gaps(bars), np.abs(steps) > SMALLEST_SPLIT
     payments = np.where(splits | (np.abs(steps) <= ROUNDING), 0, steps)
     return bool(
         (np.abs(gaps + steps) < np.abs(gaps))[splits].all()
         and (payments >= 0).all()
-        and np.median(payments) < _HIGHEST_USUAL_PAYMENT
+        and np.median(payments) < _MAX_MEDIAN_PAYMENT
         and not is_yearly_rate(payments, bars.index)
     )
 
 
 def follows_close(closes: pd.DataFrame) -> bool:
-    """Whether the adjusted close moves with the raw one, as a flag or a factor does not."""
+    """Whether the column moves with the raw close, which a flag or a factor would not."""
     moves = np.log(closes).diff().dropna().query("raw != 0")
     return bool(
         (moves["adjusted"] - moves["raw"]).abs().median() < 0.9 * moves["raw"].abs().median()
@@ -112,24 +114,24 @@ def follows_close(closes: pd.DataFrame) -> bool:
 
 
 def is_yearly_rate(yields: np.ndarray, index: pd.DatetimeIndex) -> bool:
-    """Whether a column is a trailing dividend or one filled forward, and no list of payments."""
+    """Whether a column is a trailing or forward-filled dividend, not single payments."""
     years = (index[-1] - index[0]) / pd.Timedelta(365.25, "D")
     is_dense = np.count_nonzero(yields) > max(len(np.unique(index.date)) / 2, 3)
-    return bool(is_dense and yields.sum() > _HIGHEST_STEADY_YIELD * years)
+    return bool(is_dense and yields.sum() > _MAX_YEARLY_YIELD * years)
 
 
-def evidence_of_drops(bars: pd.DataFrame, yields: np.ndarray) -> float:
-    """The log-likelihood ratio of prices that drop by `yields` on ex-dates to adjusted ones."""
+def raw_price_log_odds(bars: pd.DataFrame, yields: np.ndarray) -> float:
+    """The log-likelihood ratio of raw prices (dropping on ex-dates) to adjusted ones."""
     gaps, paying = log_gaps(bars), yields > 0
     if paying.all() or not paying.any():
         return 0.0
     if not gaps[paying].any():  # The opens are copies of the closes before them.
         gaps = log_gaps(bars.assign(open=bars["close"]))
-    # Student's t with 4 degrees of freedom, so that one day's news does not decide.
+    # Gaps are modelled as Student's t with 4 degrees of freedom, for robustness to outliers.
     scale = max(1.4826 * np.median(np.abs(gaps[~paying])), 1e-4)
     as_adjusted, as_raw = gaps[paying], gaps[paying] - np.log1p(-yields[paying])
-    surprise = [np.log1p((each / scale) ** 2 / 4).sum() for each in (as_adjusted, as_raw)]
-    return float(2.5 * (surprise[0] - surprise[1]))
+    neg_log_likelihood = [np.log1p((each / scale) ** 2 / 4).sum() for each in (as_adjusted, as_raw)]
+    return float(2.5 * (neg_log_likelihood[0] - neg_log_likelihood[1]))
 
 
 def not_dividends(table: Table, column: int, problem: str) -> BarsError:
@@ -150,7 +152,7 @@ def log_gaps(bars: pd.DataFrame) -> np.ndarray:
 
 
 def matching_splits(bars: pd.DataFrame) -> dict[int, float]:
-    """By row, the ratio of each gap that matches a split of 2 or more. 1-for-10 is 0.1."""
+    """The ratio, by row, of each gap that matches a whole-number split. 1-for-10 is 0.1."""
     gaps, found = log_gaps(bars), {}
     if not len(large := np.flatnonzero(np.abs(gaps) > math.log(2) - _TOLERANCE[1])):
         return {}
@@ -158,10 +160,10 @@ def matching_splits(bars: pd.DataFrame) -> dict[int, float]:
     moves = np.abs(np.diff(np.log(bars["close"].to_numpy()), prepend=np.nan))
     for row in large.tolist():
         near, size = slice(max(row - _NEIGHBOURS, 0), row + _NEIGHBOURS + 1), abs(gaps[row])
-        usual_move = (np.nansum(moves[near]) - moves[row]) / (2 * _NEIGHBOURS)
-        if size < _OUTLIER * usual_move or (np.abs(gaps[near] + gaps[row]) < tolerance).any():
+        mean_move = (np.nansum(moves[near]) - moves[row]) / (2 * _NEIGHBOURS)
+        if size < _OUTLIER * mean_move or (np.abs(gaps[near] + gaps[row]) < tolerance).any():
             continue
-        usual = int(_USUAL_RATIOS[np.abs(np.log(_USUAL_RATIOS) - size).argmin()])
+        usual = int(_COMMON_RATIOS[np.abs(np.log(_COMMON_RATIOS) - size).argmin()])
         for ratio in (usual, round(math.exp(size))):
             if abs(math.log(ratio) - size) <= tolerance:
                 found[row] = ratio if gaps[row] < 0 else 1 / ratio
@@ -172,7 +174,7 @@ def matching_splits(bars: pd.DataFrame) -> dict[int, float]:
 def stated_splits(
     bars: pd.DataFrame, splits: Mapping[str, float], notes: Notes
 ) -> tuple[dict[int, float], list[int]]:
-    """The splits' ratios by row, and the rows whose gaps are said to be real moves.
+    """Resolve `splits=`: the split ratios by row, and the rows declared to be real moves.
 
     A ratio applies only where the prices gap by it. So one `splits=` serves all the assets of a
     portfolio, and a later download that is already adjusted is left alone.
@@ -191,11 +193,13 @@ def stated_splits(
             if misses.min() < min(abs(math.log(ratio)) / 2, 2 * _TOLERANCE[1]):
                 ratios[int(rows[misses.argmin()])] = ratio
             else:
-                notes.say(f"the price does not gap by {ratio:g} on {date}, so it has no such split")
+                notes.info(
+                    f"the price does not gap by {ratio:g} on {date}, so it has no such split"
+                )
     return ratios, real
 
 
-def doubt_jumps(bars: pd.DataFrame, real: np.ndarray, options: Options, notes: Notes) -> None:
+def warn_of_jumps(bars: pd.DataFrame, real: np.ndarray, options: Options, notes: Notes) -> None:
     """Warn of jumps outside the rows marked `real`. One that matches a split stops a run."""
     opening, close = bars["open"].to_numpy(), bars["close"].to_numpy()
     gapped = np.abs(log_gaps(bars)) > math.log(SPLIT_GAP)
@@ -217,7 +221,7 @@ def doubt_jumps(bars: pd.DataFrame, real: np.ndarray, options: Options, notes: N
     ratio = splits.get(row) or _nearest_half(before / after)
     fixes: list[Part] = ["If it was a split, set ", option(splits or {row: ratio})]
     fixes += [", and if it was a real move, ", option(dict.fromkeys(rows, 1))]
-    if splits and options.adjust is not False and len(bars) >= _FEWEST_BARS:
+    if splits and options.adjust is not False and len(bars) >= _MIN_BARS:
         parts = (
             f"{jump}matches a {_in_words(ratio)} split, and nothing adjusts for it. ",
             *fixes,
@@ -227,7 +231,7 @@ def doubt_jumps(bars: pd.DataFrame, real: np.ndarray, options: Options, notes: N
             Option("adjust", "False"),
             " takes all prices as written",
         )
-        notes.taken.append(Note(parts, notes.source, is_warning=True, stops_run=True))
+        notes.entries.append(Note(parts, notes.source, is_warning=True, stops_run=True))
     else:
         notes.warn(
             f"{jump}looks like an unadjusted {_in_words(ratio)} split or a bad value. ", *fixes

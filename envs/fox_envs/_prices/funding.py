@@ -1,4 +1,4 @@
-"""Funding rates: each payment on its bar, and checks that a column holds payments as shares."""
+"""Funding rates: assigning payments to bars, and checking their units."""
 
 import numpy as np
 import pandas as pd
@@ -7,22 +7,23 @@ from fox_envs._errors import BarsError, Option
 from fox_envs._prices.notes import Notes, counted
 from fox_envs._prices.vocabulary import OHLCV
 
-# The key in `attrs` of the extra columns that lost values to dropped or resampled rows.
+# The `attrs` key that lists the extra columns which lost values to dropped or resampled rows.
 INCOMPLETE = "incomplete_columns"
 LARGEST_RATE = 0.1
-# Fewer payments than this show no pattern.
-_FEWEST = 10
-# Exchanges' base rate is 0.01% for 8 hours, or 11% a year. A true rate stands still only there,
-# and only in a brief squeeze is it 30 times that. The same rate in percent is 100 times that.
-_HIGHEST_STILL, _HIGHEST_USUAL = 0.2, 3.0
+# The pattern checks need at least this many payments.
+_MIN_PAYMENTS = 10
+# Annualised limits. Exchanges' base rate is 0.01% per 8 hours, or 11% a year. A real rate is
+# constant only at that level, and reaches 30 times it only in a brief squeeze. The same rate
+# written in percent is 100 times as large.
+_MAX_CONSTANT_RATE, _MAX_MEDIAN_RATE = 0.2, 3.0
 _HOURS_PER_YEAR = 365.25 * 24
 
-# An exchange stamps a payment when it has settled, which may be just after the bar has started.
+# An exchange may stamp a payment this long after the start of its bar.
 _LATENESS_US = 30 * 10**6
 
 
 def funding_rates(bars: pd.DataFrame, column: str) -> np.ndarray:
-    """Each bar's rate, with 0 for none. Give all the bars: the checks are weaker on a slice."""
+    """Each bar's validated rate, or 0. Pass all the bars: the checks are weaker on a slice."""
     option = Option("funding", repr(column))
     if column not in bars or column in OHLCV:
         raise BarsError(
@@ -36,18 +37,18 @@ def funding_rates(bars: pd.DataFrame, column: str) -> np.ndarray:
             "dropped or resampled: load the source again with ",
             option,
         )
-    _check(rates := bars[column].fillna(0.0))
+    _check_units(rates := bars[column].fillna(0.0))
     return rates.to_numpy()
 
 
 def funding_on_bars(
     rates: np.ndarray, times: pd.DatetimeIndex, starts: pd.DatetimeIndex, column: str, notes: Notes
 ) -> np.ndarray:
-    """The `rates` of all rows, dropped or not, as a column of the bars that begin at `starts`."""
+    """Assign the `rates` of all rows, even dropped ones, to the bars at `starts`."""
     payments = distinct_payments(rates, times, f"column {column!r}")
-    _check(payments.reindex(times.unique().sort_values(), fill_value=0.0))
+    _check_units(payments.reindex(times.unique().sort_values(), fill_value=0.0))
     if moved := int((payments[~payments.index.isin(starts)] != 0).sum()):
-        notes.say(
+        notes.info(
             f"moved {counted(moved, 'funding payment')} to the first bar from its time on, "
             "leaving out any before the first bar or after the start of the last"
         )
@@ -55,7 +56,7 @@ def funding_on_bars(
 
 
 def loses_payments(amounts: np.ndarray, times: pd.DatetimeIndex, kept: pd.Series) -> bool:
-    """Whether `kept`, the bars' own values of a column, would be wrong as funding rates."""
+    """Whether `kept`, a column's values on the remaining bars, lacks any of `amounts`."""
     try:
         whole = on_bars(distinct_payments(amounts, times, ""), kept.index)
     except BarsError:
@@ -63,25 +64,26 @@ def loses_payments(amounts: np.ndarray, times: pd.DatetimeIndex, kept: pd.Series
     return not np.array_equal(np.nan_to_num(whole), np.nan_to_num(kept))
 
 
-def _check(column: pd.Series) -> None:
+def _check_units(column: pd.Series) -> None:
+    """Raise if the rates seem to be in percent, annualised or forward-filled."""
     rates, times = column.to_numpy(), column.index
     as_shares = "give each payment as a share, such as 0.0001 for 0.01%"
-    if (unfit := np.abs(rates) > LARGEST_RATE).any():
+    if (too_large := np.abs(rates) > LARGEST_RATE).any():
         raise BarsError(
-            f"the funding rate at {times[unfit.argmax()]} is {rates[unfit][0]:g}, beyond the "
-            f"limit of {LARGEST_RATE:g}: {as_shares}"
+            f"the funding rate at {times[too_large.argmax()]} is {rates[too_large][0]:g}, "
+            f"beyond the limit of {LARGEST_RATE:g}: {as_shares}"
         )
     paid = np.flatnonzero(rates)
-    if len(paid) < _FEWEST:
+    if len(paid) < _MIN_PAYMENTS:
         return
     hours = times.as_unit("us").asi8 / 3.6e9
-    usual, interval = np.median(np.abs(rates[paid])), np.median(np.diff(hours[paid]))
-    yearly = usual * _HOURS_PER_YEAR / interval
+    median, interval = np.median(np.abs(rates[paid])), np.median(np.diff(hours[paid]))
+    yearly = median * _HOURS_PER_YEAR / interval
     # Small rates of both signs cancel, and so say little of their unit.
-    is_percent = yearly > _HIGHEST_USUAL and (
-        usual > 0.0025 or abs(np.sign(rates[paid]).mean()) > 0.5
+    is_percent = yearly > _MAX_MEDIAN_RATE and (
+        median > 0.0025 or abs(np.sign(rates[paid]).mean()) > 0.5
     )
-    if _is_forward_filled(rates, hours, interval, yearly) and not (is_percent and usual > 0.001):
+    if _is_forward_filled(rates, hours, interval, yearly) and not (is_percent and median > 0.001):
         raise BarsError(
             "the funding rate repeats from bar to bar, as an 8-hour rate does when it is filled "
             f"forward, so each payment would be charged many times ({yearly:,.0%} a year): keep "
@@ -89,7 +91,7 @@ def _check(column: pd.Series) -> None:
         )
     if is_percent:
         raise BarsError(
-            f"the median funding rate is {usual:g}, or {yearly:,.0%} a year, so the rates seem to "
+            f"the median funding rate is {median:g}, or {yearly:,.0%} a year, so the rates seem to "
             f"be in percent or annualised: {as_shares}. If they are shares, and these bars are "
             "all of one squeeze, give a longer history"
         )
@@ -107,11 +109,11 @@ def _is_forward_filled(
     if len(lengths) >= 3 and (lengths > 1).mean() > 0.9 and durations.min() <= 24:
         return True
     repeats = np.count_nonzero(rates[1:][rates[1:] == rates[:-1]]) / np.count_nonzero(rates)
-    return bool(interval < 7 and repeats > 0.5 and yearly > _HIGHEST_STILL)
+    return bool(interval < 7 and repeats > 0.5 and yearly > _MAX_CONSTANT_RATE)
 
 
 def distinct_payments(amounts: np.ndarray, times: pd.DatetimeIndex, label: str) -> pd.Series:
-    """The known amounts in order of time, with those of duplicate rows counted once."""
+    """The non-missing amounts sorted by time, with duplicate rows counted once."""
     payments = pd.Series(amounts, times).dropna().sort_index(kind="stable")
     if payments.index.is_unique:
         return payments

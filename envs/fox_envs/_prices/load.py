@@ -1,4 +1,4 @@
-"""`load_bars`: its arguments, and how it reports."""
+"""`load_bars` and the envs' entry points to the loader, and the reporting of its notes."""
 
 import datetime as dt
 import logging
@@ -13,8 +13,8 @@ import pandas as pd
 from fox_envs._errors import (
     BarsError,
     BarsWarning,
-    InvalidInputError,
-    InvalidTypeError,
+    EnvTypeError,
+    EnvValueError,
     Note,
     Option,
     Part,
@@ -22,7 +22,7 @@ from fox_envs._errors import (
 from fox_envs._prices.formats.source import read_source
 from fox_envs._prices.notes import Notes
 from fox_envs._prices.options import MAX_BYTES, Options, as_options
-from fox_envs._prices.pipeline import interpret
+from fox_envs._prices.pipeline import table_to_bars
 
 Source: TypeAlias = str | os.PathLike[str] | IO[Any] | pd.DataFrame
 
@@ -54,10 +54,9 @@ def load_bars(
 ) -> pd.DataFrame:
     """Read price bars from a DataFrame, or from CSV, TSV, JSON, Excel, Parquet or Feather.
 
-    Returns float64 open, high, low, close and volume on a rising DatetimeIndex of bar starts. What
-    was inferred or dropped is listed in `bars.attrs["notes"]`, and what needs a look is also a
-    `BarsWarning`.
-    Input that is ambiguous or unsound raises `BarsError`, which names the option that settles it.
+    Returns float64 open, high, low, close and volume on a sorted DatetimeIndex of bar starts.
+    `bars.attrs["notes"]` lists what was inferred or dropped, and anything suspect is also a
+    `BarsWarning`. Ambiguous or invalid input raises a `BarsError` that names the option to set.
 
     Args:
         source: A path, an open file or a DataFrame.
@@ -71,7 +70,7 @@ def load_bars(
         encoding: The text's encoding.
         timezone: The zone of the bars' clock, such as "America/New_York". Times with no offset
             are read in it, and others are shown in it.
-        resample: Join trades or bars into bars of this length, such as "1min", "4h" or "1D".
+        resample: Aggregate trades or bars into bars of this length, such as "1min", "4h" or "1D".
         sheet: The sheet to read, where a workbook has prices on several.
         adjust: None adjusts for dividends and splits, by whatever the source records. True
             demands an adjusted close, and False gives the prices as written.
@@ -79,15 +78,13 @@ def load_bars(
             {"2020-08-31": 4}. 1 marks a real move. "auto" adjusts for each gap that matches one.
         extra: Further numeric columns to keep, or True for all of them.
         max_bytes: The largest size accepted, after decompression.
-        on_note: Is given each `Note`, in order, once the bars are read. No warning is then issued.
+        on_note: Called with each `Note`, in order, once the bars are read. It replaces warnings.
         negative_prices: Accept prices at or below zero, as futures and spreads can have.
         funding: The column of funding rates. It is kept like an extra column, but a payment on a
             row that is dropped or resampled moves to the next bar.
     """
     if not (on_note is None or callable(on_note)):
-        raise InvalidTypeError(
-            f"on_note must be a function, such as a list's append, got {on_note!r}"
-        )
+        raise EnvTypeError(f"on_note must be a function, such as a list's append, got {on_note!r}")
     options = options_of(
         columns=columns,
         dayfirst=dayfirst,
@@ -117,12 +114,12 @@ def demo_bars() -> pd.DataFrame:
 def as_bars(
     source: Source, columns: Sequence[str], loading: Mapping[str, Any] | None = None
 ) -> pd.DataFrame:
-    """Bars for an env, with `columns`. A DataFrame's odd prices are taken to be meant."""
+    """Load bars for an env, keeping `columns`. A DataFrame skips the data-quality warnings."""
     is_frame = isinstance(source, pd.DataFrame)
     options = as_options(
-        **checked_loading(loading), extra=columns, all_extra=is_frame, doubt=not is_frame
+        **checked_loading(loading), extra=columns, all_extra=is_frame, check_quality=not is_frame
     )
-    return load(source, replace(options, spent=columns), for_env=True)
+    return load(source, replace(options, feature_columns=columns), for_env=True)
 
 
 def as_series(
@@ -130,7 +127,7 @@ def as_series(
 ) -> list[pd.DataFrame]:
     """`as_bars` for one source or a list of them."""
     if sources is None or (isinstance(sources, list | tuple) and not sources):
-        raise InvalidTypeError(
+        raise EnvTypeError(
             "bars is required: a DataFrame, a price file, or a list of them "
             "(fox_envs.demo_bars() gives real ones to try)"
         )
@@ -144,39 +141,42 @@ def load(
     on_note: Callable[[Note], object] | None = None,
     for_env: bool = False,
 ) -> pd.DataFrame:
+    """Run the pipeline on one source, and report its notes. `for_env` rewords advice for an env."""
     check_source(source)
     notes = Notes(str(source) if isinstance(source, str | os.PathLike) else None)
 
-    def worded(parts: tuple[Part, ...]) -> tuple[Part, ...]:
-        advises = for_env and any(isinstance(part, Option) for part in parts)
-        return (*parts, _WHERE_OPTIONS_GO) if advises else parts
+    def with_advice(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+        names_option = for_env and any(isinstance(part, Option) for part in parts)
+        return (*parts, _WHERE_OPTIONS_GO) if names_option else parts
 
     try:
-        bars = interpret(read_source(source, options, notes), options, notes)
+        bars = table_to_bars(read_source(source, options, notes), options, notes)
     except BarsError as error:
         raise BarsError(
-            *worded(error.parts + notes.suffix), source=notes.source
+            *with_advice(error.parts + notes.suffix), source=notes.source
         ) from error.__cause__
-    for note in notes.taken:
+    for note in notes.entries:
         _log.info("%s", note)
-    for note in notes.taken:
+    for note in notes.entries:
         if on_note is not None:
             on_note(note)
         elif note.is_warning:
-            warnings.warn(BarsWarning(*worded(note.parts), source=note.source), stacklevel=3)
-    bars.attrs["notes"] = [note.render("") for note in notes.taken]
+            warnings.warn(BarsWarning(*with_advice(note.parts), source=note.source), stacklevel=3)
+    bars.attrs["notes"] = [note.render("") for note in notes.entries]
     return bars
 
 
 def options_of(*, extra: Sequence[str] | bool = (), **others: Any) -> Options:
+    """`Options` from the keyword arguments of `load_bars`."""
     names = () if isinstance(extra, bool) else [extra] if isinstance(extra, str) else list(extra)
     return as_options(**checked_loading(others), extra=names, all_extra=extra is True)
 
 
 def checked_loading(loading: Mapping[str, Any] | None) -> Mapping[str, Any]:
+    """Validate an env's `loading` dict against the options of `load_bars`."""
     known = [name for name in load_bars.__kwdefaults__ or () if name not in ("extra", "on_note")]
     if not isinstance(loading, Mapping | None) or not set(loading or ()) <= set(known):
-        raise InvalidInputError(
+        raise EnvValueError(
             f"loading must be a dict with any of {', '.join(known)}, got {loading!r}"
         )
     return loading or {}
@@ -184,6 +184,6 @@ def checked_loading(loading: Mapping[str, Any] | None) -> Mapping[str, Any]:
 
 def check_source(source: Any) -> None:
     if not (isinstance(source, str | os.PathLike | pd.DataFrame) or hasattr(source, "read")):
-        raise InvalidTypeError(
+        raise EnvTypeError(
             f"bars come from a path, a file or a DataFrame, not {type(source).__name__}"
         )

@@ -1,4 +1,4 @@
-"""How the loader speaks: the notes that it takes, and the wording that they share."""
+"""The loader's log of notes and warnings, and the formatting that its messages share."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,22 +8,22 @@ from fox_envs._errors import Note, Option, Part
 
 @dataclass
 class Notes:
-    """All that was inferred or dropped from one source, in order."""
+    """The notes on one source, in the order in which they were made."""
 
     source: str | None = None
-    taken: list[Note] = field(default_factory=list)
+    entries: list[Note] = field(default_factory=list)
     # Appended to every warning and error. It names a detected code page, which may be their cause.
     suffix: tuple[Part, ...] = ()
 
-    def say(self, *parts: Part) -> None:
-        self.taken.append(Note(parts, self.source))
+    def info(self, *parts: Part) -> None:
+        self.entries.append(Note(parts, self.source))
 
     def warn(self, *parts: Part) -> None:
-        self.taken.append(Note((*parts, *self.suffix), self.source, is_warning=True))
+        self.entries.append(Note((*parts, *self.suffix), self.source, is_warning=True))
 
 
 def columns_option(roles: Mapping[str, object]) -> Option:
-    """By position, since a name may need quotes that a shell would take away."""
+    """A `columns=` option for a message. It gives positions, which need no shell quoting."""
     return Option("columns", "{" + ", ".join(f'"{r}": {c}' for r, c in roles.items()) + "}")
 
 

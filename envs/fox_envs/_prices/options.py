@@ -1,4 +1,4 @@
-"""The options of `load_bars`, checked."""
+"""The validated options of `load_bars`."""
 
 import contextlib
 import datetime as dt
@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from fox_envs._arguments import integer
-from fox_envs._errors import InvalidInputError, InvalidTypeError
+from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._prices.resampling import BarLength, as_length
 from fox_envs._prices.vocabulary import ACTIONS
 
@@ -19,6 +19,8 @@ MAX_BYTES = 2**31
 
 @dataclass(frozen=True)
 class Options:
+    """The arguments of `load_bars`, and the flags that its internal callers set."""
+
     columns: Any = None
     dayfirst: bool | None = None
     decimal: str | None = None
@@ -29,24 +31,24 @@ class Options:
     sheet: str | None = None
     adjust: bool | None = None
     splits: Mapping[str, float] | str | None = None
-    # The columns of a DataFrame that an env observes. They are features, and adjust nothing.
-    spent: Sequence[str] = ()
+    # The DataFrame columns that an env observes as features. They never adjust the prices.
+    feature_columns: Sequence[str] = ()
     extra: Sequence[str] = ()
     all_extra: bool = False
     funding: str | None = None
     max_bytes: int = MAX_BYTES
-    doubt: bool = True
+    check_quality: bool = True  # whether to warn of suspect prices and jumps
     negative_prices: bool = False
-    one_of_many: bool = False  # of a table of assets, whose empty cells are expected
+    is_portfolio_asset: bool = False  # so empty cells are expected
 
     def __post_init__(self) -> None:
         for name in ("dayfirst", "adjust"):
             if (value := getattr(self, name)) not in (None, True, False):
-                raise InvalidInputError(f"{name} must be True, False or None, got {value!r}")
+                raise EnvValueError(f"{name} must be True, False or None, got {value!r}")
         if self.decimal not in (None, ".", ","):
-            raise InvalidInputError(f'decimal must be ".", "," or None, got {self.decimal!r}')
+            raise EnvValueError(f'decimal must be ".", "," or None, got {self.decimal!r}')
         if isinstance(self.columns, str) or not isinstance(self.columns, Mapping | Sequence | None):
-            raise InvalidTypeError(
+            raise EnvTypeError(
                 f'columns must be a list, or a dict like {{"close": "Last"}}: {self.columns!r}'
             )
 
@@ -55,7 +57,7 @@ class Options:
         return self.splits if isinstance(self.splits, Mapping) else {}
 
     def states(self, role: str) -> bool:
-        """Whether `columns=` gives this role to a column, or to none."""
+        """Whether `columns=` mentions this role, even as None."""
         return isinstance(self.columns, Mapping) and role in (*self.columns, *self.columns.values())
 
     def rules_out(self, role: str) -> bool:
@@ -75,9 +77,9 @@ def as_options(
     splits: object = None,
     **others: Any,
 ) -> Options:
-    """From the values that a user gives."""
+    """Validate and convert the user's values."""
     if not isinstance(funding, str | None):
-        raise InvalidTypeError(f"funding must be the name of a column, got {funding!r}")
+        raise EnvTypeError(f"funding must be the name of a column, got {funding!r}")
     return Options(
         extra=list(dict.fromkeys([*extra, *filter(None, [funding])])),
         funding=funding or None,
@@ -98,14 +100,14 @@ def _as_splits(splits: Any) -> Mapping[str, float] | str | None:
         ratios = {f"{pd.Timestamp(str(day)):%Y-%m-%d}": float(r) for day, r in splits.items()}
         if all(0 < ratio < math.inf for ratio in ratios.values()):
             return ratios
-    raise InvalidInputError(
+    raise EnvValueError(
         'splits must be "auto", or new shares per old share by date, such as {"2020-08-31": 4}, '
         f"with 1 for a real move, got {splits!r}"
     )
 
 
 def is_none(role: object, column: object) -> bool:
-    """A command line gives None as text."""
+    """Whether `columns=` disables an optional role. On a command line, None arrives as text."""
     return role in ("volume", "symbol", *ACTIONS) and str(column) in ("None", "null")
 
 
@@ -115,7 +117,7 @@ def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:
     try:
         return pd.DatetimeTZDtype(tz=str(timezone).strip() or "?").tz
     except (LookupError, ValueError, TypeError, OSError):
-        raise InvalidInputError(
+        raise EnvValueError(
             'timezone must be a name such as "America/New_York", or an offset such as "+10:00", '
             f"got {timezone!r}"
         ) from None

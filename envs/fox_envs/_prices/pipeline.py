@@ -1,4 +1,4 @@
-"""From a table to clean bars: the steps, in order."""
+"""The loader's steps in order, from a `Table` of raw cells to clean bars."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,22 +8,23 @@ import pandas as pd
 
 from fox_envs._errors import BarsError
 from fox_envs._prices import adjustment, cleaning, funding
-from fox_envs._prices.bar_ends import as_starts
-from fox_envs._prices.cleaning import bad_time, timed_rows
+from fox_envs._prices.bar_ends import to_bar_starts
+from fox_envs._prices.cleaning import bad_time, drop_untimed_rows
 from fox_envs._prices.columns import symbols
-from fox_envs._prices.columns.inference import complete_roles
+from fox_envs._prices.columns.inference import infer_missing_roles
 from fox_envs._prices.columns.roles import named_roles, stated_roles
 from fox_envs._prices.columns.values import are_trades, read_values
 from fox_envs._prices.notes import Notes, counted
 from fox_envs._prices.options import Options
 from fox_envs._prices.resampling import RESAMPLE, resampled
-from fox_envs._prices.table import SPENT, Table
-from fox_envs._prices.times.detection import with_whole_times
+from fox_envs._prices.table import APPLIED, Table
+from fox_envs._prices.times.detection import assemble_time_columns
 from fox_envs._prices.times.parsing import read_times, shared_dayfirst
 from fox_envs._prices.vocabulary import ACTIONS, OHLCV, has_role, meaning
 
 
-def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
+def table_to_bars(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
+    """Select the symbol, parse times, assign roles, parse values, clean, adjust and resample."""
     if not len(table):
         raise BarsError("there are no rows")
     table, in_header = symbols.pick_columns(table, options.symbol)
@@ -36,7 +37,7 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     labels = symbols.symbol_columns(table, roles.pop("symbol", None))
     labels = [c for c in labels if c not in time_columns and not options.rules_out("symbol")]
     if options.symbol and not (in_header or in_names):
-        others = [c for c in _spare(table, roles, time_columns) if c not in labels]
+        others = [c for c in _unassigned(table, roles, time_columns) if c not in labels]
         whole, table = table, symbols.pick_rows(table, labels, others, options.symbol, notes)
         if options.dayfirst is None and len(table) < len(whole):
             options = replace(options, dayfirst=shared_dayfirst(whole, time_columns))
@@ -47,7 +48,7 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
         may_be_trades = options.resample is None and not any(table.names)
         advice = (" If these are trades, ", *RESAMPLE) if may_be_trades else ()
         raise BarsError(*bad_time(table, time_columns, 0).parts, *advice)
-    roles = complete_roles(table, roles, time_columns, times, options, notes)
+    roles = infer_missing_roles(table, roles, time_columns, times, options, notes)
     if options.rules_out("volume"):
         roles.pop("volume", None)
     listed = {role: roles[role] for role in ACTIONS if role in roles}
@@ -55,45 +56,45 @@ def interpret(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     roles = {role: column for role, column in roles.items() if role not in ACTIONS}
     if "adj_close" in actions:  # A line may end before its empty dividend and split cells.
         roles["adj_close"] = actions["adj_close"]
-    table, times = timed_rows(table, times, time_columns, roles, options.funding, notes)
+    table, times = drop_untimed_rows(table, times, time_columns, roles, options.funding, notes)
     if labels:
-        may_join = bool(options.symbol) or not options.one_of_many
+        may_join = bool(options.symbol) or not options.is_portfolio_asset
         symbols.check_one_symbol(table, labels[0], times, may_join, notes)
 
     roles |= actions
     values, decimal = read_values(table, roles, time_columns, options, notes)
-    times = as_starts(times, ~np.isnan(values["close"]), table, time_columns, notes)
-    spare = [] if options.rules_out("symbol") else _spare(table, roles, time_columns)
-    spare = [column for column in spare if column not in labels[:1]]
+    times = to_bar_starts(times, ~np.isnan(values["close"]), table, time_columns, notes)
+    unassigned = [] if options.rules_out("symbol") else _unassigned(table, roles, time_columns)
+    unassigned = [column for column in unassigned if column not in labels[:1]]
     trades = are_trades(roles, options)
-    refuse = partial(symbols.refuse_unnamed_symbols, table, spare, times, options.symbol)
+    refuse = partial(symbols.refuse_unnamed_symbols, table, unassigned, times, options.symbol)
     bars = cleaning.clean(table, times, values, roles, None if trades else refuse, options, notes)
-    symbols.doubt_unnamed_symbols(table, spare, values["close"], bool(labels), notes)
+    symbols.warn_of_unnamed_symbols(table, unassigned, values["close"], bool(labels), notes)
     bars = adjustment.adjusted(
         bars, table, times, values["close"], actions, decimal, options, notes
     )
-    adjustment.doubt_unused(table, roles | listed, actions, options, notes)
+    adjustment.warn_of_unused_actions(table, roles | listed, actions, options, notes)
     if options.resample is not None:
         bars = resampled(bars, options.resample, trades, notes)
-    _keep_payments(bars, table, times, values, options, notes)
-    if spent := adjustment.spent_columns(table, listed, bars.columns[len(OHLCV) :]):
-        bars.attrs[SPENT] = spent
-    if options.doubt:
-        cleaning.doubt(bars, options.negative_prices, notes)
-    notes.say(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
+    _assign_funding(bars, table, times, values, options, notes)
+    if applied := adjustment.applied_columns(table, listed, bars.columns[len(OHLCV) :]):
+        bars.attrs[APPLIED] = applied
+    if options.check_quality:
+        cleaning.warn_of_suspect_prices(bars, options.negative_prices, notes)
+    notes.info(f"read {counted(len(bars), 'bar')} from {bars.index[0]} to {bars.index[-1]}")
     return bars
 
 
 def with_time_columns(table: Table, options: Options) -> tuple[Table, dict[str, int], list[int]]:
-    """The table, the roles that `columns=` states, and the columns that hold the time."""
+    """Returns the table, the roles given in `columns=`, and the time columns."""
     table, stated, time_columns = stated_roles(table, options.columns)
     if not time_columns:
-        are_joined = options.resample is not None
-        table, time_columns = with_whole_times(table, set(stated.values()), are_joined)
+        is_resampled = options.resample is not None
+        table, time_columns = assemble_time_columns(table, set(stated.values()), is_resampled)
     return table, stated, time_columns
 
 
-def _keep_payments(
+def _assign_funding(
     bars: pd.DataFrame,
     table: Table,
     times: pd.DatetimeIndex,
@@ -101,7 +102,7 @@ def _keep_payments(
     options: Options,
     notes: Notes,
 ) -> None:
-    """Put each funding payment on a bar, and mark the other columns that cannot serve as one."""
+    """Assign funding payments to bars, and mark the extra columns that lost any values."""
     earlier = table.attrs.get(funding.INCOMPLETE, ())
     all_kept = len(bars) == len(times) and options.resample is None
     at_risk = set() if all_kept else values.keys() - {options.funding}
@@ -118,8 +119,8 @@ def _keep_payments(
         funding.funding_rates(bars, name)
 
 
-def _spare(table: Table, roles: dict[str, int], time_columns: list[int]) -> list[int]:
-    """The columns that could name instruments, whatever they are called."""
+def _unassigned(table: Table, roles: dict[str, int], time_columns: list[int]) -> list[int]:
+    """The columns without a role, any of which could hold symbols."""
     taken = {*roles.values(), *time_columns}
     return [
         column

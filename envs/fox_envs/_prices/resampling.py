@@ -1,4 +1,4 @@
-"""`resample=`: joining trades, or short bars, into longer bars."""
+"""`resample=`: aggregating trades, or short bars, into longer bars."""
 
 import datetime as dt
 import re
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fox_envs._errors import InvalidInputError, Option, Part
+from fox_envs._errors import EnvValueError, Option, Part
 from fox_envs._prices.notes import Notes, counted
 from fox_envs._prices.table import SAMPLE_ROWS
 
@@ -23,7 +23,7 @@ _MICROSECONDS = {
 }
 _HOUR, _WEEK = np.timedelta64(1, "h"), np.timedelta64(1, "W")
 _MONDAY = np.datetime64("1970-01-05", "us")
-_JOINING = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
+_AGGREGATIONS = {"open": "first", "high": "max", "low": "min", "close": "last", "volume": "sum"}
 
 RESAMPLE: tuple[Part, ...] = ("join them into bars with ", Option("resample", '"1min"'))
 
@@ -47,7 +47,7 @@ def as_length(resample: object) -> BarLength | None:
         for unit, microseconds in _MICROSECONDS.items():
             if re.fullmatch(unit, match[2]):
                 return BarLength(text, microseconds=count * microseconds)
-    raise InvalidInputError(
+    raise EnvValueError(
         'resample must be a count from 1 to 9,999 and a unit, such as "30s", "5min", "4h", "1D", '
         f'"1W" or "1M", got {resample!r}'
     )
@@ -56,16 +56,16 @@ def as_length(resample: object) -> BarLength | None:
 def resampled(
     rows: pd.DataFrame, length: BarLength, are_trades: bool, notes: Notes
 ) -> pd.DataFrame:
-    """`rows` are in order. A span with no row gets no bar, and an extra column its last value."""
-    joining = dict.fromkeys(rows.columns, "last") | _JOINING
-    bars = rows.groupby(_starts(rows.index, length).rename("time")).agg(joining)
+    """Aggregate time-sorted rows. An empty interval gets no bar. Extra columns keep the last."""
+    aggregations = dict.fromkeys(rows.columns, "last") | _AGGREGATIONS
+    bars = rows.groupby(_starts(rows.index, length).rename("time")).agg(aggregations)
     bars.index = pd.DatetimeIndex(bars.index, freq=None)
     bars.attrs = rows.attrs
     kind = "trade" if are_trades else "bar"
-    notes.say(f"joined {counted(len(rows), kind)} into bars of {length.text}")
+    notes.info(f"joined {counted(len(rows), kind)} into bars of {length.text}")
     if not are_trades and length.microseconds and len(rows) > 1:
         spacing = int(np.diff(rows.index.asi8).min())
-        # Days differ in length where the clocks change, and all lengths from a day up hold them.
+        # DST makes daily spacing uneven, so divisibility is checked only for intraday bars.
         if length.microseconds < spacing or (spacing < 8e10 and length.microseconds % spacing):
             notes.warn(
                 f"the bars are {pd.Timedelta(spacing, 'us').to_pytimedelta()} apart, so they do "
@@ -77,7 +77,7 @@ def resampled(
 
 
 def _starts(times: pd.DatetimeIndex, length: BarLength) -> pd.DatetimeIndex:
-    """Where each row's bar starts, counted on the data's own clock and not from its first row."""
+    """The start of each row's bar, aligned to the local calendar and not to the first row."""
     clock = times.tz_localize(None).to_numpy()
     if length.months:
         months = clock.astype("datetime64[M]")
@@ -93,7 +93,7 @@ def _starts(times: pd.DatetimeIndex, length: BarLength) -> pd.DatetimeIndex:
 
 
 def are_irregular(times: pd.DatetimeIndex) -> bool:
-    """Whether times within a day repeat or come at no steady pace, as those of trades do."""
+    """Whether intraday times repeat or are unevenly spaced, as those of trades are."""
     known = times[: 2 * SAMPLE_ROWS].dropna()
     if len(known) < 2 or (known == known.normalize()).all():
         return False

@@ -1,4 +1,4 @@
-"""Cells whose meaning is not yet known: the common form of text files, Parquet and DataFrames."""
+"""`Table`: raw cells with no roles yet, which every file format and DataFrame is read into."""
 
 import unicodedata
 from dataclasses import dataclass, field, replace
@@ -13,8 +13,8 @@ from fox_envs._errors import BarsError, Part
 from fox_envs._prices.notes import listed
 from fox_envs._prices.vocabulary import names_end
 
-# The key in `attrs` that lists the corporate-action columns which must not adjust prices again.
-SPENT = "spent_columns"
+# The `attrs` key that lists corporate-action columns which must not adjust the prices again.
+APPLIED = "spent_columns"
 SAMPLE_ROWS = 500
 
 
@@ -26,11 +26,11 @@ class Table:
     unit: str = "line"
     # Further header rows, one of which may give each column's symbol.
     levels: list[list[str]] = field(default_factory=list)
-    # Written by a program, so that a lone point is a decimal point.
+    # Whether a program wrote the file, so that the point in 1.234 is a decimal point.
     machine_written: bool = False
-    # The number of fields on each line that had too few.
+    # The number of fields by line number, for the lines that had too few.
     short_lines: dict[int, int] = field(default_factory=dict)
-    # A DataFrame's, where an earlier load may have left what its values cannot show.
+    # A DataFrame's `attrs`, which may hold metadata from an earlier load.
     attrs: dict[Any, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -61,15 +61,15 @@ class Table:
         return f"{self.unit} {self.places[row]}"
 
     def where(self, mask: np.ndarray) -> str:
-        """Such as "lines 4, 9, 12, ..."."""
+        """The locations of the masked rows for a message, such as "lines 4, 9, 12, ..."."""
         places = np.sort(self.places[mask])
         shown = ", ".join(map(str, places[:5])) + (", ..." if len(places) > 5 else "")
         return f"{self.unit}{'s' * (len(places) > 1)} {shown}"
 
-    def find(self, name: object, *asker: Part) -> int:
-        """The column that the user means by a name, or by a position counted from 0.
+    def find(self, name: object, *option: Part) -> int:
+        """The index of the column given by a name, or by a position counted from 0.
 
-        `asker` is what a refusal says gave the name.
+        `option` is the option that gave the name, for the error message.
         """
         text = str(name).strip()
         if isinstance(name, str):
@@ -78,16 +78,19 @@ class Table:
                     return names.index(fold(text))
         if text.isdecimal() and int(text) < len(self.names):
             return int(text)
-        raise BarsError(*asker, f" names {name!r}, but there is no such column. {self.inventory()}")
+        raise BarsError(
+            *option, f" names {name!r}, but there is no such column. {self.describe_columns()}"
+        )
 
-    def inventory(self) -> str:
+    def describe_columns(self) -> str:
+        """A sentence that lists the columns, for an error message."""
         if any(self.names):
             return f"The columns are {listed(self.names, 30)}."
         return f"The {len(self.names)} columns have no names, and are counted from 0."
 
 
 def from_frame(frame: pd.DataFrame) -> Table:
-    """The index counts as columns, placed last so that the others keep their positions."""
+    """Convert a DataFrame. Index levels become the last columns, so positions are kept."""
     labels = [label if isinstance(label, tuple) else (label,) for label in frame.columns]
     levels = [[_name(part) for part in level] for level in zip(*labels, strict=True)] or [[]]
     columns = [_cells(frame.iloc[:, position]) for position in range(frame.shape[1])]
@@ -100,11 +103,11 @@ def from_frame(frame: pd.DataFrame) -> Table:
     return Table(levels[0], columns, np.arange(len(frame)), "row", levels[1:], attrs=frame.attrs)
 
 
-def plain_forms(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Cells in Unicode's NFKC, which makes full-width digits and no-break spaces ordinary."""
+def normalize_unicode(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """NFKC-normalise the cells, which turns full-width digits and no-break spaces to ASCII."""
     if pc.all(pc.string_is_ascii(text), min_count=0).as_py():
         return text
-    # Older versions of Arrow's own function leave accents and Korean syllables in pieces.
+    # Older versions of Arrow's utf8_normalize do not recompose accents or Korean syllables.
     cells = [unicodedata.normalize("NFKC", cell) for cell in text.to_pylist()]
     return pa.chunked_array([cells], pa.string())
 

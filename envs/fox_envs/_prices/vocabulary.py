@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""What column names mean, in the languages and spellings of brokers and data sites."""
+"""Column-name recognition, in the languages and spellings of brokers and data vendors."""
 
 import re
 import unicodedata
@@ -76,6 +76,8 @@ SIDES = ("bid", "ask", "mid", "adj")
 
 
 class Meaning(NamedTuple):
+    """A column name's role, and its rank among that role's names. A lower rank is preferred."""
+
     role: str
     rank: int
     # What else the name says: "bid" in BidOpen, "aapl" in AAPL.Close, "adj" in Adj Close.
@@ -113,7 +115,7 @@ def meaning(name: str) -> Meaning | None:
     if vague := re.fullmatch(r"(?i)(.+\.)?adjusted|adj(usted)?[\W_]*price", name):
         close = meaning(f"{vague[1] or ''}Adj Close")
         return close and close._replace(rank=VAGUE_CLOSE)
-    # Numbering ("1. open") and units ("Close (USD)") say nothing, but "Close (adj)" does.
+    # Strip numbering ("1. open") and units ("Close (USD)"), but keep "Close (adj)".
     name = re.sub(r"^\d[a-z]?\. ", "", name.strip())
     parts = words(re.sub(r"(?i)(?<=\S)\s*[(\[\uff08](?!adj|bid|ask|prev|52).*", "", name))
     parts = ["adj" if part in _ADJUSTED else part for part in parts]
@@ -152,7 +154,7 @@ def has_role(name: str, *roles: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def action_of(name: str) -> str | None:
-    """The role, such as "dividend", of a column of this name that may adjust the prices."""
+    """The corporate-action role, such as "dividend", that a column's name gives, if any."""
     spelling = "".join(words(re.sub(r"^\d[a-z]?\. |\s*\([^%]*\)$", "", name[:80])))
     found = (role for role, text in _ACTIONS.items() if spelling in text.split())
     return None if "%" in name else next(found, None)
@@ -181,6 +183,6 @@ def is_derived(name: str) -> bool:
     return "%" in name or bool(_NOT_THIS_BAR & set(words(name[:80])))
 
 
-def known_names(names: Iterable[str]) -> int:
-    """How many different roles a row of cells names."""
+def count_roles(names: Iterable[str]) -> int:
+    """The number of distinct roles that these names suggest."""
     return len({found.role for found in map(meaning, names) if found})

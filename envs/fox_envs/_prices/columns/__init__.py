@@ -1,1 +1,1 @@
-"""Columns: which one is the open, the close, the volume or the symbol, and their values."""
+"""Columns: assigning each its role (open, close, volume, symbol), and parsing its values."""

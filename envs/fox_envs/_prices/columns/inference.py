@@ -19,7 +19,7 @@ _COLUMNS = Option("columns")
 _SIZES = {"size", "amount", "sz", "q", "s", "lots", "units", "contracts"}
 
 
-def complete_roles(
+def infer_missing_roles(
     table: Table,
     roles: dict[str, int],
     time_columns: Sequence[int],
@@ -27,7 +27,7 @@ def complete_roles(
     options: Options,
     notes: Notes,
 ) -> dict[str, int]:
-    """Find the prices that names did not reveal from how they behave, or refuse."""
+    """Infer the missing price roles from the values, or raise."""
     missing = [role for role in PRICES if role not in roles]
     if not missing:
         return roles
@@ -42,16 +42,16 @@ def complete_roles(
     try:
         decimal = options.decimal or choose_decimal(sample, [free, []], Notes())
     except BarsError:
-        decimal = "."  # Either reading keeps the order of prices. The refusal comes later.
+        decimal = "."  # Either mark keeps the prices' order. `read_values` raises later.
     numbers = {column: read_numbers(sample.columns[column], decimal)[0] for column in free}
     numbers = {c: values for c, values in numbers.items() if np.isfinite(values).mean() > 0.5}
 
-    if (found := _by_behaviour(numbers, roles)) is not None:
-        report = notes.warn if any(table.names[c] for c in found.values()) else notes.say
+    if (found := _infer_ohlcv(numbers, roles)) is not None:
+        report = notes.warn if any(table.names[c] for c in found.values()) else notes.info
         report("told the columns apart by their values, not by name; if wrongly, set ", _COLUMNS)
         return found | roles
 
-    if (lone := _lone_price(table, roles, numbers, times, options, notes)) is not None:
+    if (lone := _single_price(table, roles, numbers, times, options, notes)) is not None:
         return lone
     for role in ("open", "close"):
         # A column that `columns=` lends to another price keeps the role that its name gives it.
@@ -61,7 +61,7 @@ def complete_roles(
         return roles
     priced = len(missing) < len(PRICES)
     raise BarsError(
-        f"cannot tell which column is the {' or the '.join(missing)}. {table.inventory()} "
+        f"cannot tell which column is the {' or the '.join(missing)}. {table.describe_columns()} "
         "Say which by name or position, as in ",
         columns_option(dict.fromkeys(missing if priced or len(numbers) > 3 else ["close"], "...")),
         *((". One column can take several roles.",) if priced else ()),
@@ -69,7 +69,7 @@ def complete_roles(
     )
 
 
-def _lone_price(
+def _single_price(
     table: Table,
     roles: dict[str, int],
     numbers: dict[int, np.ndarray],
@@ -77,32 +77,32 @@ def _lone_price(
     options: Options,
     notes: Notes,
 ) -> dict[str, int] | None:
-    """The roles where there is one price to a row: a series of closes, or single trades."""
-    joined, irregular = options.resample is not None, are_irregular(times)
-    if joined and irregular:
+    """The roles for a table with one price per row: a series of closes, or trades."""
+    is_resampled, irregular = options.resample is not None, are_irregular(times)
+    if is_resampled and irregular:
         # Beside trades, a letter such as "l" or "c" stands for something else.
         letters = [r for r in PRICES if r in roles and len(table.names[roles[r]]) == 1]
         stated = options.columns if isinstance(options.columns, Mapping) else ()
         roles = {r: c for r, c in roles.items() if r not in letters or r in stated}
-    if joined and "volume" not in roles:
+    if is_resampled and "volume" not in roles:
         size = _named_size(table, set(roles.values()))
         roles = roles if size is None else roles | {"volume": size}
     if not roles.keys() & set(PRICES):
         free = {c: values for c, values in numbers.items() if c not in roles.values()}
         if len(numbers) == 1:
             roles = roles | {"close": next(iter(numbers))}
-        elif (joined or irregular) and (found := _price_and_size(free)):
-            if not joined:
+        elif (is_resampled or irregular) and (found := _price_and_size(free)):
+            if not is_resampled:
                 raise BarsError("these seem to be trades, not bars: ", *RESAMPLE)
             roles = found | roles
-            report = notes.say if len(numbers) == 2 else notes.warn
+            report = notes.info if len(numbers) == 2 else notes.warn
             report("told the trades' columns apart by their values; if wrongly, set ", _COLUMNS)
     if roles.keys() & set(PRICES) != {"close"}:
         return None
     close = numbers.get(roles["close"], np.zeros(1))
     if sum(np.isclose(values, close, rtol=0.1).mean() > 0.5 for values in numbers.values()) >= 4:
         return None
-    if not (joined or options.one_of_many):
+    if not (is_resampled or options.is_portfolio_asset):
         notes.warn(
             f"{table.label(roles['close'])} is the only price, so it also serves as open, "
             "high and low: orders fill at the next close",
@@ -111,14 +111,14 @@ def _lone_price(
     return dict.fromkeys(PRICES, roles["close"]) | roles
 
 
-def _by_behaviour(numbers: dict[int, np.ndarray], known: dict[str, int]) -> dict[str, int] | None:
-    """Four neighbours of which one is always highest and one lowest, and the volume after them."""
+def _infer_ohlcv(numbers: dict[int, np.ndarray], known: dict[str, int]) -> dict[str, int] | None:
+    """Find OHLC as four adjacent columns with a steady high and low, and the volume next."""
     columns = list(numbers)
     for at in range(len(columns) - 3):
         four = columns[at : at + 4]
         values = np.column_stack([numbers[column] for column in four])
         usable = (values > 0).all(axis=1)
-        if not usable.any() or (found := _arrange(values[usable])) is None:
+        if not usable.any() or (found := _ohlc_order(values[usable])) is None:
             continue
         roles = {role: four[position] for role, position in zip(PRICES, found, strict=True)}
         if any(known.get(role, column) != column for role, column in roles.items()):
@@ -136,7 +136,7 @@ def _by_behaviour(numbers: dict[int, np.ndarray], known: dict[str, int]) -> dict
     return None
 
 
-def _arrange(values: np.ndarray) -> list[int] | None:
+def _ohlc_order(values: np.ndarray) -> list[int] | None:
     """The positions of open, high, low and close among four columns of rows in time order."""
     top, bottom = values.max(axis=1, keepdims=True), values.min(axis=1, keepdims=True)
     highest, lowest = (values == top).mean(axis=0), (values == bottom).mean(axis=0)
@@ -172,14 +172,14 @@ def _named_size(table: Table, taken: set[int]) -> int | None:
 
 
 def _price_and_size(numbers: dict[int, np.ndarray]) -> dict[str, int]:
-    """The first column that moves as a price does, and the nearest one that could be a size."""
+    """Trades' columns: the first that moves like a price, and the nearest possible size."""
     known = {column: values[np.isfinite(values)] for column, values in numbers.items()}
     columns = [column for column, values in known.items() if not _are_ids(values)] or list(known)
-    steady = [column for column in columns if _is_steady(known[column])]
+    steady = [column for column in columns if _moves_like_price(known[column])]
     if not steady:
         return {}
     price = max(steady, key=lambda column: bool(np.ptp(known[column])))
-    sizes = [c for c in columns if c != price and not _is_beside(numbers[c], numbers[price])]
+    sizes = [c for c in columns if c != price and not _tracks_price(numbers[c], numbers[price])]
     size = min(sizes, key=lambda column: (abs(column - price), column < price), default=None)
     return {"close": price} | ({} if size is None else {"volume": size})
 
@@ -191,13 +191,13 @@ def _are_ids(values: np.ndarray) -> bool:
     )
 
 
-def _is_steady(values: np.ndarray) -> bool:
+def _moves_like_price(values: np.ndarray) -> bool:
     values = values[values != 0]
     if not len(values) or (values < 0).any():
         return False
     return len(values) == 1 or bool(np.abs(np.diff(np.log(values))).mean() < 0.05)
 
 
-def _is_beside(values: np.ndarray, price: np.ndarray) -> bool:
-    """As an ask is beside a bid."""
+def _tracks_price(values: np.ndarray, price: np.ndarray) -> bool:
+    """Whether `values` stay within 2% of `price`, as an ask does of a bid."""
     return bool(np.isclose(values, price, rtol=0.02).mean() > 0.9)

@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""Numbers as people write them: decimal commas, thousands marks, currency signs and "1.2M"."""
+"""Locale-aware number parsing: decimal commas, thousands marks, currency signs and "1.2M"."""
 
 from collections.abc import Sequence
 
@@ -9,13 +9,13 @@ import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Option
 from fox_envs._prices.notes import Notes, quoted
-from fox_envs._prices.table import Table, plain_forms
+from fox_envs._prices.table import Table, normalize_unicode
 
 _MISSING = r"(?i)^(|nan?|n[/.]?[ad]\.?|<na>|nat|null|none|nil|\\N|[.?]|\p{Pd}+|#[a-z/0 ]+[!?]?)$"
 _CURRENCY = (
     r"(?:[A-Z]{0,2}\p{Sc}|[A-Z]{3}|USDT|GBp|zł|Kč|kr\.?|Rs\.?|Rp|Fr\.?|TL|Ft|руб\.?|[円元원])"
 )
-_TIDYING = (
+_REPLACEMENTS = (
     (r"^=?\"(.*)\"$|^'", r"\1"),
     (r"[\x{2212}\x{2013}]", "-"),
     (r"^\((.*)\)$", r"-\1"),
@@ -42,9 +42,12 @@ def _grammar(decimal: str) -> str:
 
 
 def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -> str:
-    """The decimal mark. `tiers` are the columns that will be read, then others, as witnesses."""
+    """Infer the decimal mark by a vote of the cells that parse with only one mark.
+
+    `tiers` are groups of columns, tried in order. The last holds unused ones, as evidence only.
+    """
     _refuse_fractions(table.sample(), tiers[0])
-    doubt = None
+    ambiguous = None
     for part in (table.sample(), table):
         for columns in tiers:
             points = commas = 0
@@ -53,24 +56,24 @@ def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -
                     continue
                 if not _matches(part.columns[column], r"[.,]|[^[:ascii:]]").any():
                     continue
-                text = _tidy(part.columns[column])
+                text = _normalize(part.columns[column])
                 as_point, as_comma = (_matches(text, _grammar(mark)) for mark in ".,")
                 points += int((as_point & ~as_comma).sum())
                 commas += int((as_comma & ~as_point).sum())
                 either = as_point & as_comma & _matches(text, "[.,]")
-                if doubt is None and either.any() and columns is not tiers[-1]:
-                    doubt = part, column, int(either.argmax())
+                if ambiguous is None and either.any() and columns is not tiers[-1]:
+                    ambiguous = part, column, int(either.argmax())
             if points or commas:
                 if commas > points:
-                    notes.say("numbers have a decimal comma")
+                    notes.info("numbers have a decimal comma")
                 return "," if commas > points else "."
-        cell = doubt[0].columns[doubt[1]][doubt[2]].as_py() if doubt else ""
+        cell = ambiguous[0].columns[ambiguous[1]][ambiguous[2]].as_py() if ambiguous else ""
         if "." in cell and table.machine_written:
             return "."
-    if doubt is None:
+    if ambiguous is None:
         return "."
 
-    part, column, row = doubt
+    part, column, row = ambiguous
     example = f"{quoted(cell)} on {part.place(row)}, {part.label(column)},"
     texts = [table.columns[c] for tier in tiers[:-1] for c in tier]
     if "." in cell and any(_matches(text.cast(pa.string()), r"^\d{4,}$").any() for text in texts):
@@ -91,7 +94,7 @@ def choose_decimal(table: Table, tiers: Sequence[Sequence[int]], notes: Notes) -
 
 
 def _refuse_fractions(table: Table, prices: Sequence[int]) -> None:
-    """A bond future's 110'165 is 110 and 16.5 32nds. To the Swiss it is 110,165."""
+    """Raise on prices in 32nds. 110'165 is 110 + 16.5/32 for a bond, or Swiss 110,165."""
     columns = [table.columns[c] for c in prices if pa.types.is_string(table.columns[c].type)]
     marked = [column.filter(_matches(column, r"\d")) for column in columns]
     pattern = r"^\s*\d{2,3}'([0-2]\d|3[01])\d\s*$"
@@ -105,7 +108,7 @@ def _refuse_fractions(table: Table, prices: Sequence[int]) -> None:
 
 
 def read_numbers(column: pa.ChunkedArray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
-    """The values, NaN where there is none, and a mask of cells that hold something else."""
+    """The values, with NaN where there is none, and a mask of the unparseable cells."""
     unreadable = np.zeros(len(column), bool)
     if pa.types.is_timestamp(column.type):
         return np.full(len(column), np.nan), ~unreadable
@@ -116,12 +119,12 @@ def read_numbers(column: pa.ChunkedArray, decimal: str) -> tuple[np.ndarray, np.
         except pa.ArrowInvalid:
             pass
 
-    # Most cells of an untidy column are usually plain, and tidying is the slow part.
+    # Most cells are usually plain numbers, so the slow normalisation runs only on the rest.
     plain = _matches(column, r"^-?\d+(\.\d+)?$" if decimal == "." else r"^-?\d+(,\d+)?$")
     values = np.full(len(column), np.nan)
     values[plain] = _cast(column.filter(plain), decimal)
     rest = np.flatnonzero(~plain)
-    text = _tidy(column.take(rest))
+    text = _normalize(column.take(rest))
     valid = _matches(text, _grammar(decimal))
     marks = "[,_]" if decimal == "." else "[._]"
     values[rest[valid]] = _cast(pc.replace_substring_regex(text.filter(valid), marks, ""), decimal)
@@ -139,19 +142,19 @@ def _matches(text: pa.ChunkedArray, pattern: str) -> np.ndarray:
     return pc.match_substring_regex(text, pattern).fill_null(False).to_numpy().astype(bool)
 
 
-def _tidy(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Leave digits, marks and an exponent. Missing becomes empty, and a grouping space, "_"."""
+def _normalize(text: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Keep digits, marks and an exponent. Missing becomes "", and a grouping space "_"."""
     text = text.fill_null("")
     if not _matches(text, r"[^\d.,]|^\.$").any():
         return text
-    text = pc.utf8_trim_whitespace(plain_forms(text))
+    text = pc.utf8_trim_whitespace(normalize_unicode(text))
     text = pc.replace_substring_regex(text, _MISSING, "")
     # A cell of a currency sign alone is missing, but "INF" or "ERR" must stay unreadable.
     digits = pc.match_substring_regex(text, r"\d|\p{Sc}")
-    tidy = text
-    for pattern, replacement in _TIDYING:
-        tidy = pc.replace_substring_regex(tidy, pattern, replacement)
-    tidy = pc.replace_substring_regex(tidy, "^_|^-$", "")
+    normalized = text
+    for pattern, replacement in _REPLACEMENTS:
+        normalized = pc.replace_substring_regex(normalized, pattern, replacement)
+    normalized = pc.replace_substring_regex(normalized, "^_|^-$", "")
     for suffix, power in _SUFFIXES.items():
-        tidy = pc.replace_substring_regex(tidy, rf"(\d)(?:{suffix})$", rf"\1e{power}")
-    return pc.if_else(digits, tidy, text)
+        normalized = pc.replace_substring_regex(normalized, rf"(\d)(?:{suffix})$", rf"\1e{power}")
+    return pc.if_else(digits, normalized, text)

@@ -1,4 +1,4 @@
-"""Which column is which: from the user's word, and then from names."""
+"""Column roles from `columns=` and from the header's names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -33,7 +33,7 @@ def stated_roles(table: Table, columns: Any) -> tuple[Table, dict[str, int], lis
         return table, {}, []
     if not isinstance(columns, Mapping):
         if len(columns) > len(table.names):
-            raise BarsError(_COLUMNS, f" lists {len(columns)} names. {table.inventory()}")
+            raise BarsError(_COLUMNS, f" lists {len(columns)} names. {table.describe_columns()}")
         names = [str(name or "") for name in columns]
         return replace(table, names=names + [""] * (len(table.names) - len(names))), {}, []
 
@@ -55,7 +55,7 @@ def stated_roles(table: Table, columns: Any) -> tuple[Table, dict[str, int], lis
 def named_roles(
     table: Table, stated: dict[str, int], symbol: str | None, notes: Notes
 ) -> tuple[dict[str, int], bool]:
-    """The roles that names reveal, and whether `symbol` chose among several sets of prices."""
+    """The roles that the names give, and whether `symbol` selected one of several price sets."""
     meanings = {
         column: found
         for column, found in enumerate(map(meaning, table.names))
@@ -64,22 +64,22 @@ def named_roles(
     families: dict[str, dict[str, int]] = {}
     for column, found in sorted(meanings.items(), key=lambda item: item[1].rank):
         families.setdefault(found.qualifier, {}).setdefault(found.role, column)
-    whole = [name for name, roles in families.items() if set(PRICES) <= set(roles | stated)]
+    complete = [name for name, roles in families.items() if set(PRICES) <= set(roles | stated)]
 
     asked = "".join(words(symbol or ""))
-    preferred = [name for name in (asked, "", "mid", "bid", "adj") if name in whole]
-    if set(PRICES) <= set(stated) or not whole:
+    preferred = [name for name in (asked, "", "mid", "bid", "adj") if name in complete]
+    if set(PRICES) <= set(stated) or not complete:
         family = ""
-    elif preferred or (len(whole) == 1 and not asked):
-        family = (preferred or whole)[0]
+    elif preferred or (len(complete) == 1 and not asked):
+        family = (preferred or complete)[0]
     else:
-        problem = f"there are prices for {listed(whole)}: choose one with "
-        raise SeveralSymbolsError(problem, Option("symbol"), symbols=whole)
+        problem = f"there are prices for {listed(complete)}: choose one with "
+        raise SeveralSymbolsError(problem, Option("symbol"), symbols=complete)
     if family:
-        notes.say(f"used the {family!r} prices")
+        notes.info(f"used the {family!r} prices")
 
     roles = {role: c for role, c in families.get(family, {}).items() if role in PRICES} | stated
-    _refuse_twins(table, meanings, {r: c for r, c in roles.items() if r not in stated})
+    _refuse_ambiguous(table, meanings, {r: c for r, c in roles.items() if r not in stated})
     adjusted = [family + "adj", "adj" + family, family if family == "adj" else None]
     own = [name for name in families if name.endswith("adj") and "close" in families[name]]
     if len(own) == 1 and not roles.keys() & set(PRICES):  # "HYG.Adjusted", with no whole bars
@@ -95,29 +95,31 @@ def named_roles(
         action = action_of(name)
         if action and column not in stated.values() and (is_crsp or action != "total_return"):
             roles.setdefault(action, column)
-    if "volume" not in roles and (volume := _volume(table, meanings, family, whole)) is not None:
+    if "volume" not in roles and (volume := _volume(table, meanings, family, complete)) is not None:
         roles["volume"] = volume
     return roles, bool(asked) and family == asked
 
 
-def _refuse_twins(table: Table, meanings: dict[int, Meaning], roles: dict[str, int]) -> None:
-    """Columns named "Close (USD)" and "Close (EUR)" are as ambiguous as two named Close."""
-    open_ones = {}
+def _refuse_ambiguous(table: Table, meanings: dict[int, Meaning], roles: dict[str, int]) -> None:
+    """Raise if differing columns, such as "Close (USD)" and "Close (EUR)", share a role."""
+    ambiguous = {}
     for role, column in roles.items():
-        twins = [c for c in meanings if meanings[c] == meanings[column]]
-        if any(not table.columns[c].equals(table.columns[twins[0]]) for c in twins):
-            open_ones[role] = twins
-    for role, twins in open_ones.items():
+        candidates = [c for c in meanings if meanings[c] == meanings[column]]
+        if any(not table.columns[c].equals(table.columns[candidates[0]]) for c in candidates):
+            ambiguous[role] = candidates
+    for role, candidates in ambiguous.items():
         raise BarsError(
-            f"columns {twins[:12]} ({listed([table.names[c] for c in twins])}) could each be the "
-            f"{role}: choose one by its position, as in ",
-            columns_option({role: twins[0] for role, twins in open_ones.items()}),
+            f"columns {candidates[:12]} ({listed([table.names[c] for c in candidates])}) "
+            f"could each be the {role}: choose one by its position, as in ",
+            columns_option({role: candidates[0] for role, candidates in ambiguous.items()}),
         )
 
 
 def _volume(
-    table: Table, meanings: dict[int, Meaning], family: str, whole: list[str]
+    table: Table, meanings: dict[int, Meaning], family: str, complete: list[str]
 ) -> int | None:
+    """The best volume column for the chosen set of prices, if there is one."""
+
     def preference(column: int) -> tuple[bool, bool, bool, bool, int]:
         _, rank, qualifier = meanings[column]
         other = any(word.startswith(_OTHER_VOLUMES) for word in words(table.names[column])[1:])
@@ -125,11 +127,11 @@ def _volume(
         empty = has_ticks and not pc.any(pc.match_substring_regex(text, "[1-9]")).as_py()
         return empty, qualifier != family, other, bool(qualifier), rank
 
-    # Where the real volume is not known it is 0, and a count of ticks stands in for it.
+    # Forex exports have a real volume of 0, and then the tick count is used.
     has_ticks = any("tick" in table.names[column].lower() for column in meanings)
     candidates = [
         column
         for column, found in meanings.items()
-        if found.role == "volume" and found.qualifier not in set(whole) - {family, ""}
+        if found.role == "volume" and found.qualifier not in set(complete) - {family, ""}
     ]
     return min(candidates, key=preference, default=None)

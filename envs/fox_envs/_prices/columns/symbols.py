@@ -1,4 +1,4 @@
-"""Picking one instrument from a table that holds several, side by side or stacked."""
+"""Selecting one instrument from a table that holds several, in wide or long form."""
 
 import re
 import unicodedata
@@ -12,22 +12,22 @@ import pyarrow.compute as pc
 
 from fox_envs._errors import BarsError, Option, Part, SeveralSymbolsError
 from fox_envs._prices.notes import Notes, columns_option, listed
-from fox_envs._prices.table import Table, plain_forms
-from fox_envs._prices.vocabulary import OHLCV, PRICES, has_role, known_names, meaning, words
+from fox_envs._prices.table import Table, normalize_unicode
+from fox_envs._prices.vocabulary import OHLCV, PRICES, count_roles, has_role, meaning, words
 
 _UNNAMED = r"Unnamed: \d+(_level_\d+)?"  # pandas' name for an empty header cell
 _SYMBOL_WORDS = {"symbol", "ticker", "instrument", "security", "isin", "pair", "company"}
 
 
 def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
-    """Reduce several header rows to one. Also returns whether they named `symbol`."""
+    """Flatten a multi-row header, keeping `symbol`'s columns. Also returns if it was found."""
     if not table.levels:
         return table, False
     rows = [
         ["" if re.fullmatch(_UNNAMED, cell) else cell for cell in row]
         for row in (table.names, *table.levels)
     ]
-    names = list(max(rows, key=lambda row: (sum(map(bool, map(meaning, row))), known_names(row))))
+    names = list(max(rows, key=lambda row: (sum(map(bool, map(meaning, row))), count_roles(row))))
     others = [row for row in rows if row != names]
     for row in others:
         # yfinance heads its dates "Price", and puts "Date" alone on a later row.
@@ -43,12 +43,12 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
     commonest = Counter(names[column] for column in reversed(closes)).most_common(1)
     closes = [column for column in closes if names[column] == commonest[0][0]]
 
-    asked = _plain(symbol or "").casefold()
+    asked = _nfkc(symbol or "").casefold()
     for row in others:
         if len(closes) > 1:
             row = _unmerged(row, names)
         symbols = list(dict.fromkeys(row[column] for column in closes))
-        chosen = [each for each in symbols if asked and _plain(each).casefold() == asked]
+        chosen = [each for each in symbols if asked and _nfkc(each).casefold() == asked]
         if chosen:
             keep = [c for c, own in enumerate(row) if own not in set(symbols) - set(chosen)]
             times = [column for column, role in enumerate(roles) if role == "time"]
@@ -57,12 +57,12 @@ def pick_columns(table: Table, symbol: str | None) -> tuple[Table, bool]:
             columns = [table.columns[column] for column in keep]
             return replace(table, names=[names[c] for c in keep], columns=columns, levels=[]), True
         if len(symbols) > 1 or (symbol and row[0].casefold() in ("ticker", "symbol")):
-            raise SeveralSymbolsError(*_choose(symbols, symbol), symbols=symbols)
+            raise SeveralSymbolsError(*_symbol_advice(symbols, symbol), symbols=symbols)
     return replace(table, names=names, levels=[]), False
 
 
 def _unmerged(row: list[str], names: list[str]) -> list[str]:
-    """Each column's ticker, where a merged cell names it once: first, or in the middle."""
+    """Each column's ticker, from a header row whose merged cells name each ticker once."""
     if all(row[1:]):
         return row
     filled = pd.Series([cell or None for cell in row]).ffill().fillna("").tolist()
@@ -98,21 +98,21 @@ def symbol_columns(table: Table, stated: int | None) -> list[int]:
 def pick_rows(
     table: Table, named: list[int], others: list[int], symbol: str, notes: Notes
 ) -> Table:
-    """The rows of `symbol`, from the columns `named` as symbols, or else from any of labels."""
+    """The rows of `symbol`, looked up in the `named` symbol columns and then in `others`."""
     for column in (*named, *(c for c in others if _holds_labels(table, c))):
-        own = pc.equal(pc.utf8_lower(_labels(table, column)), _plain(symbol).lower()).to_numpy()
+        own = pc.equal(pc.utf8_lower(_labels(table, column)), _nfkc(symbol).lower()).to_numpy()
         if own.any():
             if column not in named:
-                notes.say(f"kept the rows with {symbol!r} in {table.label(column)}")
+                notes.info(f"kept the rows with {symbol!r} in {table.label(column)}")
             return table.rows(own)
     if named:
-        raise BarsError(*_choose(_distinct(table, named[0]), symbol))
+        raise BarsError(*_symbol_advice(_distinct(table, named[0]), symbol))
     notes.warn(Option("symbol", repr(symbol)), " was not used, since no symbols are named")
     return table
 
 
 def tables_of(table: Table, symbols: list[str]) -> dict[str, Table]:
-    """A table that holds each symbol: its own rows if they are stacked, found in one pass."""
+    """Each symbol's table: its own rows of a long panel, or else the whole table."""
     names = {each.lower(): each for each in reversed(symbols)}
     for column in range(len(table.names)):
         if symbols[0] in _distinct(table.sample(), column) and _distinct(table, column) == symbols:
@@ -127,22 +127,22 @@ def tables_of(table: Table, symbols: list[str]) -> dict[str, Table]:
 def refuse_unnamed_symbols(
     table: Table, columns: list[int], times: pd.DatetimeIndex, asked: str | None
 ) -> None:
-    """Where bars conflict, name a column under whose labels each time comes once."""
+    """Raise if a column's labels explain duplicate times, as symbols would."""
     for column in (c for c in columns if _holds_labels(table, c)):
         labels = _labels(table, column).to_numpy()
         counts = pd.Series(labels).value_counts()
-        # A label to each row is an id, or a time of day.
+        # A distinct label on every row is an id, or a time of day.
         if len(counts) < 2 or (counts.max() == 1 and any(cell[:1].isdecimal() for cell in labels)):
             continue
         if not pd.MultiIndex.from_arrays([labels, times]).has_duplicates:
             symbols, where = _distinct(table, column), f"in {table.label(column)}, "
-            raise SeveralSymbolsError(where, *_choose(symbols, asked), symbols=symbols)
+            raise SeveralSymbolsError(where, *_symbol_advice(symbols, asked), symbols=symbols)
 
 
-def doubt_unnamed_symbols(
+def warn_of_unnamed_symbols(
     table: Table, columns: list[int], close: np.ndarray, has_named: bool, notes: Notes
 ) -> None:
-    """Instruments whose times never meet give no conflict, but the price leaps between them."""
+    """Warn of a likely symbol column: the price jumps wherever its label changes."""
     for column in columns:
         name = table.names[column]
         by_name = not has_named and bool(_SYMBOL_WORDS & set(words(name[:80])))
@@ -169,7 +169,7 @@ def doubt_unnamed_symbols(
 def check_one_symbol(
     table: Table, column: int, times: pd.DatetimeIndex, may_join: bool, notes: Notes
 ) -> None:
-    """Several symbols pass only if they `may_join` and each follows the last, as if renamed."""
+    """Raise on several symbols, unless `may_join` and they are consecutive, as if renamed."""
     labels = _labels(table, column)
     symbols = _distinct(table, column)
     if len(symbols) < 2:
@@ -178,7 +178,7 @@ def check_one_symbol(
     spans = spans.sort_values("min")
     if not may_join or np.any(spans["min"].to_numpy()[1:] <= spans["max"].to_numpy()[:-1]):
         where = f"in {table.label(column)}, "
-        raise SeveralSymbolsError(where, *_choose(symbols, None), symbols=symbols)
+        raise SeveralSymbolsError(where, *_symbol_advice(symbols, None), symbols=symbols)
     notes.warn(
         f"joined the rows of {listed(list(spans.index))}, which follow one another in "
         f"{table.label(column)}; to keep one, set ",
@@ -187,7 +187,7 @@ def check_one_symbol(
 
 
 def _holds_labels(table: Table, column: int, numbers: bool = True) -> bool:
-    """Whether a column holds words or, if `numbers`, whole numbers that come again and again."""
+    """Whether a column holds words or, if `numbers`, repeated integers."""
     if pa.types.is_timestamp(table.columns[column].type):
         return False
     cells = [cell for cell in _labels(table.sample(), column).to_pylist() if cell]
@@ -206,18 +206,18 @@ def _distinct(table: Table, column: int) -> list[str]:
 
 def _labels(table: Table, column: int) -> pa.ChunkedArray:
     cells = table.columns[column].cast(pa.string()).fill_null("")
-    # Finding the distinct cells pays only where they need normalising.
+    # Normalise only the distinct cells, and only if some are not ASCII.
     if not pc.all(pc.string_is_ascii(cells), min_count=0).as_py():
         distinct = pc.unique(cells)
-        cells = plain_forms(pa.chunked_array([distinct])).take(pc.index_in(cells, distinct))
+        cells = normalize_unicode(pa.chunked_array([distinct])).take(pc.index_in(cells, distinct))
     return pc.utf8_trim(cells, " \t'")
 
 
-def _plain(symbol: str) -> str:
+def _nfkc(symbol: str) -> str:
     return unicodedata.normalize("NFKC", symbol)
 
 
-def _choose(symbols: list[str], asked: str | None) -> tuple[Part, ...]:
+def _symbol_advice(symbols: list[str], asked: str | None) -> tuple[Part, ...]:
     if asked:
         return Option(
             "symbol", repr(asked)

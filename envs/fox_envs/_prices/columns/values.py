@@ -1,4 +1,4 @@
-"""From the columns that have a role to numbers."""
+"""Parsing the OHLCV and extra columns, and reporting a missing volume."""
 
 import difflib
 import re
@@ -34,37 +34,37 @@ def read_values(
         f"{role}=" + "+".join(repr(table.names[c] or c) for c in columns)
         for role, columns in sources.items()
     )
-    notes.say(f"columns: {', '.join(used)}")
+    notes.info(f"columns: {', '.join(used)}")
     for name in options.extra:
         if name in OHLCV:
             raise BarsError(f"{name!r} is always loaded, and cannot be an extra column")
         is_funding = name == options.funding
-        asker: list[Part] = (
+        option: list[Part] = (
             [Option("funding")] if is_funding else [Option("extra"), " (or a feature)"]
         )
-        wanted[name] = table.find(name, *asker)
+        wanted[name] = table.find(name, *option)
 
     prices = [roles[role] for role in PRICES]
     rest = [c for c in range(len(table.names)) if c not in (*wanted.values(), *time_columns)]
-    witnesses = [c for c in rest if not has_role(table.names[c], "time", "symbol")]
-    tiers = [prices, [c for c in wanted.values() if c not in prices], witnesses]
+    others = [c for c in rest if not has_role(table.names[c], "time", "symbol")]
+    tiers = [prices, [c for c in wanted.values() if c not in prices], others]
     decimal = options.decimal or choose_decimal(table, tiers, notes)
 
     read = {name: read_numbers(table.columns[column], decimal) for name, column in wanted.items()}
     # A row with no close is dropped, whatever else it holds, such as "0.24 Dividend".
-    closed = ~np.isnan(read["close"][0]) | read["close"][1]
+    has_close = ~np.isnan(read["close"][0]) | read["close"][1]
     values = {}
     for name, column in wanted.items():
         values[name], unreadable = read[name]
-        unreadable = unreadable if name == options.funding else unreadable & closed
+        unreadable = unreadable if name == options.funding else unreadable & has_close
         if unreadable.any():
             raise _unreadable(table, name, column, int(unreadable.argmax()), decimal)
 
     kept = [wanted[name] for name in options.extra]
-    for column in witnesses if options.all_extra else ():
+    for column in others if options.all_extra else ():
         name = table.names[column] or str(column)
         found = meaning(name)
-        # An adjusted price has later dividends and splits in it.
+        # An adjusted price leaks later dividends and splits.
         looks_ahead = (found and "adj" in found.qualifier) or action_of(name) == "adj_factor"
         if name not in (*values, "volume") and not looks_ahead:
             numbers, unreadable = read_numbers(table.columns[column], decimal)
@@ -74,25 +74,27 @@ def read_values(
 
     volume = values.get("volume", np.zeros(len(table)))
     if are_trades(roles, options) and len(np.unique(volume[volume < 0])) + (volume > 0).any() > 1:
-        notes.say("took a negative size to be a sale")
+        notes.info("took a negative size to be a sale")
         volume = np.abs(volume)
-    volume = without_marks(volume, table, notes)
-    unused = [column for column in witnesses if column not in (*kept, *roles.values())]
+    volume = _zero_sentinels(volume, table, notes)
+    unused = [column for column in others if column not in (*kept, *roles.values())]
     if not ((volume > 0).any() or options.rules_out("volume")):
-        warned = report_no_volume(table, unused, kept, values, decimal, notes)
+        warned = _warn_of_missed_volume(table, unused, kept, values, decimal, notes)
         if not warned and "volume" not in values:
-            notes.say("there is no volume, so it is 0")
+            notes.info("there is no volume, so it is 0")
     if names := [
         table.names[c] or str(c) for c in unused if table.columns[c].null_count < len(table)
     ]:
-        notes.say(f"unused columns: {listed(names)}")
+        notes.info(f"unused columns: {listed(names)}")
     extras = {name: column for name, column in values.items() if name not in OHLCV}
     return {name: values[name] for name in PRICES} | {"volume": volume} | extras, decimal
 
 
-def read_adjusted_close(table: Table, column: int, closed: np.ndarray, decimal: str) -> np.ndarray:
+def read_adjusted_close(
+    table: Table, column: int, has_close: np.ndarray, decimal: str
+) -> np.ndarray:
     values, unreadable = read_numbers(table.columns[column], decimal)
-    if (unreadable := unreadable & closed).any():
+    if (unreadable := unreadable & has_close).any():
         raise _unreadable(table, "adj_close", column, int(unreadable.argmax()), decimal)
     return values
 
@@ -103,41 +105,45 @@ def are_trades(roles: dict[str, int], options: Options) -> bool:
 
 def _unreadable(table: Table, name: str, column: int, row: int, decimal: str) -> BarsError:
     cell, other = table.columns[column][row : row + 1], "," if decimal == "." else "."
-    way: tuple[Part, ...]
+    advice: tuple[Part, ...]
     if not read_numbers(cell, other)[1][0]:
-        way = "set ", Option("decimal", f'"{other}"'), " if all numbers have that mark"
+        advice = "set ", Option("decimal", f'"{other}"'), " if all numbers have that mark"
     elif name == "volume":
-        way = "leave the column out with ", NO_VOLUME
+        advice = "leave the column out with ", NO_VOLUME
     elif name == "adj_close":
-        way = "take the prices as written with ", Option("adjust", "False")
+        advice = "take the prices as written with ", Option("adjust", "False")
     elif name in PRICES:
-        way = "name another column with ", columns_option({name: "..."})
+        advice = "name another column with ", columns_option({name: "..."})
     else:
-        way = "leave the column out of ", Option("extra")
+        advice = "leave the column out of ", Option("extra")
     return BarsError(
         f"cannot read {quoted(cell[0].as_py())} on {table.place(row)}, {table.label(column)}, "
         f"as a number with the decimal mark {decimal!r}: correct it, or ",
-        *way,
+        *advice,
     )
 
 
-def without_marks(volume: np.ndarray, table: Table, notes: Notes) -> np.ndarray:
-    """Interactive Brokers writes -1 where there is none. A stray negative value is an error."""
-    marked = volume < 0
-    if not marked.any() or len(marks := np.unique(volume[marked])) > 1 or np.isinf(marks[0]):
+def _zero_sentinels(volume: np.ndarray, table: Table, notes: Notes) -> np.ndarray:
+    """Zero a negative sentinel volume, such as Interactive Brokers' -1, but no stray value."""
+    negative = volume < 0
+    if (
+        not negative.any()
+        or len(sentinels := np.unique(volume[negative])) > 1
+        or np.isinf(sentinels[0])
+    ):
         return volume
     if not (volume > 0).any():
         notes.warn(
-            f"the volume is given as {marks[0]:g}, which means that there is none, so it is 0"
+            f"the volume is given as {sentinels[0]:g}, which means that there is none, so it is 0"
         )
-    elif marks[0] == -1 and marked.sum() > 1:
-        notes.warn(f"took a volume of -1 to mean none, and set it to 0 on {table.where(marked)}")
+    elif sentinels[0] == -1 and negative.sum() > 1:
+        notes.warn(f"took a volume of -1 to mean none, and set it to 0 on {table.where(negative)}")
     else:
         return volume
-    return np.where(marked, 0.0, volume)
+    return np.where(negative, 0.0, volume)
 
 
-def report_no_volume(
+def _warn_of_missed_volume(
     table: Table,
     unused: list[int],
     kept: list[int],
@@ -167,7 +173,7 @@ def report_no_volume(
 
 
 def is_a_price(values: np.ndarray, high: np.ndarray, low: np.ndarray, close: np.ndarray) -> bool:
-    """An average price stays inside the bar, and an adjusted close moves with the close."""
+    """Whether a column is another price: inside the bar as a VWAP is, or tracking the close."""
     if ((low <= values) & (values <= high)).mean() > 0.9:
         return True
     if len(values) < 3 or not (values > 0).all():

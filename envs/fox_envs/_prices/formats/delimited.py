@@ -1,4 +1,4 @@
-"""From delimited text to a table: its rows, and the lines that are not rows."""
+"""The reader of delimited text (CSV, TSV), including ragged lines."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -11,14 +11,14 @@ import pyarrow.csv as arrow_csv
 from fox_envs._errors import BarsError
 from fox_envs._prices.formats.limits import MAX_BLANK_CELLS, MAX_RAGGED_LINES, check_lines
 from fox_envs._prices.formats.sniffing import (
-    align,
+    align_header,
     find_separator,
     first_lines,
-    fit,
     is_data,
     is_number,
-    locate,
-    split,
+    locate_header,
+    pad_row,
+    split_line,
     too_many_fields,
 )
 from fox_envs._prices.notes import Notes, counted, quoted
@@ -26,15 +26,15 @@ from fox_envs._prices.table import Table
 
 
 def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
-    """`data` is UTF-8. `wanted` holds names that the user says are in the header."""
+    """Parse UTF-8 `data`. `wanted` holds names that `columns=` says are in the header."""
     if not data or data.isspace():
         raise BarsError("the file is empty")
     check_lines(data)
     data, separator = find_separator(data, notes)
-    rows = [split(line, separator) for line in first_lines(data)]
-    header, start = locate(rows, wanted)
+    rows = [split_line(line, separator) for line in first_lines(data)]
+    header, start = locate_header(rows, wanted)
     if skipped := sum(any(row) for line, row in enumerate(rows[:start]) if line != header):
-        notes.say(f"skipped {counted(skipped, 'line')} of titles above the data")
+        notes.info(f"skipped {counted(skipped, 'line')} of titles above the data")
     body = [row for row in rows[start:] if is_data(row)] or [r for r in rows[start:] if any(r)]
     if not body:
         raise BarsError("the file has a header but no rows")
@@ -42,13 +42,15 @@ def read_table(data: bytes, wanted: Collection[str], notes: Notes) -> Table:
     width = Counter(map(len, body)).most_common(1)[0][0]
     names, levels = [""] * width, []
     if header is None:
-        notes.say("there is no header")
+        notes.info("there is no header")
     else:
-        names = align(rows[header], [row for row in body if len(row) == width], start + 1)
-        beside = rows[max(header - 1, 0) : header] + rows[header + 1 : start]
-        # A row that names each ticker once may end with the last of them.
-        beside = [r for r in beside if len(r) >= width - 1 or 1 < sum(map(bool, r)) < len(r)]
-        levels = [fit(row, len(names)) for row in beside]
+        names = align_header(rows[header], [row for row in body if len(row) == width], start + 1)
+        header_rows = rows[max(header - 1, 0) : header] + rows[header + 1 : start]
+        # A ticker row from merged cells may be short, ending at its last ticker.
+        header_rows = [
+            r for r in header_rows if len(r) >= width - 1 or 1 < sum(map(bool, r)) < len(r)
+        ]
+        levels = [pad_row(row, len(names)) for row in header_rows]
 
     _check_blanks(data, len(names))
     table = _read_body(data, separator, start, width, len(names), notes)
@@ -121,7 +123,9 @@ def _read_body(
     table = Table([], columns, lines[records])
     if width < full_width:
         table.short_lines[start + 1] = width
-    _mend(table, {int(lines[at]): split(text, separator) for at, text in ragged.items()}, notes)
+    _merge_ragged(
+        table, {int(lines[at]): split_line(text, separator) for at, text in ragged.items()}, notes
+    )
     return table
 
 
@@ -139,14 +143,14 @@ def _count_quoted_lines(
         broken += zip(records[rows.to_numpy()], column.take(rows).to_pylist(), strict=True)
     added = np.zeros(len(lines) + 1, int)
     for record, text in sorted(broken):
-        if any(is_data(split(line, separator)) for line in text.split("\n")[1:]):
+        if any(is_data(split_line(line, separator)) for line in text.split("\n")[1:]):
             raise BarsError(f"line {lines[record] + added.sum()} opens a quote and leaves it open")
         added[record + 1] += text.count("\n")
     lines += added.cumsum()[:-1]
 
 
-def _mend(table: Table, ragged: dict[int, list[str]], notes: Notes) -> None:
-    """Add the lines with another number of fields to the table, or drop them, or refuse."""
+def _merge_ragged(table: Table, ragged: dict[int, list[str]], notes: Notes) -> None:
+    """Pad the ragged lines into the table, drop those that are not bars, and raise on long ones."""
     width, kept, dropped = len(table.columns), {}, []
     for line, row in ragged.items():
         if sum(map(is_number, row)) < 4 and not (is_data(row) and len(row) > width):
@@ -154,7 +158,7 @@ def _mend(table: Table, ragged: dict[int, list[str]], notes: Notes) -> None:
         elif any(row[width:]):
             raise BarsError(too_many_fields(line, len(row), width))
         else:
-            kept[line] = fit(row, width)
+            kept[line] = pad_row(row, width)
             if len(row) < width:
                 table.short_lines[line] = len(row)
     if dropped:

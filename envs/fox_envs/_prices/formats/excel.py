@@ -1,4 +1,4 @@
-"""From an Excel workbook to a table: the sheet with the prices, read as delimited text is."""
+"""The Excel reader: choose the sheet with prices, and parse it as delimited text."""
 
 import csv
 import io
@@ -23,13 +23,13 @@ from fox_envs._prices.options import Options
 from fox_envs._prices.table import Table
 
 _OLD_EXCEL = b"\xd0\xcf\x11\xe0"
-# The address of a cell that holds something. One that has only a style closes at once.
+# Matches the address of a non-empty cell. A cell with only a style is self-closing.
 _CELL = re.compile(rb"""\sr=["']([A-Z]{1,7})(\d{1,10})["'][^<>/]*>""")
 _BLOCK = 1 << 22
 
 
 def is_workbook(data: bytes) -> bool:
-    """`data` is already unpacked, so a zip is no archive."""
+    """Whether `data` is .xlsx or .xls. Plain zip archives have already been extracted."""
     return data.startswith((b"PK\x03\x04", _OLD_EXCEL))
 
 
@@ -47,9 +47,9 @@ def read_workbook(data: bytes, wanted: Collection[str], options: Options, notes:
             f"the workbook is damaged, incomplete or has a password ({error}): "
             "save the sheet as CSV"
         ) from error
-    notes.say(f"read sheet {name!r}")
+    notes.info(f"read sheet {name!r}")
     text = io.StringIO()
-    cells = ([_spelt(cell, options.decimal or ".") for cell in row] for row in rows)
+    cells = ([_cell_text(cell, options.decimal or ".") for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n").writerows(cells)
     table = read_table(text.getvalue().encode(), wanted, notes)
     return replace(table, unit="row", machine_written=True)
@@ -69,7 +69,7 @@ def _check_package(data: bytes, max_bytes: int) -> None:
 
 
 def _check_range(xml: bytes, max_bytes: int) -> None:
-    """One stray cell far from the rest would make the reader take more memory than there is."""
+    """Limit a sheet's used range, since calamine allocates every cell up to the farthest."""
     rows = columns = 0
     for start in range(0, len(xml), _BLOCK):
         if cells := _CELL.findall(xml, start, start + _BLOCK + 1000):
@@ -91,7 +91,7 @@ def _column_number(letters: bytes) -> int:
 
 
 def _choose_sheet(book: Any, options: Options) -> tuple[str, Any]:
-    """The one that was named, or else the only one with bars, or else the only one with prices."""
+    """The sheet named by `sheet=`, or else the only one with the best `_sheet_score`."""
     names: list[str] = book.sheet_names
     if options.sheet is not None:
         same = [name for name in names if name.strip().casefold() == options.sheet.casefold()]
@@ -105,9 +105,9 @@ def _choose_sheet(book: Any, options: Options) -> tuple[str, Any]:
     most, chosen = -1, None
     for name in names:
         sheet = book.get_sheet_by_name(name, load_merged_cells=False)
-        if (merit := _merit(sheet)) > most:
-            best, most, chosen = [], merit, sheet
-        best += [name] * (merit == most)
+        if (score := _sheet_score(sheet)) > most:
+            best, most, chosen = [], score, sheet
+        best += [name] * (score == most)
     if len(best) != 1:
         problem = "has prices on" if most > 1 else "shows no prices on any of"
         raise BarsError(
@@ -116,13 +116,13 @@ def _choose_sheet(book: Any, options: Options) -> tuple[str, Any]:
     return best[0], chosen
 
 
-def _merit(sheet: Any) -> int:
+def _sheet_score(sheet: Any) -> int:
     """3 for bars, 2 for a time and a number, 1 for anything else, and 0 for an empty sheet."""
-    rows = [[_spelt(cell, ".") for cell in row] for row in sheet.to_python(nrows=HEAD_LINES)]
+    rows = [[_cell_text(cell, ".") for cell in row] for row in sheet.to_python(nrows=HEAD_LINES)]
     return max((2 + (sum(map(is_number, r)) >= 4) for r in rows if is_data(r)), default=bool(rows))
 
 
-def _spelt(cell: object, decimal: str) -> str:
+def _cell_text(cell: object, decimal: str) -> str:
     if isinstance(cell, float):
         return f"{cell:.0f}" if cell.is_integer() else repr(cell).replace(".", decimal)
     return " ".join(str(cell).splitlines())

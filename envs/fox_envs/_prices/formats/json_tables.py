@@ -1,4 +1,4 @@
-"""From JSON to a table: finding the rows in what exchanges, data sites and pandas write."""
+"""The JSON reader: finding the table of bars in the layouts of exchanges, vendors and pandas."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from fox_envs._prices.formats.sniffing import is_data
 from fox_envs._prices.notes import Notes, listed, quoted
 from fox_envs._prices.table import Table, from_frame
 from fox_envs._prices.times.dates import looks_like_time
-from fox_envs._prices.vocabulary import has_role, known_names
+from fox_envs._prices.vocabulary import count_roles, has_role
 
 # The keys that lead to a table, and its columns by name or position.
 _Columns: TypeAlias = dict[Any, list[Any]]
@@ -24,12 +24,12 @@ _Found: TypeAlias = tuple[tuple[str, ...], _Columns]
 
 _HEADER_KEYS = ("columns", "column_names", "fields")
 _SPACE = re.compile(r"[\s,]*")
-_DEEPEST = 8
-_LOOK = 20
+_MAX_DEPTH = 8
+_SAMPLE_SIZE = 20
 
 
 def is_json(head: bytes) -> bool:
-    """A title or a header may be in square brackets too."""
+    """Whether the text starts as JSON does, and not as a title or header in square brackets."""
     row = rb"""\[\s*(-?\d+(\.\d+)?|"[^"]*")\s*,\s*["\d]"""
     return bool(re.match(rb"\s*(\{|\[\s*[\[{\]]|" + row + rb")", head))
 
@@ -37,18 +37,18 @@ def is_json(head: bytes) -> bool:
 def read_json(data: bytes, max_bytes: int, notes: Notes) -> Table:
     check_size(len(data), max_bytes, "the JSON", JSON_SHARE)
     text = data.decode()
-    found = list(_Finder(max_bytes).tables(_parse(text), ()))
+    found = list(_TableFinder(max_bytes).tables(_parse(text), ()))
     if not found:
         raise BarsError(
             "the JSON holds no rows with a time and prices: did the download fail? "
             f"It begins with {quoted(' '.join(text[:200].split()))}"
         )
-    best = max(found, key=lambda each: (known_names(map(str, each[1])), len(each[1])))[1]
+    best = max(found, key=lambda each: (count_roles(map(str, each[1])), len(each[1])))[1]
     alike = [each for each in found if each[1].keys() == best.keys()]
     if unused := [".".join(path) for path, columns in found if columns.keys() != best.keys()]:
-        notes.say(f"did not use the JSON's {listed(unused)}")
+        notes.info(f"did not use the JSON's {listed(unused)}")
     if len(alike) == 1 and alike[0][0]:
-        notes.say(f"read the JSON's {quoted('.'.join(alike[0][0]))}")
+        notes.info(f"read the JSON's {quoted('.'.join(alike[0][0]))}")
     # As objects, so that a null does not turn whole numbers, such as nanoseconds, into floats.
     frame = pd.DataFrame(_stacked(alike) if len(alike) > 1 else best, dtype=object)
     return replace(from_frame(frame), machine_written=True)
@@ -68,14 +68,14 @@ def _parse(text: str) -> Any:
     return first if len(documents) == 1 and not is_one_row else documents
 
 
-class _Finder:
+class _TableFinder:
     """Walks a document, and yields each part that is a table with a time and numbers."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
 
     def tables(self, node: Any, path: tuple[str, ...]) -> Iterator[_Found]:
-        if not node or not isinstance(node, list | dict) or len(path) > _DEEPEST:
+        if not node or not isinstance(node, list | dict) or len(path) > _MAX_DEPTH:
             return
         if isinstance(node, dict):
             columns = self._from_object(node, path)
@@ -93,12 +93,12 @@ class _Finder:
         rows = [row for row in rows if row is not None]
         if rows and all(isinstance(row, dict) for row in rows):
             # Pages of results, or one entry for each instrument, have the tables inside them.
-            if any(next(self.tables(row, (*path, "")), None) for row in rows[:_LOOK]):
+            if any(next(self.tables(row, (*path, "")), None) for row in rows[:_SAMPLE_SIZE]):
                 return None
             return self._from_records(rows)
         if not rows or not all(isinstance(row, list) for row in rows) or not _is_flat(rows[0]):
             return None
-        if known_names(cell for cell in rows[0] if isinstance(cell, str)) >= 2:
+        if count_roles(cell for cell in rows[0] if isinstance(cell, str)) >= 2:
             return self._from_rows(rows[1:], rows[0])
         return self._from_rows(rows, [])
 
@@ -111,15 +111,19 @@ class _Finder:
             return self._from_rows(rows, header) | own
 
         keys, values = list(node), list(node.values())
-        are_rows = all(_is_row_label(key) for key in keys[:_LOOK])
+        are_rows = all(_is_row_label(key) for key in keys[:_SAMPLE_SIZE])
         if are_rows and all(isinstance(value, list | dict) for value in values):
             columns = self._from_array(values, path)
             return columns and columns | {"index": keys}
         if are_rows and _is_flat(values):
-            return {0: values, "index": keys} if all(map(looks_like_time, keys[:_LOOK])) else None
+            return (
+                {0: values, "index": keys}
+                if all(map(looks_like_time, keys[:_SAMPLE_SIZE]))
+                else None
+            )
         if _is_array_of(values, dict) and _is_flat(list(values[0].values())):
             labels = list(dict.fromkeys(label for column in values for label in column))
-            if labels and all(map(_is_row_label, labels[:_LOOK])):
+            if labels and all(map(_is_row_label, labels[:_SAMPLE_SIZE])):
                 check_shape(len(labels), len(keys), self._max_bytes)
                 by_name = {key: [node[key].get(label) for label in labels] for key in keys}
                 return by_name | {"index": labels}
@@ -135,7 +139,7 @@ class _Finder:
         check_shape(length, len(arrays), self._max_bytes)
         columns = dict(arrays)
         # A name that comes twice belongs to two tables.
-        return columns if len(columns) == len(arrays) and known_names(columns) >= 2 else None
+        return columns if len(columns) == len(arrays) and count_roles(columns) >= 2 else None
 
     def _from_rows(self, rows: list[list[Any]], header: list[Any]) -> _Columns:
         width = max(map(len, rows), default=0)
@@ -154,11 +158,11 @@ class _Finder:
 
 
 def _is_flat(cells: list[Any]) -> bool:
-    return not any(isinstance(cell, list | dict) for cell in cells[:_LOOK])
+    return not any(isinstance(cell, list | dict) for cell in cells[:_SAMPLE_SIZE])
 
 
 def _is_one_bar(node: dict[str, Any]) -> bool:
-    return _is_flat(list(node.values())) and known_names(islice(node, _LOOK)) >= 4
+    return _is_flat(list(node.values())) and count_roles(islice(node, _SAMPLE_SIZE)) >= 4
 
 
 def _is_array_of(node: Any, kind: type) -> bool:
@@ -173,7 +177,7 @@ def _flat_arrays(node: Any, depth: int) -> Iterator[tuple[str, list[Any]]]:
     """Arrays of plain values by name, also from objects inside this one, as Yahoo nests them."""
     if isinstance(node, list) and len(node) == 1:
         node = node[0]
-    if isinstance(node, dict) and depth <= _DEEPEST:
+    if isinstance(node, dict) and depth <= _MAX_DEPTH:
         for key, part in node.items():
             if isinstance(part, list) and part and _is_flat(part):
                 yield key, part
@@ -185,7 +189,7 @@ def _flattened(record: dict[str, Any], depth: int) -> dict[str, Any]:
     """{"mid": {"o": 1}} becomes {"mid.o": 1}. Arrays, like a trade's conditions, are left out."""
     flat = {}
     for key, value in record.items():
-        if isinstance(value, dict) and depth < _DEEPEST:
+        if isinstance(value, dict) and depth < _MAX_DEPTH:
             inner = _flattened(value, depth + 1)
             is_side = key.casefold() in ("bid", "ask", "mid")
             for name, cell in inner.items():
@@ -196,7 +200,7 @@ def _flattened(record: dict[str, Any], depth: int) -> dict[str, Any]:
 
 
 def _has_data(columns: _Columns) -> bool:
-    rows = islice(zip(*columns.values(), strict=True), _LOOK)
+    rows = islice(zip(*columns.values(), strict=True), _SAMPLE_SIZE)
     return any(is_data([str(cell) for cell in row]) for row in rows)
 
 
@@ -206,7 +210,7 @@ def _symbol_of(entry: Any) -> str:
 
 
 def _stacked(tables: list[_Found]) -> _Columns:
-    """One after another. The keys in which their paths differ name the instruments."""
+    """Concatenate the tables. The keys in which their paths differ become a symbol column."""
     keys = tables[0][1].keys()
     columns = {key: [cell for _, own in tables for cell in own[key]] for key in keys}
     shared = set(tables[0][0]).intersection(*(path for path, _ in tables))

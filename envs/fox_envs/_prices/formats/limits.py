@@ -1,4 +1,4 @@
-"""How large a source may be. Each limit is checked before the memory that it guards is taken."""
+"""Size limits on a source. Each is checked before the memory is allocated."""
 
 from fox_envs._errors import BarsError, Option
 
@@ -6,9 +6,9 @@ MAX_LINE_BYTES = 2**20
 MAX_COLUMNS = 50_000
 # Lines with another number of fields are handled one at a time.
 MAX_RAGGED_LINES = 1_000_000
-# A blank line costs as much memory as a full one. This many cells may have no byte of their own.
+# A blank line takes as much memory as a full one, so cells beyond the file's bytes are limited.
 MAX_BLANK_CELLS = 10_000_000
-# Shares of `max_bytes`: these formats become Python objects, which take far more than their text.
+# Divisors of `max_bytes`: these formats become Python objects, far larger than their text.
 JSON_SHARE, WORKBOOK_SHARE = 8, 4
 # A spreadsheet's reader holds this much for every cell of a sheet's range, used or not.
 SHEET_CELL_BYTES = 64

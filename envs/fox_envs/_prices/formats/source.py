@@ -1,4 +1,4 @@
-"""From a source in any format to a table. The content tells the format, not the name."""
+"""Reading a source into a `Table`: decompress, detect the format by content, and decode text."""
 
 import bz2
 import gzip
@@ -17,7 +17,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
-from fox_envs._errors import BarsError, MissingFileError, Option
+from fox_envs._errors import BarsError, Option, PriceFileNotFoundError
 from fox_envs._prices.formats.columnar import is_feather, read_feather, read_parquet
 from fox_envs._prices.formats.delimited import read_table
 from fox_envs._prices.formats.excel import is_workbook, read_workbook
@@ -25,7 +25,7 @@ from fox_envs._prices.formats.json_tables import is_json, read_json
 from fox_envs._prices.formats.limits import check_size
 from fox_envs._prices.notes import Notes, listed
 from fox_envs._prices.options import Options
-from fox_envs._prices.table import SPENT, Table, from_frame
+from fox_envs._prices.table import APPLIED, Table, from_frame
 
 _HEAD_BYTES, _SAMPLE_BYTES = 1000, 4096
 _ENCODINGS = (
@@ -40,7 +40,7 @@ _STREAMS: dict[bytes, Callable[[io.BytesIO], Any]] = {
     b"\xfd7zXZ": lzma.open,
     b"\x28\xb5\x2f\xfd": lambda file: pa.input_stream(file, compression="zstd"),
 }
-_DAMAGE = (
+_CORRUPTION_ERRORS = (
     OSError,
     EOFError,
     RuntimeError,  # an encrypted zip, or one with an unknown method
@@ -49,8 +49,8 @@ _DAMAGE = (
     zipfile.BadZipFile,
     tarfile.TarError,
 )
-# Prices pack to a fifth or a tenth of their size.
-_UNUSUAL_RATIO = 50
+# Price files compress by a ratio of 5 to 10.
+_SUSPECT_RATIO = 50
 # A zip that holds one of these is a document, not an archive.
 _WORKBOOK_PARTS = ("[Content_Types].xml", "content.xml")
 _SUFFIXES = (
@@ -62,7 +62,10 @@ _SUFFIXES = (
 def read_source(source: Any, options: Options, notes: Notes) -> Table:
     if isinstance(source, pd.DataFrame):
         table = from_frame(source)
-        table.attrs = {**source.attrs, SPENT: [*source.attrs.get(SPENT, ()), *options.spent]}
+        table.attrs = {
+            **source.attrs,
+            APPLIED: [*source.attrs.get(APPLIED, ()), *options.feature_columns],
+        }
     elif is_workbook(data := read_bytes(source, options.max_bytes)):
         return read_workbook(data, _stated_names(options), options, notes)
     elif data.startswith(b"PAR1"):
@@ -112,7 +115,7 @@ def to_utf8(data: bytes, encoding: str | None, notes: Notes) -> bytes:
     if is_detected := encoding is None and (is_wide or not data.isascii()):
         encoding = _detect_encoding(data, is_wide)
         if not encoding.startswith("utf-8"):
-            notes.say(f"read the text as {encoding}")
+            notes.info(f"read the text as {encoding}")
     if encoding is not None:
         try:
             data = data.decode(encoding).replace("\ufeff", "").encode()
@@ -143,7 +146,7 @@ def _detect_encoding(data: bytes, is_wide: bool) -> str:
 
 
 def read_bytes(source: Any, max_bytes: int) -> bytes:
-    """The content, unpacked. Its kind is told from its first bytes, not from its name."""
+    """The source's bytes, decompressed. Compression is detected by magic number."""
     if hasattr(source, "read"):
         data = _read(source, max_bytes)
     else:
@@ -153,16 +156,16 @@ def read_bytes(source: Any, max_bytes: int) -> bytes:
         if path.is_dir():
             raise BarsError("this is a folder: give the path of one price file")
         if not path.exists():
-            raise MissingFileError(f"there is no price file at {str(path)!r}")
+            raise PriceFileNotFoundError(f"there is no price file at {str(path)!r}")
         check_size(path.stat().st_size, max_bytes)
         with path.open("rb") as file:
             data = file.read() if path.is_file() else _read(file, max_bytes)  # a pipe has no size
     try:
         for magic, opener in _STREAMS.items():
             if data.startswith(magic):
-                data = _unpack(opener, data, max_bytes)
+                data = _decompress(opener, data, max_bytes)
         return _unarchive(data, max_bytes)
-    except _DAMAGE as error:
+    except _CORRUPTION_ERRORS as error:
         raise BarsError(f"the compressed file is damaged or incomplete ({error})") from error
 
 
@@ -195,16 +198,16 @@ def _only_member(names: list[str]) -> str:
     return (tables or files)[0]
 
 
-def _unpack(opener: Callable[[io.BytesIO], Any], packed: bytes, max_bytes: int) -> bytes:
-    """A stream does not state its size, so one that swells is measured before it is kept."""
+def _decompress(opener: Callable[[io.BytesIO], Any], compressed: bytes, max_bytes: int) -> bytes:
+    """Decompress a stream. One that may be a bomb is first measured without being stored."""
     kept, size = [], 0
-    blocks = _blocks(opener(io.BytesIO(packed)), max_bytes)
+    blocks = _blocks(opener(io.BytesIO(compressed)), max_bytes)
     for block in blocks:
         kept.append(block)
-        if (size := size + len(block)) > _UNUSUAL_RATIO * len(packed):
+        if (size := size + len(block)) > _SUSPECT_RATIO * len(compressed):
             kept.clear()
             deque(blocks, maxlen=0)
-            return _read(opener(io.BytesIO(packed)), max_bytes)
+            return _read(opener(io.BytesIO(compressed)), max_bytes)
     return b"".join(kept)
 
 

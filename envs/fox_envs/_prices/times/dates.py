@@ -1,5 +1,5 @@
 # ruff: noqa: RUF001
-"""One date or one time of day, as people and programs write them."""
+"""Parsing one date or time of day in many locales, and inferring a column's date order."""
 
 import datetime as dt
 import re
@@ -14,7 +14,7 @@ from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import fold
 
 # English, German, French, Spanish, Portuguese, Italian, Dutch, Polish, Turkish and Russian.
-# A word names a month if it begins the names of that month alone.
+# A word names a month if it is a prefix of that month's names and of no other's.
 _MONTHS = [
     fold(names).split()
     for names in (
@@ -32,7 +32,7 @@ _MONTHS = [
         "december dezember décembre diciembre dezembro dicembre grudnia aralik декабря декабрь",
     )
 ]
-_IDLE_WORDS = re.compile(
+_IGNORED_WORDS = re.compile(
     r"(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(diens|donners|frei|sams|sonn)tag|mittwoch"
     r"|mo|di|mi|do|fr|sa|so|st|nd|rd|th|of|de|at|[年月日火水木金土]|" + fold("년|월|일|г")
 )
@@ -49,7 +49,7 @@ DATE_AND_CLOCK = (
 )
 # A number that a spreadsheet has given thousands marks, such as 1,700,000,000.
 GROUPED = r"\d{1,3}([.,\s]\d{3}){2,6}"
-# Each turns another way to write a time into a date, a space and a clock with colons.
+# Regex rewrites of other layouts to "<date> <hh:mm...>".
 REORDERINGS = (
     (r"^(\D+\d\d?) (\d\d?:\d\d.*) (\d{4})$", r"\1 \3 \2"),  # Tue Jan 2 09:30:00 UTC 2024
     (r"^(\d\d?:[\d:]+(?: ?[AaPp][Mm])?)[ ,]+(\w+[-./ ]\w+,?[-./ ]\d+)$", r"\2 \1"),  # 09:30 2/1/24
@@ -68,7 +68,7 @@ _ORDER_NAMES = {"dmy": "day first", "mdy": "month first", "ymd": "year first"}
 
 class Date(NamedTuple):
     numbers: tuple[int, int, int]
-    # The ways to read them that are still possible, such as "dmy" and "mdy".
+    # The field orders that are possible, such as "dmy" and "mdy".
     orders: tuple[str, ...]
     short_year: bool = False
 
@@ -87,7 +87,7 @@ class Date(NamedTuple):
             return None
 
 
-class Clock(NamedTuple):
+class TimeOfDay(NamedTuple):
     microseconds: int
     offset: int | None  # minutes ahead of UTC
     zone: str  # a name whose offset is not known
@@ -97,11 +97,11 @@ def parse_date(text: str) -> Date | None:
     tokens = re.findall(r"\d+|[^\W\d_]+", fold(text))
     names = [token for token in tokens if not token.isdecimal()]
     months = [month for month in map(_month, names) if month]
-    if len(months) > 1 or not all(_month(name) or _IDLE_WORDS.fullmatch(name) for name in names):
+    if len(months) > 1 or not all(_month(name) or _IGNORED_WORDS.fullmatch(name) for name in names):
         return None
     digits = [token for token in tokens if token.isdecimal()]
     if len(digits) == 1 and not months:
-        digits = _cut(digits[0])
+        digits = _split_digits(digits[0])
     if len(digits) == 3 and len(digits[0]) == 3 and digits[0][0] == "1":
         digits[0] = str(int(digits[0]) + 1911)  # Taiwan counts years from 1912
     if any(len(part) not in (1, 2, 4) for part in digits):
@@ -125,9 +125,9 @@ def parse_date(text: str) -> Date | None:
     return Date((numbers[0], numbers[1], numbers[2]), orders, not any(long))
 
 
-def parse_clock(text: str) -> Clock | None:
+def parse_clock(text: str) -> TimeOfDay | None:
     if not text:
-        return Clock(0, None, "")
+        return TimeOfDay(0, None, "")
     if len(text) > 120 or not (match := _CLOCK.fullmatch(text)):
         return None
     hour, minute, second = (int(part or 0) for part in match.group(1, 2, 3))
@@ -141,17 +141,17 @@ def parse_clock(text: str) -> Clock | None:
         return None
     microseconds = seconds * 10**6 + int(fraction[:6].ljust(6, "0"))
     if sign:
-        return Clock(
+        return TimeOfDay(
             microseconds, int(f"{sign}1") * (60 * int(zone_hours) + int(zone_minutes or 0)), ""
         )
     if zone.upper() in _ZONES:
-        return Clock(microseconds, 60 * _ZONES[zone.upper()], "")
-    return Clock(microseconds, None, zone)
+        return TimeOfDay(microseconds, 60 * _ZONES[zone.upper()], "")
+    return TimeOfDay(microseconds, None, zone)
 
 
 @lru_cache(maxsize=4096)
 def looks_like_time(cell: str) -> bool:
-    """Whether a cell can hold a date. A number can, if it is in the range of a known encoding."""
+    """Whether a cell can be a date. A number can if it fits serial days or an epoch."""
     if len(cell) > 80:
         return False
     if re.fullmatch(r"-?\d+([.,]\d*)?([eE]\+?\d+)?", cell):
@@ -172,7 +172,7 @@ def _month(word: str) -> int | None:
     return found[0] if len(found) == 1 and len(word) >= 3 else None
 
 
-def _cut(digits: str) -> list[str]:
+def _split_digits(digits: str) -> list[str]:
     """Split a date that has no separators. A spreadsheet may have dropped its leading zero."""
     if len(digits) == 8 and digits[:2] in ("18", "19", "20") and int(digits[4:6]) <= 12:
         return [digits[:4], digits[4:6], digits[6:]]
@@ -191,28 +191,28 @@ def choose_order(
     notes: Notes,
 ) -> str:
     """The one order of day, month and year that fits the whole column."""
-    open_ones = {at: date for at, date in enumerate(dates) if date and len(date.orders) > 1}
-    if not open_ones:
+    ambiguous = {at: date for at, date in enumerate(dates) if date and len(date.orders) > 1}
+    if not ambiguous:
         return "ymd"
     allowed = {None: ("dmy", "mdy", "ymd"), True: ("dmy",), False: ("mdy", "ymd")}[dayfirst]
-    if not any("mdy" in date.orders for date in open_ones.values()):
-        allowed = ("dmy", "ymd")  # the month is a word, so dayfirst has nothing to settle
-    readings = {order: [date.read(order) for date in open_ones.values()] for order in allowed}
+    if not any("mdy" in date.orders for date in ambiguous.values()):
+        allowed = ("dmy", "ymd")  # the month is a word, so dayfirst does not apply
+    readings = {order: [date.read(order) for date in ambiguous.values()] for order in allowed}
     fewest = min(reading.count(None) for reading in readings.values())
     orders = [order for order in allowed if readings[order].count(None) == fewest]
 
     if "ymd" in orders and len(orders) > 1:
         # With two-digit years, the wrong reading leaps by years from row to row.
-        def travel(order: str) -> int:
+        def total_jump(order: str) -> int:
             days = [day.toordinal() for day in readings[order] if day]
             return int(np.abs(np.diff(days)).sum())
 
-        other = min(travel(order) for order in orders[:-1])
-        if travel("ymd") == other and dayfirst is None:
-            notes.warn(f"assumed that the year comes last in {quoted(spellings[min(open_ones)])}")
-        orders = ["ymd"] if travel("ymd") < other else orders[:-1]
+        other = min(total_jump(order) for order in orders[:-1])
+        if total_jump("ymd") == other and dayfirst is None:
+            notes.warn(f"assumed that the year comes last in {quoted(spellings[min(ambiguous)])}")
+        orders = ["ymd"] if total_jump("ymd") < other else orders[:-1]
     if len(orders) > 1 and readings["dmy"] != readings["mdy"]:
-        pairs = zip(open_ones, readings["dmy"], readings["mdy"], strict=True)
+        pairs = zip(ambiguous, readings["dmy"], readings["mdy"], strict=True)
         at = next(at for at, one, other in pairs if one != other)
         example = f"{quoted(spellings[at])} on {table.place(int((day_of_row == at).argmax()))}"
         if fewest or not re.search(r"\d\.\s?\d+\.", spellings[at]):
@@ -228,5 +228,5 @@ def choose_order(
             Option("dayfirst", "False"),
         )
     else:
-        notes.say(f"dates are {_ORDER_NAMES[orders[0]]}")
+        notes.info(f"dates are {_ORDER_NAMES[orders[0]]}")
     return orders[0]

@@ -1,4 +1,4 @@
-"""Which columns hold the time."""
+"""Finding the columns that hold the time, and joining one that is split over several."""
 
 import contextlib
 import re
@@ -26,8 +26,8 @@ MIDNIGHT = r"[ T]00:00:00[.0]*$"
 _NUMERIC_CLOCK = rf"\d{{1,6}}|\d\d?\.\d\d(?:\.\d\d)?|{DAY_FRACTION}"
 
 
-def with_whole_times(table: Table, taken: set[int], trades: bool) -> tuple[Table, list[int]]:
-    """`find_time_columns`, with any parts joined in new columns at the table's end."""
+def assemble_time_columns(table: Table, taken: set[int], trades: bool) -> tuple[Table, list[int]]:
+    """Find the time columns, and append joined ones for split parts (year, month, day)."""
     names = [fold(name) for name in table.names]
     date = [next((c for c, name in enumerate(names) if name in part), -1) for part in _DATE_PARTS]
     if min(date) >= 0 and not _has_dates(table):
@@ -46,10 +46,10 @@ def with_whole_times(table: Table, taken: set[int], trades: bool) -> tuple[Table
             table = _joined(table, parts, ":", "Time")
             columns[-1] = len(table.names) - 1
 
-    half = next((c for c in range(len(names)) if _is_half_of_day(table, c)), None)
-    if half is not None and _all_match(table, columns[-1], r"(.*[ T])?(0?[1-9]|1[0-2])(:\d\d)+"):
-        table = _joined(table, [columns[-1], half], " ", "Time")
-        table.names[half] = table.names[half] or "AM/PM"  # unnamed, it would pass for tickers
+    am_pm = next((c for c in range(len(names)) if _is_am_pm(table, c)), None)
+    if am_pm is not None and _all_match(table, columns[-1], r"(.*[ T])?(0?[1-9]|1[0-2])(:\d\d)+"):
+        table = _joined(table, [columns[-1], am_pm], " ", "Time")
+        table.names[am_pm] = table.names[am_pm] or "AM/PM"  # unnamed, it would pass for tickers
         columns[-1] = len(table.names) - 1
     return table, columns
 
@@ -64,8 +64,8 @@ def _has_dates(table: Table) -> bool:
     return False
 
 
-def _is_half_of_day(table: Table, column: int) -> bool:
-    """AM and PM are tickers too, so a column needs both of them, or a name that says so."""
+def _is_am_pm(table: Table, column: int) -> bool:
+    """Whether a column is AM/PM. Both are tickers, so it needs both values or that name."""
     name = table.names[column]
     if meaning(name) or not _all_match(table, column, r"(?i:[ap]\.?m\.?)"):
         return False
@@ -87,7 +87,7 @@ def _joined(table: Table, columns: list[int], mark: str, name: str) -> Table:
 
 
 def find_time_columns(table: Table, taken: set[int], trades: bool) -> list[int]:
-    """One column, or a date and a time of day. `taken` are known to hold something else.
+    """One datetime column, or a date and a time-of-day column. `taken` are excluded.
 
     With no header, `trades` may begin with an id or a price that could pass for a time.
     """
@@ -100,43 +100,43 @@ def find_time_columns(table: Table, taken: set[int], trades: bool) -> list[int]:
     ranks: dict[int, float] = {
         c: m.rank for c in cells if (m := meaning(table.names[c])) and m.role == "time"
     }
-    # A bar goes by its start, though a DataFrame's index comes first. A contract's start is fixed.
+    # Prefer a bar's start, after a DataFrame's index. A constant start is a contract's.
     starts = [c for c in ranks if names_start(table.names[c])]
     starts = [c for c in starts if len(sample.columns[c].unique()) > 1 or len(table) == 1]
     ranks |= {c: 0.5 + ranks[c] / (4 * VAGUE_TIME) for c in starts}
     dated = [c for c in cells if mostly(map(looks_like_time, cells[c]))]
-    # Any large number could be a time, so a number needs a telling name or a leading place. One
-    # that could also be a row's number needs more: a name that is clear, or no names at all.
-    worded = [c for c in dated if not mostly(re.match(PLAIN_NUMBER, cell) for cell in cells[c])]
+    # Any large number could be a time, so a numeric column needs a time-like name or an early
+    # position. One that could be a row number needs an explicit name, or a file with no header.
+    textual = [c for c in dated if not mostly(re.match(PLAIN_NUMBER, cell) for cell in cells[c])]
     if any(table.names):
-        vague = [c for c in dated if c not in ranks or table.names[c].casefold() == "index"]
+        unnamed = [c for c in dated if c not in ranks or table.names[c].casefold() == "index"]
         dated = [
             c
             for c in dated
-            if c not in vague or not re.match(r"\d{1,7}([.,]|$)", cells[c][0]) or c in worded
+            if c not in unnamed or not re.match(r"\d{1,7}([.,]|$)", cells[c][0]) or c in textual
         ]
     leading = [c for c in dated if (c <= 2 or not table.names[c]) and not meaning(table.names[c])]
-    candidates = sorted(set(ranks) & set(dated), key=ranks.__getitem__) or worded or leading
+    candidates = sorted(set(ranks) & set(dated), key=ranks.__getitem__) or textual or leading
     if intact := [c for c in candidates if not rounded_by_spreadsheet(cells[c])]:
         candidates = intact
     if not candidates:
         if ranks:
             return [min(ranks, key=ranks.__getitem__)]
         raise BarsError(
-            f"no column holds dates or times. {table.inventory()} Name it with ",
+            f"no column holds dates or times. {table.describe_columns()} Name it with ",
             Option("columns", '{"time": ...}'),
             ", or give a DataFrame a DatetimeIndex.",
         )
 
     best = candidates[0]
-    if trades and not ranks and best not in worded and not _are_bar_times(cells[best]):
+    if trades and not ranks and best not in textual and not _are_bar_times(cells[best]):
         best = next((c for c in candidates if _are_fine_epochs(cells[c])), best)
-    if best in ranks and best not in worded:
-        # Equal names, such as "t" and "T", are the bar's two ends. A bar goes by its start.
-        twins = [c for c in candidates if ranks[c] == ranks[best] and c not in worded]
-        best = min(twins, key=lambda column: cells[column][0])
+    if best in ranks and best not in textual:
+        # Equal names, such as "t" and "T", are the bar's start and end. Take the start.
+        equals = [c for c in candidates if ranks[c] == ranks[best] and c not in textual]
+        best = min(equals, key=lambda column: cells[column][0])
     if not _are_bare_dates(cells[best]):
-        # A "timestamp" that equals the end is read as one.
+        # A generic time column that equals the end column holds ends, so use the one named so.
         ends = [c for c in candidates if names_end(table.names[c]) and cells[c] == cells[best]]
         return [best if best in starts or not ends else ends[0]]
     for other in sorted(ranks.keys() - {best}, key=ranks.__getitem__):
@@ -167,7 +167,7 @@ def _are_bar_times(cells: list[str]) -> bool:
 
 
 def _are_fine_epochs(cells: list[str]) -> bool:
-    """Milliseconds or finer, in order. No id has that many digits."""
+    """Whether the cells are sorted epochs in milliseconds or finer: too long for ids."""
     in_order = cells in (sorted(cells), sorted(cells, reverse=True))
     return in_order and all(re.fullmatch(r"[12]\d{9}(\d{3}){1,3}", cell) for cell in cells)
 
@@ -177,7 +177,7 @@ def _are_clocks(cells: list[str], other_form: str) -> bool:
 
 
 def _are_round_clocks(cells: list[str]) -> bool:
-    """Digits that are all whole minutes of a day, as a column of prices hardly ever is."""
+    """Whether the cells are all HHMM or HHMM00, as prices hardly ever are."""
     if not cells or not all(re.fullmatch(r"([01]\d|2[0-3])[0-5]\d(00)?", cell) for cell in cells):
         return False
     return any(cell[0] == "0" for cell in cells)

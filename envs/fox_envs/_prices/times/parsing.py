@@ -1,4 +1,4 @@
-"""From the cells of the time columns to each row's time."""
+"""Parsing the time columns into timestamps: ISO 8601, epochs, serial days and locale formats."""
 
 import re
 from typing import NamedTuple
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from fox_envs._errors import BarsError
 from fox_envs._prices.notes import Notes, quoted
 from fox_envs._prices.options import Options
-from fox_envs._prices.table import Table, plain_forms
+from fox_envs._prices.table import Table, normalize_unicode
 from fox_envs._prices.times.dates import (
     COMPACT,
     DATE_AND_CLOCK,
@@ -29,11 +29,11 @@ from fox_envs._prices.times.detection import (
     mostly,
     rounded_by_spreadsheet,
 )
-from fox_envs._prices.times.zones import in_stated_zone, on_own_clock
+from fox_envs._prices.times.zones import in_stated_zone, localize_by_offsets
 from fox_envs._prices.vocabulary import words
 
 # Each is applied to a column if it matches near either end.
-_RESPELLINGS = (
+_REWRITES = (
     (r"^(\d{6,})\.0*$", r"\1"),
     (r"^(\d{8})(\d\d)$", r"\1 \2:00"),
     (COMPACT, r"\1 \2:\3:\4.\5"),
@@ -54,7 +54,7 @@ class _Times(NamedTuple):
 def read_times(
     table: Table, columns: list[int], options: Options, notes: Notes
 ) -> pd.DatetimeIndex:
-    """Each row's time on the data's own clock, NaT where it cannot be read."""
+    """Each row's time in the source's own zone or `timezone=`. NaT where it cannot be parsed."""
     first = table.columns[columns[0]]
     if pa.types.is_timestamp(first.type) and len(columns) == 1:
         times = pd.DatetimeIndex(first.to_pandas()).as_unit("us")
@@ -64,16 +64,16 @@ def read_times(
         if times.tz is None and {"utc", "gmt"} & set(words(name)) and not re.search(r"\d", name):
             times = times.tz_localize("UTC")
         if options.timezone is None and offsets is not None:
-            return on_own_clock(times.tz_convert(None).to_numpy(), offsets, notes)
+            return localize_by_offsets(times.tz_convert(None).to_numpy(), offsets, notes)
         if options.timezone is None and times.tz is not None:
-            notes.say("times are in UTC")
+            notes.info("times are in UTC")
     if options.timezone is None or times.isna().all():
         return times
     return in_stated_zone(times, options.timezone, table, notes)
 
 
 def shared_dayfirst(table: Table, columns: list[int]) -> bool | None:
-    """What the rows of all a table's instruments show of `dayfirst`, which one's own may not."""
+    """`dayfirst` as inferred from all instruments' rows, or None if it is uncertain."""
     dates = pc.unique(table.columns[columns[0]])
     if pa.types.is_timestamp(dates.type):
         return None
@@ -83,7 +83,7 @@ def shared_dayfirst(table: Table, columns: list[int]) -> bool | None:
     except BarsError:
         return None
     has_digits = pc.match_substring_regex(as_text(distinct.columns[0]), r"\d").fill_null(False)
-    is_sure = not any(note.is_warning for note in notes.taken)
+    is_sure = not any(note.is_warning for note in notes.entries)
     fits = not (times.isna() & has_digits.to_numpy()).any()
     return order == "dmy" if order and is_sure and fits else None
 
@@ -95,7 +95,7 @@ def _from_text(table: Table, columns: list[int], dayfirst: bool | None, notes: N
         text = pc.binary_join_element_wise(dates, _clocks(as_text(table.columns[columns[1]])), " ")
 
     if _are_months(text):
-        notes.say("dates are a year and a month")
+        notes.info("dates are a year and a month")
         text = pc.replace_substring_regex(text, r"^(\d{4})(\d\d)$", r"\1-\2-01")
 
     ends = [cell for cell in text[:20].to_pylist() + text[-20:].to_pylist() if cell]
@@ -106,7 +106,7 @@ def _from_text(table: Table, columns: list[int], dayfirst: bool | None, notes: N
                 "spreadsheet has rounded: export the file again"
             )
         return _Times((from_ticks if are_ticks(ends) else from_numbers)(text, notes))
-    return _from_iso(text) or _from_words(text, ends, table, dayfirst, notes)
+    return _from_iso(text) or _from_locale(text, ends, table, dayfirst, notes)
 
 
 def _are_digit_dates(cells: list[str]) -> bool:
@@ -120,7 +120,7 @@ def _are_digit_dates(cells: list[str]) -> bool:
 
 
 def _are_months(text: pa.ChunkedArray) -> bool:
-    """201001 may be 1 October 2020, but in a run of days some come after the 12th."""
+    """Whether six-digit dates are YYYYMM: as YYMMDD, some days would be above 12."""
     if not any(re.fullmatch(r"\d{6}", cell or "") for cell in text[:20].to_pylist()):
         return False
     cells = [cell for cell in pc.unique(text).to_pylist() if cell and cell.isdecimal()]
@@ -128,7 +128,7 @@ def _are_months(text: pa.ChunkedArray) -> bool:
 
 
 def _clocks(text: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Write 930, 0930, 93000 and a spreadsheet's 0.39583 as 09:30. The column tells which."""
+    """Rewrite 930, 0930, 93000 and a spreadsheet's 0.39583 as 09:30, by the whole column's form."""
     fractions = pc.match_substring_regex(text, f"^{DAY_FRACTION}$")
     if pc.all(pc.or_(fractions, pc.invert(pc.match_substring_regex(text, r"\d")))).as_py():
         days = pc.replace_substring(pc.if_else(fractions, text, None), ",", ".").cast(pa.float64())
@@ -178,14 +178,14 @@ def _plausible(times: np.ndarray) -> np.ndarray:
     return (times >= np.datetime64("1700", "us")) & (times < np.datetime64("2201", "us"))
 
 
-def _from_words(
+def _from_locale(
     text: pa.ChunkedArray, ends: list[str], table: Table, dayfirst: bool | None, notes: Notes
 ) -> _Times:
-    """Split each cell in two, and parse only the distinct dates and the distinct times of day."""
+    """The general path: split cells into date and time, and parse each distinct value once."""
     text = text.fill_null("")
     if not all(cell.isascii() for cell in ends):
-        text = plain_forms(text)
-    for pattern, replacement in _RESPELLINGS:
+        text = normalize_unicode(text)
+    for pattern, replacement in _REWRITES:
         if any(re.search(pattern, cell) for cell in text[:20].to_pylist() + text[-20:].to_pylist()):
             text = pc.replace_substring_regex(text, pattern, replacement)
     parts = pc.extract_regex(text, "(?s)" + DATE_AND_CLOCK).combine_chunks()
@@ -201,7 +201,7 @@ def _from_words(
     times = midnights.astype(UNIT)[day_of_row] + since[clock_of_row]
 
     if zones := sorted({clock.zone for clock in read if clock and clock.zone}):
-        notes.say(f"times are left as written, in {' and '.join(zones[:3])}")
+        notes.info(f"times are left as written, in {' and '.join(zones[:3])}")
         return _Times(pd.DatetimeIndex(times), None, order)
     offsets = np.array([clock and clock.offset for clock in read], "timedelta64[m]")[clock_of_row]
     if np.isnat(offsets).all():
@@ -215,14 +215,14 @@ def _from_words(
 
 
 def are_ticks(cells: list[str]) -> bool:
-    """.NET counts 100 ns from the year 1. As nanoseconds, those would be odd instants in 1990."""
+    """Whether the cells are .NET ticks (100 ns since year 1), not epoch nanoseconds in 1990."""
     return mostly(re.fullmatch(r"6[1-4]\d{9}0{7}", cell) for cell in cells) and not all(
         cell.endswith("0" * 10) for cell in cells if cell.isdecimal()
     )
 
 
 def from_ticks(text: pa.ChunkedArray, notes: Notes) -> pd.DatetimeIndex:
-    notes.say("times are .NET ticks")
+    notes.info("times are .NET ticks")
     valid = pc.if_else(pc.match_substring_regex(text, r"^\d{18}$"), text, None).cast(pa.int64())
     since = pc.subtract(valid, _SECONDS_BEFORE_1970 * _TICKS_PER_SECOND)
     return _from_microseconds(pc.divide(since, 10).to_numpy())
@@ -237,7 +237,7 @@ def from_numbers(text: pa.ChunkedArray, notes: Notes) -> pd.DatetimeIndex:
     values = numbers.to_numpy()
     typical = np.nanmedian(np.abs(values))
     if typical < 1e5:
-        notes.say("times are a spreadsheet's serial day numbers")
+        notes.info("times are a spreadsheet's serial day numbers")
         seconds = np.round((np.where(values >= 1e4, values, np.nan) - 25_569) * 86_400)
         return _from_microseconds(seconds * 1e6)
 
@@ -247,7 +247,7 @@ def from_numbers(text: pa.ChunkedArray, notes: Notes) -> pd.DatetimeIndex:
     if not 6e8 < np.nanmin(seconds) <= np.nanmax(seconds) < 4e9:
         powers = np.full_like(powers, np.median(powers))
     units = [_EPOCH_UNITS[power] for power in np.flatnonzero(np.bincount(powers))]
-    notes.say(f"times are {' and '.join(units)} since 1970")
+    notes.info(f"times are {' and '.join(units)} since 1970")
     microseconds = np.where(powers == 3, values / 1000, values * 1000.0 ** (2 - powers))
     return _from_microseconds(microseconds).tz_localize("UTC")
 

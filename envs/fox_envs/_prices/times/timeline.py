@@ -1,4 +1,4 @@
-"""When each bar closes, and one timeline for series of any bar lengths, zones and calendars.
+"""Bar close times, and one timeline for series with different bar lengths, zones and calendars.
 
 A bar's time is its start. Times are held as microseconds.
 """
@@ -14,16 +14,16 @@ DAY = 86_400_000_000
 # A bar lasts until the next one if that starts within this many lengths. Months differ in length,
 # and so do days when the clocks change.
 _CONTIGUOUS = 1.5
-# A bar's length is the commonest of so many spacings before it, if that recurs this often. Tick
-# and volume bars have no such length, and each lasts until the next.
+# A bar's length is the mode of the _HISTORY spacings before it, if that occurs _RECURRENCES times.
+# Tick and volume bars have no such mode, and each lasts until the next.
 _HISTORY, _RECURRENCES = 16, 3
-# Nor have they if over this share of spacings are neither that length nor a daily or weekly break.
+# Bars are also irregular if over this share of spacings are neither the mode nor a scheduled break.
 _IRREGULAR_SHARE = 0.2
-# This many longer spacings in a row are longer bars, and no breaks in trading.
+# This many consecutive long spacings mean a longer bar length, not breaks in trading.
 _STRETCH = 8
-# A series may be late by a few bars, or for a holiday, but not by more than this many days.
+# A series is delisted once its last bar is older than its longest break, within these bounds.
 _LATE_BARS, _DELISTED_DAYS = 3, 7
-_MOST_ANCHORS = 8
+_MAX_ANCHORS = 8
 
 
 def microseconds(index: pd.DatetimeIndex) -> np.ndarray:
@@ -31,7 +31,7 @@ def microseconds(index: pd.DatetimeIndex) -> np.ndarray:
 
 
 def bar_closes(index: pd.DatetimeIndex) -> np.ndarray:
-    """The latest time at which each bar can have closed, going by the spacing of those near it."""
+    """Each bar's latest possible close in microseconds, inferred from the nearby spacings."""
     starts = microseconds(index)
     spacings = np.diff(starts)
     if not len(spacings):
@@ -39,22 +39,26 @@ def bar_closes(index: pd.DatetimeIndex) -> np.ndarray:
     width = min(_HISTORY, len(spacings))
     history = sliding_window_view(spacings, width)
     is_long = spacings >= _CONTIGUOUS * spacings.min()
-    odd = np.append(np.flatnonzero(is_long[:-1]), len(spacings) - 1)
-    firsts = (odd - width).clip(0)
+    long_rows = np.append(np.flatnonzero(is_long[:-1]), len(spacings) - 1)
+    firsts = (long_rows - width).clip(0)
     values = np.sort(history[firsts], axis=1)  # so that a tie goes to the shorter
     counts = np.stack([(values == each[:, None]).sum(axis=1) for each in values.T])
-    commonest = values[np.arange(len(odd)), counts.argmax(axis=0)]
-    following = sliding_window_view(np.pad(spacings, (0, _STRETCH)), _STRETCH)[odd].min(axis=1)
-    holds = counts.max(axis=0) >= min(_RECURRENCES, len(spacings) // 2)
-    cycle = np.where(commonest < DAY / _CONTIGUOUS, DAY, 7 * DAY)[:, None]
-    in_phase = (starts[odd, None] - sliding_window_view(starts, width)[firsts]) % cycle == 0
-    is_break = history[firsts] >= _CONTIGUOUS * commonest[:, None]
+    mode = values[np.arange(len(long_rows)), counts.argmax(axis=0)]
+    following = sliding_window_view(np.pad(spacings, (0, _STRETCH)), _STRETCH)[long_rows].min(
+        axis=1
+    )
+    has_mode = counts.max(axis=0) >= min(_RECURRENCES, len(spacings) // 2)
+    cycle = np.where(mode < DAY / _CONTIGUOUS, DAY, 7 * DAY)[:, None]
+    in_phase = (starts[long_rows, None] - sliding_window_view(starts, width)[firsts]) % cycle == 0
+    is_break = history[firsts] >= _CONTIGUOUS * mode[:, None]
     is_scheduled = (in_phase & is_break).sum(axis=1) >= _RECURRENCES - 1
-    is_irregular = ~is_scheduled & (np.abs(spacings[odd] / commonest - 1) > 0.15)
-    holds &= is_scheduled | (is_irregular.cumsum() <= _IRREGULAR_SHARE * odd + _RECURRENCES)
-    holds &= following < _CONTIGUOUS * commonest
+    is_irregular = ~is_scheduled & (np.abs(spacings[long_rows] / mode - 1) > 0.15)
+    has_mode &= is_scheduled | (
+        is_irregular.cumsum() <= _IRREGULAR_SHARE * long_rows + _RECURRENCES
+    )
+    has_mode &= following < _CONTIGUOUS * mode
     lengths = spacings.copy()
-    lengths[odd[holds]] = commonest[holds]
+    lengths[long_rows[has_mode]] = mode[has_mode]
     durations = np.where(spacings < _CONTIGUOUS * lengths, spacings, lengths)
     return starts + np.append(durations, lengths[-1])
 
@@ -98,22 +102,22 @@ class Timeline:
 
     @property
     def first(self) -> int:
-        """The last row before any series can trade, since its first bar only decides."""
+        """The last row before any series can trade. A series' first bar is only observed."""
         return max(int(min(own[min(1, len(own) - 1)] for own in self.opens)) - 1, 0)
 
     def valuation_rows(self) -> list[np.ndarray]:
-        """Ways to choose the rows, from `first` to the last, between which returns are measured.
+        """Candidate sets of rows between which to measure the portfolio's returns.
 
-        Between the closes of the longest bars some price is stale, which would hide how the
-        series move together. There is a way for each time of day at which those bars close, and
-        the first leaves prices the least stale.
+        Between the closes of the longest bars some price is stale, which would hide correlations.
+        There is one set for each time of day at which those bars close, the least stale first. Each
+        runs from `first` to the last row.
         """
         last = len(self.times) - 1
         if self.synchronous:
             return [np.arange(self.first, last + 1)]
-        order, ways = self._longest_first(), {}
+        order, candidates = self._longest_first(), {}
         for anchor in (n for n in order if _CONTIGUOUS * self.lengths[n] > max(self.lengths)):
-            if (time_of_day := np.median(self.close_times[anchor] % DAY)) in ways:
+            if (time_of_day := np.median(self.close_times[anchor] % DAY)) in candidates:
                 continue
             chosen, covered = np.zeros(last + 1, bool), np.zeros(last + 1, bool)
             for series in (anchor, *order):  # The others fill in where the anchor is not listed.
@@ -121,10 +125,10 @@ class Timeline:
                 chosen[closes[~covered[closes]]] = True
                 covered[self.opens[series][0] : closes[-1] + 1] = True
             chosen[[self.first, last]] = True
-            ways[time_of_day] = self.first + np.flatnonzero(chosen[self.first :])
-            if len(ways) == _MOST_ANCHORS:
+            candidates[time_of_day] = self.first + np.flatnonzero(chosen[self.first :])
+            if len(candidates) == _MAX_ANCHORS:
                 break
-        return list(ways.values())
+        return list(candidates.values())
 
     def _longest_first(self) -> list[int]:
         longest = [
@@ -143,6 +147,6 @@ class Timeline:
 
 
 def _longest_break(index: pd.DatetimeIndex, length: int) -> int:
-    """The longest that a series has gone without a bar, short of a suspension."""
+    """A series' longest spacing in microseconds, capped so that a suspension is excluded."""
     longest = int(np.diff(microseconds(index)).max(initial=_LATE_BARS * length))
     return min(longest, max(_DELISTED_DAYS * DAY, 2 * length))

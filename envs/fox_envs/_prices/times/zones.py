@@ -1,4 +1,4 @@
-"""Time zones: keeping the clock that a file was written in, and reading a time on that clock."""
+"""Time zones: inferring one from UTC offsets, applying `timezone=`, and finding a common zone."""
 
 import datetime as dt
 import zoneinfo
@@ -26,8 +26,8 @@ _PROBES = 50
 def first_at(index: pd.DatetimeIndex, time: pd.Timestamp) -> int:
     """The position of the first bar at or after `time`, or `len(index)` if there is none.
 
-    A time with no zone is read on the bars' own clock. One that the clock skipped gives the next
-    bar, and one that it showed twice gives the first.
+    A naive `time` is in the bars' local time. At a DST change, a nonexistent time gives the next
+    bar, and an ambiguous one the earlier.
     """
     if time.tz is None or index.tz is None:
         index, time = index.tz_localize(None), time.tz_localize(None)
@@ -36,7 +36,7 @@ def first_at(index: pd.DatetimeIndex, time: pd.Timestamp) -> int:
 
 
 def shared_zone(indexes: Iterable[pd.DatetimeIndex]) -> dt.tzinfo | None:
-    """A zone in which all the indexes that have one keep their clocks, or None."""
+    """A zone in which every zone-aware index keeps its local times, or None."""
     aware = [index.as_unit("us") for index in indexes if index.tz is not None]
     if not aware:
         return None
@@ -49,9 +49,9 @@ def shared_zone(indexes: Iterable[pd.DatetimeIndex]) -> dt.tzinfo | None:
 def in_one_zone(
     series: Mapping[str, pd.DataFrame], portfolio: bool
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """The series on one clock, and notes on how. Times with no zone are taken as UTC.
+    """Convert the series to one zone, taking naive times as UTC. Also returns notes on that.
 
-    A `portfolio` is refused where that guess could show one asset another's future.
+    For an intraday `portfolio` that assumption could leak future prices, so it raises.
     """
     if len({str(bars.index.tz) for bars in series.values()}) < 2:
         return dict(series), []
@@ -73,19 +73,21 @@ def _is_intraday(index: pd.DatetimeIndex) -> bool:
     return (index[1:] - index[:-1]).median() < pd.Timedelta(20, "h")
 
 
-def on_own_clock(instants: np.ndarray, offsets: np.ndarray, notes: Notes) -> pd.DatetimeIndex:
-    """Times that show as they were written, from UTC and the offset that each had."""
+def localize_by_offsets(
+    instants: np.ndarray, offsets: np.ndarray, notes: Notes
+) -> pd.DatetimeIndex:
+    """Localise UTC `instants` to a zone with the written `offsets`, keeping the local times."""
     known = ~np.isnat(instants)
     if not known.any():
         return pd.DatetimeIndex(instants)
     times, ahead = instants[known], offsets[known]
     if (zone := _zone_of(times, ahead)) is not None:
         fixed = isinstance(zone, dt.timezone)
-        notes.say(f"times are in {zone}" if fixed else f"the UTC offsets change as in {zone}")
+        notes.info(f"times are in {zone}" if fixed else f"the UTC offsets change as in {zone}")
         return _in_zone(instants, zone)
 
-    # As with a broker's own summer time. Of the offsets, latest first, take the one that moves
-    # the fewest bars to another day.
+    # No zone fits, as with a broker's own DST rules. Take the offset that moves the fewest bars to
+    # another day, and on a tie the latest.
     days = (times + ahead).astype("datetime64[D]")
     offset = max(
         pd.unique(ahead[np.argsort(times)[::-1]])[:_PROBES],
@@ -103,8 +105,8 @@ def on_own_clock(instants: np.ndarray, offsets: np.ndarray, notes: Notes) -> pd.
 def in_stated_zone(
     times: pd.DatetimeIndex, zone: dt.tzinfo, table: Table, notes: Notes
 ) -> pd.DatetimeIndex:
-    """Apply `timezone=`. The rows' order tells apart the two passes through a repeated hour."""
-    notes.say(f"times are in {zone}")
+    """Apply `timezone=`. Row order resolves the ambiguous hour at the end of DST."""
+    notes.info(f"times are in {zone}")
     if times.tz is not None:
         return times.tz_convert(zone)
     known = ~times.isna()
