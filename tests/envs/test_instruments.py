@@ -30,7 +30,7 @@ def level(*prices, **options):
     return bars_of(*[(price,) * 4 for price in prices], **options)
 
 
-def settled(bars, orders, capital=10_000, session=None, funding=None, **terms):
+def backtest(bars, orders, capital=10_000, session=None, funding=None, **terms):
     ledger = Ledger(bars, session=session, funding=funding)
     return ledger.settle(Ledger.account(capital), np.array(orders), keys=KEYS, **terms)
 
@@ -43,7 +43,7 @@ def test_contracts_gain_by_the_point_and_pay_by_the_contract():
     bars = bars_of(
         (100, 100, 100, 100), (101, 104, 100, 103), (102, 103, 99, 100), (98, 99, 96, 97)
     )
-    record = settled(bars, [2, -1, 0], contract=ES)
+    record = backtest(bars, [2, -1, 0], contract=ES)
     first = 10_000 + 2 * 50 * 2 - 4.5
     second = first - 2 * 50 * 1 + 50 * 2 - 6.75
     assert_exactly(record["equity"], [first, second, second + 50 * 2 - 2.25])
@@ -51,28 +51,28 @@ def test_contracts_gain_by_the_point_and_pay_by_the_contract():
 
 
 def test_a_fill_between_ticks_goes_against_the_trader():
-    record = settled(level(100, 100.1, 100.6, 100.5), [1, 0, -1], contract=ES | {"tick": 0.25})
+    record = backtest(level(100, 100.1, 100.6, 100.5), [1, 0, -1], contract=ES | {"tick": 0.25})
     assert record["fill_price"].tolist() == [100.25, 100.5, 100.5]
     assert_exactly(record["equity"], [10_000 - 7.5 - 2.25, 10_000 + 12.5 - 4.5, 10_012.5 - 6.75])
 
 
 def test_prices_cross_zero_and_a_fee_is_on_their_size():
     bars = bars_of((3, 3, 3, 3), (2, 2, -1, 0), (0, 0, -5, -4), (-3, 1, -3, 1))
-    record = settled(bars, [-2, -2, 1], cost_rate=0.01, contract={"multiplier": 100})
+    record = backtest(bars, [-2, -2, 1], cost_rate=0.01, contract={"multiplier": 100})
     assert_exactly(record["equity"], [10_396, 11_196, 11_196 - 200 - 9 + 400])
     with pytest.raises(ValueError, match="only be traded as a contract"):
-        settled(bars, [1])
+        backtest(bars, [1])
 
 
 def test_a_stop_under_a_negative_entry_lies_further_below_zero():
     bars = bars_of((-10,) * 4, (-10, -9, -12, -10))
-    record = settled(bars, [[1, 0.1, 0]], contract={"multiplier": 10})
+    record = backtest(bars, [[1, 0.1, 0]], contract={"multiplier": 10})
     assert_exactly([record["exit_price"][0], record["equity"][0]], [-11, 9_990])
 
 
 def test_margin_cuts_an_order_and_liquidates_where_equity_meets_it():
     bars = bars_of((100,) * 4, (100, 101, 95, 96), (96, 97, 70, 90), (90, 91, 89, 91))
-    record = settled(bars, [5, 5, 5], contract=ES | {"margin": 4_000})
+    record = backtest(bars, [5, 5, 5], contract=ES | {"margin": 4_000})
     # Two contracts need 8,000. Equity falls to that at 100 - 1,995.5 / 100.
     assert record["position"].tolist() == [2, 0, 1]
     assert_exactly(record["exit_price"][1], 80.045)
@@ -81,7 +81,7 @@ def test_margin_cuts_an_order_and_liquidates_where_equity_meets_it():
 
 
 def test_a_gap_through_the_margin_is_liquidated_at_the_open():
-    record = settled(level(100, 100, 70), [2, 2], contract=ES | {"margin": 4_000})
+    record = backtest(level(100, 100, 70), [2, 2], contract=ES | {"margin": 4_000})
     assert_exactly(record["equity"], [9_995.5, 9_995.5 - 3_000 - 4.5])
     assert Ledger.REASONS[int(record["fill_reason"][1])] == "liquidation"
 
@@ -94,9 +94,9 @@ def test_orders_wait_for_the_session_and_it_ends_flat(day):
     index = pd.DatetimeIndex(clock, tz="America/New_York").tz_convert("UTC")
     rows = [(price, price + 2, price, price + 2) for price in (80, 90, 100, 110, 130, 200)]
     bars = bars_of(*rows, index=index)
-    held = settled(bars, [1] * 5, session=NEW_YORK)
+    held = backtest(bars, [1] * 5, session=NEW_YORK)
     assert_exactly(held["equity"], [10_000, 10_200, 11_200, 13_200, 20_200])
-    flat = settled(bars, [1] * 5, session=NEW_YORK | {"flat": True})
+    flat = backtest(bars, [1] * 5, session=NEW_YORK | {"flat": True})
     assert_exactly(flat["equity"], [10_000, 10_200, 11_200, 11_200, 11_312])
     assert flat["position"].tolist() == [0, 1, 0, 0, 1]
 
@@ -109,34 +109,34 @@ def test_a_session_may_run_through_midnight():
 
 def test_funding_is_paid_by_what_is_carried_into_its_bar():
     bars = level(100, 100, 110, 110, 110, rate=[0.05, 0.05, 0.01, np.nan, -0.02])
-    record = settled(bars, [1, 1, -1, -1], funding="rate")
+    record = backtest(bars, [1, 1, -1, -1], funding="rate")
     assert_exactly(record["carry"], [0, -110, 0, -0.02 * 10_890])
     assert_exactly(record["equity"], [10_000, 10_890, 10_890, 0.98 * 10_890])
 
 
 def test_cash_earns_interest_but_a_shorts_proceeds_do_not():
-    record = settled(level(*[100] * 5), [0, 0.25, -1, 2], cash_rate=0.1, borrow_rate=0.2)
+    record = backtest(level(*[100] * 5), [0, 0.25, -1, 2], cash_rate=0.1, borrow_rate=0.2)
     growth = np.cumprod([1.01, 1.0075, 1 + 0.01 - 0.02, 1 - 0.02])
     assert_exactly(record["equity"], 10_000 * growth)
-    contracts = settled(
+    contracts = backtest(
         level(100, 100), [30], cash_rate=0.1, borrow_rate=0.2, contract={"multiplier": 50}
     )
     assert_exactly(contracts["equity"], [10_100])
 
 
 def test_the_cap_takes_a_drifted_short_back_to_its_target():
-    record = settled(level(100, 100, 120, 150, 150), [-1, -1, -1, -9], max_leverage=2)
+    record = backtest(level(100, 100, 120, 150, 150), [-1, -1, -1, -9], max_leverage=2)
     assert_exactly(record["equity"], [10_000, 8_000, 5_000, 5_000])
     assert_exactly(record["units"], [-100, -100, -5_000 / 150, -10_000 / 150])
     assert [Ledger.REASONS[int(each)] for each in record["fill_reason"][2:]] == ["limit"] * 2
-    contracts = settled(level(100, 100), [9], max_leverage=2, contract=ES)
+    contracts = backtest(level(100, 100), [9], max_leverage=2, contract=ES)
     assert contracts["position"].tolist() == [3]  # Four would be too many after the commission.
 
 
 def test_impact_goes_by_the_root_of_the_orders_share_of_the_volume():
-    record = settled(level(100, 100, volume=[1, 2_500]), [1], cost_rate=0.001, impact=0.1)
+    record = backtest(level(100, 100, volume=[1, 2_500]), [1], cost_rate=0.001, impact=0.1)
     assert_exactly(record["equity"], [10_000 / (1 + 0.001 + 0.1 * 0.2)])
-    contracts = settled(level(100, 100, volume=100), [4], impact=0.01, contract=ES)
+    contracts = backtest(level(100, 100, volume=100), [4], impact=0.01, contract=ES)
     assert_exactly(contracts["cost"], [4 * 2.25 + 0.002 * 20_000])
 
 
@@ -177,7 +177,7 @@ def test_fills_costs_and_carry_add_up_to_the_equity(seed):
         4 if seed % 5 == 0 else 1
     )
     levels = random.choice([0, 0.02], (199, 2)) * (seed % 2)
-    r = settled(bars, np.c_[targets, levels], **terms)
+    r = backtest(bars, np.c_[targets, levels], **terms)
     sold = np.where(r["exit_reason"] > 0, np.r_[0, r["units"][:-1]] + r["filled"], 0)
     flows = sold * r["exit_price"] - r["filled"] * r["fill_price"] - r["cost"] + r["carry"]
     assert r["filled"].any()
@@ -195,7 +195,7 @@ def test_the_env_equals_the_ledger_and_its_counterfactuals_its_rewards(seed):
     settings.pop("cost_rate", None)
     actions = np.repeat(random.integers(3, size=50), 4)[:199]
     steps = run_actions(TradingEnv(bars, **settings), actions)
-    assert_exactly(steps["equity"], settled(bars, actions - 1, **terms)["equity"])
+    assert_exactly(steps["equity"], backtest(bars, actions - 1, **terms)["equity"])
 
     exact = {name: terms[name] for name in ("funding", "session") if name in terms}
     env = TradingEnv(bars, fee=0, contract={"multiplier": 0.5}, **exact)

@@ -200,7 +200,7 @@ def test_a_ruined_holding_is_liquidated_at_the_price_that_leaves_nothing():
     assert play(bars_from(100, 100, (100, 300)), [SHORT] * 2, fee=0)["exit_price"].iloc[-1] == 200
 
 
-def test_settling_in_one_call_equals_stepping_the_env():
+def test_a_backtest_in_one_call_equals_stepping_the_env():
     bars, rng = random_walk(500), np.random.default_rng(0)
     bars["volume"] *= rng.random(500) < 0.8
     actions = rng.integers(3, size=499)

@@ -18,7 +18,7 @@ from fox_envs import (
     with_standing,
 )
 from tests.envs.samples import random_walk
-from tests.envs.test_instruments import KEYS, assert_exactly, level, rough_bars, settled
+from tests.envs.test_instruments import KEYS, assert_exactly, backtest, level, rough_bars
 
 ALL = (*KEYS, "profit")
 
@@ -90,7 +90,7 @@ def test_with_one_asset_held_it_equals_the_single_ledger(seed):
     bars, terms = rough_bars(random), random_terms(random)
     targets = np.repeat(random.choice([-1, 0, 0.5, 2], 50), 4)[:199]
     both = shared({"held": bars, "idle": rough_bars(random)}, np.c_[targets, 0 * targets], **terms)
-    alone = settled(bars, targets, **terms)
+    alone = backtest(bars, targets, **terms)
     for key in ("equity", "units", "filled", "fill_cost", "exit_cost"):
         np.testing.assert_allclose(both[key][1:, 1], alone[key], rtol=1e-9, atol=1e-9)
 
@@ -161,7 +161,7 @@ def test_a_hundred_assets_have_too_many_combinations_to_number():
     assert env.step(np.full(100, 2))[4]["position"].sum() == pytest.approx(1)
 
 
-def test_standing_is_among_the_assets_that_have_a_bar():
+def test_cross_sectional_features_cover_the_assets_that_have_a_bar():
     assets = {"up": level(100, 110), "flat": level(100, 100), "down": level(100, 100 / 1.1)}
     assets = {name: bars.assign(value=len(name)) for name, bars in assets.items()}
     found = with_standing(assets | {"gone": assets["up"][:1]}, ["value"])
@@ -226,7 +226,7 @@ def test_a_wide_table_has_closes_whatever_the_tickers_look_like(names, as_file, 
         "2024-01-03;BBB;9.75",
     ],
 )
-def test_the_whole_table_settles_the_decimal_mark_and_which_assets_there_are(text, mark):
+def test_the_whole_table_decides_the_decimal_mark_and_which_assets_there_are(text, mark):
     notes, file = [], io.StringIO(text.replace(".", mark).replace("|", "\n"))
     assets = load_assets(file, on_note=notes.append)
     closes = {name: bars["close"].tolist() for name, bars in assets.items()}

@@ -172,7 +172,7 @@ def test_two_downloads_that_disagree_on_the_adjusted_close_are_refused():
 @pytest.mark.parametrize(
     ("ratio", "name"), [(2, "2-for-1"), (7, "7-for-1"), (20, "20-for-1"), (0.1, "1-for-10")]
 )
-def test_a_gap_that_matches_a_split_stops_a_run_until_it_is_settled(ratio, name):
+def test_a_gap_that_matches_a_split_stops_a_run_until_an_option_resolves_it(ratio, name):
     raw, day = only(quoted(ratio, paid=0)), "2024-01-24"
     (message,) = stops_run(raw)
     assert f"{name} split" in message
@@ -193,7 +193,7 @@ def test_a_split_is_matched_though_the_price_also_moved():
 
 
 @pytest.mark.parametrize("fall", [1 / 3, 0.4, 0.45, 0.58, 0.6, 0.7, -1.4])
-def test_a_crash_that_matches_no_split_is_only_doubted(fall):
+def test_a_crash_that_matches_no_split_only_warns(fall):
     raw = only(quoted(1 / (1 - fall), paid=0))
     assert not stops_run(raw)
     with pytest.warns(BarsWarning, match="split or a bad value"):

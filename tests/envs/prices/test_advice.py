@@ -52,7 +52,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_first_option_that_a_message_names_settles_it(name):
+def test_the_first_option_that_a_message_names_resolves_it(name):
     text, blanks, expected = CASES[name]
     with pytest.raises(Exception, match="=") as caught:
         load(text, **({"max_bytes": 100} if name == "too large" else {}))

@@ -132,7 +132,7 @@ def test_a_ticker_with_dates_of_its_own_keeps_them():
 
 
 @pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%m/%d/%Y", "%m.%d.%Y", "%d/%m/%y"])
-def test_one_assets_dates_settle_the_order_of_anothers(spelling):
+def test_one_assets_dates_decide_the_order_of_anothers(spelling):
     days = {
         "XX": pd.date_range("2021-06-03", periods=2),
         "YY": pd.date_range("2021-06-12", periods=2),

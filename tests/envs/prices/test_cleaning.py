@@ -108,7 +108,7 @@ def test_a_quote_may_span_lines_but_not_swallow_rows():
         load(with_cell(text, 4, 6, '"open'))
 
 
-def test_swapped_highs_and_lows_are_refused_and_a_stray_close_is_doubted():
+def test_swapped_highs_and_lows_are_refused_and_a_stray_close_warns():
     with pytest.raises(BarsError, match="high is below the low"):
         load(lines("Date,Open,Low,High,Close,Volume"))
     with pytest.warns(BarsWarning, match="outside the low and high on 1 bar of 60"):

@@ -63,7 +63,7 @@ def test_a_mark_that_could_be_either_needs_the_option(price, thousands, fraction
     assert_same(load(text, decimal=fraction), SMALL)
 
 
-def test_another_column_can_settle_the_mark():
+def test_another_column_can_decide_the_mark():
     assert_same(load(spelt("{p:de,.0f}", "{k:de}K", bars=WHOLE)), WHOLE)
     text = spelt("{p:de,.0f}", bars=WHOLE)
     assert_same(load([text[0] + ";Change"] + [line + ";0,25%" for line in text[1:]]), WHOLE)

@@ -127,7 +127,7 @@ def test_ambiguous_dates_with_dots_are_day_first_with_a_warning():
         assert_same(load(spelt("{t:%d.%m.%Y}", bars)), bars)
 
 
-def test_one_late_date_settles_the_order_for_the_whole_file():
+def test_one_late_date_decides_the_order_for_the_whole_file():
     bars = random_walk(3000, freq="6min", start="2024-03-01")
     assert_same(load(spelt("{t:%m/%d/%Y %H:%M}", bars)), bars)
 

@@ -69,7 +69,7 @@ def test_rows_from_several_zones_keep_their_instants():
 @pytest.mark.parametrize("zone", [NEW_YORK, "Europe/Dublin"])
 @pytest.mark.parametrize("freq", ["h", "20min"])
 @pytest.mark.parametrize("step", [1, -1])
-def test_the_order_of_rows_settles_an_hour_that_repeats(zone, freq, step):
+def test_the_order_of_rows_decides_an_hour_that_repeats(zone, freq, step):
     bars = zoned(zone, 60, freq, "2023-11-04 20:00" if zone == NEW_YORK else "2023-10-28 20:00")
     text = lines(HEADER, "{t:%F %T}" + PRICES, bars[::step])
     with pytest.raises(BarsError, match="timezone="):
