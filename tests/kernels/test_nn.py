@@ -16,17 +16,17 @@ def test_a_layer_equals_torchs_at_every_edge_and_writes_nothing_else():
     ]:
         shapes = (rows, inner), (columns, inner), (columns,), (rows, columns)
         x, weight, bias, grad = (torch.randn(shape, generator=random) for shape in shapes)
-        rooms = [torch.full((shape[0] + 2, *shape[1:]), 7.0) for shape in shapes]
-        d_x, d_weight, d_bias, out = (room[1:-1].numpy() for room in rooms)
+        padded = [torch.full((shape[0] + 2, *shape[1:]), 7.0) for shape in shapes]
+        d_x, d_weight, d_bias, out = (buffer[1:-1].numpy() for buffer in padded)
         given = x.numpy(), weight.numpy()
         dense.forward(*given, bias.numpy(), none, none, out, none, out)
-        above = grad.numpy().copy()
-        dense.backward(*given, none, out, none, out, above, d_weight, d_bias, none, none, d_x)
+        upstream = grad.numpy().copy()
+        dense.backward(*given, none, out, none, out, upstream, d_weight, d_bias, none, none, d_x)
         grad *= torch.from_numpy(out) > 0
         expected = grad @ weight, grad.T @ x, grad.sum(0), (x @ weight.T + bias).relu()
-        for room, each in zip(rooms, expected, strict=True):
-            torch.testing.assert_close(room[1:-1], each, rtol=1e-4, atol=1e-4)
-            assert (room[[0, -1]] == 7).all()
+        for buffer, each in zip(padded, expected, strict=True):
+            torch.testing.assert_close(buffer[1:-1], each, rtol=1e-4, atol=1e-4)
+            assert (buffer[[0, -1]] == 7).all()
 
 
 def test_probabilities_equal_torchs_on_extreme_rows_and_keep_nan():
@@ -34,9 +34,9 @@ def test_probabilities_equal_torchs_on_extreme_rows_and_keep_nan():
     rows = rows * torch.tensor([[0], [1], [30], [1e4], [1], [1]]) - 50 * torch.arange(6)[:, None]
     rows[5, 7] = torch.nan
     identity, out = np.eye(51, dtype=np.float32), torch.zeros(6, 1, 51)
-    room, actions = np.zeros((2, 4, 51), np.float32), np.zeros((6, 1), np.int64)
+    buffer, actions = np.zeros((2, 4, 51), np.float32), np.zeros((6, 1), np.int64)
     head.probabilities(
-        rows.numpy(), identity, 0 * identity[0], *room, np.array([1]), actions, out.numpy()
+        rows.numpy(), identity, 0 * identity[0], *buffer, np.array([1]), actions, out.numpy()
     )
     torch.testing.assert_close(out[:, 0], rows.softmax(-1), rtol=1e-5, atol=1e-20, equal_nan=True)
 

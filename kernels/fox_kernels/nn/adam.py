@@ -1,10 +1,10 @@
-"""Adam's step and the target network's, in one pass over the optimiser's own state."""
+"""An Adam step and a Polyak update of the target network, in one pass over the parameters."""
 
 import numpy as np
 
 from fox_kernels.cpu.memory import f32
 from fox_kernels.nn.jit import kernel
-from fox_kernels.nn.simd import LANES, Integers, flushed, load, root, store
+from fox_kernels.nn.simd import LANES, Integers, flush_to_zero, load, sqrt, store
 
 _TINY = np.float32(1e-30)  # a dead unit's moments would decay into denormals
 
@@ -12,28 +12,33 @@ _TINY = np.float32(1e-30)  # a dead unit's moments would decay into denormals
 @kernel
 def adam_step(
     table: Integers,
-    stepped: Integers,
-    rate: float,
+    has_grad: Integers,
+    lr: float,
     beta1: float,
     beta2: float,
     eps: float,
-    follow: float,
+    tau: float,
 ) -> None:
+    """Step the parameters that `has_grad` marks, and move every target parameter by `tau`.
+
+    `table` has a row for each parameter: its size, then the addresses of the parameter, its target
+    copy, its gradient, and the optimiser's `exp_avg`, `exp_avg_sq` and `step`.
+    """
     for row in range(len(table)):
-        count, weight, trailing, grad, mean, square, steps = table[row]
-        size = unbias = 0.0
-        if stepped[row]:
+        count, weight, target, grad, exp_avg, exp_avg_sq, steps = table[row]
+        step_size = bias_correction = 0.0
+        if has_grad[row]:
             f32(steps)[0] += 1
-            size = rate / (1 - beta1 ** np.float64(f32(steps)[0]))
-            unbias = 1 / np.sqrt(1 - beta2 ** np.float64(f32(steps)[0]))
+            step_size = lr / (1 - beta1 ** np.float64(f32(steps)[0]))
+            bias_correction = 1 / np.sqrt(1 - beta2 ** np.float64(f32(steps)[0]))
         for i in range(0, count, LANES):
             left = count - i
-            value, behind = load(weight, i, left), load(trailing, i, left)
-            if stepped[row]:
-                g, m, v = load(grad, i, left), load(mean, i, left), load(square, i, left)
+            value, target_value = load(weight, i, left), load(target, i, left)
+            if has_grad[row]:
+                g, m, v = load(grad, i, left), load(exp_avg, i, left), load(exp_avg_sq, i, left)
                 m, v = m + (1 - beta1) * (g - m), v + (1 - beta2) * (g * g - v)
-                store(mean, i, left, flushed(m, _TINY))
-                store(square, i, left, flushed(v, _TINY))
-                value -= size * m / (root(v) * unbias + eps)
+                store(exp_avg, i, left, flush_to_zero(m, _TINY))
+                store(exp_avg_sq, i, left, flush_to_zero(v, _TINY))
+                value -= step_size * m / (sqrt(v) * bias_correction + eps)
                 store(weight, i, left, value)
-            store(trailing, i, left, behind + follow * (value - behind))
+            store(target, i, left, target_value + tau * (value - target_value))

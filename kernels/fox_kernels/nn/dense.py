@@ -11,44 +11,47 @@ from fox_kernels.nn.simd import (
     Array,
     Integers,
     address,
-    larger,
+    broadcast,
     load,
     load_or,
-    spread,
+    reduce_sum,
     store,
-    total,
+    vector_max,
     where_positive,
 )
 
 
 @kernel
-def standardize(values: Array, mean: Array, gain: Array, clip: float, out: Array, at: int) -> None:
+def standardize(
+    values: Array, mean: Array, gain: Array, clip: float, out: Array, column: int
+) -> None:
+    """Write `clip((values - mean) * gain)` into `out`, starting at `column`."""
     limit = np.float32(clip)
     for row in range(len(values)):
-        source, target = values[row], out[row, at:]
+        source, target = values[row], out[row, column:]
         for i in range(len(source)):
             target[i] = min(max((source[i] - mean[i]) * gain[i], -limit), limit)
 
 
 @kernel
-def add_columns(weight: Array, codes: Integers, out: Array) -> None:
-    """Add to each row of `out` the columns of `weight` that its codes name."""
+def add_columns(weight: Array, indices: Integers, out: Array) -> None:
+    """Add to each row of `out` the columns of `weight` at its `indices`: a one-hot product."""
     for unit in range(len(weight)):
-        for row in range(len(codes)):
-            for entry in range(codes.shape[1]):
-                out[row, unit] += weight[unit, codes[row, entry]]
+        for row in range(len(indices)):
+            for entry in range(indices.shape[1]):
+                out[row, unit] += weight[unit, indices[row, entry]]
 
 
 @kernel
-def column_gradients(grad: Array, codes: Integers, out: Array) -> None:
-    """The transpose of `add_columns`."""
+def column_gradients(grad: Array, indices: Integers, out: Array) -> None:
+    """Set `out` to the gradient of `add_columns`'s `weight`."""
     for unit in range(len(out)):
         target = out[unit]
         for i in range(len(target)):
             target[i] = ZERO
-        for row in range(len(codes)):
-            for entry in range(codes.shape[1]):
-                target[codes[row, entry]] += grad[row, unit]
+        for row in range(len(indices)):
+            for entry in range(indices.shape[1]):
+                target[indices[row, entry]] += grad[row, unit]
 
 
 @kernel
@@ -57,36 +60,36 @@ def forward(
     weight: Array,
     bias: Array,
     gain: Array,
-    offset: Array,
+    shift: Array,
     z: Array,
-    inverse: Array,
+    inv_std: Array,
     out: Array,
 ) -> None:
-    """A linear layer, a layer norm unless `gain` is empty, and a ReLU. `out` may be `z`.
+    """Apply a linear layer, a layer norm unless `gain` is empty, and a ReLU. `out` may alias `z`.
 
-    If `x` has no rows, `z` already holds its product. For `backward`, a layer norm leaves the
-    standardised rows in `z` and 1 / deviation in `inverse`.
+    If `x` has no rows, the caller has already put `x @ weight.T` in `z`. For `backward`, the layer
+    norm leaves the normalised rows in `z` and each row's 1 / std in `inv_std`.
     """
-    width, b, g, o = len(bias), address(bias, 0), address(gain, 0), address(offset, 0)
+    width, b, g, o = len(bias), address(bias, 0), address(gain, 0), address(shift, 0)
     for first in range(0, len(z), BLOCK):
         count = min(BLOCK, len(z) - first)
         if len(x):
-            stored = transposed(rows_of(weight, 0, width))
-            multiply(rows_of(x, first, count), stored, rows_of(z, first, count), b, np.int64(0))
+            weight_t = transposed(rows_of(weight, 0, width))
+            multiply(rows_of(x, first, count), weight_t, rows_of(z, first, count), b, np.int64(0))
         else:
             for row in range(first, first + count):
                 add_row(address(z, row), b, width)
         if len(gain):
-            _center(z, first, count, inverse)
+            _center(z, first, count, inv_std)
         for row in range(first, first + count):
             source, target = address(z, row), address(out, row)
             for i in range(0, width, LANES):
                 value = load(source, i, width - i)
                 if len(gain):
-                    value *= inverse[row]
+                    value *= inv_std[row]
                     store(source, i, width - i, value)
                     value = value * load(g, i, width - i) + load(o, i, width - i)
-                store(target, i, width - i, larger(value, ZERO))
+                store(target, i, width - i, vector_max(value, ZERO))
 
 
 @routine
@@ -96,24 +99,27 @@ def add_row(target: int, source: int, width: int) -> None:
 
 
 @routine
-def _center(z: Array, first: int, count: int, inverse: Array) -> None:
-    """Each step has a loop of its own, so that no row waits for its sum or its square root."""
+def _center(z: Array, first: int, count: int, inv_std: Array) -> None:
+    """Centre some rows of `z`, and set their `inv_std`.
+
+    Each stage has its own loop over the rows, which hides the latency of the sums and square roots.
+    """
     width = z.shape[1]
-    share = ONE / np.float32(width)
+    inv_width = ONE / np.float32(width)
     for row in range(first, first + count):
-        x, sums = address(z, row), spread(ZERO)
+        x, sums = address(z, row), broadcast(ZERO)
         for i in range(0, width, LANES):
             sums += load(x, i, width - i)
-        inverse[row] = total(sums) * share
+        inv_std[row] = reduce_sum(sums) * inv_width
     for row in range(first, first + count):
-        x, squares, mean = address(z, row), spread(ZERO), inverse[row]
+        x, squares, mean = address(z, row), broadcast(ZERO), inv_std[row]
         for i in range(0, width, LANES):
             value = load_or(x, i, width - i, mean) - mean
             squares += value * value
             store(x, i, width - i, value)
-        inverse[row] = total(squares)
+        inv_std[row] = reduce_sum(squares)
     for row in range(first, first + count):
-        inverse[row] = ONE / np.sqrt(inverse[row] * share + np.float32(1e-5))
+        inv_std[row] = ONE / np.sqrt(inv_std[row] * inv_width + np.float32(1e-5))
 
 
 @kernel
@@ -122,21 +128,22 @@ def backward(
     weight: Array,
     gain: Array,
     z: Array,
-    inverse: Array,
+    inv_std: Array,
     out: Array,
     grad: Array,
     d_weight: Array,
     d_bias: Array,
     d_gain: Array,
-    d_offset: Array,
+    d_shift: Array,
     d_x: Array,
 ) -> None:
-    """Turn `grad`, the gradient of `forward`'s `out`, into that of the product, and set the rest.
+    """Backpropagate through `forward`, and set each `d_` argument to the gradient of its namesake.
 
-    If `x` has no rows, `d_weight` and `d_x` are left to the caller. `d_x` may have none too.
+    `grad` enters as the gradient of `out`, and leaves as that of the linear layer's output. If `x`
+    has no rows, the caller computes `d_weight` and `d_x`. A `d_x` with no rows is skipped.
     """
     width = len(d_bias)
-    d_bias[:] = d_gain[:] = d_offset[:] = ZERO
+    d_bias[:] = d_gain[:] = d_shift[:] = ZERO
     for first in range(0, len(z), BLOCK):
         count = min(BLOCK, len(z) - first)
         for row in range(first, first + count):
@@ -144,33 +151,40 @@ def backward(
             for i in range(0, width, LANES):
                 store(g, i, width - i, where_positive(load(y, i, width - i), load(g, i, width - i)))
             if len(gain):
-                sums = address(d_gain, 0), address(d_offset, 0)
-                _through_norm(g, address(z, row), address(gain, 0), width, inverse[row], sums)
+                sums = address(d_gain, 0), address(d_shift, 0)
+                _layer_norm_backward(
+                    g, address(z, row), address(gain, 0), width, inv_std[row], sums
+                )
             add_row(address(d_bias, 0), g, width)
         if len(x):
-            above, summed = rows_of(grad, first, count), rows_of(d_weight, 0, width)
-            so_far = summed[0] if first else np.int64(0)
-            multiply(transposed(above), rows_of(x, first, count), summed, so_far, summed[3])
+            d_z, d_weight_rows = rows_of(grad, first, count), rows_of(d_weight, 0, width)
+            addend = d_weight_rows[0] if first else np.int64(0)
+            multiply(
+                transposed(d_z), rows_of(x, first, count), d_weight_rows, addend, d_weight_rows[3]
+            )
             if len(d_x):
                 none = np.int64(0)
-                multiply(above, rows_of(weight, 0, width), rows_of(d_x, first, count), none, none)
+                multiply(d_z, rows_of(weight, 0, width), rows_of(d_x, first, count), none, none)
 
 
 @routine
-def _through_norm(
-    grad: int, z: int, gain: int, width: int, inverse: float, sums: tuple[int, int]
+def _layer_norm_backward(
+    grad: int, z: int, gain: int, width: int, inv_std: float, sums: tuple[int, int]
 ) -> None:
-    d_gain, d_offset = sums
-    means = alongs = spread(ZERO)
+    d_gain, d_shift = sums
+    means = projections = broadcast(ZERO)
     for i in range(0, width, LANES):
         left = width - i
         g, x = load(grad, i, left), load(z, i, left)
         store(d_gain, i, left, load(d_gain, i, left) + g * x)
-        store(d_offset, i, left, load(d_offset, i, left) + g)
+        store(d_shift, i, left, load(d_shift, i, left) + g)
         g *= load(gain, i, left)
         store(grad, i, left, g)
-        means, alongs = means + g, alongs + g * x
-    mean, along = total(means) / np.float32(width), total(alongs) / np.float32(width)
+        means, projections = means + g, projections + g * x
+    mean, projection = (
+        reduce_sum(means) / np.float32(width),
+        reduce_sum(projections) / np.float32(width),
+    )
     for i in range(0, width, LANES):
         left = width - i
-        store(grad, i, left, (load(grad, i, left) - mean - load(z, i, left) * along) * inverse)
+        store(grad, i, left, (load(grad, i, left) - mean - load(z, i, left) * projection) * inv_std)

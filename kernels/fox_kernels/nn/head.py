@@ -1,8 +1,9 @@
-"""Numba kernels for the last layer: B rows of K features, D branches, A actions and N atoms.
+"""Numba kernels for the output layer: B rows of K features, D branches, A actions and N atoms.
 
-`weight` is (D * A * N, K) and `bias` (D * A * N,). Only choosing an action needs all the logits,
-and then of a block of rows at a time. For the loss, the rows are grouped by their action, and meet
-that action's weights alone. `rows` (block, K) and `logits` (block, D * A * N) are scratch.
+`weight` is (D * A * N, K) and `bias` is (D * A * N,). Only the argmax needs every action's logits,
+and it computes them a block of rows at a time. The loss groups the rows by action, and multiplies
+each group by that action's weights alone. `rows` (block, K) and `logits` (block, D * A * N) are
+scratch.
 """
 
 import numpy as np
@@ -18,25 +19,26 @@ from fox_kernels.nn.simd import (
     Array,
     Integers,
     address,
+    broadcast,
     exp,
-    flushed,
-    highest,
-    larger,
+    flush_to_zero,
     load,
     load_or,
-    spread,
+    reduce_max,
+    reduce_sum,
     store,
-    total,
+    vector_max,
 )
 
-_NOTHING = np.float32(-np.inf)
+_NEG_INF = np.float32(-np.inf)
 
 
 @kernel
 def fold_dueling(rows: Array, sizes: Integers, out: Array) -> None:
-    """Value + advantage - mean advantage is linear, so apply it to the last layer's parameters.
+    """Fold the dueling combination, value + advantage - mean advantage, into the parameters.
 
-    `rows` is (branches, 1 + actions, n) and `out` is (branches, actions, n).
+    The combination is linear, so this equals applying it to the outputs. `rows` is
+    (branches, 1 + actions, n) and `out` is (branches, actions, n).
     """
     width = rows.shape[2]
     for branch in range(len(rows)):
@@ -54,13 +56,13 @@ def fold_dueling(rows: Array, sizes: Integers, out: Array) -> None:
 
 @kernel
 def unfold_dueling(grad: Array, sizes: Integers, out: Array) -> None:
-    """The transpose of `fold_dueling`. Padded actions are never taken, and keep a zero gradient."""
+    """Backpropagate through `fold_dueling`. Padded actions keep a zero gradient."""
     width = grad.shape[2]
     for branch in range(len(grad)):
         folded, stored, size = address(grad, branch), address(out, branch), sizes[branch]
         share = ONE / np.float32(size)
         for i in range(0, width, LANES):
-            left, sums = width - i, spread(ZERO)
+            left, sums = width - i, broadcast(ZERO)
             for action in range(size):
                 sums += load(folded, action * width + i, left)
             store(stored, i, left, sums)
@@ -70,32 +72,32 @@ def unfold_dueling(grad: Array, sizes: Integers, out: Array) -> None:
 
 
 @routine
-def _peak(logits: int, count: int) -> float:
-    peaks = spread(_NOTHING)
+def _max_logit(logits: int, count: int) -> float:
+    maxima = broadcast(_NEG_INF)
     for i in range(0, count, LANES):
-        peaks = larger(peaks, load_or(logits, i, count - i, _NOTHING))
-    return highest(peaks)
+        maxima = vector_max(maxima, load_or(logits, i, count - i, _NEG_INF))
+    return reduce_max(maxima)
 
 
 @routine
 def _softmax(logits: int, count: int, out: int) -> None:
-    peak, sums = _peak(logits, count), spread(ZERO)
+    max_logit, sums = _max_logit(logits, count), broadcast(ZERO)
     for i in range(0, count, LANES):
-        powers = exp(load_or(logits, i, count - i, _NOTHING) - peak)
-        sums += powers
-        store(logits, i, count - i, powers)
-    share = ONE / total(sums)
+        exps = exp(load_or(logits, i, count - i, _NEG_INF) - max_logit)
+        sums += exps
+        store(logits, i, count - i, exps)
+    share = ONE / reduce_sum(sums)
     for i in range(0, count, LANES):
         store(out, i, count - i, load(logits, i, count - i) * share)
 
 
 @routine
-def _mean(logits: int, atoms: int, count: int) -> float:
-    peak, sums, moments = _peak(logits, count), spread(ZERO), spread(ZERO)
+def _expected_value(logits: int, atoms: int, count: int) -> float:
+    max_logit, sums, weighted = _max_logit(logits, count), broadcast(ZERO), broadcast(ZERO)
     for i in range(0, count, LANES):
-        powers = exp(load_or(logits, i, count - i, _NOTHING) - peak)
-        sums, moments = sums + powers, moments + powers * load(atoms, i, count - i)
-    return total(moments) / total(sums)
+        exps = exp(load_or(logits, i, count - i, _NEG_INF) - max_logit)
+        sums, weighted = sums + exps, weighted + exps * load(atoms, i, count - i)
+    return reduce_sum(weighted) / reduce_sum(sums)
 
 
 @kernel
@@ -110,9 +112,10 @@ def best_actions(
     cvar: float,
     out: Integers,
 ) -> bool:
-    """(B, D) actions, by the mean of the worst `cvar` share of their returns.
+    """Set `out` (B, D) to the actions with the highest CVaR at level `cvar`, where 1 is the mean.
 
-    `legal` is (B, D, A), or has no rows if all are. Tells whether all values were finite.
+    `legal` is (B, D, A), or has no rows if every action is legal. Return whether all values were
+    finite.
     """
     finite, n_atoms, stored = True, atoms.shape[1], transposed(rows_of(weight, 0, len(weight)))
     for first in range(0, len(features), len(logits)):
@@ -121,14 +124,14 @@ def best_actions(
         multiply(block, stored, rows_of(logits, 0, count), address(bias, 0), np.int64(0))
         for row in range(count):
             for branch in range(len(sizes)):
-                best, choice = _NOTHING, 0
+                best, choice = _NEG_INF, 0
                 for action in range(sizes[branch]):
                     if len(legal) and not legal[first + row, branch, action]:
                         continue
                     at = branch * (len(bias) // len(sizes)) + action * n_atoms
                     own = address(logits, row) + 4 * at
                     if cvar >= 1:
-                        value = _mean(own, address(atoms, branch), n_atoms)
+                        value = _expected_value(own, address(atoms, branch), n_atoms)
                     else:
                         _softmax(own, n_atoms, own)
                         value, left = ZERO, np.float32(cvar)
@@ -144,30 +147,33 @@ def best_actions(
 
 
 @routine
-def _grouped(actions: Integers, sizes: Integers, block: int) -> tuple[Integers, Integers]:
-    """Rows in some order, and groups of at most `block` of them: branch, action, first and count.
+def _group_by_action(actions: Integers, sizes: Integers, block: int) -> tuple[Integers, Integers]:
+    """Counting-sort the rows by action, and return their order and the groups.
 
-    Every branch goes through a span of rows before the next span, which so stays in the cache.
+    A group is (branch, action, first position in the order, count), with at most `block` rows. All
+    branches finish one span of rows before the next, so that the span stays in cache.
     """
-    rows, most = len(actions), 0
+    rows, max_actions = len(actions), 0
     for size in sizes:
-        most = max(most, size)
-    span, used, found = max(block * most * 7 // 8, 1), 0, 0
-    order, places = np.empty(actions.size, np.int64), np.empty(most, np.int64)
-    groups = np.empty((len(sizes) * (rows // block + (rows // span + 1) * most), 4), np.int64)
+        max_actions = max(max_actions, size)
+    span, used, found = max(block * max_actions * 7 // 8, 1), 0, 0
+    order, cursors = np.empty(actions.size, np.int64), np.empty(max_actions, np.int64)
+    groups = np.empty(
+        (len(sizes) * (rows // block + (rows // span + 1) * max_actions), 4), np.int64
+    )
     for start in range(0, rows, span):
         for branch in range(len(sizes)):
-            places[:] = 0
+            cursors[:] = 0
             for row in range(start, min(start + span, rows)):
-                places[actions[row, branch]] += 1
+                cursors[actions[row, branch]] += 1
             for action in range(sizes[branch]):
-                places[action], used = used, used + places[action]
-                for first in range(places[action], used, block):
+                cursors[action], used = used, used + cursors[action]
+                for first in range(cursors[action], used, block):
                     groups[found, 0], groups[found, 1], groups[found, 2] = branch, action, first
                     groups[found, 3], found = min(block, used - first), found + 1
             for row in range(start, min(start + span, rows)):
-                order[places[actions[row, branch]]] = row
-                places[actions[row, branch]] += 1
+                order[cursors[actions[row, branch]]] = row
+                cursors[actions[row, branch]] += 1
     return order, groups[:found]
 
 
@@ -191,19 +197,19 @@ def probabilities(
     actions: Integers,
     out: Array,
 ) -> None:
-    """(B, D, N), of the (B, D) actions."""
+    """Set `out` (B, D, N) to the probabilities of the given (B, D) actions."""
     n_atoms = out.shape[2]
-    pitch = min(-(-n_atoms // LANES) * LANES, logits.shape[1])
-    order, groups = _grouped(actions, sizes, len(rows))
+    stride = min(-(-n_atoms // LANES) * LANES, logits.shape[1])
+    order, groups = _group_by_action(actions, sizes, len(rows))
     for branch, action, first, count in groups:
         at = branch * (len(bias) // len(sizes)) + action * n_atoms
         _gather(features, order, first, count, rows)
         stored = transposed(rows_of(weight, at, n_atoms))
-        room = address(logits, 0), count, n_atoms, 4 * pitch, np.int64(4)
-        multiply(rows_of(rows, 0, count), stored, room, address(bias, at), np.int64(0))
+        scratch = address(logits, 0), count, n_atoms, 4 * stride, np.int64(4)
+        multiply(rows_of(rows, 0, count), stored, scratch, address(bias, at), np.int64(0))
         for row in range(count):
             target = address(out, order[first + row]) + 4 * branch * n_atoms
-            _softmax(room[0] + row * room[3], n_atoms, target)
+            _softmax(scratch[0] + row * scratch[3], n_atoms, target)
 
 
 @kernel
@@ -221,24 +227,24 @@ def backward(
     d_bias: Array,
     d_features: Array,
 ) -> None:
-    """The gradients of the weighted mean cross-entropy. `probs` and `target` are (B, D, N)."""
+    """Set the gradients of the weighted mean cross-entropy. `probs` and `target` are (B, D, N)."""
     n_atoms, width, none = probs.shape[2], features.shape[1], np.int64(0)
-    pitch = min(-(-n_atoms // LANES) * LANES, logits.shape[1])
+    stride = min(-(-n_atoms // LANES) * LANES, logits.shape[1])
     d_weight.reshape(-1)[:] = ZERO
     d_features.reshape(-1)[:] = ZERO
     d_bias[:] = ZERO
-    order, groups = _grouped(actions, sizes, len(rows))
+    order, groups = _group_by_action(actions, sizes, len(rows))
     for branch, action, first, count in groups:
         at = branch * (len(d_bias) // len(sizes)) + action * n_atoms
-        grad = address(logits, 0), count, n_atoms, 4 * pitch, np.int64(4)
+        grad = address(logits, 0), count, n_atoms, 4 * stride, np.int64(4)
         for row in range(count):
             own, g = order[first + row], grad[0] + row * grad[3]
             p, t = address(probs, own), address(target, own)
             share = row_weights[own] / np.float32(actions.size)
             for i in range(0, n_atoms, LANES):
                 left, j = n_atoms - i, branch * n_atoms + i
-                gap = share * (load(p, j, left) - load(t, j, left))
-                store(g, i, left, flushed(gap, np.float32(1e-20)))
+                d_logits = share * (load(p, j, left) - load(t, j, left))
+                store(g, i, left, flush_to_zero(d_logits, np.float32(1e-20)))
             add_row(address(d_bias, at), g, n_atoms)
         _gather(features, order, first, count, rows)
         block, summed = rows_of(rows, 0, count), rows_of(d_weight, at, n_atoms)

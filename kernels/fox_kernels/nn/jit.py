@@ -1,4 +1,4 @@
-"""How the fused kernels are compiled."""
+"""Numba decorators for the network kernels."""
 
 import zlib
 from collections.abc import Callable
@@ -9,19 +9,21 @@ from numba import njit
 
 from fox_kernels.disk_cache import cached
 
-# Sums may be reordered, so that they vectorise. NaN still propagates, and shows in the loss.
+# Sums may be reassociated, so that they vectorise. NaN still propagates to the loss.
 _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 
-# Numba notices a change only in a cached function's own file, and these call into each other.
+# Numba invalidates a cached function only when its own file changes. These kernels call across
+# files, so each cache key includes a digest of the whole package.
 _SOURCES = sorted(Path(__file__).parent.glob("*.py"))
 _DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile an entry point that Python calls, and cache it on disk."""
     function.__qualname__ += f"_{_DIGEST:08x}"
     return cached(njit(**_OPTIONS)(function))
 
 
 def routine(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A function that only compiled code calls."""
+    """Compile a helper that only other compiled functions call."""
     return njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, error_model="numpy")(function)

@@ -1,8 +1,8 @@
-"""Products of small matrices, for kernels to call on a block of rows while it is in the cache.
+"""Small matrix products, which kernels call on a block of rows while it is in cache.
 
-The right operand is copied a panel at a time, which then stays in the nearest cache while tiles
-of the result are summed in registers. A matrix is its address, its rows and columns, and the
-bytes from one row to the next and from one column to the next.
+The right operand is packed one panel at a time. The panel stays in L1 while tiles of the result
+are accumulated in registers. A `Matrix` is (address, rows, columns, row stride, column stride),
+with strides in bytes.
 """
 
 from typing import Any
@@ -21,8 +21,8 @@ from fox_kernels.nn.simd import (
     call,
     load,
     read,
-    repeat,
     shuffle,
+    splat,
     store,
     write,
 )
@@ -40,7 +40,7 @@ def _has_avx512() -> bool:
 
 
 BLOCK = 192
-"""Rows that a kernel should multiply at once: enough to repay the copy of the right operand."""
+"""Rows that a kernel should multiply at once: enough to amortise packing the right operand."""
 
 # A tile takes 24 of AVX-512's 32 registers, and 12 of AVX2's 16.
 _ROWS, _VECTORS = 6, 4 if _has_avx512() else 1
@@ -49,7 +49,7 @@ _WIDTH, _DEPTH = _VECTORS * LANES, 128
 
 @routine
 def rows_of(array: Any, first: int, count: int) -> Matrix:
-    """Some rows of a two-dimensional array."""
+    """Return `array[first : first + count]` of a 2-D array as a `Matrix`."""
     return address(array, first), count, array.shape[1], array.strides[0], array.strides[1]
 
 
@@ -60,12 +60,13 @@ def transposed(matrix: Matrix) -> Matrix:
 
 @routine
 def multiply(left: Matrix, right: Matrix, out: Matrix, start: int, start_step: int) -> None:
-    """Set `out` to `left @ right`, plus rows that lie `start_step` bytes apart from `start` on.
+    """Set `out = left @ right + addend`.
 
-    So `start` can be a bias, `out` itself, or 0 for nothing. The rows of `out` are contiguous, and
-    either the rows or the columns of `right`.
+    The addend's rows begin at the address `start`, `start_step` bytes apart. It can be a bias (step
+    0), `out` itself, or absent (`start` 0). The rows of `out` must be contiguous, and either the
+    rows or the columns of `right`.
     """
-    panel = _room()
+    panel = _alloca_panel()
     for column in range(0, right[2], _WIDTH):
         width, target = min(_WIDTH, right[2] - column), out[0] + 4 * column
         before, before_step = start + 4 * column if start else 0, start_step
@@ -90,6 +91,7 @@ def multiply(left: Matrix, right: Matrix, out: Matrix, start: int, start_step: i
 
 @routine
 def _pack(part: Matrix, panel: int) -> None:
+    """Copy a block of the right operand into `panel`, row-major."""
     corner, depth, width, row_step, column_step = part
     if column_step == 4:
         for k in range(depth):
@@ -99,29 +101,31 @@ def _pack(part: Matrix, panel: int) -> None:
         for i in range(0, width, LANES):
             for k in range(0, depth, LANES):
                 source, target = corner + i * column_step + 4 * k, panel + 4 * (k * _WIDTH + i)
-                _flip(source, column_step, width - i, depth - k, target)
+                _transpose_block(source, column_step, width - i, depth - k, target)
 
 
 @intrinsic
-def _room(typing: Any) -> Any:
-    """The address of a panel on the stack."""
+def _alloca_panel(typing: Any) -> Any:
+    """Allocate a panel on the stack, and return its address."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        room = cgutils.alloca_once(builder, FLOATS, size=_DEPTH * _VECTORS)
-        room.align = 64
-        return builder.ptrtoint(room, INT64)
+        panel = cgutils.alloca_once(builder, FLOATS, size=_DEPTH * _VECTORS)
+        panel.align = 64
+        return builder.ptrtoint(panel, INT64)
 
     return types.int64(), generate
 
 
-def _row(builder: Any, first: Any, step: Any, index: int, count: Any) -> Any:
-    """A row past the end repeats the last, whose result is then merely written twice."""
+def _row_address(builder: Any, first: Any, step: Any, index: int, count: Any) -> Any:
+    """Emit a row's address. A row past the end aliases the last, which is just computed twice."""
     is_inside = builder.icmp_signed("<", INT64(index), count)
     row = builder.select(is_inside, INT64(index), builder.sub(count, INT64(1)))
     return builder.add(first, builder.mul(row, step))
 
 
 def _tile(vectors: int) -> Any:
+    """Build the micro-kernel that accumulates `_ROWS` rows of `vectors` vectors in registers."""
+
     @intrinsic
     def tile(typing: Any, factor: Any, panel: Any, into: Any, onto: Any) -> Any:
         def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
@@ -136,27 +140,27 @@ def _tile(vectors: int) -> Any:
             }
 
             def place(first: Any, step: Any, i: int, j: int) -> Any:
-                return b.add(_row(b, first, step, i, rows), INT64(4 * LANES * j))
+                return b.add(_row_address(b, first, step, i, rows), INT64(4 * LANES * j))
 
             with b.if_then(b.icmp_signed("!=", start, INT64(0))):
                 for (i, j), total in sums.items():
                     b.store(read(b, place(start, start_step, i, j), counts[j]), total)
-            lefts = [_row(b, left, row_step, i, rows) for i in range(_ROWS)]
+            lefts = [_row_address(b, left, row_step, i, rows) for i in range(_ROWS)]
             with cgutils.for_range(b, depth) as loop:
                 line = b.add(args[1], b.mul(loop.index, INT64(4 * _WIDTH)))
                 factors = [read(b, b.add(line, INT64(4 * LANES * j))) for j in range(vectors)]
                 for i, row in enumerate(lefts):
                     entry = b.add(row, b.mul(loop.index, column_step))
-                    scale = repeat(b, b.load(b.inttoptr(entry, ir.FloatType().as_pointer())))
+                    scale = splat(b, b.load(b.inttoptr(entry, ir.FloatType().as_pointer())))
                     for j, each in enumerate(factors):
                         terms = [scale, each, b.load(sums[i, j])]
                         b.store(call(b, "llvm.fmuladd.v16f32", FLOATS, terms), sums[i, j])
             for (i, j), total in sums.items():
                 write(b, place(out, out_step, i, j), b.load(total), counts[j])
 
-        whole = types.int64
-        tuples = [types.UniTuple(whole, length) for length in (5, 3, 2)]
-        return types.none(tuples[0], whole, *tuples[1:]), generate
+        integer = types.int64
+        tuples = [types.UniTuple(integer, length) for length in (5, 3, 2)]
+        return types.none(tuples[0], integer, *tuples[1:]), generate
 
     return tile
 
@@ -165,13 +169,18 @@ _tile_1, _tile_2, _tile_3, _tile_4 = map(_tile, range(1, 5))
 
 
 @intrinsic
-def _flip(typing: Any, source: Any, step: Any, rows: Any, columns: Any, target: Any) -> Any:
-    """Transposes a block of 16 by 16: interleaving its two halves four times over does that."""
+def _transpose_block(
+    typing: Any, source: Any, step: Any, rows: Any, columns: Any, target: Any
+) -> Any:
+    """Transpose a 16 x 16 block, by interleaving its two halves four times."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         source, step, rows, columns, target = args
         half = LANES // 2
-        block = [read(builder, _row(builder, source, step, i, rows), columns) for i in range(LANES)]
+        block = [
+            read(builder, _row_address(builder, source, step, i, rows), columns)
+            for i in range(LANES)
+        ]
         low = [lane for i in range(half) for lane in (i, LANES + i)]
         for _ in range(4):
             block = [

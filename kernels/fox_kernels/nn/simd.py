@@ -1,8 +1,8 @@
-"""A vector of 16 floats for Numba, with `+`, `-`, `*` and `/` between vectors and scalars.
+"""A SIMD vector of 16 floats for Numba, with `+`, `-`, `*` and `/` on vectors and scalars.
 
-LLVM's own vectoriser uses half of AVX-512's width, and ends a row of 51 atoms with a scalar loop.
-These compile to whatever SIMD the processor has. Memory is named by an address and an index from
-it, and `count` is how many floats remain there: only the first 16 of them are touched.
+LLVM's auto-vectoriser uses half of AVX-512's width, and ends a row of 51 atoms with a scalar loop.
+These intrinsics compile to whatever SIMD the processor has. Loads and stores take a base address,
+an index in floats, and `count`, the floats left in the row: they touch `min(count, 16)` of them.
 """
 
 import math
@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 LANES = 16
 INT32, INT64 = ir.IntType(32), ir.IntType(64)
 FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(INT32, LANES)
-# e ** -60 is nothing beside 1, and products of it are still not denormal, which would be slow.
-_FLOOR = -60.0
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the lowest bits
+# exp(-60) is negligible beside 1, and its products are still not denormal, which would be slow.
+_MIN_EXPONENT = -60.0
+_ROUNDING_BIAS = 1.5 * 2**23  # adding it rounds to an integer, held in the low mantissa bits
 
 Array = NDArray[np.float32]
 Integers = NDArray[np.int64]
@@ -38,7 +38,7 @@ _VECTOR = _Vector("float32x16")
 
 
 @register_model(_Vector)
-class _Model(models.PrimitiveModel):
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, FLOATS)
 
@@ -52,54 +52,55 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
 
 
-def repeat(builder: Any, value: Any) -> Any:
+def splat(builder: Any, value: Any) -> Any:
     vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT32(0))
     return shuffle(builder, vector, vector, [0] * LANES)
 
 
 def read(builder: Any, address: Any, count: Any = None, fill: Any = None) -> Any:
-    """Masks are for a row's end alone, since only AVX-512 has cheap ones."""
+    """Emit a load. Only a row's tail is masked, since masks are cheap only on AVX-512."""
     pointer = builder.inttoptr(address, FLOATS.as_pointer())
     if count is None:
         return builder.load(pointer, align=4)
     result = cgutils.alloca_once(builder, FLOATS)
-    with builder.if_else(builder.icmp_signed(">=", count, INT64(LANES))) as (whole, part):
-        with whole:
+    with builder.if_else(builder.icmp_signed(">=", count, INT64(LANES))) as (full, partial):
+        with full:
             builder.store(builder.load(pointer, align=4), result)
-        with part:
+        with partial:
             arguments = [pointer, INT32(4), _mask(builder, count), fill or FLOATS(None)]
             builder.store(call(builder, "llvm.masked.load.v16f32.p0", FLOATS, arguments), result)
     return builder.load(result)
 
 
 def write(builder: Any, address: Any, vector: Any, count: Any = None) -> None:
+    """Emit a store of the first `count` lanes, or of all."""
     pointer = builder.inttoptr(address, FLOATS.as_pointer())
     if count is None:
         builder.store(vector, pointer, align=4)
         return
-    with builder.if_else(builder.icmp_signed(">=", count, INT64(LANES))) as (whole, part):
-        with whole:
+    with builder.if_else(builder.icmp_signed(">=", count, INT64(LANES))) as (full, partial):
+        with full:
             builder.store(vector, pointer, align=4)
-        with part:
+        with partial:
             arguments = [vector, pointer, INT32(4), _mask(builder, count)]
             call(builder, "llvm.masked.store.v16f32.p0", ir.VoidType(), arguments)
 
 
 def _mask(builder: Any, count: Any) -> Any:
-    inside = repeat(builder, builder.trunc(count, INT32))
+    inside = splat(builder, builder.trunc(count, INT32))
     return builder.icmp_signed("<", _INTS(list(range(LANES))), inside)
 
 
-def _widened(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+def _as_vector(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     if kind == _VECTOR:
         return value
-    return repeat(builder, context.cast(builder, value, kind, types.float32))
+    return splat(builder, context.cast(builder, value, kind, types.float32))
 
 
 def _lanewise(emit: Callable[..., Any]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pairs = zip(args, signature.args, strict=True)
-        return emit(builder, *(_widened(context, builder, *pair) for pair in pairs))
+        return emit(builder, *(_as_vector(context, builder, *pair) for pair in pairs))
 
     return generate
 
@@ -123,11 +124,11 @@ def _constant(value: float) -> Any:
     return FLOATS([value] * LANES)
 
 
-def _larger(builder: Any, first: Any, second: Any) -> Any:
+def _emit_max(builder: Any, first: Any, second: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", first, second), second, first)
 
 
-def _folded(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
+def _reduce(builder: Any, vector: Any, combine: Callable[[Any, Any], Any]) -> Any:
     for half in (8, 4, 2, 1):
         halves = (list(range(start, start + half)) for start in (0, half))
         vector = combine(*(shuffle(builder, vector, vector, lanes) for lanes in halves))
@@ -140,7 +141,10 @@ def _indexed(builder: Any, args: Any) -> Any:
 
 @intrinsic
 def address(typing: Any, array: Any, row: Any) -> Any:
-    """Of `array[row]`. Numba frees an array after its last use, so it must be an argument."""
+    """Return the address of `array[row]`.
+
+    Numba frees a local array after its last use, so `array` must be an argument of the caller.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         parts = context.make_array(signature.args[0])(context, builder, args[0])
@@ -152,7 +156,7 @@ def address(typing: Any, array: Any, row: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, base: Any, index: Any, count: Any) -> Any:
-    """Lanes past `count` are 0."""
+    """Load 16 floats. Lanes past `count` are 0."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return read(builder, _indexed(builder, args), args[2])
@@ -162,8 +166,10 @@ def load(typing: Any, base: Any, index: Any, count: Any) -> Any:
 
 @intrinsic
 def load_or(typing: Any, base: Any, index: Any, count: Any, fill: Any) -> Any:
+    """Like `load`, with `fill` in the lanes past `count`."""
+
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return read(builder, _indexed(builder, args), args[2], repeat(builder, args[3]))
+        return read(builder, _indexed(builder, args), args[2], splat(builder, args[3]))
 
     return _VECTOR(types.int64, types.int64, types.int64, types.float32), generate
 
@@ -177,18 +183,20 @@ def store(typing: Any, base: Any, index: Any, count: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def spread(typing: Any, value: Any) -> Any:
+def broadcast(typing: Any, value: Any) -> Any:
     return _VECTOR(value), _lanewise(lambda builder, vector: vector)
 
 
 @intrinsic
-def larger(typing: Any, first: Any, second: Any) -> Any:
-    """A NaN in `first` stays."""
-    return _VECTOR(first, second), _lanewise(_larger)
+def vector_max(typing: Any, first: Any, second: Any) -> Any:
+    """Return the lane-wise maximum. A NaN in `first` propagates."""
+    return _VECTOR(first, second), _lanewise(_emit_max)
 
 
 @intrinsic
 def where_positive(typing: Any, gate: Any, vector: Any) -> Any:
+    """Return `vector` in the lanes where `gate` is positive, and 0 in the others."""
+
     def emit(builder: Any, gate: Any, vector: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", gate, FLOATS(None)), vector, FLOATS(None))
 
@@ -196,33 +204,33 @@ def where_positive(typing: Any, gate: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def flushed(typing: Any, vector: Any, least: Any) -> Any:
-    """With 0 for what is smaller in size than `least`, since denormals are very slow."""
+def flush_to_zero(typing: Any, vector: Any, threshold: Any) -> Any:
+    """Zero the lanes whose magnitude is below `threshold`, since denormals are very slow."""
 
-    def emit(builder: Any, vector: Any, least: Any) -> Any:
+    def emit(builder: Any, vector: Any, threshold: Any) -> Any:
         size = call(builder, "llvm.fabs.v16f32", FLOATS, [vector])
-        return builder.select(builder.fcmp_ordered("<", size, least), FLOATS(None), vector)
+        return builder.select(builder.fcmp_ordered("<", size, threshold), FLOATS(None), vector)
 
-    return _VECTOR(vector, least), _lanewise(emit)
+    return _VECTOR(vector, threshold), _lanewise(emit)
 
 
 @intrinsic
-def root(typing: Any, vector: Any) -> Any:
+def sqrt(typing: Any, vector: Any) -> Any:
     emit = _lanewise(lambda builder, x: call(builder, "llvm.sqrt.v16f32", FLOATS, [x]))
     return _VECTOR(vector), emit
 
 
 @intrinsic
 def exp(typing: Any, vector: Any) -> Any:
-    """For values of at most 0. A NaN stays."""
+    """Return the lane-wise exponential of values that are at most 0. A NaN propagates."""
 
     def emit(builder: Any, x: Any) -> Any:
         def fma(*terms: Any) -> Any:
             return call(builder, "llvm.fmuladd.v16f32", FLOATS, list(terms))
 
-        x = _larger(builder, x, _constant(_FLOOR))
-        rounded = fma(x, _constant(1 / math.log(2)), _constant(_ROUNDER))
-        rest = fma(builder.fsub(rounded, _constant(_ROUNDER)), _constant(-math.log(2)), x)
+        x = _emit_max(builder, x, _constant(_MIN_EXPONENT))
+        rounded = fma(x, _constant(1 / math.log(2)), _constant(_ROUNDING_BIAS))
+        rest = fma(builder.fsub(rounded, _constant(_ROUNDING_BIAS)), _constant(-math.log(2)), x)
         series = _constant(1 / math.factorial(6))
         for order in reversed(range(6)):
             series = fma(series, rest, _constant(1 / math.factorial(order)))
@@ -234,13 +242,13 @@ def exp(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def total(typing: Any, vector: Any) -> Any:
-    return types.float32(vector), _lanewise(lambda builder, x: _folded(builder, x, builder.fadd))
+def reduce_sum(typing: Any, vector: Any) -> Any:
+    return types.float32(vector), _lanewise(lambda builder, x: _reduce(builder, x, builder.fadd))
 
 
 @intrinsic
-def highest(typing: Any, vector: Any) -> Any:
+def reduce_max(typing: Any, vector: Any) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
-        return _folded(builder, vector, lambda first, second: _larger(builder, first, second))
+        return _reduce(builder, vector, lambda first, second: _emit_max(builder, first, second))
 
     return types.float32(vector), _lanewise(emit)
