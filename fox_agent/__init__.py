@@ -26,24 +26,20 @@ __all__ = [
 __version__ = "0.1.0"
 
 # Imported on first use, so that replay and the command line's help load no Lightning.
-_HOMES = {
-    "C51": "fox_agent.agent.c51",
-    "C51Settings": "fox_agent.agent.settings",
-    "Logs": "fox_agent.agent.rollout.logs",
-    **dict.fromkeys(
-        ["CategoricalHead", "Head", "Loss", "ScalarHead"], "fox_agent.agent.model.heads"
-    ),
-    **dict.fromkeys(
-        ["Decision", "EpsilonGreedy", "Exploration", "Outcome"],
-        "fox_agent.agent.rollout.exploration",
-    ),
+_EXPORTS = {
+    "c51": ["C51"],
+    "settings": ["C51Settings"],
+    "model.heads": ["CategoricalHead", "Head", "Loss", "ScalarHead"],
+    "rollout.exploration": ["Decision", "EpsilonGreedy", "Exploration", "Outcome"],
+    "rollout.logs": ["Logs"],
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(importlib.import_module(f"fox_agent.agent.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -1,29 +1,36 @@
-"""The errors with which fox-agent refuses something. Each is also the built-in that fits it.
+"""The errors that fox-agent raises on purpose. Each also derives from the matching built-in.
 
-A refusal's message names the cause and the fix, and its attributes hold the same facts for code.
+A message names the cause and the fix. Attributes hold the same facts, for code.
 """
 
 import re
 from typing import Any
 
-__all__ = ["CheckpointError", "InvalidInputError", "Refusal", "SettingError", "UntrustedCodeError"]
+__all__ = [
+    "CheckpointError",
+    "InvalidInputError",
+    "Refusal",
+    "SettingError",
+    "UntrustedCodeError",
+    "WorkerError",
+]
 
-# Control characters, line separators, the marks that reorder text, and undecodable bytes.
+# Control characters, line separators, bidirectional marks, and undecodable bytes (surrogates).
 _UNPRINTABLE = re.compile(
     r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
 )
 
 
 def printable(text: str) -> str:
-    """``text`` on one line, with what a terminal would act on spelt as an escape: ``\\x1b``."""
+    """Return `text` on one line, with terminal control characters escaped, such as `\\x1b`."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class Refusal(Exception):
-    """The base of them all. Its message is whole, and needs no traceback."""
+    """The base class. Its message is complete, so it can be shown without a traceback."""
 
     def __str__(self) -> str:
-        return printable(super().__str__())  # It quotes names from files and folders.
+        return printable(super().__str__())  # Messages quote untrusted file names.
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The default would call __init__ with the message alone.
@@ -41,7 +48,7 @@ class InvalidInputError(Refusal, ValueError):
 
 
 class InvalidTypeError(Refusal, TypeError):
-    """An argument is of the wrong kind, or unknown."""
+    """An argument has the wrong type, or is unknown."""
 
 
 class MissingFileError(Refusal, FileNotFoundError):
@@ -49,7 +56,7 @@ class MissingFileError(Refusal, FileNotFoundError):
 
 
 class OccupiedError(Refusal, FileExistsError):
-    """Writing there would replace something that was not given up."""
+    """The destination exists, and overwriting it was not requested."""
 
 
 class FolderError(Refusal, IsADirectoryError):
@@ -57,15 +64,15 @@ class FolderError(Refusal, IsADirectoryError):
 
 
 class DiskFullError(Refusal, OSError):
-    """There is no room to save."""
+    """There is not enough disk space."""
 
 
 class WorkerError(Refusal, RuntimeError):
-    """Another process failed."""
+    """A worker process failed or was killed."""
 
 
 class DamagedFileError(InvalidInputError):
-    """The file at `path`, which belongs to a run, is not as it was written."""
+    """The run's file at `path` has changed since it was written."""
 
     def __init__(self, path: Any) -> None:
         super().__init__(f"{path} is damaged: restore it, or train again")
@@ -77,7 +84,7 @@ class UntrustedCodeError(InvalidInputError):
 
 
 class SettingError(InvalidInputError):
-    """`setting` was given `value`, and must be as `requirement` says."""
+    """The `value` of `setting` does not meet `requirement`."""
 
     def __init__(self, setting: str, value: Any, requirement: str) -> None:
         super().__init__(f"{setting} must be {requirement}, not {value!r}.")
@@ -85,7 +92,7 @@ class SettingError(InvalidInputError):
 
 
 class SettingTypeError(SettingError, TypeError):
-    """The value is not even of the right kind."""
+    """A setting's value has the wrong type."""
 
 
 class UnknownSettingError(InvalidInputError, TypeError):
@@ -100,9 +107,9 @@ class CheckpointError(InvalidInputError):
     """A checkpoint cannot be used.
 
     Attributes:
-        problem: What is wrong with it, to follow its name: "is cut short".
+        problem: What is wrong, as a predicate that follows the file's name: "is damaged".
         advice: What to do about it, as a sentence. It may be empty.
-        path: Where it is, if that is known.
+        path: The file, if known.
     """
 
     def __init__(self, problem: str, advice: str = "", path: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""The one way to declare a setting's range: beside its default, in a dataclass."""
+"""Validation of settings dataclasses, from each field's annotation and declared range."""
 
 import dataclasses
 import math
@@ -14,7 +14,7 @@ __all__: list[str] = []
 
 @dataclasses.dataclass(frozen=True)
 class Range:
-    """Bounds on a finite number. `note` is added to a refusal, to give the unit or an example."""
+    """Bounds on a finite number. `note` is appended to the error, to give a unit or an example."""
 
     at_least: float = -math.inf
     above: float = -math.inf
@@ -23,7 +23,7 @@ class Range:
     note: str = ""
 
     def checked(self, name: str, kind: type, value: Any) -> Any:
-        """`value` as a plain `kind`, int or float. An int may be written as 1e6."""
+        """Validate `value`, and return it as a plain `kind`, int or float. An int may be 1e6."""
         if isinstance(value, bool) or not isinstance(value, numbers.Real):
             raise SettingTypeError(name, value, self._requirement(kind))
         number: Any = value
@@ -44,14 +44,14 @@ class Range:
 
 
 def ranged(default: Any, **bounds: Any) -> Any:
-    """A field whose number, or each of whose numbers, is within `Range(**bounds)`."""
+    """Declare a field whose number, or each of whose numbers, lies within `Range(**bounds)`."""
     return dataclasses.field(default=default, metadata={Range: Range(**bounds)})
 
 
 def check_fields(settings: Any) -> None:
-    """Check a frozen dataclass against its annotations and ranges. Call it in `__post_init__`.
+    """Validate a frozen dataclass against its annotations and ranges. Call it in `__post_init__`.
 
-    Values end up as plain Python ones, which a weights-only checkpoint can hold.
+    Values are converted to built-in types, which a weights-only checkpoint can hold.
     """
     hints = get_type_hints(type(settings))
     for field in dataclasses.fields(settings):
@@ -66,7 +66,7 @@ def _checked(name: str, hint: Any, limits: Range, value: Any) -> Any:
     if origin in (Union, UnionType):
         if value is None and NoneType in options:
             return None
-        # A number that may also be a word, such as "auto", lists the number first.
+        # A union of a number and literals, such as `int | Literal["auto"]`, lists the number first.
         words = [option for option in options if get_origin(option) is Literal]
         if words and isinstance(value, str) and words[0] is not options[0]:
             if value not in get_args(words[0]):

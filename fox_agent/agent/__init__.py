@@ -1,1 +1,1 @@
-"""The C51 agent: spaces, model, rollout, learning, and the LightningModule over them."""
+"""The C51 agent: its model, rollouts and two algorithms, and the LightningModule over them."""

@@ -1,4 +1,4 @@
-"""Replays a function as a CUDA graph: one launch in place of dozens."""
+"""Captures a function as a CUDA graph, and replays it: one launch in place of dozens."""
 
 import gc
 import warnings
@@ -10,54 +10,55 @@ import torch
 
 T = TypeVar("T")
 
-# Ordinary calls before the capture, in which cuBLAS and an optimiser allocate their state.
+# Eager calls before the capture, in which cuBLAS and the optimiser allocate their state.
 _WARMUP = 3
 
 
-class Graphed(Generic[T]):
-    """Call it in place of `work`. What it returns is overwritten by the next call.
+class GraphedFunction(Generic[T]):
+    """A callable that replays `function` as a CUDA graph. The next call overwrites its result.
 
-    The graph holds addresses, so all that `work` reads must change in place.
+    The graph holds addresses, so every tensor that `function` reads must be updated in place.
 
     Args:
-        name: Of the work, for a warning.
-        before_capture: Called just before `work` is recorded.
-        before_replay: Called before each replay, for what `work` does on the host.
+        name: Names the function in a warning.
+        before_capture: Called just before the capture.
+        before_replay: Called before each replay, to do the function's host-side work.
     """
 
     def __init__(
         self,
-        work: Callable[[], T],
+        function: Callable[[], T],
         device: torch.device,
         name: str,
         before_capture: Callable[[], object] = lambda: None,
         before_replay: Callable[[], object] = lambda: None,
     ) -> None:
-        self.is_abandoned = False
-        self._work, self._device, self._name = work, device, name
+        self.is_disabled = False
+        self._function, self._device, self._name = function, device, name
         self._before_capture, self._before_replay = before_capture, before_replay
         self._stream = torch.cuda.Stream(device)
         self._warmups = 0
         self._captured: tuple[torch.cuda.CUDAGraph, T] | None = None
-        self._clearings = _WorkspaceClearings.watched()
-        self._cleared = self._clearings.count
+        self._clears = _WorkspaceClearCounter.install()
+        self._clears_seen = self._clears.count
 
     def __call__(self) -> T:
-        if self._cleared != self._clearings.count:
-            self._cleared, self._warmups, self._captured = self._clearings.count, 0, None
+        if self._clears_seen != self._clears.count:
+            self._clears_seen, self._warmups, self._captured = self._clears.count, 0, None
         if self._warmups < _WARMUP:
             return self._warm_up()
-        if self._captured is None and not self.is_abandoned:
+        if self._captured is None and not self.is_disabled:
             self._capture()
         if self._captured is None:
-            return self._on_own_stream()
+            return self._run_on_side_stream()
         graph, result = self._captured
         self._before_replay()
         graph.replay()
         return result
 
-    def abandon(self, reason: str) -> None:
-        self.is_abandoned, self._captured = True, None
+    def disable_graph(self, reason: str) -> None:
+        """Run eagerly from now on, and warn with `reason`."""
+        self.is_disabled, self._captured = True, None
         warnings.warn(
             f"{self._name} runs without a CUDA graph, because {reason}. "
             "Pass cuda_graph=False to skip the attempt.",
@@ -67,44 +68,46 @@ class Graphed(Generic[T]):
     def _warm_up(self) -> T:
         self._warmups += 1
         with warnings.catch_warnings():
-            # torch advises against `capturable` at the first step that is not captured.
+            # torch warns about `capturable=True` at the first step that is not captured.
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
-            return self._on_own_stream()
+            return self._run_on_side_stream()
 
-    def _on_own_stream(self) -> T:
-        """Autograd and cuBLAS must have been warmed up on the stream that will be captured."""
+    def _run_on_side_stream(self) -> T:
+        """Run eagerly on the capture stream, where autograd and cuBLAS must be warmed up."""
         current = torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         try:
             with torch.cuda.stream(self._stream):
-                return self._work()
+                return self._function()
         finally:
             current.wait_stream(self._stream)
 
     def _capture(self) -> None:
-        """Capturing records the work without running it."""
+        """Record the function without running it. If that fails, fall back to eager calls."""
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._before_capture()
         try:
             with (
-                _collector_paused(),
+                _gc_disabled(),
                 torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"),
-                _host_reads_refused(),
+                _syncs_forbidden(),
             ):
-                result = self._work()
+                result = self._function()
         except RuntimeError as error:
-            torch.cuda.set_stream(current)  # a capture that CUDA broke off does not put it back
+            torch.cuda.set_stream(current)  # an aborted capture does not restore the stream
             cause = str(error).partition("\n")[0]
-            self.abandon(f"its capture failed ({cause}), as when an encoder reads a value back")
+            self.disable_graph(
+                f"its capture failed ({cause}), as when an encoder reads a value back"
+            )
         else:
             self._captured = graph, result
 
 
-class _WorkspaceClearings:
-    """Counts the times that cuBLAS's workspaces are freed, whose addresses a graph holds.
+class _WorkspaceClearCounter:
+    """Counts how often cuBLAS's workspaces are freed, which invalidates a captured graph.
 
-    Every Trainer on a GPU frees them as it starts and ends, even one inside a callback. Nothing
-    announces that, so this stands in front of the private function that Lightning calls.
+    Every Trainer on a GPU frees them as it starts and ends, even one inside a callback. There is no
+    hook for that, so this wraps the private torch function that Lightning calls.
     """
 
     _NAME = "_cuda_clearCublasWorkspaces"
@@ -118,7 +121,7 @@ class _WorkspaceClearings:
         self._clear()
 
     @classmethod
-    def watched(cls) -> "_WorkspaceClearings":
+    def install(cls) -> "_WorkspaceClearCounter":
         clear = getattr(torch._C, cls._NAME, lambda: None)  # a build without CUDA has none
         if not isinstance(clear, cls):
             setattr(torch._C, cls._NAME, cls(clear))
@@ -126,8 +129,8 @@ class _WorkspaceClearings:
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Freeing an older graph, which the garbage collector may do at any time, ends a capture."""
+def _gc_disabled() -> Iterator[None]:
+    """Pause the garbage collector: if it freed an older graph, that would abort the capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -138,11 +141,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 @contextmanager
-def _host_reads_refused() -> Iterator[None]:
-    """Has torch refuse a read before CUDA sees it, so that the capture can still end in order.
+def _syncs_forbidden() -> Iterator[None]:
+    """Make torch raise on a host-device synchronisation before CUDA sees it.
 
-    One that CUDA breaks off leaves torch's random generator and allocator as if it were still
-    going on, and the next dropout fails.
+    The capture then ends cleanly. If CUDA aborts it instead, torch's random generator and allocator
+    stay in capture mode, and the next dropout fails.
     """
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():

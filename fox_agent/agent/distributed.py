@@ -1,4 +1,4 @@
-"""The processes that train one agent together. Alone, every method here does nothing."""
+"""Collective operations among the processes that train one agent."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple, TypeVar
@@ -11,7 +11,10 @@ T = TypeVar("T")
 
 
 class ProcessGroup(NamedTuple):
-    """Every process must call these methods at the same points, or the others wait for ever."""
+    """This process's rank, and the world size. With one process, nothing is communicated.
+
+    Every process must call the collectives at the same points, or the others deadlock.
+    """
 
     rank: int = 0
     size: int = 1
@@ -21,7 +24,7 @@ class ProcessGroup(NamedTuple):
         return cls(trainer.global_rank, trainer.world_size)
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in the order of their ranks."""
+        """Return every process's value, in rank order."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
@@ -32,7 +35,7 @@ class ProcessGroup(NamedTuple):
             dist.all_reduce(tensor.div_(self.size))
 
     def average_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """In one message, since the cost is in the number of messages."""
+        """Average the gradients in one all-reduce, since latency dominates the cost."""
         if self.size > 1:
             gradients = [p.grad for p in parameters if p.grad is not None]
             flat = torch.cat([gradient.flatten() for gradient in gradients])

@@ -4,7 +4,10 @@ import numpy as np
 
 
 def derived_seed(seed: int | None, purpose: str, rank: int = 0) -> int:
-    """Unrelated seeds from one. Gymnasium seeds env i with s + i, so nearby seeds would overlap."""
+    """Return an independent seed for each purpose and rank.
+
+    Offsets would not do: Gymnasium seeds env i with `seed + i`, so nearby seeds would overlap.
+    """
     assert seed is not None, "an agent draws its seed when it is made"
     entropy = np.random.SeedSequence([seed, rank, *purpose.encode()])
     return int(entropy.generate_state(1)[0] >> 1)

@@ -11,19 +11,18 @@ from fox_agent.ranges import check_fields, ranged
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
-MOST_EPISODES = 1_000_000
-_MOST_LAYERS, _MOST_PROCESSES = 100, 1_024
-# Of a table of counterfactuals. The search for terms grows with the square of the entries.
+MAX_EPISODES = 1_000_000
+_MAX_LAYERS, _MAX_ASYNC_ENVS = 100, 1_024
+# Limits of a counterfactual table. The search for product terms is quadratic in the features.
 MOST_TABLE_ENTRIES, MOST_TABLE_ACTIONS = 512, 256
-_FOR_STEPPING = (
+_DQN_ONLY = (
     *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
-    *("exploration_fraction", "exploration_repeat", "cut_returns"),
-    *("layer_norm", "normalize_observations", "per_signal"),
-    "grid_reach",
+    *("exploration_fraction", "exploration_repeat", "cut_returns", "layer_norm"),
+    *("normalize_observations", "per_signal", "grid_reach"),
 )
 
-# The first release's behaviour, for each setting that has been added or has had its default
-# changed since. A stored file that lacks one of these was trained with this value.
+# The first release's value of each setting that was added, or whose default changed, since. A
+# stored file that lacks one of these settings was trained with this value.
 RELEASED_VALUES: dict[str, Any] = {
     "atom_learning_rate": 0.01,
     "n_steps": 2,
@@ -42,7 +41,7 @@ RELEASED_VALUES: dict[str, Any] = {
     "replay_save_minutes": None,
     "grid_reach": 0,
 }
-# Stored files may name these. They changed how an agent trained, and not how it answers.
+# Stored files may name these, and loading drops them. They affected training, but not predictions.
 REMOVED_SETTINGS = ("robust_observations", "atom_source", "adaptive_repeat")
 
 
@@ -52,76 +51,79 @@ class C51Settings:
 
     Args:
         seed: Seeds the networks, envs, exploration and replay. None draws one from torch.
-        steps_per_epoch: Env steps in an epoch, all envs of all processes together.
-        num_envs: Envs stepped side by side in each process. None is 8, or as many as a given
-            instance holds.
+        steps_per_epoch: Env steps in an epoch, summed over all envs and processes.
+        num_envs: Parallel envs in each process. None is 8, or as many as a given instance holds.
         rollout_length: Steps of the vector env in one Trainer step. None is a tenth of an epoch,
             and at most 25.
-        async_envs: Run each env in its own process, which pays for slow simulators.
+        async_envs: Run each env in its own process, which helps with slow simulators.
         updates_per_step: Updates per step of the vector env; may be a fraction. None is one
             update per 4 env steps.
         learning_starts: Env steps collected before the first update.
         total_steps: Env steps that the schedules span. None follows the Trainer's budget.
+        action_mask: Take only the actions that the env's info["action_mask"] allows.
+        history: Latest observations that are stacked, for a partially observable env.
         head: "categorical" is C51, and "scalar" is plain DQN. `C51` also takes a `Head`.
         scalar_loss: The loss of the scalar head.
         hidden_sizes: Widths of the hidden layers.
-        layer_norm: Normalise each hidden layer.
+        grid_reach: Radius, in cells, of relative-position features on a small grid with a channel
+            for each kind of object. 0 turns them off.
+        layer_norm: Apply layer normalisation in each hidden layer.
         dueling: Split the head into a state value and advantages.
         normalize_observations: Standardise vector observations by their running statistics.
         num_atoms: Atoms in each action branch's support.
-        atom_learning_rate: Step size of the SGD that refines the atoms. 0 turns it off.
+        atom_learning_rate: Learning rate of the SGD that refines the atoms. 0 turns it off.
         gamma: Discount factor.
-        n_steps: Rewards summed before bootstrapping.
-        cut_returns: Bootstrap before an exploratory action, in place of summing past it. With
+        n_steps: Rewards summed before bootstrapping, the n of n-step returns.
+        cut_returns: Cut an n-step return before an exploratory action, and bootstrap there. With
             logs and no env, it is off unless given.
-        double_q: Let the online network choose the action that the target network values.
+        double_q: Use double Q-learning: the online network selects the next action, and the target
+            network evaluates it.
         batch_size: Transitions in an update, in each process.
-        learning_rate: Adam's step size at the start.
-        final_learning_rate_fraction: Share of the step size left at the end of the run.
-        target_update_rate: Share of the way that the target network moves at each update.
-        epsilon_start: Share of actions that are random at the start.
-        epsilon_end: Share of actions that are random once exploration has decayed.
-        exploration_fraction: Share of the run over which epsilon falls.
-        exploration_repeat: Most steps for which one random action is held. 1 is plain
+        learning_rate: Adam's initial learning rate.
+        final_learning_rate_fraction: Fraction of the learning rate left at the end of its linear
+            decay.
+        target_update_rate: Polyak coefficient (tau) of the target network, at each update.
+        counterfactual: Learn from every action's reward at every step, in place of exploring.
+            None does so if the env provides them, as FoxTrading-v0 does.
+        members: Models in the ensemble that learns from counterfactuals.
+        epsilon_start: Fraction of actions that are random at the start.
+        epsilon_end: Fraction of actions that are random once epsilon has decayed.
+        exploration_fraction: Fraction of the run over which epsilon decays.
+        exploration_repeat: Most steps for which one random action is repeated. 1 is plain
             epsilon-greedy.
-        cvar: Act on the mean of this worst share of returns. None acts on the mean of all.
-        buffer_size: Rows that replay holds, all processes together.
-        use_per: Prioritize replay. False samples uniformly, with no diversity or top-K.
-        per_signal: What a priority is. "td" is the error's size. "surprise" rises only once the
-            error is past two of the predicted deviations, so that expected noise does not count.
+        cvar: Act on the CVaR at this level: the mean of this worst fraction of returns. None acts
+            on the mean.
+        buffer_size: Replay capacity in transitions, summed over all processes.
+        use_per: Use prioritized replay. False samples uniformly, with no cooldown or top-K.
+        per_signal: What sets a priority. "td" is the absolute TD error. "surprise" rises only once
+            that exceeds two predicted standard deviations, so expected noise does not count.
         per_alpha: Exponent of the priorities. 0 is uniform.
         per_beta_start: Exponent of the importance weights at the start.
         per_beta_max: Exponent of the importance weights at the end.
         per_beta_annealing_steps: Updates over which beta rises. None spans the run.
-        per_topk_fraction: Share of each batch given to the highest priorities.
-        per_cooldown: Batches within which no transition is drawn twice. 0 turns it off, and "auto"
-            ends each window by the share of priority that it has drawn.
+        per_topk_fraction: Fraction of each batch given to the highest priorities.
+        per_cooldown: Window, in batches, within which no transition is drawn twice. 0 turns it off,
+            and "auto" ends each window by the share of the total priority that it has drawn.
         per_window_share: End that window early once this share of replay has been drawn, so that
             a small buffer is not simply swept. None never does.
         atom_warm_start: Attach `AtomWarmStart`, unless the Trainer already has one.
         popart: Attach `RobustPopArt`, unless the Trainer already has one.
         curriculum: Attach `Curriculum`, unless the Trainer already has one.
-        curriculum_warmup_epochs: Epochs for which the default curriculum stays easy.
+        curriculum_warmup_epochs: Epochs for which the default curriculum favours easy samples.
         eval_episodes: Greedy episodes in each validation. 0 turns validation off.
-        eval_max_steps: Steps after which an evaluation episode is cut.
-        fused: Update with the agent's own kernels, which is several times faster. A network that
-            was changed after its encoder, or hooked, takes the plain path.
-        cuda_graph: Replay acting and the update as CUDA graphs when replay lives on the GPU.
-        save_replay: Keep replay in checkpoints, so that a resumed run goes on exactly.
-        counterfactual: Learn from every action's reward at every step, in place of exploring.
-            None does so if the env can tell them, as FoxTrading-v0 can.
-        members: Models in the ensemble that learns from counterfactuals.
-        action_mask: Take only the actions that the env's info["action_mask"] allows.
-        history: Latest observations that the agent sees at once, for a partly observed env.
-        eval_epsilon: Share of actions that are random in validation and evaluation.
+        eval_max_steps: Steps after which an evaluation episode is truncated.
+        eval_epsilon: Fraction of actions that are random in validation and evaluation.
         eval_time_share: Skip the Trainer's validations while they have taken more than this share
             of the time. Those of under 2 seconds, and the last, always run. None skips none.
-        replay_save_minutes: How often a replay of over 256 MiB is saved, in a checkpoint of its
-            own. None keeps it in every checkpoint.
-        grid_reach: On a small grid with a channel for each kind of object, also see what lies
-            within this many cells of each object, wherever it is. 0 turns it off.
+        fused: Update with the fused kernels, which is several times faster. A network that is
+            modified after its encoder, or has hooks, takes the plain path.
+        cuda_graph: Run acting and the update as CUDA graphs when replay is on the GPU.
+        save_replay: Keep replay in checkpoints, so that a resumed run continues exactly.
+        replay_save_minutes: How often a replay of over 256 MiB is saved, in a separate checkpoint.
+            None keeps it in every checkpoint.
     """
 
+    # Run and envs
     seed: int | None = ranged(None, at_least=0)
     steps_per_epoch: int = ranged(2_000, at_least=1, at_most=10**12)
     num_envs: int | None = ranged(None, at_least=1, at_most=65_536)
@@ -130,28 +132,45 @@ class C51Settings:
     updates_per_step: float | None = ranged(None, above=0, at_most=1_000_000)
     learning_starts: int = ranged(1_000, at_least=0)
     total_steps: int | None = ranged(None, at_least=1)
+    action_mask: bool = False
+    history: int = ranged(1, at_least=1, at_most=1_024)
+
+    # Network
     head: Literal["categorical", "scalar"] = "categorical"
     scalar_loss: Literal["huber", "squared"] = "huber"
     hidden_sizes: tuple[int, ...] = ranged((128, 128), at_least=1, at_most=65_536)
+    grid_reach: int = ranged(0, at_least=0, at_most=15)
     layer_norm: bool = True
     dueling: bool = True
     normalize_observations: bool = True
     num_atoms: int = ranged(51, at_least=2, at_most=4_096)
     atom_learning_rate: float = ranged(0.0, at_least=0)
+
+    # Update
     gamma: float = ranged(0.99, at_least=0, at_most=1)
     n_steps: int = ranged(3, at_least=1, at_most=10_000)
+    cut_returns: bool = True
     double_q: bool = True
     batch_size: int = ranged(128, at_least=1, at_most=1_048_576)
     learning_rate: float = ranged(8e-4, above=0)
     final_learning_rate_fraction: float = ranged(0.02, at_least=0, at_most=1)
     target_update_rate: float = ranged(0.03, above=0, at_most=1)
+
+    # Counterfactuals
+    counterfactual: bool | None = None
+    members: int = ranged(5, at_least=2, at_most=64)
+
+    # Acting
     epsilon_start: float = ranged(1.0, at_least=0, at_most=1)
     epsilon_end: float = ranged(0.02, at_least=0, at_most=1)
     exploration_fraction: float = ranged(0.2, at_least=0, at_most=1)
     exploration_repeat: int = ranged(100, at_least=1, at_most=1_000_000)
     cvar: float | None = ranged(None, above=0, at_most=1)
+
+    # Replay
     buffer_size: int = ranged(100_000, at_least=1, at_most=1_000_000_000)
     use_per: bool = True
+    per_signal: Literal["td", "surprise"] = "surprise"
     per_alpha: float = ranged(0.6, at_least=0)
     per_beta_start: float = ranged(0.4, at_least=0, at_most=1)
     per_beta_max: float = ranged(1.0, at_least=0, at_most=1)
@@ -159,34 +178,33 @@ class C51Settings:
     per_topk_fraction: float = ranged(0.05, at_least=0, at_most=1)
     per_cooldown: int | Literal["auto"] = ranged("auto", at_least=0, at_most=1_000_000)
     per_window_share: float | None = ranged(0.25, above=0, at_most=1)
+
+    # Callbacks
     atom_warm_start: bool = True
     popart: bool = True
     curriculum: bool = True
     curriculum_warmup_epochs: int = ranged(2, at_least=0)
-    eval_episodes: int = ranged(10, at_least=0, at_most=MOST_EPISODES)
+
+    # Evaluation
+    eval_episodes: int = ranged(10, at_least=0, at_most=MAX_EPISODES)
     eval_max_steps: int = ranged(10_000, at_least=1)
+    eval_epsilon: float = ranged(0.0, at_least=0, at_most=1)
+    eval_time_share: float | None = ranged(0.2, above=0, at_most=1)
+
+    # Speed and checkpoints
     fused: bool = True
     cuda_graph: bool = True
     save_replay: bool = True
-    cut_returns: bool = True
-    per_signal: Literal["td", "surprise"] = "surprise"
-    counterfactual: bool | None = None
-    members: int = ranged(5, at_least=2, at_most=64)
-    action_mask: bool = False
-    history: int = ranged(1, at_least=1, at_most=1_024)
-    eval_epsilon: float = ranged(0.0, at_least=0, at_most=1)
-    eval_time_share: float | None = ranged(0.2, above=0, at_most=1)
     replay_save_minutes: float | None = ranged(30.0, above=0)
-    grid_reach: int = ranged(0, at_least=0, at_most=15)
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if len(self.hidden_sizes) > _MOST_LAYERS:
+        if len(self.hidden_sizes) > _MAX_LAYERS:
             raise InvalidInputError(
-                f"hidden_sizes has at most {_MOST_LAYERS} layers, not {len(self.hidden_sizes):,}."
+                f"hidden_sizes has at most {_MAX_LAYERS} layers, not {len(self.hidden_sizes):,}."
             )
-        if self.async_envs and (self.num_envs or 0) > _MOST_PROCESSES:
-            rule = f"at most {_MOST_PROCESSES:,} with async_envs, which gives each env a process"
+        if self.async_envs and (self.num_envs or 0) > _MAX_ASYNC_ENVS:
+            rule = f"at most {_MAX_ASYNC_ENVS:,} with async_envs, which gives each env a process"
             raise SettingError("num_envs", self.num_envs, rule)
         if self.per_beta_start > self.per_beta_max:
             raise InvalidInputError(
@@ -200,10 +218,10 @@ class C51Settings:
         if self.cvar is not None and self.head == "scalar":
             raise InvalidInputError('cvar needs a return distribution: use head="categorical".')
 
-    def chosen_among(self, keywords: Mapping[str, Any]) -> set[str]:
-        """Which of the keywords that made these settings the user chose.
+    def explicit_keywords(self, keywords: Mapping[str, Any]) -> set[str]:
+        """Return the names among `keywords` that the user set on purpose.
 
-        LightningCLI passes every setting, and then only those that are not the default were chosen.
+        LightningCLI passes every setting. Then only those that differ from the default count.
         """
         fields = dataclasses.fields(self)
         if len(keywords) == len(fields):
@@ -216,13 +234,13 @@ class C51Settings:
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords:
             if name not in known:
-                raise InvalidTypeError(f"C51 has no setting {name!r}. {_advice(name, known)}")
+                raise InvalidTypeError(f"C51 has no setting {name!r}. {_suggestion(name, known)}")
         return cls(**keywords)
 
 
 def idle_with_counterfactuals(settings: C51Settings) -> dict[str, Any]:
-    """The changed settings that only an agent that steps its env uses, with their defaults."""
-    defaults = {name: getattr(C51Settings, name) for name in _FOR_STEPPING}
+    """Return the DQN-only settings that differ from their defaults, each with its default."""
+    defaults = {name: getattr(C51Settings, name) for name in _DQN_ONLY}
     return {name: value for name, value in defaults.items() if getattr(settings, name) != value}
 
 
@@ -237,7 +255,7 @@ def with_settings_in_signature(init: Init) -> Init:
     return init
 
 
-def _advice(name: str, known: list[str]) -> str:
+def _suggestion(name: str, known: list[str]) -> str:
     if name.replace("_", "").lower() in ("vmin", "vmax"):
         return "It needs no value range: the atoms are placed from the returns it sees."
     if name in REMOVED_SETTINGS:

@@ -1,4 +1,8 @@
-"""What the two ways of learning share: from an env's steps, and from its counterfactuals."""
+"""Base classes of the two algorithms, DQN and the counterfactual one.
+
+A learner holds the networks and makes one update. A loop feeds it data, one round at a time. A
+round is one Trainer step, and holds many env steps and updates.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -20,16 +24,23 @@ from fox_callbacks import LossWeighter
 
 
 class Optimization(NamedTuple):
-    """How gradients become a step. `before_step` may change them in place, as clipping does."""
+    """The optimiser, and how to apply it at each update.
+
+    Attributes:
+        before_step: May change the gradients in place, as clipping does.
+        autocast: The dtype of mixed precision, or None for float32.
+        group: The processes over which gradients are averaged.
+        compute_loss: Replaces the learner's own `compute_loss`.
+    """
 
     optimizer: torch.optim.Optimizer
     before_step: Callable[[Iterable[Tensor]], object] | None = None
     autocast: torch.dtype | None = None
     group: ProcessGroup = ProcessGroup()
-    compute_loss: Callable[[TransitionBatch], Loss] | None = None  # in place of the learner's own
+    compute_loss: Callable[[TransitionBatch], Loss] | None = None
 
-    def casting(self, device: torch.device) -> torch.autocast:
-        """The cast weights must not be cached, because they change between updates."""
+    def autocast_context(self, device: torch.device) -> torch.autocast:
+        """Return the autocast context. Its weight cache is off, as every update changes them."""
         enabled = self.autocast is not None
         return torch.autocast(device.type, self.autocast, enabled, cache_enabled=False)
 
@@ -41,13 +52,14 @@ class Optimization(NamedTuple):
 
 
 class BaseLearner(nn.Module):
-    """
+    """A policy, with the state needed to train it.
+
     Attributes:
-        rate_factor: The optimiser's step size, over the setting `learning_rate`.
-        next_action_mask: Of the batch whose loss is being computed, if actions are masked.
+        lr_multiplier: The optimiser's learning rate divided by the setting `learning_rate`.
+        next_action_mask: The allowed next actions of the batch whose loss is being computed.
     """
 
-    rate_factor = 1.0
+    lr_multiplier = 1.0
     next_action_mask: Tensor | None = None
 
     def __init__(self, policy: Policy, settings: C51Settings) -> None:
@@ -60,11 +72,11 @@ class BaseLearner(nn.Module):
     def device(self) -> torch.device:
         return self.weighter.fraction.device
 
-    def follow_network(self) -> None:
-        """Take account of layers that were added to the online network, or replaced in it."""
+    def sync_target_structure(self) -> None:
+        """Rebuild the target network if layers of the online one were added or replaced."""
 
     def begin(self, earlier_epochs: int, *, curriculum: bool) -> None:
-        """Ready the callbacks' parts for a fit, whatever a checkpoint or `eval()` left there."""
+        """Prepare the modules that callbacks drive for a fit, after a checkpoint or `eval()`."""
         self.weighter.earlier_epochs = earlier_epochs
         if not curriculum:
             self.weighter.fraction.fill_(0.5)
@@ -72,12 +84,12 @@ class BaseLearner(nn.Module):
         self.policy.head.train()
 
     def outputs(self, obs: Any, target: bool = False) -> Tensor:
-        """A learner with no target network answers for it with the online one."""
+        """Return the network's outputs. Without a target network, `target` is ignored."""
         return self.policy(self.policy.layout.observations.tensors(obs, self.device))
 
 
-class Loop(ABC):
-    """Owns the counters, which last from one `fit` to the next and are the same in each process."""
+class BaseLoop(ABC):
+    """A training loop. Its counters persist across fits, and are equal in every process."""
 
     def __init__(self, learner: BaseLearner) -> None:
         self.learner = learner
@@ -98,15 +110,15 @@ class Loop(ABC):
     @property
     @abstractmethod
     def latest_return(self) -> float | None:
-        """What is logged as `train/return`."""
+        """The value that is logged as `train/return`."""
 
     @abstractmethod
-    def own_replay(self, envs: AgentEnvs) -> Any:
-        """This process's replay, also before `open`."""
+    def local_replay(self, envs: AgentEnvs) -> Any:
+        """Return this process's replay buffer, creating it if the loop is not open yet."""
 
     @abstractmethod
     def drop_replay(self) -> None:
-        """Let go of it, and of any that a checkpoint brought."""
+        """Release the replay buffer, and any replay state loaded from a checkpoint."""
 
     @abstractmethod
     def open(
@@ -116,20 +128,23 @@ class Loop(ABC):
         planned_env_steps: int,
         is_customised: Callable[[], bool],
     ) -> None:
-        """Get ready to train on the device where the learner now is."""
+        """Prepare to train on the learner's current device.
+
+        `is_customised` tells whether the agent has hooks or overrides, which rule out fast paths.
+        """
 
     @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
     def run_round(self, vector_steps: int, progress: float, *, ends_epoch: bool) -> Tensor | None:
-        """One Trainer step. `progress` runs from 0 to 1. Gives the last update's loss."""
+        """Run one Trainer step, and return its last update's loss. `progress` is in [0, 1]."""
 
     @abstractmethod
     def state_dict(self, group: ProcessGroup, *, replay: bool) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A process only takes its own part at the next `open`, which knows its rank and device."""
+        """Restore the counters. Per-process state waits for `open`, which knows rank and device."""
         self.close()
         self.env_steps = state["env_steps"]
         self.rounds = state["rounds"]
@@ -138,19 +153,19 @@ class Loop(ABC):
         self._saved = state["processes"]
 
     def decay_learning_rate(self, progress: float) -> None:
-        share = 1 - progress * (1 - self.learner.settings.final_learning_rate_fraction)
+        factor = 1 - progress * (1 - self.learner.settings.final_learning_rate_fraction)
         for group in self._param_groups:
-            rate = share * group.setdefault("initial_lr", float(group["lr"]))
+            rate = factor * group.setdefault("initial_lr", float(group["lr"]))
             group["lr"] = group["lr"].fill_(rate) if torch.is_tensor(group["lr"]) else rate
 
     def metrics(self) -> dict[str, float]:
-        """What is logged, averaged over processes. The loss is averaged since the last call."""
-        each = self._group.gather(self._shared_metrics() | self._own_metrics())
+        """Return the metrics to log, averaged over processes. The loss is since the last call."""
+        per_rank = self._group.gather(self._common_metrics() | self._algorithm_metrics())
         metrics = {
-            name: float(np.mean([own[name] for own in each if name in own]))
-            for name in {name: None for own in each for name in own}
+            name: float(np.mean([entry[name] for entry in per_rank if name in entry]))
+            for name in {name: None for entry in per_rank for name in entry}
         }
-        metrics["train/episodes"] *= len(each)
+        metrics["train/episodes"] *= len(per_rank)
         if not math.isfinite(metrics.get("train/loss", 0.0)):
             raise InvalidInputError(
                 f"The loss became {metrics['train/loss']} by env step {self.env_steps}. "
@@ -159,9 +174,9 @@ class Loop(ABC):
         return metrics
 
     @abstractmethod
-    def _own_metrics(self) -> dict[str, float]: ...
+    def _algorithm_metrics(self) -> dict[str, float]: ...
 
-    def _shared_metrics(self) -> dict[str, float]:
+    def _common_metrics(self) -> dict[str, float]:
         policy = self.learner.policy
         metrics = {
             "train/env_steps": float(self.env_steps),
@@ -180,13 +195,13 @@ class Loop(ABC):
             metrics |= {"atoms/min": float(atoms.min()), "atoms/max": float(atoms.max())}
         return metrics
 
-    def _counters(self, processes: list[dict[str, Any]], replay: bool) -> dict[str, Any]:
+    def _base_state(self, processes: list[dict[str, Any]], replay: bool) -> dict[str, Any]:
         return {
             "env_steps": self.env_steps,
             "rounds": self.rounds,
             "updates": self.updates,
             "updates_due": self._updates_due,
-            "processes": [own if replay else own | {"replay": None} for own in processes],
+            "processes": [entry if replay else entry | {"replay": None} for entry in processes],
         }
 
     def _replay_options(self, planned_updates: int) -> dict[str, Any]:

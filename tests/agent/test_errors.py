@@ -189,6 +189,7 @@ def test_an_attribute_or_a_hook_that_training_would_ignore_is_named():
         trained(epochs=1, callbacks=[LambdaCallback(on_before_optimizer_step=lambda *_: None)])
 
 
+@pytest.mark.filterwarnings("ignore:`LightningModule.configure_optimizers` returned `None`")
 def test_an_optimisation_that_the_agent_cannot_make_is_refused():
     manual, searching, idle = small_agent(), small_agent(), small_agent()
     idle.configure_optimizers = lambda: None

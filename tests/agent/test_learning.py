@@ -178,11 +178,13 @@ def test_multi_binary_actions_are_learned():
 
 def test_a_frozen_part_of_an_encoder_stays_frozen():
     frozen, live = nn.BatchNorm1d(4).eval(), nn.BatchNorm1d(4)
-    trained(encoder=nn.Sequential(frozen, live))
+    with pytest.warns(UserWarning, match="in eval mode at the start of training"):
+        trained(encoder=nn.Sequential(frozen, live))
     assert frozen.num_batches_tracked == 0 < live.num_batches_tracked
 
 
 def test_an_agent_left_in_eval_mode_still_finds_its_scale():
     agent = small_agent(lambda: Corridor(1e6)).eval()
-    quiet_trainer(max_epochs=1).fit(agent)
+    with pytest.warns(UserWarning, match="in eval mode at the start of training"):
+        quiet_trainer(max_epochs=1).fit(agent)
     assert agent.trainer.callback_metrics["popart/scale"] == 1e6

@@ -79,7 +79,7 @@ def test_evaluate_has_the_limit_of_eval_episodes():
         small_agent().evaluate(episodes=10**9)
 
 
-def test_a_fit_without_room_is_refused_before_its_envs_are_made(monkeypatch):
+def test_a_fit_without_enough_memory_is_refused_before_its_envs_are_made(monkeypatch):
     agent, trainer = small_agent(Cue, num_envs=60_000), quiet_trainer(max_epochs=1)
     with capped(), pytest.raises(ValueError, match=r"buffer_size .* 480,000 for num_envs=60,000"):
         trainer.fit(agent)

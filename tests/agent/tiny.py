@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
 from gymnasium import spaces
 
@@ -21,6 +22,16 @@ SMALL = {
     "num_atoms": 21,
     "eval_episodes": 2,
 }
+
+
+# For a test that resumes a `ModelCheckpoint`'s file under a Trainer that has none.
+RESUMES_WITHOUT_ITS_CALLBACK = pytest.mark.filterwarnings(
+    "ignore:Be aware that when using `ckpt_path`, callbacks used to create the checkpoint"
+)
+# Gymnasium logs a worker's exception as warnings, before it raises it.
+WORKER_RAISES = pytest.mark.filterwarnings(
+    "ignore:.*ERROR. (Received the following error from Worker|Traceback|Raising the last)"
+)
 
 
 def small_agent(env="CartPole-v1", **settings):

@@ -35,5 +35,5 @@ def emulated_accelerator():
     """Inside `emulated_machine`: a name for the Trainer, on which C51 updates as on a GPU."""
     from fox_agent.agent.dqn import update_path
 
-    with mock.patch.object(update_path, "replay_is_on_a_card", return_value=True):
+    with mock.patch.object(update_path, "replay_is_on_gpu", return_value=True):
         yield "cpu"

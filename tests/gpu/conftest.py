@@ -8,14 +8,14 @@ import torch
 from fox_kernels.dispatch import backend_for
 from tests.emulator.machine import emulated_accelerator, emulated_machine
 
-REHEARSAL = bool(os.environ.get("FOX_REHEARSE"))  # Set by `gpu_check.py --rehearse`.
+EMULATED = bool(os.environ.get("FOX_REHEARSE"))  # Set by `gpu_check.py --rehearse`.
 
 
 @pytest.fixture
-def card():
-    """The real card. With CuPy installed, a back end that does not load is a failure."""
+def gpu():
+    """The real GPU. With CuPy installed, a back end that does not load is a failure."""
     if not torch.cuda.is_available():
-        pytest.skip("needs a CUDA card, and torch finds none")
+        pytest.skip("needs a CUDA GPU, and torch finds none")
     if importlib.util.find_spec("cupy") is None:
         pytest.skip("needs CuPy, which is not installed")
     return backend_for("cuda").device
@@ -23,16 +23,16 @@ def card():
 
 @pytest.fixture
 def backend(request):
-    if REHEARSAL:
+    if EMULATED:
         with emulated_machine() as emulated:
             yield emulated
     else:
-        yield backend_for(request.getfixturevalue("card"))
+        yield backend_for(request.getfixturevalue("gpu"))
         torch.cuda.synchronize()  # A fault then fails the test that caused it.
 
 
 @pytest.fixture
 def accelerator(backend):
     pytest.importorskip("gymnasium", reason="a whole fit needs Gymnasium")
-    with emulated_accelerator() if REHEARSAL else nullcontext("gpu") as name:
+    with emulated_accelerator() if EMULATED else nullcontext("gpu") as name:
         yield name

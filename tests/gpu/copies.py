@@ -1,6 +1,6 @@
-"""Counts the copies between host and card, also where the card is emulated in the host's memory.
+"""Counts the copies between host and GPU, also where the GPU is emulated in the host's memory.
 
-A tensor that is made from an array is the host's, and any other the card's. Using one of the
+A tensor that is made from an array is the host's, and any other the GPU's. Using one of the
 first is an upload that waits, and reading one of the others a download that does.
 """
 
@@ -29,7 +29,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, leaves = func.__name__, tree_leaves((args, kwargs))
-        on_host = any(isinstance(each, np.ndarray) or hasattr(each, "_is_hosts") for each in leaves)
+        on_host = any(isinstance(each, np.ndarray) or hasattr(each, "_on_host") for each in leaves)
         if self.is_paused or name in _FREE:
             pass
         elif name in _READS:
@@ -47,7 +47,7 @@ def counted_copies():
 
     def hosts(array):
         tensor = from_numpy(array)
-        tensor._is_hosts = True
+        tensor._on_host = True
         return tensor
 
     def counting(function, kind):

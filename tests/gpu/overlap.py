@@ -1,4 +1,4 @@
-"""What a step of training waits for, on a card and on the emulator. These need Gymnasium."""
+"""What a step of training waits for, on a GPU and on the emulator. These need Gymnasium."""
 
 from collections import Counter
 from unittest import mock
@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 
 import fox_agent
 from fox_agent.agent.dqn.update_path import Updater
-from fox_agent.agent.rollout.gpu import CardActor
+from fox_agent.agent.rollout.gpu import GpuActor
 from fox_envs import demo_bars
 from fox_kernels.transfers import Download
 from tests.gpu.copies import counted_copies
@@ -104,7 +104,6 @@ def assert_holds_the_clocks_transitions(agent):
     assert set(obs[:, 1].tolist()) == {0, 1, 2, 3}
 
 
-@pytest.mark.filterwarnings("error:.*(without a CUDA graph|stays on the host)")
 class Overlap:
     @pytest.mark.parametrize(
         ("env", "settings"),
@@ -122,11 +121,11 @@ class Overlap:
         assert agent.update_path == ("cuda_graph" if agent.settings.cuda_graph else "fused_head")
 
     def test_the_count_would_see_any_other_copy(self, backend):
-        on_card = torch.zeros(3, device=backend.device)
+        on_gpu = torch.zeros(3, device=backend.device)
         with counted_copies() as counts:
             torch.from_numpy(np.zeros(3)).to(backend.device)
-            on_card[np.array([1])].cpu().numpy()
-            bool(on_card.any())
+            on_gpu[np.array([1])].cpu().numpy()
+            bool(on_gpu.any())
         assert counts == Counter(blocking=4)
 
     def test_acting_is_queued_before_a_steps_updates_and_awaited_after_them(self, accelerator):
@@ -140,13 +139,13 @@ class Overlap:
             real = getattr(owner, name)
             return mock.patch.object(owner, name, noted)
 
-        with noting(CardActor, "start"), noting(Download, "wait"), noting(Updater, "__call__"):
+        with noting(GpuActor, "start"), noting(Download, "wait"), noting(Updater, "__call__"):
             fitted(accelerator, "CartPole-v1", 8, rollout_length=3, steps_per_epoch=48)
         ahead = ["wait", "start", "__call__"]
         assert order[-9:] == ["start", *ahead, *ahead, "wait", "__call__"]
 
     @pytest.mark.parametrize("mode", [AutoresetMode.NEXT_STEP, AutoresetMode.SAME_STEP])
-    def test_a_step_of_envs_on_the_card_never_waits(self, accelerator, backend, mode):
+    def test_a_step_of_envs_on_the_gpu_never_waits(self, accelerator, backend, mode):
         agent, copies = copies_in_a_step(accelerator, Clocks(backend.device, mode), n_steps=1)
         assert "blocking" not in copies
         assert_holds_the_clocks_transitions(agent)
@@ -154,18 +153,18 @@ class Overlap:
         assert standardizer.mean[0] == 1.5
 
     @pytest.mark.parametrize("epsilon", [0.1, 0.5])
-    def test_envs_on_the_card_explore_as_often_as_epsilon_says(self, accelerator, backend, epsilon):
+    def test_envs_on_the_gpu_explore_as_often_as_epsilon_says(self, accelerator, backend, epsilon):
         share = {"epsilon_start": epsilon, "epsilon_end": epsilon, "learning_starts": 0}
         sizes = {"rollout_length": 100, "steps_per_epoch": 400, "buffer_size": 4_000, "n_steps": 1}
         first = torch.zeros(4, 1, dtype=torch.int64, device=backend.device)
-        with mock.patch.object(CardActor, "on_device", return_value=first):
+        with mock.patch.object(GpuActor, "on_device", return_value=first):
             agent = fitted(
                 accelerator, Clocks(backend.device), 8, **share, **sizes, updates_per_step=0.01
             )
         actions = agent.replay.peek(agent.replay.outcomes()[0][800:]).action
         assert 2 * float(actions.float().mean()) == pytest.approx(epsilon, rel=0.25)
 
-    def test_a_bad_observation_on_the_card_is_named(self, accelerator, backend):
+    def test_a_bad_observation_on_the_gpu_is_named(self, accelerator, backend):
         env = Clocks(backend.device)
         spoil = LambdaCallback(on_train_batch_end=lambda *_: env.state[2, :1].fill_(torch.nan))
         with pytest.raises(ValueError, match=r"NaN at index \(2, 0\)"):

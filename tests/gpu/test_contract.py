@@ -1,4 +1,4 @@
-"""On a card, the same cases that the emulator runs."""
+"""On a GPU, the same cases that the emulator runs."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 and the command line, with replay on the card."""
+"""Stable-Baselines3 and the command line, with replay on the GPU."""
 
 import json
 
@@ -10,7 +10,7 @@ from fox_agent import cli
 pytestmark = pytest.mark.gpu
 
 
-def test_stable_baselines3_learns_from_a_buffer_on_the_card(backend):
+def test_stable_baselines3_learns_from_a_buffer_on_the_gpu(backend):
     sb3 = pytest.importorskip("stable_baselines3", reason="needs Stable-Baselines3")
     from fox_agent.sb3 import PrioritizedReplayBuffer, PrioritizedReplayCallback
 
@@ -30,7 +30,7 @@ def test_stable_baselines3_learns_from_a_buffer_on_the_card(backend):
     assert not any(map(torch.equal, before, model.q_net.parameters()))
 
 
-def test_the_command_line_trains_on_the_card(accelerator, tmp_path):
+def test_the_command_line_trains_on_the_gpu(accelerator, tmp_path):
     budget = (
         "--steps 160 --steps-per-epoch 80 --learning-starts 64 --batch-size 16 --hidden-sizes 16"
     )

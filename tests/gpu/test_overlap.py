@@ -1,4 +1,4 @@
-"""On a card, the cases that `tests/agent/rollout/test_gpu.py` runs on the emulator."""
+"""On a GPU, the cases that `tests/agent/rollout/test_gpu.py` runs on the emulator."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The agent on a card. `tests/agent/dqn/test_cuda_graph.py` runs the shared cases on the emulator."""
+"""The agent on a GPU. `tests/agent/dqn/test_cuda_graph.py` runs these cases on the emulator."""
 
 import sys
 
@@ -18,7 +18,7 @@ class TestWholeFit(WholeFit):
     pass
 
 
-def test_a_checkpoint_goes_on_from_the_card_to_the_cpu_and_back(accelerator, tmp_path):
+def test_a_checkpoint_goes_on_from_the_gpu_to_the_cpu_and_back(accelerator, tmp_path):
     path, resume, updates = tmp_path / "agent.ckpt", None, 0
     for steps, where in ((10, accelerator), (20, "cpu"), (30, accelerator)):
         agent, trainer, _ = fit(where, steps, resume=resume)
@@ -29,8 +29,8 @@ def test_a_checkpoint_goes_on_from_the_card_to_the_cpu_and_back(accelerator, tmp
         resume, updates = path, agent._training.updates
 
 
-def test_without_cupy_the_network_trains_on_the_card_with_replay_on_the_host(
-    card, accelerator, monkeypatch
+def test_without_cupy_the_network_trains_on_the_gpu_with_replay_on_the_host(
+    gpu, accelerator, monkeypatch
 ):
     monkeypatch.setitem(sys.modules, "cupy", None)
     monkeypatch.setattr(dispatch, "_load", dispatch._load.__wrapped__)
@@ -40,9 +40,8 @@ def test_without_cupy_the_network_trains_on_the_card_with_replay_on_the_host(
     assert calls == agent._training.updates > 10
 
 
-@pytest.mark.filterwarnings("error:.*without a CUDA graph")
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
-def test_the_default_agent_learns_cartpole(card, accelerator, precision):
+def test_the_default_agent_learns_cartpole(gpu, accelerator, precision):
     if precision == "bf16-mixed" and not torch.cuda.is_bf16_supported():
         pytest.skip("this card has no bfloat16")
     agent = fox_agent.C51("CartPole-v1", seed=0, eval_episodes=0)

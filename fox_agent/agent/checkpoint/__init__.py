@@ -1,1 +1,1 @@
-"""Checkpoints, and the agents in them, without Lightning."""
+"""The checkpoint format, and inference from a checkpoint. Imports no Lightning."""

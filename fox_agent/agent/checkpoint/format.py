@@ -1,4 +1,8 @@
-"""The agent's part of a Lightning checkpoint: plain values and tensors, with a version."""
+"""Reading, writing and validating checkpoints.
+
+A checkpoint is Lightning's, with one more key, `KEY`. That holds the agent's versioned part: its
+settings, layout, envs, model description and training state, as plain values and tensors.
+"""
 
 import os
 import pickle
@@ -19,11 +23,12 @@ from fox_agent.io.atomic import replacing
 
 KEY = "fox_agent"
 VERSION = 3  # added the tried actions to the state dict, which `Policy` migrates
-POLICY, POOL = "_learner.policy.", "._extra_state"  # how keys of the state dict begin and end
+# State-dict keys: of the policy, and of the callbacks' sample pools, which only training needs.
+POLICY_PREFIX, POOL_SUFFIX = "_learner.policy.", "._extra_state"
 _HEADS: dict[type, str] = {CategoricalHead: "categorical", ScalarHead: "scalar"}
 
-# The settings that give the stored weights their shape or their meaning.
-_FIXED = (
+# The settings that determine the shape or meaning of the weights, and so cannot change on load.
+_FIXED_SETTINGS = (
     "head",
     "hidden_sizes",
     "layer_norm",
@@ -37,6 +42,7 @@ _FIXED = (
     "history",
     "grid_reach",
 )
+# State-dict keys, after `POLICY_PREFIX`, whose values must be finite.
 _ALWAYS_FINITE = (
     *("inputs.", "network.encoder.cnns.", "network.encoder.surroundings."),
     *("network.hidden.", "network.last."),
@@ -44,11 +50,11 @@ _ALWAYS_FINITE = (
     *("network.shape.", "network.placement.", "network.base", "network.loadings"),
     *("normalizer.center", "normalizer.scale", "head.support."),
 )
-_PARTS = {"settings", "layout", "envs", "own_encoder", "training"}
+_REQUIRED_KEYS = {"settings", "layout", "envs", "own_encoder", "training"}
 
 
 def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
-    """Load a checkpoint weights-only, onto the host."""
+    """Verify a checkpoint's checksums, and load it weights-only onto the CPU."""
     try:
         with _opened(source) as file:
             start = file.tell()
@@ -58,10 +64,10 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
                 return torch.load(file, map_location="cpu", weights_only=True)
             except pickle.UnpicklingError as error:
                 file.seek(start)
-                if not (foreign := torch.serialization.get_unsafe_globals_in_checkpoint(file)):
+                if not (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file)):
                     raise
                 raise CheckpointError(
-                    f"holds a {min(foreign)}, and is read weights-only",
+                    f"holds a {min(unsafe)}, and is read weights-only",
                     "If you trust the file, allow that type with "
                     "torch.serialization.add_safe_globals.",
                     source,
@@ -74,8 +80,8 @@ def read(source: str | os.PathLike[str] | IO[bytes]) -> dict[str, Any]:
         raise DamagedCheckpointError(source) from error
 
 
-def check_whole(path: str | os.PathLike[str]) -> None:
-    """For a checkpoint that other code reads, and so may be no single file."""
+def check_integrity(path: str | os.PathLike[str]) -> None:
+    """Verify the checksums of a checkpoint that other code will read, if it is a readable file."""
     damaged = False
     with suppress(OSError, ValueError, ImportError), _opened(path) as file:
         damaged = is_damaged(file)
@@ -84,8 +90,8 @@ def check_whole(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def naming(path: Any) -> Iterator[None]:
-    """Say which file a refusal is about."""
+def errors_naming(path: Any) -> Iterator[None]:
+    """Add `path` to any `CheckpointError` raised in the block that has none."""
     try:
         yield
     except CheckpointError as error:
@@ -95,16 +101,12 @@ def naming(path: Any) -> Iterator[None]:
 
 
 @contextmanager
-def fitting() -> Iterator[None]:
-    """Round a `load_state_dict`, which finds weights that are missing or of another shape."""
+def translating_load_errors() -> Iterator[None]:
+    """Turn `load_state_dict`'s error for missing or misshapen weights into a `CheckpointError`."""
     try:
         yield
     except RuntimeError as error:
-        raise _MisfitError("holds weights that do not fit the agent", str(error)) from error
-
-
-class _MisfitError(CheckpointError, RuntimeError):
-    """Also the error that torch raises."""
+        raise CheckpointError("holds weights that do not fit the agent", str(error)) from error
 
 
 def _opened(source: str | os.PathLike[str] | IO[bytes]) -> AbstractContextManager[IO[bytes]]:
@@ -119,7 +121,7 @@ def write(checkpoint: dict[str, Any], path: str | os.PathLike[str]) -> None:
 
 
 def agent_part(checkpoint: Any) -> dict[str, Any]:
-    """In today's format, whichever it was written in."""
+    """Return the agent's part of a checkpoint, migrated to the current format."""
     if not isinstance(checkpoint, dict) or KEY not in checkpoint:
         raise CheckpointError("was not written by a fox_agent.C51")
     part: dict[str, Any] = checkpoint[KEY]
@@ -131,7 +133,7 @@ def agent_part(checkpoint: Any) -> dict[str, Any]:
             f"{VERSION}",
             "Upgrade fox-agent.",
         )
-    if missing := _PARTS - part.keys() | {"state_dict"} - checkpoint.keys():
+    if missing := _REQUIRED_KEYS - part.keys() | {"state_dict"} - checkpoint.keys():
         raise _incomplete(min(missing))
     try:
         part = _from_version_1(part) if part["version"] == 1 else part
@@ -139,8 +141,8 @@ def agent_part(checkpoint: Any) -> dict[str, Any]:
         settings = {name: value for name, value in saved.items() if name not in REMOVED_SETTINGS}
         Layout.from_plain(part["layout"])
     except (KeyError, TypeError, AttributeError) as error:
-        raise _incomplete("a whole description of its agent") from error
-    if missing := {*_FIXED, "seed"} - settings.keys() | {"model"} - part.keys():
+        raise _incomplete("a complete description of its agent") from error
+    if missing := {*_FIXED_SETTINGS, "seed"} - settings.keys() | {"model"} - part.keys():
         raise _incomplete(min(missing))
     return part | {"settings": settings}
 
@@ -150,23 +152,25 @@ def _incomplete(what: str) -> CheckpointError:
 
 
 def check_weights(state: dict[str, Any]) -> None:
-    """Of the agent's own layers and statistics. A user's module may have a use for NaN."""
+    """Refuse NaN or infinity in the built-in layers and statistics. Custom modules are exempt."""
     for key, value in state.items():
-        is_own = key.startswith(POLICY) and key.removeprefix(POLICY).startswith(_ALWAYS_FINITE)
+        is_own = key.startswith(POLICY_PREFIX) and key.removeprefix(POLICY_PREFIX).startswith(
+            _ALWAYS_FINITE
+        )
         if (
             is_own
-            and not key.endswith(POOL)
+            and not key.endswith(POOL_SUFFIX)
             and isinstance(value, torch.Tensor)
             and not value.isfinite().all()
         ):
             raise CheckpointError(
-                f"holds NaN or infinite values in {key.removeprefix(POLICY)}",
+                f"holds NaN or infinite values in {key.removeprefix(POLICY_PREFIX)}",
                 "It is damaged, or its training diverged. Use an earlier checkpoint.",
             )
 
 
 def _from_version_1(part: dict[str, Any]) -> dict[str, Any]:
-    """It did not describe the model, and knew one way to explore."""
+    """Add what version 1 lacked: the model's description, and the kind of exploration."""
 
     def process(own: dict[str, Any]) -> dict[str, Any]:
         exploration = {"kind": "EpsilonGreedy", "state": {"runs": own["collector"]["runs"]}}
@@ -180,8 +184,8 @@ def _from_version_1(part: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def describe_model(policy: Policy, own_forward: bool) -> dict[str, Any]:
-    """The code that gives the weights their meaning, which a checkpoint cannot hold."""
+def describe_model(policy: Policy, overrides_forward: bool) -> dict[str, Any]:
+    """Describe the code that interprets the weights, so that a load can detect a mismatch."""
     if policy.levels is not None:
         return {"levels": policy.levels}
     kind = type(policy.head)
@@ -189,7 +193,7 @@ def describe_model(policy: Policy, own_forward: bool) -> dict[str, Any]:
         "head": _HEADS.get(kind, kind.__name__),
         "outputs": policy.head.outputs,
         "layers": [type(layer).__name__ for layer in policy.network.hidden],
-        "forward": "overridden" if own_forward else "C51's",
+        "forward": "overridden" if overrides_forward else "C51's",
     }
 
 
@@ -203,16 +207,16 @@ def check_model(part: dict[str, Any], model: dict[str, Any]) -> None:
             )
 
 
-def check_encoder(part: dict[str, Any], has_own: bool) -> None:
-    if part["own_encoder"] and not has_own:
+def check_encoder(part: dict[str, Any], has_custom: bool) -> None:
+    if part["own_encoder"] and not has_custom:
         raise CheckpointError(
             "is of an agent with its own encoder, and holds weights but no code",
-            "Pass one of the same build: C51.load_from_checkpoint(path, encoder=...).",
+            "Pass one of the same architecture: C51.load_from_checkpoint(path, encoder=...).",
         )
 
 
 def check_settings(saved: dict[str, Any], settings: C51Settings) -> None:
-    for name in _FIXED:
+    for name in _FIXED_SETTINGS:
         if saved[name] != (own := getattr(settings, name)):
             raise CheckpointError(
                 f"was trained with {name}={saved[name]!r}, but the agent has {own!r}",
@@ -220,8 +224,8 @@ def check_settings(saved: dict[str, Any], settings: C51Settings) -> None:
             )
 
 
-def follow_learning_rate(checkpoint: dict[str, Any], settings: C51Settings) -> None:
-    """Bring the saved optimiser to a `learning_rate` that has changed. Lightning would undo it."""
+def rescale_learning_rate(checkpoint: dict[str, Any], settings: C51Settings) -> None:
+    """Scale the saved optimiser state to a changed `learning_rate`, before Lightning loads it."""
     ratio = settings.learning_rate / checkpoint[KEY]["settings"]["learning_rate"]
     for optimizer in checkpoint.get("optimizer_states", ()):
         for group in optimizer["param_groups"]:

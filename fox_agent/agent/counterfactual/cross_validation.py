@@ -1,41 +1,44 @@
-"""Which member holds out which rows, and how far those rows bear its forecasts out."""
+"""Blocked cross-validation over time, and shrinkage factors from the out-of-fold forecasts.
+
+Each member of the ensemble holds out one fold. `times` is (rows,): each row's time, counted from 0.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_BLOCKS = 16  # for each member
-# The regression has shrunk itself already, so its slope starts at 1, give or take a third.
-_PRIOR_PRECISION, _STEEPEST = 9.0, 1.25
-# A network is given no say until its held-out gain is this many standard errors.
-_EVIDENCE = 3.0
+_BLOCKS_PER_MEMBER = 16
+# The regression is already shrunk by its prior, so its slope has the prior N(1, 1/9).
+_PRIOR_PRECISION, _MAX_SLOPE = 9.0, 1.25
+# A network's factor is 0 until its out-of-fold slope is this many standard errors.
+_MIN_T_STATISTIC = 3.0
 
 
-def folds_of(moments: Tensor, members: int, seed: int) -> Tensor:
-    """Blocks of time, dealt in turn. Neighbouring rows are too alike to test one another."""
-    length = max((int(moments.max()) + 1) // (members * _BLOCKS), 1)
-    return (moments + int(np.random.default_rng(seed).integers(length))) // length % members
+def assign_folds(times: Tensor, members: int, seed: int) -> Tensor:
+    """Assign blocks of time to folds in turn. Neighbouring rows are too correlated to be split."""
+    length = max((int(times.max()) + 1) // (members * _BLOCKS_PER_MEMBER), 1)
+    return (times + int(np.random.default_rng(seed).integers(length))) // length % members
 
 
 def out_of_fold(by_member: Tensor, folds: Tensor) -> Tensor:
-    """From (members, rows, ...), each row's entry of the member that held it out."""
+    """From (members, rows, ...), select for each row the member that held it out."""
     return by_member[folds, torch.arange(len(folds), device=folds.device)]
 
 
-def regression_trust(forecasts: Tensor, outcomes: Tensor) -> Tensor:
-    """The slope of outcomes, whose noise has variance 1, on held-out forecasts."""
-    agreement, size = (forecasts * outcomes).sum(), forecasts.square().sum()
-    return ((agreement + _PRIOR_PRECISION) / (size + _PRIOR_PRECISION)).clamp(0, _STEEPEST)
+def regression_shrinkage(forecasts: Tensor, outcomes: Tensor) -> Tensor:
+    """Return the posterior slope of outcomes, with unit noise, on out-of-fold forecasts."""
+    xy, xx = (forecasts * outcomes).sum(), forecasts.square().sum()
+    return ((xy + _PRIOR_PRECISION) / (xx + _PRIOR_PRECISION)).clamp(0, _MAX_SLOPE)
 
 
-def network_trust(forecasts: Tensor, outcomes: Tensor, moments: Tensor) -> Tensor:
-    """That slope, shrunk to nothing unless it is well clear of chance. A time counts once."""
-    products = totals((forecasts * outcomes).sum(1, keepdim=True).cpu(), moments)
-    agreement, size = products.sum(), forecasts.square().sum().clamp(min=1e-12).cpu()
-    kept = 1 - _EVIDENCE**2 * products.square().sum() / agreement.square().clamp(min=1e-12)
-    return (agreement / size).clamp(0, 1) * kept.clamp(min=0)
+def network_shrinkage(forecasts: Tensor, outcomes: Tensor, times: Tensor) -> Tensor:
+    """Return the out-of-fold slope, shrunk to 0 unless significant, clustering errors by time."""
+    products = sum_by_time((forecasts * outcomes).sum(1, keepdim=True).cpu(), times)
+    xy, xx = products.sum(), forecasts.square().sum().clamp(min=1e-12).cpu()
+    factor = 1 - _MIN_T_STATISTIC**2 * products.square().sum() / xy.square().clamp(min=1e-12)
+    return (xy / xx).clamp(0, 1) * factor.clamp(min=0)
 
 
-def totals(values: Tensor, moments: Tensor) -> Tensor:
-    """(rows, columns) added up over each time."""
-    return values.new_zeros(int(moments.max()) + 1, values.shape[1]).index_add_(0, moments, values)
+def sum_by_time(values: Tensor, times: Tensor) -> Tensor:
+    """Sum (rows, columns) over the rows of each time."""
+    return values.new_zeros(int(times.max()) + 1, values.shape[1]).index_add_(0, times, values)

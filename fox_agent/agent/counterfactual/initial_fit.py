@@ -1,104 +1,106 @@
-"""What is solved for at once, on the whole table, before any gradient step."""
+"""The closed-form part of training, on the whole table: PCA of the rewards, and two regressions."""
 
 import torch
 from torch import Tensor
 
 from fox_agent.agent.counterfactual.cross_validation import (
     out_of_fold,
-    regression_trust,
+    regression_shrinkage,
 )
-from fox_agent.agent.counterfactual.model import Forecaster, World
-from fox_agent.agent.counterfactual.regression import SharedNoise, candidates_for, fit_terms
+from fox_agent.agent.counterfactual.model import Forecaster, RegressionOutputs
+from fox_agent.agent.counterfactual.regression import SharedNoise, build_candidates, fit_terms
 
-_EXPLAINED = 0.99  # of the rewards' variance, by the components that are forecast
-# Values past this quantile are cut to it. One freak step then counts for little, while a tail
-# that keeps coming back stays whole, as it must for the mean to be right.
-_KEPT = 0.999
-_NOISE_ROWS = 100_000
-_PLAIN_MEAN = 8.0  # standard errors, past which a mean needs no shrinking
+_EXPLAINED_VARIANCE = 0.99  # by the principal components that are forecast
+# Winsorising keeps this central fraction. One outlier then has little effect, while a recurring
+# tail stays intact, as it must for the mean to be unbiased.
+_WINSOR_COVERAGE = 0.999
+_SAMPLE_ROWS = 100_000
+_SIGNIFICANT_MEAN = 8.0  # standard errors, beyond which a mean is not shrunk
 _CHUNK = 4_096
 
 
 @torch.no_grad()
-def first_fit(
+def initial_fit(
     network: Forecaster,
     observations: Tensor,
     rewards: Tensor,
     zero: float,
     folds: Tensor,
-    moments: Tensor,
-) -> tuple[World, Tensor]:
-    """Fit the inputs' units and both regressions, and say how far the first is to be trusted.
+    times: Tensor,
+) -> tuple[RegressionOutputs, Tensor]:
+    """Fit the input statistics, the mean and noise regressions, and the mean's shrinkage factor.
 
     Args:
-        network: What is fitted, on the CPU.
+        network: The model to fit, on the CPU.
         observations: (rows, entries).
-        rewards: (rows, actions), in the network's units.
-        zero: A reward of nothing in those units, which is what forecasts shrink to.
+        rewards: (rows, actions), in normalised units.
+        zero: A raw reward of 0 in those units, towards which forecasts shrink.
         folds: (rows,) the member that holds each row out.
-        moments: (rows,) each row's time, numbered from 0.
+        times: (rows,) each row's time, counted from 0.
 
     Returns:
-        The table as the regressions see it, and its rewards along the network's `loadings`, less
-        their freak values.
+        The regressions' outputs on the table, and the winsorised scores of the rewards on the
+        network's `loadings`, (rows, components).
     """
-    sample = torch.randperm(len(folds), generator=torch.Generator().manual_seed(0))[:_NOISE_ROWS]
-    usual = trimmed(observations[sample])
-    network.center.copy_(usual.mean(0))
-    network.gain.copy_(_reciprocal(usual.std(0)))
+    sample = torch.randperm(len(folds), generator=torch.Generator().manual_seed(0))[:_SAMPLE_ROWS]
+    clipped = winsorize(observations[sample])
+    network.center.copy_(clipped.mean(0))
+    network.gain.copy_(_reciprocal(clipped.std(0)))
     inputs = network.standardised(observations)
-    candidates = candidates_for(inputs[sample])
-    y = _components(network, rewards, zero, sample)
+    candidates = build_candidates(inputs[sample])
+    y = _fit_components(network, rewards, zero, sample)
     count = y.shape[1]
 
-    # A first, unweighted regression says what is noise. Then the noise's size is fitted, by two
-    # steps of Fisher scoring, and the regression again with the noisier rows counting less.
+    # Feasible weighted least squares: an unweighted regression gives the residuals, two steps of
+    # Fisher scoring fit their log scale, and the regression is refitted with those weights.
     x, ones = inputs[sample], torch.ones(len(sample))
-    fit_terms(network.regression, candidates, x, trimmed(y[sample]), ones, folds[sample])
-    rough = torch.cat([network.regression(part).mean(0) for part in inputs.split(_CHUNK)])
-    errors = y - rough[:, :count]
+    fit_terms(network.regression, candidates, x, winsorize(y[sample]), ones, folds[sample])
+    first_pass = torch.cat([network.regression(part).mean(0) for part in inputs.split(_CHUNK)])
+    errors = y - first_pass[:, :count]
     sizes = errors[sample].norm(dim=1, keepdim=True)
-    sizes = sizes * _reciprocal(trimmed(sizes).mean())
+    sizes = sizes * _reciprocal(winsorize(sizes).mean())
     noise = torch.ones_like(sizes)
     for _ in range(2):
-        scores = noise.log() + trimmed(sizes / noise - 1)
+        scores = noise.log() + winsorize(sizes / noise - 1)
         fit_terms(network.log_noise, candidates, x, scores, ones, folds[sample])
         noise = torch.cat([network.noise(part) for part in x.split(_CHUNK)])
     noise = torch.cat([network.noise(part) for part in inputs.split(_CHUNK)])
 
-    errors = trimmed(errors / noise)
+    errors = winsorize(errors / noise)
     deviations = errors.std(0).clamp(min=1e-3)
-    y = (rough[:, :count] + errors * noise) / deviations
+    y = (first_pass[:, :count] + errors * noise) / deviations
     network.loadings[:count] *= deviations.unsqueeze(1)
-    shared, gains = SharedNoise.of(moments, errors / deviations), noise[:, 0].rsqrt()
-    fit_terms(network.regression, candidates, inputs, y / noise, gains, folds, shared)
+    shared, row_scales = SharedNoise.estimate(times, errors / deviations), noise[:, 0].rsqrt()
+    fit_terms(network.regression, candidates, inputs, y / noise, row_scales, folds, shared)
     signal = torch.cat([network.regression(part)[..., :count] for part in inputs.split(_CHUNK)], 1)
-    world = World(inputs, noise, signal * noise.sqrt())
-    held_out = (shared.removed(each / noise) for each in (out_of_fold(world.signal, folds), y))
-    network.trust_regression.copy_(regression_trust(*held_out))
-    return world, y
+    fitted = RegressionOutputs(inputs, noise, signal * noise.sqrt())
+    held_out = (shared.whiten(each / noise) for each in (out_of_fold(fitted.signal, folds), y))
+    network.trust_regression.copy_(regression_shrinkage(*held_out))
+    return fitted, y
 
 
-def _components(network: Forecaster, rewards: Tensor, zero: float, sample: Tensor) -> Tensor:
-    """Set `base`, `loadings` and `spreads`, and give the rewards along the loadings."""
-    usual = trimmed(rewards[sample]).double()
-    mean, spreads = usual.mean(0) - zero, usual.std(0)
-    _, sizes, directions = torch.linalg.svd(usual - usual.mean(0), full_matrices=False)
+def _fit_components(network: Forecaster, rewards: Tensor, zero: float, sample: Tensor) -> Tensor:
+    """Set `base`, `loadings` and `spreads` by PCA, and return the rewards' component scores."""
+    clipped = winsorize(rewards[sample]).double()
+    mean, spreads = clipped.mean(0) - zero, clipped.std(0)
+    _, sizes, directions = torch.linalg.svd(clipped - clipped.mean(0), full_matrices=False)
     variances = sizes.square()
-    count = max(int((variances.cumsum(0) - variances < _EXPLAINED * variances.sum()).sum()), 1)
-    directions, sizes = directions[:count], sizes[:count] / len(usual) ** 0.5
+    count = max(
+        int((variances.cumsum(0) - variances < _EXPLAINED_VARIANCE * variances.sum()).sum()), 1
+    )
+    directions, sizes = directions[:count], sizes[:count] / len(clipped) ** 0.5
     sizes = sizes.where(sizes > 0, 1.0)
-    along = directions @ mean
-    in_doubt = along.abs() * len(usual) ** 0.5 < _PLAIN_MEAN * sizes
-    network.base.copy_(zero + mean - (along * in_doubt) @ directions)
+    mean_scores = directions @ mean
+    is_insignificant = mean_scores.abs() * len(clipped) ** 0.5 < _SIGNIFICANT_MEAN * sizes
+    network.base.copy_(zero + mean - (mean_scores * is_insignificant) @ directions)
     network.loadings.zero_()[:count] = sizes.unsqueeze(1) * directions
     network.spreads.copy_(spreads * _reciprocal(spreads.max()))
     return (rewards - network.base) @ (directions.T / sizes).float()
 
 
-def trimmed(values: Tensor) -> Tensor:
-    """Each column with its most extreme values cut to the next."""
-    cut = int(len(values) * (1 - _KEPT) / 2) + 1
+def winsorize(values: Tensor) -> Tensor:
+    """Clamp each column to its central `_WINSOR_COVERAGE`, and at least past its two extremes."""
+    cut = int(len(values) * (1 - _WINSOR_COVERAGE) / 2) + 1
     low = values.kthvalue(min(cut + 1, len(values)), 0).values
     return values.clamp(low, values.kthvalue(max(len(values) - cut, 1), 0).values.maximum(low))
 

@@ -1,113 +1,128 @@
-"""Learns a `Forecaster` from a table of every action's rewards."""
+"""Trains a `Forecaster` on a table of every action's rewards."""
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fox_agent.agent.counterfactual.cross_validation import folds_of, network_trust, out_of_fold
-from fox_agent.agent.counterfactual.initial_fit import first_fit, trimmed
-from fox_agent.agent.counterfactual.model import Forecaster, World
+from fox_agent.agent.counterfactual.cross_validation import (
+    assign_folds,
+    network_shrinkage,
+    out_of_fold,
+)
+from fox_agent.agent.counterfactual.initial_fit import initial_fit, winsorize
+from fox_agent.agent.counterfactual.model import Forecaster, RegressionOutputs
 from fox_agent.agent.counterfactual.policy import ForecastPolicy
-from fox_agent.agent.counterfactual.table import Counterfactuals
+from fox_agent.agent.counterfactual.table import CounterfactualTable
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.training import BaseLearner, Optimization
 from fox_agent.replay.buffer import PrioritizedReplay
 from fox_kernels import project
 
-_ROWS_JUDGED = 16_384
-# The L1 penalty, over the square root of the rows: the size of a gradient that is only noise.
-_PENALTY = 1.0
+_CALIBRATION_ROWS = 16_384
+# Divided by the square root of the rows, which is the size of a gradient that is pure noise.
+_L1_PENALTY = 1.0
 
-_ROWS = 16_384
+_BACKTEST_ROWS = 16_384
 
 
 class CounterfactualLearner(BaseLearner):
-    """Regressions give each reward's mean and noise. Updates from replay then teach the networks
-    what those missed, the shape of the noise, and by Q-learning, the worth of being placed.
+    """Fits the regressions in closed form, and then three networks by gradient steps from replay.
 
-    There is no target network, since what is bootstrapped is bounded by the costs.
+    The networks learn the regression's residuals, the shape of the noise, and by Q-learning the
+    continuation value. There is no target network, since the costs bound what is bootstrapped.
     """
 
     policy: ForecastPolicy
-    rate_factor = 5.0  # it makes few updates, and its networks only correct what is there
+    lr_multiplier = 5.0  # it makes few updates, and its networks only learn corrections
 
     @property
     def network(self) -> Forecaster:
         return self.policy.network
 
     @torch.no_grad()
-    def take(self, table: Counterfactuals) -> None:
-        """Fit the regressions to `table`, and keep what the updates need of it."""
-        network, units, device = self.network, self.policy.normalizer, self.device
-        shift, scale = float(units.shift), float(units.scale)
+    def fit_table(self, table: CounterfactualTable) -> None:
+        """Fit the regressions to `table`, and cache the tensors that the updates need."""
+        network, normalizer, device = self.network, self.policy.normalizer, self.device
+        shift, scale = float(normalizer.shift), float(normalizer.scale)
         rewards = torch.from_numpy((table.rewards - shift) / scale).float()
         seed = derived_seed(self.settings.seed, "folds")
-        moments = torch.from_numpy(np.unique(table.times, return_inverse=True)[1])
-        folds = folds_of(moments, self.settings.members, seed)
+        times = torch.from_numpy(np.unique(table.times, return_inverse=True)[1])
+        folds = assign_folds(times, self.settings.members, seed)
         network.cpu()
         try:
             network.levels.copy_(torch.from_numpy(table.levels))
             network.costs.copy_(torch.from_numpy(table.costs / scale))
             observations = torch.from_numpy(table.observations)
-            world, outcomes = first_fit(
-                network, observations, rewards, -shift / scale, folds, moments
+            regressed, outcomes = initial_fit(
+                network, observations, rewards, -shift / scale, folds, times
             )
         finally:
             network.to(device)
         self.policy.head.usual.copy_(rewards.std(0).max())
-        self._world = World(*(part.to(device) for part in world))
+        self._regressed = RegressionOutputs(*(part.to(device) for part in regressed))
         self._outcomes, self._folds = outcomes.to(device), folds.to(device)
-        # Freak rewards stay in the distribution. Raw, since the units may move.
+        # Not winsorised, so the distribution keeps its tails. In raw units, as PopArt's may change.
         self._rewards = torch.from_numpy(table.rewards - table.rewards.mean(0)).float().to(device)
         self._means = torch.from_numpy(table.rewards.mean(0))
-        self.follow_units()
-        self._goes_on = torch.from_numpy(~table.ends).to(device)
+        self.cache_normalized_means()
+        self._continues = torch.from_numpy(~table.ends).to(device)
         generator = torch.Generator().manual_seed(seed)
-        self._judged = torch.randperm(len(table), generator=generator)[:_ROWS_JUDGED].to(device)
-        self._judged_moments = moments[self._judged.cpu()]
-        self._shape_judged = self._judged[self._folds[self._judged] == 0]
+        self._calibration_rows = torch.randperm(len(table), generator=generator)[
+            :_CALIBRATION_ROWS
+        ].to(device)
+        self._calibration_times = times[self._calibration_rows.cpu()]
+        self._shape_calibration_rows = self._calibration_rows[
+            self._folds[self._calibration_rows] == 0
+        ]
 
-    def follow_units(self) -> None:
-        """Read the units once for a round, so that no update has to."""
-        units = self.policy.normalizer
-        means = (self._means - float(units.shift)) / float(units.scale)
-        self._normal_means = means.to(self.network.base)
+    def cache_normalized_means(self) -> None:
+        """Read the normaliser once per round, so that no update synchronises with the host."""
+        normalizer = self.policy.normalizer
+        means = (self._means - float(normalizer.shift)) / float(normalizer.scale)
+        self._normalized_means = means.to(self.network.base)
 
     @torch.no_grad()
     def feed_support(self) -> None:
-        """Give `AtomWarmStart` the rewards' noise at its usual size."""
-        support, rows = self.policy.head.support, self._judged
-        noise = trimmed(self._noise_of(rows, self._rows(rows)).cpu())[
+        """Give the support the standardised noise, from which `AtomWarmStart` places the atoms."""
+        support, rows = self.policy.head.support, self._calibration_rows
+        noise = winsorize(self._standardized_noise(rows, self._regressed_at(rows)).cpu())[
             :, self.network.spreads.cpu() > 0
         ]
         support.forget()
         support.observe(self.policy.normalizer.denormalize(noise.flatten().to(self.device)))
 
     @torch.no_grad()
-    def count_atoms(self) -> None:
-        """Set the logits that hold over the whole table, on the atoms as they now are."""
-        counts = self._on_atoms(self._judged, self._rows(self._judged)).sum(0)
+    def fit_base_logits(self) -> None:
+        """Set the unconditional logits to the noise's histogram on the current atoms."""
+        counts = self._projected_noise(
+            self._calibration_rows, self._regressed_at(self._calibration_rows)
+        ).sum(0)
         self.network.logits.copy_((counts + 0.01).log())
 
     def update(self, replay: PrioritizedReplay, optimization: Optimization) -> Tensor:
+        """Make one update of all three networks, and return the loss."""
         batch = replay.sample(self.settings.batch_size)
         rows, weights, top = (
             each.to(self.device) for each in (batch.data["row"], batch.weights, batch.top)
         )
-        network, world, folds = self.network, self._rows(rows), self._folds[rows]
+        network, regressed, folds = self.network, self._regressed_at(rows), self._folds[rows]
         with torch.no_grad():
-            reward, placed = network.reward(world), self._placings(rows)
-            on_atoms, missed = self._on_atoms(rows, world), self._missed(rows, world)
+            reward, targets = network.reward(regressed), self._continuation_targets(rows)
+            projected = self._projected_noise(rows, regressed)
+            residuals = self._residuals(rows, regressed)
 
-        members = torch.arange(len(missed), device=self.device).unsqueeze(1)
-        guesses = network.residual(world.inputs)[..., : missed.shape[-1]]
-        mean_losses = ((guesses - missed).square().sum(-1) / 2 * (folds != members)).sum(0)
-        log_probs = (network.logits + network.reshaping(world)).log_softmax(-1)
-        shape_losses = -((on_atoms * log_probs).sum(-1) * network.spreads).sum(1) * (folds != 0)
-        errors = (network.placing(world, reward) - placed).square().sum(1) * self._goes_on[rows]
-        # The curriculum and priorities go by this error alone: by the others' they would lean
-        # away from large rewards or towards them, and bend the distribution.
+        # Each residual network holds out its own fold, and the shape network holds out fold 0.
+        members = torch.arange(len(residuals), device=self.device).unsqueeze(1)
+        predicted = network.residual(regressed.inputs)[..., : residuals.shape[-1]]
+        mean_losses = ((predicted - residuals).square().sum(-1) / 2 * (folds != members)).sum(0)
+        log_probs = (network.logits + network.logit_offsets(regressed)).log_softmax(-1)
+        shape_losses = -((projected * log_probs).sum(-1) * network.spreads).sum(1) * (folds != 0)
+        errors = (network.continuation_ratio(regressed, reward) - targets).square().sum(
+            1
+        ) * self._continues[rows]
+        # The curriculum and the priorities use only the TD error. The other two errors grow with
+        # the reward, so weighting by them would bias the distribution.
         td_errors = errors.detach().sqrt()
         losses = mean_losses + shape_losses + errors * self.weighter(td_errors, top)
         loss = (losses * weights).mean()
@@ -118,7 +133,7 @@ class CounterfactualLearner(BaseLearner):
         parameters: list[Tensor] = list(network.parameters())
         for parameter in parameters:
             parameter.grad = None
-        (loss + _PENALTY * penalty / len(self._folds) ** 0.5).backward()
+        (loss + _L1_PENALTY * penalty / len(self._folds) ** 0.5).backward()
         with torch.no_grad():
             optimization.step(parameters)
         if self.settings.use_per:
@@ -127,76 +142,88 @@ class CounterfactualLearner(BaseLearner):
         return loss.detach()
 
     @torch.no_grad()
-    def judge(self) -> None:
-        """Trust each network as far as the rows that it held out bear it out."""
-        network, rows = self.network, self._judged
-        world, folds = self._rows(rows), self._folds[rows]
-        missed = out_of_fold(self._missed(rows, world), folds)
-        guesses = out_of_fold(network.residual(world.inputs), folds)[:, : missed.shape[1]]
-        network.trust_residual.copy_(network_trust(guesses, missed, self._judged_moments))
+    def update_shrinkage(self) -> None:
+        """Set the residual and shape networks' shrinkage factors from their out-of-fold fit."""
+        network, rows = self.network, self._calibration_rows
+        regressed, folds = self._regressed_at(rows), self._folds[rows]
+        residuals = out_of_fold(self._residuals(rows, regressed), folds)
+        predicted = out_of_fold(network.residual(regressed.inputs), folds)[:, : residuals.shape[1]]
+        network.trust_residual.copy_(
+            network_shrinkage(predicted, residuals, self._calibration_times)
+        )
 
-        world = self._rows(rows := self._shape_judged)
-        on_atoms, change = self._on_atoms(rows, world), network.reshaping(world)
-        weighted = on_atoms * network.spreads.unsqueeze(1)
-        shares = torch.linspace(0, 1, 5, device=self.device)
-        fits = [((network.logits + s * change).log_softmax(-1) * weighted).sum() for s in shares]
-        network.trust_shape.copy_(shares[torch.stack(fits).argmax()])
+        regressed = self._regressed_at(rows := self._shape_calibration_rows)
+        projected = self._projected_noise(rows, regressed)
+        offsets = network.logit_offsets(regressed)
+        weighted = projected * network.spreads.unsqueeze(1)
+        factors = torch.linspace(0, 1, 5, device=self.device)
+        log_likelihoods = [
+            ((network.logits + s * offsets).log_softmax(-1) * weighted).sum() for s in factors
+        ]
+        network.trust_shape.copy_(factors[torch.stack(log_likelihoods).argmax()])
 
-    def worth(self, rows: Tensor, *, held_out: bool = False) -> Tensor:
-        """What actions are ranked by at some rows: (rows, states, actions).
+    def q_values(self, rows: Tensor, *, held_out: bool = False) -> Tensor:
+        """Return the Q-values, or the CVaRs if the agent acts on them: (rows, states, actions).
 
-        The states are each action's levels, and last, levels of 0.
+        The states are each action's levels, followed by levels of 0. With `held_out`, each row is
+        forecast by the member that held it out.
         """
-        network, world, cvar = self.network, self._rows(rows), self.policy.cvar
-        signals = network.signals(world)
+        network, regressed, cvar = self.network, self._regressed_at(rows), self.policy.cvar
+        signals = network.signals(regressed)
         signal = out_of_fold(signals, self._folds[rows]) if held_out else signals.mean(0)
         reward = network.base + signal @ network.loadings
-        worth = reward + network.ahead(world, reward)
+        q_values = reward + network.continuation(regressed, reward)
         if cvar is not None:
-            worth = self.policy.head.cvar(network.outputs(world, worth), cvar)[:, 0]
-        return worth.unsqueeze(1) - network.cost(F.pad(network.levels, (0, 0, 0, 1)))
+            q_values = self.policy.head.cvar(network.outputs(regressed, q_values), cvar)[:, 0]
+        return q_values.unsqueeze(1) - network.cost(F.pad(network.levels, (0, 0, 0, 1)))
 
-    def _rows(self, rows: Tensor) -> World:
-        inputs, noise, signal = self._world
+    def _regressed_at(self, rows: Tensor) -> RegressionOutputs:
+        inputs, noise, signal = self._regressed
         unused = len(self.network.loadings) - signal.shape[-1]
-        return World(inputs[rows], noise[rows], F.pad(signal[:, rows], (0, unused)))
+        return RegressionOutputs(inputs[rows], noise[rows], F.pad(signal[:, rows], (0, unused)))
 
-    def _missed(self, rows: Tensor, world: World) -> Tensor:
-        """What each member's regression leaves, over the noise: (members, rows, components)."""
+    def _residuals(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:
+        """Return each member's residuals divided by the noise: (members, rows, components)."""
         outcomes = self._outcomes[rows]
-        explained = self.network.trust_regression * world.signal[..., : outcomes.shape[1]]
-        return (outcomes - explained) / world.noise
+        explained = self.network.trust_regression * regressed.signal[..., : outcomes.shape[1]]
+        return (outcomes - explained) / regressed.noise
 
-    def _noise_of(self, rows: Tensor, world: World) -> Tensor:
-        """Each reward less its regression, brought to the usual size: (rows, actions)."""
-        network, units = self.network, self.policy.normalizer
-        signal = network.trust_regression * world.signal.mean(0) @ network.loadings
-        noise = self._rewards[rows] / units.scale + (self._normal_means - network.base) - signal
-        return noise / (world.noise * network.spreads.clamp(min=1e-6))
+    def _standardized_noise(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:
+        """Return the rewards' residuals, rescaled to the typical noise: (rows, actions)."""
+        network, normalizer = self.network, self.policy.normalizer
+        signal = network.trust_regression * regressed.signal.mean(0) @ network.loadings
+        noise = (
+            self._rewards[rows] / normalizer.scale
+            + (self._normalized_means - network.base)
+            - signal
+        )
+        return noise / (regressed.noise * network.spreads.clamp(min=1e-6))
 
-    def _on_atoms(self, rows: Tensor, world: World) -> Tensor:
-        points = self._noise_of(rows, world).reshape(-1, 1, 1)
+    def _projected_noise(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:
+        """Return the standardised noise projected onto the atoms: (rows, actions, atoms)."""
+        points = self._standardized_noise(rows, regressed).reshape(-1, 1, 1)
         probs = project(self.policy.head.support.atoms, points, torch.ones_like(points))
         return probs.view(len(rows), *self.network.logits.shape)
 
-    def _placings(self, rows: Tensor) -> Tensor:
-        """The Bellman equation's targets for `Forecaster.placing`."""
-        values, reach = self.worth(rows + self._goes_on[rows]).amax(-1), self.network.reach
-        ahead = self.network.gamma * (values[:, :-1] - values[:, -1:])
-        return torch.where(reach > 0, ahead / reach, 0.0)
+    def _continuation_targets(self, rows: Tensor) -> Tensor:
+        """Return the Bellman targets for `Forecaster.continuation_ratio`."""
+        values = self.q_values(rows + self._continues[rows]).amax(-1)
+        continuation_bound = self.network.continuation_bound
+        continuation = self.network.gamma * (values[:, :-1] - values[:, -1:])
+        return torch.where(continuation_bound > 0, continuation / continuation_bound, 0.0)
 
 
 @torch.no_grad()
-def replayed_return(
-    learner: CounterfactualLearner, table: Counterfactuals, *, held_out: bool
+def backtest_return(
+    learner: CounterfactualLearner, table: CounterfactualTable, *, held_out: bool
 ) -> float:
-    """Its total reward after costs over the table's last rows, starting from levels of 0.
+    """Return the greedy policy's total reward after costs on the table's last rows.
 
-    With `held_out`, each row's rewards are forecast by the one member that did not learn from it.
+    It starts from levels of 0. With `held_out`, the forecasts are out of fold.
     """
-    first = max(len(table) - _ROWS, 0)
+    first = max(len(table) - _BACKTEST_ROWS, 0)
     rows = torch.arange(first, len(table), device=learner.device)
-    choices = learner.worth(rows, held_out=held_out).argmax(-1).tolist()
+    choices = learner.q_values(rows, held_out=held_out).argmax(-1).tolist()
     state, actions, before = -1, [], []
     for chosen, end in zip(choices, table.ends[first:].tolist(), strict=True):
         before.append(state)

@@ -6,25 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fox_agent.agent.counterfactual.learner import CounterfactualLearner, replayed_return
-from fox_agent.agent.counterfactual.table import Counterfactuals, require_table
+from fox_agent.agent.counterfactual.learner import CounterfactualLearner, backtest_return
+from fox_agent.agent.counterfactual.table import CounterfactualTable, require_table
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.agent.training import Loop, Optimization
+from fox_agent.agent.training import BaseLoop, Optimization
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.buffer import PrioritizedReplay
 from fox_callbacks.pool import Pool
 from fox_kernels.dispatch import find_backend
 
-_REWARDS_FED = 16_384
+_NORMALIZER_ROWS = 16_384
 
 
-class CounterfactualLoop(Loop):
-    """An env step is a row drawn from replay, which holds the number of every row of the table.
+class CounterfactualLoop(BaseLoop):
+    """Learns from a table. Replay holds its row indices, and a row drawn counts as an env step.
 
-    The first round fits the regressions. They follow from the table and the seed, so a resumed
-    run fits them again and gets the same.
+    The first round fits the regressions. They depend only on the table and the seed, so a resumed
+    run fits them again and gets the same result.
     """
 
     learner: CounterfactualLearner
@@ -32,11 +32,11 @@ class CounterfactualLoop(Loop):
     def __init__(self, learner: CounterfactualLearner) -> None:
         super().__init__(learner)
         self._replay: PrioritizedReplay | None = None
-        self._table: Counterfactuals | None = None
+        self._table: CounterfactualTable | None = None
         self._optimization: Optimization | None = None
         self._fingerprint: int | None = None  # of the table that the callbacks were fed from
-        self._is_new = True
-        self._counted: Tensor | None = None  # the atoms that the logits were counted on
+        self._needs_warm_start = True
+        self._logit_atoms: Tensor | None = None  # the atoms that the base logits were fitted on
         self._return: float | None = None
 
     @property
@@ -47,7 +47,7 @@ class CounterfactualLoop(Loop):
     def latest_return(self) -> float | None:
         return self._return
 
-    def own_replay(self, envs: AgentEnvs) -> PrioritizedReplay:
+    def local_replay(self, envs: AgentEnvs) -> PrioritizedReplay:
         if self._replay is None:
             self._replay = self._new_replay(len(require_table(envs)), None, torch.device("cpu"))
         return self._replay
@@ -71,35 +71,35 @@ class CounterfactualLoop(Loop):
         fingerprint = table.fingerprint()
         if len(set(group.gather(fingerprint))) > 1:
             raise InvalidInputError(
-                "Each process's env gave other counterfactuals. Give them all the same data, or "
+                "Each process's env gave different counterfactuals. Give them the same data, or "
                 "pass counterfactual=False."
             )
-        home = (
+        device = (
             backend.device
             if (backend := find_backend(self.learner.device))
             else torch.device("cpu")
         )
         if self._replay is None or group != self._group or fingerprint != self._fingerprint:
-            self._replay = self._new_replay(len(table), planned_env_steps, home, group.rank)
+            self._replay = self._new_replay(len(table), planned_env_steps, device, group.rank)
             own = dict(enumerate(self._saved)).get(group.rank, {})
             if fingerprint == self._fingerprint and own.get("replay") is not None:
                 self._replay.load_state_dict(own["replay"])
-        elif self._replay.device != home:
-            held = self._replay.state_dict()
-            self._replay = self._new_replay(len(table), planned_env_steps, home, group.rank)
-            self._replay.load_state_dict(held)
-        self._is_new = self._is_new or fingerprint != self._fingerprint
-        if self._is_new:
+        elif self._replay.device != device:
+            contents = self._replay.state_dict()
+            self._replay = self._new_replay(len(table), planned_env_steps, device, group.rank)
+            self._replay.load_state_dict(contents)
+        self._needs_warm_start = self._needs_warm_start or fingerprint != self._fingerprint
+        if self._needs_warm_start:
             policy.normalizer.pool.clear()
-            rewards = table.rewards[:: len(table) // _REWARDS_FED + 1]
+            rewards = table.rewards[:: len(table) // _NORMALIZER_ROWS + 1]
             policy.normalizer.observe(torch.from_numpy(rewards[:, rewards.std(0) > 0]).flatten())
-        else:  # a checkpoint holds only what the first process fed its callbacks
+        else:  # a checkpoint holds only the pools of rank 0
             pools = [each for each in policy.modules() if isinstance(each, Pool)]
             states = group.gather([pool.get_extra_state() for pool in pools])[0]
             for pool, state in zip(pools, states, strict=True):
                 pool.set_extra_state(state)
         self._table, self._fingerprint, self._saved = table, fingerprint, []
-        self._group, self._optimization, self._counted = group, optimization, None
+        self._group, self._optimization, self._logit_atoms = group, optimization, None
         self._num_envs = envs.num_envs
         self._param_groups = optimization.optimizer.param_groups
         self.update_path = "counterfactual"
@@ -113,15 +113,15 @@ class CounterfactualLoop(Loop):
         assert replay is not None
         assert self._optimization is not None
         settings, atoms, loss = learner.settings, learner.policy.head.support.atoms, None
-        if self._counted is None:
-            learner.take(table)
-        learner.follow_units()
-        if self._counted is None or not torch.equal(self._counted, atoms):
-            learner.count_atoms()
-            self._counted = atoms.clone()
-        if self._is_new:  # updates begin once `AtomWarmStart` has acted on this
+        if self._logit_atoms is None:
+            learner.fit_table(table)
+        learner.cache_normalized_means()
+        if self._logit_atoms is None or not torch.equal(self._logit_atoms, atoms):
+            learner.fit_base_logits()
+            self._logit_atoms = atoms.clone()
+        if self._needs_warm_start:  # updates begin once `AtomWarmStart` has acted on this
             learner.feed_support()
-            self._is_new = False
+            self._needs_warm_start = False
         else:
             rate = settings.updates_per_step or self._num_envs / settings.batch_size
             self._updates_due += vector_steps * rate
@@ -132,29 +132,33 @@ class CounterfactualLoop(Loop):
         self.rounds += 1
         self.env_steps += vector_steps * self._num_envs * self._group.size
         if ends_epoch:
-            learner.judge()
-            self._return = replayed_return(learner, table, held_out=False)
+            learner.update_shrinkage()
+            self._return = backtest_return(learner, table, held_out=False)
         return loss
 
     def held_out_return(self) -> float | None:
-        """None until a fit has taken the table."""
-        if self._table is None or self._counted is None:
+        """Return the out-of-fold backtest's return, or None before the table has been fitted."""
+        if self._table is None or self._logit_atoms is None:
             return None
-        return replayed_return(self.learner, self._table, held_out=True)
+        return backtest_return(self.learner, self._table, held_out=True)
 
     def state_dict(self, group: ProcessGroup, *, replay: bool) -> dict[str, Any]:
         processes = self._saved
         if self._replay is not None and not processes:
             processes = group.gather({"replay": self._replay.state_dict() if replay else None})
-        own = {"fingerprint": self._fingerprint, "is_new": self._is_new, "return": self._return}
-        return self._counters(processes, replay) | own
+        own = {
+            "fingerprint": self._fingerprint,
+            "is_new": self._needs_warm_start,
+            "return": self._return,
+        }
+        return self._base_state(processes, replay) | own
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._fingerprint, self._is_new = state["fingerprint"], state["is_new"]
-        self._return, self._replay, self._counted = state["return"], None, None
+        self._fingerprint, self._needs_warm_start = state["fingerprint"], state["is_new"]
+        self._return, self._replay, self._logit_atoms = state["return"], None, None
 
-    def _own_metrics(self) -> dict[str, float]:
+    def _algorithm_metrics(self) -> dict[str, float]:
         assert self._replay is not None
         network = self.learner.policy.network
         return {

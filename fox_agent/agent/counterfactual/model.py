@@ -1,10 +1,11 @@
-"""The network of an agent that learns from every action's reward.
+"""The model of an agent that learns from every action's reward.
 
-    value(x, held, a) = reward(x, a) + ahead(x, a) - cost(held, a)
+    Q(x, held, a) = reward(x, a) + continuation(x, a) - cost(held, a)
 
-`x` is the world, and `held` the levels that the last action set. The reward has a distribution,
-and the other two shift its atoms. `ahead` is how much better placed the action leaves the agent
-than levels of 0 would, and no more than the cost of moving there. The cost is known, not learned.
+`x` is the exogenous state, and `held` is the levels (such as a position) that the last action set.
+The reward has a distribution, whose atoms the other two terms shift. The continuation value is the
+discounted value of the action's levels over that of levels of 0, and is bounded by the cost of
+moving between the two. The cost is known, not learned.
 """
 
 import math
@@ -19,16 +20,16 @@ from torch import Tensor, nn
 from fox_agent.agent.model.network import checked_size
 from fox_agent.agent.settings import C51Settings
 
-_CLIP = 4.0  # deviations, so that no row has the leverage of many
-_MEAN_TERMS, _NOISE_TERMS = 64, 32  # beyond one for each input
-_WIDEST_NOISE = 4.0  # the log of the factor by which the noise may be off its usual size
+_CLIP = 4.0  # standard deviations, which bounds each row's leverage
+_EXTRA_MEAN_TERMS, _NOISE_TERMS = 64, 32  # the mean also has one term for each input
+_MAX_LOG_NOISE = 4.0  # bounds the log of the noise's scale over its typical scale
 
 
-class Factors(NamedTuple):
-    """Functions of one input each: `slope * x`, plus `inside` if `low < x <= high` or `outside`.
+class BasisFunctions(NamedTuple):
+    """Functions of one input each: `slope * x + (inside if low < x <= high else outside)`.
 
-    That covers a constant, the input itself, a step, a sign and one level of a discrete input.
-    Each field is shaped (factors,).
+    That covers a constant, the input itself, a step, a sign and the indicator of a discrete value.
+    Each field is (functions,), and `column` selects the input.
     """
 
     column: Tensor
@@ -38,46 +39,49 @@ class Factors(NamedTuple):
     inside: Tensor
     outside: Tensor
 
-    def of(self, inputs: Tensor) -> Tensor:
-        """(inputs, rows) to (factors, rows). Rows go last, where picking a column is a copy."""
+    def evaluate(self, inputs: Tensor) -> Tensor:
+        """Map (inputs, rows) to (functions, rows). With rows last, selecting an input is a copy."""
         x = inputs.index_select(0, self.column)
         slope, low, high, inside, outside = (each.unsqueeze(1) for each in self[1:])
         return torch.where((x > low) & (x <= high), inside, outside).addcmul(slope, x)
 
-    def at(self, which: Tensor) -> "Factors":
-        return Factors(*(each[which] for each in self))
+    def select(self, which: Tensor) -> "BasisFunctions":
+        return BasisFunctions(*(each[which] for each in self))
 
 
-class Terms(nn.Module):
-    """`count` products of two factors, with each member's coefficients on them. All start at 0."""
+class SparseRegression(nn.Module):
+    """A linear model on `count` terms, each the product of two basis functions.
+
+    The members share the terms, and each has its own coefficients, which start at 0.
+    """
 
     coefficients: Tensor
 
     def __init__(self, count: int, members: int, outputs: int) -> None:
         super().__init__()
-        for name in Factors._fields:
+        for name in BasisFunctions._fields:
             dtype = torch.int64 if name == "column" else torch.float32
             self.register_buffer(name, torch.zeros(2 * count, dtype=dtype))
         self.register_buffer("coefficients", torch.zeros(members, count, outputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """(rows, inputs) to (members, rows, outputs)."""
-        left, right = self._factors().of(inputs.T.contiguous()).chunk(2)
+        """Map (rows, inputs) to (members, rows, outputs)."""
+        left, right = self._basis().evaluate(inputs.T.contiguous()).chunk(2)
         return torch.einsum("tr,mto->mro", left * right, self.coefficients)
 
-    def set(self, left: Factors, right: Factors, coefficients: Tensor) -> None:
-        """Take coefficients shaped (members, terms, outputs). Further terms and outputs are 0."""
+    def set(self, left: BasisFunctions, right: BasisFunctions, coefficients: Tensor) -> None:
+        """Set the terms and their (members, terms, outputs) coefficients. Any others become 0."""
         _, count, outputs = coefficients.shape
-        for own, first, second in zip(self._factors(), left, right, strict=True):
+        for own, first, second in zip(self._basis(), left, right, strict=True):
             own.view(2, -1)[:, :count] = torch.stack([first, second])
         self.coefficients.zero_()[:, :count, :outputs] = coefficients
 
-    def _factors(self) -> Factors:
-        return Factors(*map(self.get_buffer, Factors._fields))
+    def _basis(self) -> BasisFunctions:
+        return BasisFunctions(*map(self.get_buffer, BasisFunctions._fields))
 
 
-class Members(nn.Module):
-    """Each member is a multilayer perceptron beside a linear path, and starts by giving 0."""
+class EnsembleMLP(nn.Module):
+    """A batch of MLPs, each with a linear skip connection. Their outputs start at 0."""
 
     def __init__(self, members: int, inputs: int, hidden: Sequence[int], outputs: int) -> None:
         super().__init__()
@@ -92,24 +96,24 @@ class Members(nn.Module):
         self.bias = nn.Parameter(torch.zeros(members, 1, outputs))
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """(rows, inputs) to (members, rows, outputs)."""
+        """Map (rows, inputs) to (members, rows, outputs)."""
         values = inputs = inputs.expand(len(self.bias), -1, -1)
         for weight, bias in zip(self.weights, self.biases, strict=True):
             values = F.relu(torch.baddbmm(bias, values, weight), inplace=True)
         return self.bias.baddbmm(inputs, self.linear).baddbmm(values, self.last)
 
     def penalty(self) -> Tensor:
-        """The L1 norm of the weights that lead to the outputs, summed over members."""
+        """Return the L1 norm of the output weights, summed over members."""
         return self.last.abs().sum() + self.linear.abs().sum()
 
 
-class World(NamedTuple):
-    """What the regressions make of some rows.
+class RegressionOutputs(NamedTuple):
+    """The outputs of the mean and noise regressions on some rows, with their inputs.
 
     Attributes:
         inputs: (rows, entries), standardised.
-        noise: (rows, 1) the size of the reward's noise, over its usual size.
-        signal: (members, rows, components) the expected reward, along `Forecaster.loadings`.
+        noise: (rows, 1) the scale of the reward's noise, relative to its typical scale.
+        signal: (members, rows, components) the expected reward's scores on `Forecaster.loadings`.
     """
 
     inputs: Tensor
@@ -118,17 +122,24 @@ class World(NamedTuple):
 
 
 class Forecaster(nn.Module):
-    """Gives (batch, 1, actions, atoms + 2): logits, then the value and the spread of the atoms.
+    """Returns (batch, 1, actions, atoms + 2): the logits, the Q-value and the atoms' scale.
+
+    The names of the buffers and submodules are state-dict keys.
 
     Attributes:
-        base: (actions,) the part of the expected reward that is the same at every step.
-        loadings: (components, actions) the ways in which the actions' rewards move together, as
-            large as their usual noise. A long and a short position share one.
-        spreads: (actions,) how far each action's reward varies, over the widest.
-        logits: (actions, atoms) of the rewards' noise over the whole table.
-        trust_regression: How much of its forecasts the rows that members held out bear out.
-        trust_residual: The same for the networks that learn what the regression misses.
-        trust_shape: The same for the network that fits the logits to each row.
+        center, gain: (entries,) the inputs' mean and reciprocal standard deviation.
+        levels, costs: Those of the `CounterfactualTable`, with the costs in normalised units.
+        base: (actions,) the constant part of the expected reward.
+        loadings: (components, actions) the principal components of the rewards, scaled by their
+            typical noise. A long and a short position share one.
+        spreads: (actions,) each reward's standard deviation, relative to the largest.
+        logits: (actions, atoms) the unconditional distribution of the rewards' noise.
+        regression, log_noise: The regressions of the rewards' mean and of their log scale.
+        residual: The networks that learn the residuals of `regression`.
+        shape: The network that adds each row's offsets to `logits`.
+        placement: The network that learns the continuation value.
+        trust_regression, trust_residual, trust_shape: The shrinkage factors of `regression`,
+            `residual` and `shape`, set by cross-validation.
     """
 
     center: Tensor
@@ -161,75 +172,85 @@ class Forecaster(nn.Module):
         }
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape))
-        self.regression = Terms(entries + _MEAN_TERMS, members, actions)
-        self.log_noise = Terms(_NOISE_TERMS, members, 1)
-        self.residual = Members(members, entries, hidden, actions)
-        self.shape = Members(1, entries, hidden, actions * atoms)
-        self.placement = Members(1, entries + actions, hidden, actions)
+        self.regression = SparseRegression(entries + _EXTRA_MEAN_TERMS, members, actions)
+        self.log_noise = SparseRegression(_NOISE_TERMS, members, 1)
+        self.residual = EnsembleMLP(members, entries, hidden, actions)
+        self.shape = EnsembleMLP(1, entries, hidden, actions * atoms)
+        self.placement = EnsembleMLP(1, entries + actions, hidden, actions)
 
     def forward(self, parts: list[Tensor]) -> Tensor:
         return self.outputs(*self.values(parts))
 
-    def values(self, parts: list[Tensor]) -> tuple[World, Tensor]:
-        world, held = self.world(parts[0][:, : self.entries]), parts[0][:, self.entries :]
-        reward = self.reward(world)
-        return world, reward + self.ahead(world, reward) - self.cost(held)
+    def values(self, parts: list[Tensor]) -> tuple[RegressionOutputs, Tensor]:
+        """Return the regression outputs, and the (rows, actions) Q-values."""
+        regressed = self.regress(parts[0][:, : self.entries])
+        held_levels = parts[0][:, self.entries :]
+        reward = self.reward(regressed)
+        return regressed, reward + self.continuation(regressed, reward) - self.cost(held_levels)
 
     def forecast(self, parts: list[Tensor]) -> Tensor:
-        """As `forward`, for the step's reward alone, before its cost."""
-        world = self.world(parts[0][:, : self.entries])
-        return self.outputs(world, self.reward(world))
+        """Like `forward`, for the one-step reward before its cost."""
+        regressed = self.regress(parts[0][:, : self.entries])
+        return self.outputs(regressed, self.reward(regressed))
 
-    def outputs(self, world: World, values: Tensor) -> Tensor:
-        logits = self.logits + self.trust_shape * self.reshaping(world)
-        spreads = world.noise * self.spreads
+    def outputs(self, regressed: RegressionOutputs, values: Tensor) -> Tensor:
+        logits = self.logits + self.trust_shape * self.logit_offsets(regressed)
+        spreads = regressed.noise * self.spreads
         return torch.cat([logits, values.unsqueeze(-1), spreads.unsqueeze(-1)], -1).unsqueeze(1)
 
     def standardised(self, observations: Tensor) -> Tensor:
         return ((observations - self.center) * self.gain).clamp(-_CLIP, _CLIP)
 
     def noise(self, inputs: Tensor) -> Tensor:
-        return self.log_noise(inputs).mean(0).clamp(-_WIDEST_NOISE, _WIDEST_NOISE).exp()
+        return self.log_noise(inputs).mean(0).clamp(-_MAX_LOG_NOISE, _MAX_LOG_NOISE).exp()
 
-    def world(self, observations: Tensor) -> World:
-        """Some signals grow with the noise and others do not, so these grow with its root."""
+    def regress(self, observations: Tensor) -> RegressionOutputs:
+        """Run both regressions.
+
+        Some signals grow with the noise and others do not, so the mean scales with its square root.
+        """
         inputs = self.standardised(observations)
         noise = self.noise(inputs)
-        return World(inputs, noise, self.regression(inputs) * noise.sqrt())
+        return RegressionOutputs(inputs, noise, self.regression(inputs) * noise.sqrt())
 
-    def reward(self, world: World) -> Tensor:
-        """Each action's expected reward, by the mean of the members: (rows, actions)."""
-        return self.base + self.signals(world).mean(0) @ self.loadings
+    def reward(self, regressed: RegressionOutputs) -> Tensor:
+        """Return each action's expected reward, averaged over the members: (rows, actions)."""
+        return self.base + self.signals(regressed).mean(0) @ self.loadings
 
-    def signals(self, world: World) -> Tensor:
-        residual = self.residual(world.inputs) * world.noise
-        return self.trust_regression * world.signal + self.trust_residual * residual
+    def signals(self, regressed: RegressionOutputs) -> Tensor:
+        """Return each member's shrunk regression plus its shrunk residual network."""
+        residual = self.residual(regressed.inputs) * regressed.noise
+        return self.trust_regression * regressed.signal + self.trust_residual * residual
 
-    def reshaping(self, world: World) -> Tensor:
-        """What these rows add to `logits`."""
-        return self.shape(world.inputs)[0].unflatten(1, self.logits.shape)
+    def logit_offsets(self, regressed: RegressionOutputs) -> Tensor:
+        """Return each row's offsets to `logits`, before shrinkage: (rows, actions, atoms)."""
+        return self.shape(regressed.inputs)[0].unflatten(1, self.logits.shape)
 
-    def cost(self, held: Tensor) -> Tensor:
-        """Of each action, from levels shaped (..., levels)."""
-        return ((self.levels - held.unsqueeze(-2)).abs() * self.costs).sum(-1)
+    def cost(self, held_levels: Tensor) -> Tensor:
+        """Return the cost of each action, from levels shaped (..., levels)."""
+        return ((self.levels - held_levels.unsqueeze(-2)).abs() * self.costs).sum(-1)
 
     @property
-    def reach(self) -> Tensor:
-        """The most by which `ahead` can differ from 0, for each action."""
+    def continuation_bound(self) -> Tensor:
+        """(actions,) the bound on the magnitude of the continuation value."""
         return self.gamma * (self.levels.abs() * self.costs).sum(-1)
 
-    def ahead(self, world: World, reward: Tensor) -> Tensor:
-        return self.reach * self.placing(world, reward).clamp(-1, 1)
+    def continuation(self, regressed: RegressionOutputs, reward: Tensor) -> Tensor:
+        return self.continuation_bound * self.continuation_ratio(regressed, reward).clamp(-1, 1)
 
-    def placing(self, world: World, reward: Tensor) -> Tensor:
-        """`ahead` over `reach`, before it is bounded. It is a steep function of the reward."""
-        lead = (reward - reward.mean(1, keepdim=True)) / self.reach.max().clamp(min=1e-12)
-        inputs = torch.cat([world.inputs / 2, 2 * torch.asinh(4 * lead)], 1)
+    def continuation_ratio(self, regressed: RegressionOutputs, reward: Tensor) -> Tensor:
+        """Return the continuation value divided by its bound, before clamping to [-1, 1].
+
+        It is a steep function of the reward, which is therefore an input, compressed by asinh.
+        """
+        bound = self.continuation_bound.max().clamp(min=1e-12)
+        advantage = (reward - reward.mean(1, keepdim=True)) / bound
+        inputs = torch.cat([regressed.inputs / 2, 2 * torch.asinh(4 * advantage)], 1)
         return self.placement(inputs)[0]
 
     @torch.no_grad()
     def rescale(self, gain: float, offset: float) -> None:
-        """Follow a change of the rewards' units."""
+        """Apply a PopArt update, which maps each reward x to `gain * x + offset`."""
         self.base.mul_(gain).add_(offset)
         self.loadings.mul_(gain)
         self.costs.mul_(gain)

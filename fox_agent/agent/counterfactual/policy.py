@@ -1,4 +1,4 @@
-"""The policy of an agent that learns from every action's reward."""
+"""The policy and the head of an agent that learns from every action's reward."""
 
 import dataclasses
 import math
@@ -12,22 +12,22 @@ from torch import Tensor, nn
 from fox_agent.agent.counterfactual.model import Forecaster
 from fox_agent.agent.model.heads import CategoricalHead
 from fox_agent.agent.model.inputs import Inputs
-from fox_agent.agent.model.policy import Policy, sound
+from fox_agent.agent.model.policy import Policy, check_finite
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.agent.spaces.masks import MASK
 from fox_callbacks import Normalizer
 from fox_kernels import project
 
-_LONGEST = 0.9999  # the discount that stands in for 1
-_HALVINGS = 12
+_MAX_GAMMA = 0.9999  # replaces a discount of 1, at which the future variance is infinite
+_BISECTIONS = 12
 
 
-class ShiftedHead(CategoricalHead):
-    """Each action's atoms are the support's, stretched by its spread and moved to its value.
+class LocationScaleHead(CategoricalHead):
+    """Each action's atoms are the support's, scaled by its noise and centred on its Q-value.
 
     Attributes:
-        usual: The deviation of the widest reward over the whole table.
+        usual: The largest standard deviation of any action's reward over the whole table.
     """
 
     outputs_are_values = True
@@ -35,8 +35,8 @@ class ShiftedHead(CategoricalHead):
 
     def __init__(self, num_atoms: int, gamma: float) -> None:
         super().__init__(num_atoms)
-        gamma = min(gamma, _LONGEST)
-        self._later_steps = gamma / math.sqrt(1 - gamma**2)
+        gamma = min(gamma, _MAX_GAMMA)
+        self._future_std_ratio = gamma / math.sqrt(1 - gamma**2)
         self.register_buffer("usual", torch.ones(()))
 
     def rescale(self, gain: float, offset: float) -> None:
@@ -51,7 +51,7 @@ class ShiftedHead(CategoricalHead):
         return outputs[..., -2:-1] + outputs[..., -1:] * deviations, probs
 
     def on_shared_atoms(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """`distribution`, projected onto the support. Its ends move out, so that means are kept."""
+        """Project `distribution` onto the support, with its ends extended to preserve the means."""
         points, probs = self.distribution(outputs)
         atoms = self.support.atoms.clone()
         if points.numel():
@@ -61,30 +61,32 @@ class ShiftedHead(CategoricalHead):
         return atoms, project(atoms, points.reshape(rows), probs.reshape(rows)).view_as(probs)
 
     def cvar(self, outputs: Tensor, level: float) -> Tensor:
-        """What the action adds to the CVaR of the discounted return.
+        """Return what the action adds to the CVaR of the discounted return.
 
-        The later steps are taken as normal noise, of the usual size each. Without them, one step's
-        mean is so small beside its spread that no level would ever leave a riskless action.
+        Future steps are modelled as normal noise with standard deviation `usual`. Without them, one
+        step's mean is so small beside its spread that the riskless action would win at every level.
         """
         values = self.values(outputs)
         if level >= 1:
             return values
         points, probs = self.distribution(outputs)
         points = points - values.unsqueeze(-1)
-        later = (self.usual * self._later_steps).clamp(min=1e-6)
-        # Cantelli's inequality brackets the sum's quantile. The CVaR is the greatest value of
-        # `q - E[max(q - sum, 0)] / level`, so a quantile that is a little off does no harm.
-        spread = ((probs * points.square()).sum(-1, keepdim=True) + later**2).sqrt()
+        future_std = (self.usual * self._future_std_ratio).clamp(min=1e-6)
+        # Bisect for the sum's quantile, within Cantelli's bounds. The CVaR is the maximum over q of
+        # `q - E[max(q - sum, 0)] / level`, so it is insensitive to a small error in q.
+        std = ((probs * points.square()).sum(-1, keepdim=True) + future_std**2).sqrt()
         odds = math.sqrt(level / (1 - level))
-        quantile, step = spread * (odds - 1 / odds) / 2, spread * (odds + 1 / odds) / 4
-        for _ in range(_HALVINGS):
-            below = (probs * _normal_cdf((quantile - points) / later)).sum(-1, keepdim=True)
+        quantile, step = std * (odds - 1 / odds) / 2, std * (odds + 1 / odds) / 4
+        for _ in range(_BISECTIONS):
+            below = (probs * _normal_cdf((quantile - points) / future_std)).sum(-1, keepdim=True)
             quantile, step = quantile + step * (level - below).sign(), step / 2
-        z = (quantile - points) / later
-        short = later * (z * _normal_cdf(z) + (-z.square() / 2).exp() / math.sqrt(2 * math.pi))
+        z = (quantile - points) / future_std
+        shortfall = future_std * (
+            z * _normal_cdf(z) + (-z.square() / 2).exp() / math.sqrt(2 * math.pi)
+        )
         normal = NormalDist()
-        alone = -later * normal.pdf(normal.inv_cdf(level)) / level
-        return values + (quantile[..., 0] - (probs * short).sum(-1) / level - alone)
+        future_cvar = -future_std * normal.pdf(normal.inv_cdf(level)) / level
+        return values + (quantile[..., 0] - (probs * shortfall).sum(-1) / level - future_cvar)
 
 
 def _normal_cdf(z: Tensor) -> Tensor:
@@ -92,10 +94,10 @@ def _normal_cdf(z: Tensor) -> Tensor:
 
 
 class ForecastPolicy(Policy):
-    """For observations whose last `levels` entries are set by the last action."""
+    """A policy over a `Forecaster`. The last action sets an observation's last `levels` entries."""
 
     network: Forecaster  # type: ignore[assignment]
-    head: ShiftedHead
+    head: LocationScaleHead
     levels: int
 
     def __init__(self, layout: Layout, settings: C51Settings, levels: int) -> None:
@@ -103,28 +105,29 @@ class ForecastPolicy(Policy):
         super().__init__(layout, dataclasses.replace(settings, normalize_observations=False))
         self.normalizer.preserve(self.head)
 
-    def _model(
+    def _build_model(
         self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: object
-    ) -> tuple[Forecaster, Normalizer, ShiftedHead]:
+    ) -> tuple[Forecaster, Normalizer, LocationScaleHead]:
         (leaf,), (actions,) = self.layout.observations.leaves.values(), self.layout.actions.sizes
         network = Forecaster(leaf.shape[0] - self.levels, self.levels, actions, settings)
-        return network, Normalizer(), ShiftedHead(settings.num_atoms, settings.gamma)
+        return network, Normalizer(), LocationScaleHead(settings.num_atoms, settings.gamma)
 
     def categorical(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.head.on_shared_atoms(outputs)
 
     @torch.no_grad()
     def forecast(self, fields: Fields) -> Tensor:
-        """As `outputs`, for the step's reward alone."""
-        return self.network.forecast(self._parts(fields))
+        """Like `outputs`, for the one-step reward."""
+        return self.network.forecast(self._preprocess(fields))
 
     @torch.no_grad()
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         if cvar or self.cvar or MASK in fields:
             return super().greedy(fields, cvar)
-        _, values = self.network.values(self._parts(fields))  # the logits would cost as much again
-        return sound(values.cpu().double().numpy()).argmax(-1)[:, None]
+        # skips the logits, which would double the cost
+        _, values = self.network.values(self._preprocess(fields))
+        return check_finite(values.cpu().double().numpy()).argmax(-1)[:, None]
 
-    def _parts(self, fields: Fields) -> list[Tensor]:
+    def _preprocess(self, fields: Fields) -> list[Tensor]:
         device = self.padding.device
         return self.inputs({name: torch.from_numpy(x).to(device) for name, x in fields.items()})

@@ -1,4 +1,4 @@
-"""The table by which an env tells every action's reward at every step."""
+"""The table in which an env reports every action's reward at every step."""
 
 import zlib
 from collections.abc import Mapping
@@ -25,17 +25,18 @@ _PASSIVE_WRAPPERS = (
 
 
 @dataclass(frozen=True)
-class Counterfactuals:
-    """A world that goes on whatever the agent does. An observation is a row of `observations`,
-    followed by the levels that the last action set.
+class CounterfactualTable:
+    """An exogenous process, and every action's reward at each of its steps.
+
+    An observation is a row of `observations`, followed by the levels that the last action set.
 
     Attributes:
         observations: (steps, entries).
         rewards: (steps, actions), before the cost of changing the levels.
-        levels: (actions, levels) that each action sets.
-        costs: (levels,) of moving each level by 1.
-        ends: (steps,) whether the next row does not follow from this one.
-        times: (steps,) numbers that rise with time. Rows of one time are held out together.
+        levels: (actions, levels) that each action sets, such as a position.
+        costs: (levels,) the cost of changing each level by 1.
+        ends: (steps,) true at the last row of each series.
+        times: (steps,) numbers that increase with time. Rows of one time are held out together.
     """
 
     observations: NDArray[np.float32]
@@ -46,8 +47,8 @@ class Counterfactuals:
     times: NDArray[Any]
 
     @classmethod
-    def read(cls, given: Any, layout: Layout) -> "Counterfactuals":
-        """Check what an env's `counterfactuals()` returned against its spaces."""
+    def read(cls, given: Any, layout: Layout) -> "CounterfactualTable":
+        """Validate what an env's `counterfactuals()` returned against its spaces."""
         if not isinstance(given, Mapping) or not {*_KEYS[:2]} <= given.keys() <= {*_KEYS}:
             found = list(given) if isinstance(given, Mapping) else type(given).__name__
             raise InvalidInputError(
@@ -95,15 +96,15 @@ class Counterfactuals:
         return total
 
 
-def read_table(env: Any, layout: Layout) -> Counterfactuals | None:
+def read_table(env: Any, layout: Layout) -> CounterfactualTable | None:
     """Return the env's validated table, or None if it has none or a wrapper may invalidate it."""
     while type(env) in _PASSIVE_WRAPPERS:
         env = env.env
     given = env.counterfactuals() if hasattr(type(env), "counterfactuals") else None
-    return None if given is None else Counterfactuals.read(given, layout)
+    return None if given is None else CounterfactualTable.read(given, layout)
 
 
-def require_table(envs: AgentEnvs) -> Counterfactuals:
+def require_table(envs: AgentEnvs) -> CounterfactualTable:
     """Return the training env's table, and raise if it has none."""
     if envs.table is None:
         raise InvalidInputError(

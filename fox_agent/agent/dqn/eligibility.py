@@ -1,4 +1,4 @@
-"""Exactly what the fused update computes. Anything else takes the plain path."""
+"""Decides whether the fused update computes exactly what the plain one would."""
 
 import dataclasses
 import functools
@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn.modules import module as all_modules
 
 from fox_agent.agent.dqn.learner import Learner
-from fox_agent.agent.model.encoder import DefaultEncoder, Surroundings
+from fox_agent.agent.model.encoder import DefaultEncoder, RelativePositionFeatures
 from fox_agent.agent.model.heads import CategoricalHead
-from fox_agent.agent.model.inputs import Codes, Inputs, Picture, Standardizer
+from fox_agent.agent.model.inputs import DiscreteIndexer, ImageScaler, Inputs, Standardizer
 from fox_agent.agent.model.network import LookupLinear, QNetwork
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
@@ -21,7 +21,8 @@ from fox_agent.agent.training import BaseLearner
 from fox_callbacks import LossWeighter, Normalizer, Support
 from fox_kernels.nn.grid import CONV_FILTERS
 
-# Each setting is in one of these three. One that is in none turns the fused update off.
+# Every setting is in one of these three: fused only at the listed values, implemented by the fused
+# update, or irrelevant to it. A setting that is in none turns the fused update off.
 RESTRICTED: dict[str, tuple[Any, ...]] = {
     "fused": (True,),
     "head": ("categorical",),
@@ -44,41 +45,45 @@ OUTSIDE_THE_UPDATE = {
     *("eval_epsilon", "eval_time_share", "replay_save_minutes"),
 }
 
+# Private attributes, since torch has no public way to list hooks.
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _ALL_OPTIMIZERS = importlib.import_module("torch.optim.optimizer")  # its package hides the name
-_OURS = ("fox_agent.", "fox_callbacks.", "torch.")
+_LIBRARY_MODULES = ("fox_agent.", "fox_callbacks.", "torch.")
 
 
 def can_fuse(learner: BaseLearner) -> bool:
-    """Whether it is the default model for vectors, discrete values and small grids, anywhere."""
+    """Return whether the whole model is the default for vectors, discrete values or small grids."""
     policy = learner.policy
     return (
         isinstance(learner, Learner)
         and can_fuse_head(learner)
-        and is_stock(policy.inputs, Inputs)
+        and is_unmodified(policy.inputs, Inputs)
         and all(
-            is_stock(part, Standardizer, Codes, Picture) for part in policy.inputs.parts.values()
+            is_unmodified(part, Standardizer, DiscreteIndexer, ImageScaler)
+            for part in policy.inputs.parts.values()
         )
         and all(_has_default_encoder(each) for each in (policy.network, learner.target))
-        and _are_plain(policy.network.encoder)
+        and _are_trainable_float32(policy.network.encoder)
     )
 
 
 def can_fuse_head(learner: BaseLearner) -> bool:
-    """Whether all that follows the encoder is the default model's."""
+    """Return whether everything after the encoder is the default."""
     policy = learner.policy
     return (
         isinstance(learner, Learner)
         and has_default_loss(learner)
-        and all(_is_default(each, learner.settings) for each in (policy.network, learner.target))
-        and _are_plain(policy.network.hidden, policy.network.last)
+        and all(
+            _has_default_layers(each, learner.settings) for each in (policy.network, learner.target)
+        )
+        and _are_trainable_float32(policy.network.hidden, policy.network.last)
         and all(each.dtype == torch.float32 for each in policy.network.encoder.parameters())
     )
 
 
 def has_default_loss(learner: Learner) -> bool:
-    """Whether all that follows the last layer is."""
+    """Return whether everything after the last layer is the default."""
     policy = learner.policy
     parts: list[tuple[Any, type]] = [
         (learner, Learner),
@@ -90,10 +95,12 @@ def has_default_loss(learner: Learner) -> bool:
         (policy.support, Support),
         (policy.normalizer, Normalizer),
     ]
-    return _knows(learner.settings) and all(is_stock(part, kind) for part, kind in parts)
+    return _supports_settings(learner.settings) and all(
+        is_unmodified(part, kind) for part, kind in parts
+    )
 
 
-def _knows(settings: C51Settings) -> bool:
+def _supports_settings(settings: C51Settings) -> bool:
     names = {field.name for field in dataclasses.fields(settings)}
     return all(
         getattr(settings, name) in RESTRICTED.get(name, ())
@@ -101,20 +108,20 @@ def _knows(settings: C51Settings) -> bool:
     )
 
 
-def _is_default(network: QNetwork, settings: C51Settings) -> bool:
+def _has_default_layers(network: QNetwork, settings: C51Settings) -> bool:
     block = [nn.Linear, nn.LayerNorm, nn.ReLU] if settings.layer_norm else [nn.Linear, nn.ReLU]
     kinds = [nn.Sequential, *block * len(settings.hidden_sizes), nn.Linear]
-    if network.looks_up and settings.hidden_sizes:
+    if network.has_discrete_inputs and settings.hidden_sizes:
         kinds[1] = LookupLinear
-    # A layer that stands twice is listed once.
+    # `modules` lists a reused layer once, so the counts below detect it.
     modules = [*network.hidden.modules(), *network.last.modules()]
     weighted = [each for each in modules if isinstance(each, nn.Linear | nn.LayerNorm)]
-    # And so is a shared parameter.
-    own = len([*network.parameters()]) - len([*network.encoder.parameters()])
+    # Likewise, `parameters` lists a shared parameter once.
+    after_encoder = len([*network.parameters()]) - len([*network.encoder.parameters()])
     return (
         len(modules) == len(kinds) == len(network.hidden) + 2
-        and all(map(is_stock, modules, kinds))
-        and own == 2 * len(weighted)
+        and all(map(is_unmodified, modules, kinds))
+        and after_encoder == 2 * len(weighted)
         and all(getattr(each, "eps", 1e-5) == 1e-5 for each in weighted)
     )
 
@@ -125,17 +132,17 @@ def _has_default_encoder(network: QNetwork) -> bool:
         return False
     grid = [nn.Sequential, nn.Conv2d, nn.ReLU, nn.Flatten]
     kinds = [DefaultEncoder, nn.ModuleDict, *grid * len(encoder.cnns), nn.ModuleDict]
-    kinds += [Surroundings] * len(encoder.surroundings)
+    kinds += [RelativePositionFeatures] * len(encoder.surroundings)
     modules = [*encoder.modules()]
     return (
         len(modules) == len(kinds)
-        and all(map(is_stock, modules, kinds))
+        and all(map(is_unmodified, modules, kinds))
         and len([*encoder.parameters()]) == 2 * len(encoder.cnns) + len(encoder.surroundings)
-        and all(_is_for_a_grid(each) for each in modules if isinstance(each, nn.Conv2d))
+        and all(_is_grid_conv(each) for each in modules if isinstance(each, nn.Conv2d))
     )
 
 
-def _are_plain(*modules: nn.Module) -> bool:
+def _are_trainable_float32(*modules: nn.Module) -> bool:
     return all(
         each.requires_grad and each.is_contiguous() and each.dtype == torch.float32
         for module in modules
@@ -143,18 +150,20 @@ def _are_plain(*modules: nn.Module) -> bool:
     )
 
 
-def _is_for_a_grid(layer: nn.Conv2d) -> bool:
-    build = layer.out_channels, layer.stride, layer.padding, layer.dilation, layer.groups
-    return build == (CONV_FILTERS, (1, 1), (0, 0), (1, 1), 1) and len(set(layer.kernel_size)) == 1
+def _is_grid_conv(layer: nn.Conv2d) -> bool:
+    geometry = layer.out_channels, layer.stride, layer.padding, layer.dilation, layer.groups
+    return (
+        geometry == (CONV_FILTERS, (1, 1), (0, 0), (1, 1), 1) and len(set(layer.kernel_size)) == 1
+    )
 
 
-def is_stock(part: Any, *kinds: type) -> bool:
-    """Whether `part` is exactly one of `kinds`, with no method replaced on it or on its class."""
+def is_unmodified(part: Any, *kinds: type) -> bool:
+    """Return whether `part` is exactly one of `kinds`, and neither it nor its class is patched."""
     kind: Any = type(part)
     return (
         kind in kinds
         and not vars(part).keys() & _methods(kind)
-        and _are_ours(tuple(filter(callable, vars(kind).values())))
+        and _are_library_methods(tuple(filter(callable, vars(kind).values())))
     )
 
 
@@ -164,13 +173,16 @@ def _methods(kind: type) -> frozenset[str]:
 
 
 @functools.lru_cache(64)
-def _are_ours(methods: tuple[Any, ...]) -> bool:
+def _are_library_methods(methods: tuple[Any, ...]) -> bool:
     functions = filter(inspect.isfunction, methods)
-    return all(function.__globals__.get("__name__", "").startswith(_OURS) for function in functions)
+    return all(
+        function.__globals__.get("__name__", "").startswith(_LIBRARY_MODULES)
+        for function in functions
+    )
 
 
 def has_hooks(model: nn.Module) -> bool:
-    """On any of its modules or parameters, or on all modules at once."""
+    """Return whether there is a hook on any of its modules or parameters, or a global one."""
     modules = [*model.modules()]
     parameters = [each for module in modules for each in module.parameters(recurse=False)]
     return (

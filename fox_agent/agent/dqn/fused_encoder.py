@@ -1,4 +1,4 @@
-"""From observations to the first layer's inputs, and back to the encoder's gradients."""
+"""The encoder of the fused path: observations to the first layer's input, and its gradients."""
 
 import math
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.model.encoder import DefaultEncoder
-from fox_agent.agent.model.inputs import CLIP, Picture, Standardizer
-from fox_agent.agent.model.network import LookupLinear, QNetwork, evaluating
+from fox_agent.agent.model.inputs import CLIP, ImageScaler, Standardizer
+from fox_agent.agent.model.network import LookupLinear, QNetwork, eval_mode
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.spaces.layout import Fields
 from fox_kernels.nn import dense
@@ -24,91 +24,94 @@ from fox_kernels.nn.grid import (
 )
 from fox_kernels.nn.simd import Array, Integers
 
-Cells = tuple[Integers, Array]
-"""Where a batch is not 0, counted through its rows, and what it holds there."""
+SparseCells = tuple[Integers, Array]
+"""The flat indices of a batch's nonzero entries, and their scaled values."""
 
 
-class Buffer:
-    """One piece of memory, as a tensor for torch and as an array for Numba."""
+class SharedBuffer:
+    """One piece of memory, viewed as a tensor for torch and as an array for Numba."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor.detach()
         self.array = self.tensor.numpy()
 
     @classmethod
-    def zeros(cls, *shape: int) -> "Buffer":
+    def zeros(cls, *shape: int) -> "SharedBuffer":
         return cls(torch.zeros(shape, dtype=torch.float32))
 
 
-class Source(Buffer):
-    """A layer's inputs: its numbers, and for a `LookupLinear` the `codes` of its hot columns."""
+class LayerInput(SharedBuffer):
+    """The first layer's input: dense values, and the `indices` of any one-hot columns."""
 
-    def __init__(self, rows: int, numbers: int, codes: int) -> None:
-        super().__init__(torch.zeros(rows, numbers, dtype=torch.float32))
-        self.codes = np.zeros((rows, codes), np.int64)
-        self.cells: list[Cells] = []  # of each grid, for its gradient
-        self.encoded: Tensor | None = None  # what an encoder gave, for its gradient
+    def __init__(self, rows: int, num_dense: int, num_indices: int) -> None:
+        super().__init__(torch.zeros(rows, num_dense, dtype=torch.float32))
+        self.indices = np.zeros((rows, num_indices), np.int64)
+        self.cells: list[SparseCells] = []  # of each grid, saved for the backward pass
+        self.encoded: Tensor | None = None  # an `AutogradEncoder`'s output, with its graph
 
 
-class InputWriter:
-    """Does what `Inputs` and a network's `DefaultEncoder` do.
+class FusedEncoder:
+    """Computes `Inputs` and a network's `DefaultEncoder` with Numba kernels.
 
     Attributes:
-        learns: Whether it has weights, so that each network has features of its own.
+        has_parameters: If false, the online and target networks can share its output.
     """
 
     def __init__(self, policy: Policy, network: QNetwork) -> None:
-        self._numbers = self._codes = columns = 0
+        self._num_dense = self._num_indices = columns = 0
         self._vectors, self._discrete = [], []
-        # Each with its first place among the numbers, and among the first layer's columns.
-        self._grids: list[tuple[str, Grid, int, int]] = []
+        # Each grid's name, encoder, offset in the dense values, and offset in the layer's columns.
+        self._grids: list[tuple[str, FusedGridEncoder, int, int]] = []
         for index, (name, part) in enumerate(policy.inputs.parts.items()):
-            if isinstance(part, Picture):
+            if isinstance(part, ImageScaler):
                 shape = policy.layout.observations.leaves[name].shape
-                grid = Grid(part, shape, cast(DefaultEncoder, network.encoder), str(index))
-                self._grids.append((name, grid, self._numbers, self._numbers + columns))
-                self._numbers += grid.width
+                grid = FusedGridEncoder(
+                    part, shape, cast(DefaultEncoder, network.encoder), str(index)
+                )
+                self._grids.append((name, grid, self._num_dense, self._num_dense + columns))
+                self._num_dense += grid.width
             elif isinstance(part, Standardizer):
                 clip = CLIP if part.enabled else np.inf
-                self._vectors.append(
-                    (name, part.rows, part.mean.numpy(), part.gain.numpy(), clip, self._numbers)
-                )
-                self._numbers += part.width
+                statistics = part.mean.numpy(), part.gain.numpy(), clip
+                self._vectors.append((name, part.differences, statistics, self._num_dense))
+                self._num_dense += part.width
             else:
                 offsets = part.get_buffer("offsets").numpy()
                 self._discrete.append(
-                    (name, offsets, slice(self._codes, self._codes + len(offsets)))
+                    (name, offsets, slice(self._num_indices, self._num_indices + len(offsets)))
                 )
-                self._codes += len(offsets)
+                self._num_indices += len(offsets)
                 columns += cast(int, part.width)
-        self.learns = bool(self._grids)
+        self.has_parameters = bool(self._grids)
 
-    def source(self, rows: int) -> Source:
-        return Source(rows, self._numbers, self._codes)
+    def new_input(self, rows: int) -> LayerInput:
+        return LayerInput(rows, self._num_dense, self._num_indices)
 
-    def write(self, fields: Fields, out: Source, for_backward: bool = False) -> None:
+    def write(self, fields: Fields, out: LayerInput, for_backward: bool = False) -> None:
         rows = len(out.array)
         for name, offsets, entries in self._discrete:
-            np.add(fields[name].reshape(rows, -1), offsets, out=out.codes[:, entries])
-        for name, flat, mean, gain, clip, at in self._vectors:
-            dense.standardize(flat(fields[name]), mean, gain, clip, out.array, at)
+            np.add(fields[name].reshape(rows, -1), offsets, out=out.indices[:, entries])
+        for name, flat, statistics, at in self._vectors:
+            dense.standardize(flat(fields[name]), *statistics, out.array, at)
         if self._grids:
             out.cells = [
                 grid.write(fields[name], out.array, at) for name, grid, at, _ in self._grids
             ]
 
-    def backward(self, source: Source, grad: Buffer, gradients: Mapping[Tensor, Tensor]) -> None:
-        """`grad` has the first layer's columns."""
+    def backward(
+        self, source: LayerInput, grad: SharedBuffer, gradients: Mapping[Tensor, Tensor]
+    ) -> None:
+        """Set the encoder's `gradients` from `grad`, which has all the first layer's columns."""
         for (_, grid, at, column), cells in zip(self._grids, source.cells, strict=True):
-            own = [gradients[each].numpy() for each in grid.parameters]
-            grid.backward(cells, source.array, at, grad.array, column, own)
+            grads = [gradients[each].numpy() for each in grid.parameters]
+            grid.backward(cells, source.array, at, grad.array, column, grads)
 
 
-class Encoded:
-    """An `InputWriter` for any encoder: torch runs it, and autograd gives its gradients.
+class AutogradEncoder:
+    """The interface of `FusedEncoder` for any encoder, which torch runs with autograd.
 
     Attributes:
-        reached: The encoder's parameters that the latest `backward` gave a gradient.
+        with_grad: The encoder's parameters that got a gradient in the latest `backward`.
     """
 
     def __init__(self, policy: Policy, network: QNetwork) -> None:
@@ -117,90 +120,96 @@ class Encoded:
         self._parameters: list[Tensor] = [
             each for each in self._encoder.parameters() if each.requires_grad
         ]
-        self.learns = bool(self._parameters)
-        self.reached: set[Tensor] = set()
+        self.has_parameters = bool(self._parameters)
+        self.with_grad: set[Tensor] = set()
 
-    def source(self, rows: int) -> Source:
+    def new_input(self, rows: int) -> LayerInput:
         if isinstance(self._first, LookupLinear):
-            return Source(rows, len(self._first.numbers), len(self._first.codes))
-        return Source(rows, self._first.in_features, 0)
+            return LayerInput(rows, len(self._first.dense_entries), len(self._first.index_entries))
+        return LayerInput(rows, self._first.in_features, 0)
 
-    def write(self, fields: Fields, out: Source, for_backward: bool = False) -> None:
+    def write(self, fields: Fields, out: LayerInput, for_backward: bool = False) -> None:
         inputs = self._inputs({name: torch.from_numpy(array) for name, array in fields.items()})
         if for_backward:
             features = self._encoder(inputs)
         else:
-            with torch.no_grad(), evaluating(self._encoder):
+            with torch.no_grad(), eval_mode(self._encoder):
                 features = self._encoder(inputs)
         if isinstance(self._first, LookupLinear):
-            out.codes[:] = features.detach()[:, self._first.codes].numpy()
-            features = features[:, self._first.numbers]
-        out.tensor.copy_(features.detach().reshape(out.tensor.shape))  # or it might broadcast
+            out.indices[:] = features.detach()[:, self._first.index_entries].numpy()
+            features = features[:, self._first.dense_entries]
+        out.tensor.copy_(features.detach().reshape(out.tensor.shape))  # `copy_` would broadcast
         out.encoded = features if features.requires_grad else None
 
-    def backward(self, source: Source, grad: Buffer, gradients: Mapping[Tensor, Tensor]) -> None:
-        encoded, source.encoded, above = source.encoded, None, grad.tensor
+    def backward(
+        self, source: LayerInput, grad: SharedBuffer, gradients: Mapping[Tensor, Tensor]
+    ) -> None:
+        encoded, source.encoded, upstream = source.encoded, None, grad.tensor
         if isinstance(self._first, LookupLinear):
-            above = above[:, self._first.number_columns]
+            upstream = upstream[:, self._first.dense_columns]
         for parameter in self._parameters:
             parameter.grad = None
         if encoded is not None:
-            encoded.backward(above)
-        self.reached = {each for each in self._parameters if each.grad is not None}
-        for parameter in self.reached:
+            encoded.backward(upstream)
+        self.with_grad = {each for each in self._parameters if each.grad is not None}
+        for parameter in self.with_grad:
             gradients[parameter].copy_(cast(Tensor, parameter.grad))
 
 
-class Grid:
-    """The part of `encoder` that it keeps under `key`.
+class FusedGridEncoder:
+    """Computes the features of one grid, whose modules `encoder` keeps under `key`.
 
     Attributes:
-        width: Of its features.
-        parameters: The convolution's weight and bias, then the weight of any `Surroundings`.
+        width: The number of features.
+        parameters: The convolution's weight and bias, then any relative-position weight.
     """
 
     def __init__(
-        self, picture: Picture, shape: tuple[int, ...], encoder: DefaultEncoder, key: str
+        self, image: ImageScaler, shape: tuple[int, ...], encoder: DefaultEncoder, key: str
     ) -> None:
-        self._picture = picture
-        around = [encoder.surroundings[key]] if key in encoder.surroundings else []
+        self._image = image
+        relative = [encoder.surroundings[key]] if key in encoder.surroundings else []
         self.parameters = [
-            each for part in (encoder.cnns[key], *around) for each in part.parameters()
+            each for part in (encoder.cnns[key], *relative) for each in part.parameters()
         ]
-        self._seen = picture.seen.numpy().reshape(-1)
-        self._weight, self._bias, *self._around = (
+        self._seen = image.seen.numpy().reshape(-1)
+        self._weight, self._bias, *self._relative = (
             each.detach().numpy() for each in self.parameters
         )
-        height, width = (side - self._weight.shape[-1] + 1 for side in picture.sides)
-        self._room = np.zeros((height, width, CONV_FILTERS), np.float32)
-        self.width = self._room.size + sum(len(each) * each.shape[-1] for each in self._around)
+        height, width = (side - self._weight.shape[-1] + 1 for side in image.sides)
+        self._scratch = np.zeros((height, width, CONV_FILTERS), np.float32)
+        self.width = self._scratch.size + sum(len(each) * each.shape[-1] for each in self._relative)
         # The channel, row and column of each entry of an observation.
-        entries = picture.planes(torch.arange(math.prod(shape)).view(1, *shape))[0]
-        places = np.unravel_index(entries.flatten().argsort().numpy(), entries.shape)
-        self._places = np.stack(places, 1)
+        entries = image.to_planes(torch.arange(math.prod(shape)).view(1, *shape))[0]
+        coords = np.unravel_index(entries.flatten().argsort().numpy(), entries.shape)
+        self._coords = np.stack(coords, 1)
 
-    def write(self, values: NDArray[Any], out: Array, at: int) -> Cells:
-        picture, flat = self._picture, values.reshape(-1)
-        where = np.flatnonzero(flat != 0)  # far faster on flags than on numbers
-        if picture.holds_bytes:
-            peaks = np.where(self._seen > 0, self._seen, np.float32(picture.peak))
-            held = np.minimum(flat[where] / peaks[self._places[where % len(self._places), 0]], CLIP)
+    def write(self, values: NDArray[Any], out: Array, at: int) -> SparseCells:
+        image, flat = self._image, values.reshape(-1)
+        nonzero = np.flatnonzero(flat != 0)  # far faster on booleans than on numbers
+        if image.is_uint8:
+            peaks = np.where(self._seen > 0, self._seen, np.float32(image.peak))
+            scaled = np.minimum(
+                flat[nonzero] / peaks[self._coords[nonzero % len(self._coords), 0]], CLIP
+            )
         else:
-            held = flat[where] / np.float32(picture.peak)
-        cells = where, held.astype(np.float32, copy=False)
+            scaled = flat[nonzero] / np.float32(image.peak)
+        cells = nonzero, scaled.astype(np.float32, copy=False)
         weight = np.ascontiguousarray(self._weight.transpose(1, 2, 3, 0))
-        conv_forward(*cells, self._places, weight, self._bias, self._room, out, at)
-        for each in self._around:
-            relative_position_forward(*cells, self._places, each, out, at + self._room.size)
+        conv_forward(*cells, self._coords, weight, self._bias, self._scratch, out, at)
+        for each in self._relative:
+            relative_position_forward(*cells, self._coords, each, out, at + self._scratch.size)
         return cells
 
     def backward(
-        self, cells: Cells, out: Array, at: int, grad: Array, column: int, own: list[Array]
+        self, cells: SparseCells, out: Array, at: int, grad: Array, column: int, grads: list[Array]
     ) -> None:
-        """Set `own` to the gradients of `parameters`. That of the features starts at `column`."""
-        weight, bias, *around = own
+        """Set `grads` to the gradients of `parameters`, from `grad[:, column:]`."""
+        weight, bias, *relative = grads
         total = np.zeros((*weight.shape[1:], CONV_FILTERS), np.float32)
-        conv_backward(*cells, self._places, out, at, grad, column, self._room, total, bias)
+        conv_backward(*cells, self._coords, out, at, grad, column, self._scratch, total, bias)
         weight[:] = total.transpose(3, 0, 1, 2)
-        for each in around:
-            relative_position_backward(*cells, self._places, grad, column + self._room.size, each)
+        for each in relative:
+            relative_position_backward(
+                *cells, self._coords, grad, column + self._scratch.size, each
+            )

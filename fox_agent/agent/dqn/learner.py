@@ -1,4 +1,4 @@
-"""One update: sample, project, loss, step, new priorities."""
+"""The DQN update in plain torch: sample, compute the loss, step, and update the priorities."""
 
 import copy
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fox_agent.agent.model.heads import Loss
-from fox_agent.agent.model.network import evaluating
+from fox_agent.agent.model.network import eval_mode
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.masks import MASK
@@ -19,8 +19,8 @@ from fox_kernels import loss as kernel_loss
 from fox_kernels.dispatch import backend_for
 
 
-class Update(NamedTuple):
-    """An update's loss, and its target distribution, for refining the atoms."""
+class UpdateResult(NamedTuple):
+    """An update's loss, and its target distribution, which is used to refine the atoms."""
 
     loss: Tensor
     points: Tensor | None
@@ -28,18 +28,18 @@ class Update(NamedTuple):
 
 
 class Learner(BaseLearner):
-    """Trains a policy from replay. `update` has fixed shapes and reads nothing back to the host."""
+    """Trains a policy from replay. `update` has fixed shapes, and never waits for the GPU."""
 
     def __init__(self, policy: Policy, settings: C51Settings) -> None:
         super().__init__(policy, settings)
         self.target = copy.deepcopy(policy.network).requires_grad_(False)
         self.replay: TransitionReplay | None = None
-        self.follow_network()
+        self.sync_target_structure()
         policy.normalizer.preserve(self)
 
-    def follow_network(self) -> None:
+    def sync_target_structure(self) -> None:
         network = self.policy.network
-        if _build_of(network) != _build_of(self.target):
+        if _architecture(network) != _architecture(self.target):
             self.target = copy.deepcopy(network).requires_grad_(False)
         self._online: list[Tensor] = list(network.parameters())
         saved = network.state_dict()  # the other buffers are constants
@@ -51,122 +51,123 @@ class Learner(BaseLearner):
         self._target_parameters: list[Tensor] = list(self.target.parameters())
 
     def rescale(self, gain: float, offset: float) -> None:
-        """Follow a change of units, so that old priorities stay comparable with new ones."""
+        """Apply a PopArt update to the target network, and to priorities in value units."""
         if self.policy.head.outputs_are_values:
             self.target.rescale(gain, offset)
         unit_free = self.settings.per_signal == "surprise" and self.policy.support is not None
         if self.replay is not None and gain != 1 and not unit_free:
             self.replay.scale_priorities(gain)
 
-    def update(self, optimization: Optimization, fused: bool = False) -> Update:
-        """With `fused`, the loss is the default one, and the back end's kernels compute it."""
+    def update(self, optimization: Optimization, fused: bool = False) -> UpdateResult:
+        """Make one update. `fused` computes the default loss with the back end's kernel."""
         replay = self.replay
         assert replay is not None
         batch = replay.sample(self.settings.batch_size)
-        for parameter in self._trained(optimization):
+        for parameter in self._trainable(optimization):
             parameter.grad = None
         if fused:
             update, priorities = self._backward_by_kernels(batch, optimization)
         else:
-            update, priorities = self._backward(self.local(batch), optimization)
+            update, priorities = self._backward(self.to_device(batch), optimization)
         self.apply_gradients(optimization)
-        self.report(batch, priorities)
+        self.update_priorities(batch, priorities)
         return update
 
     def _backward(
         self, batch: TransitionBatch, optimization: Optimization
-    ) -> tuple[Update, Tensor]:
-        """Set the gradients. Also gives the rows' new priorities."""
+    ) -> tuple[UpdateResult, Tensor]:
+        """Set the gradients, and return the result and the rows' new priorities."""
         losses, td_errors, points, probs, deviations = self.loss(batch, optimization)
         loss = (losses * (batch.weights * self.weighter(td_errors, batch.top))).mean()
         loss.backward()
         priorities = td_errors
         if self.settings.per_signal == "surprise" and deviations is not None:
             priorities = surprise(td_errors, deviations)
-        return Update(loss.detach(), points, probs), priorities
+        return UpdateResult(loss.detach(), points, probs), priorities
 
     def _backward_by_kernels(
         self, batch: TransitionBatch, optimization: Optimization
-    ) -> tuple[Update, Tensor]:
-        policy, network, units = self.policy, self.policy.network, self.policy.normalizer
+    ) -> tuple[UpdateResult, Tensor]:
+        """Like `_backward`, with one kernel from the last layer's outputs to their gradient."""
+        policy, network, normalizer = self.policy, self.policy.network, self.policy.normalizer
         assert policy.support is not None
-        with optimization.casting(self.device):
-            taken = network.lines(policy.inputs(batch.obs))
-            with torch.no_grad(), evaluating(network), evaluating(self.target):
-                target = self.target.lines(following := policy.inputs(batch.next_obs))
-                chooser = network.lines(following) if self.settings.double_q else target
+        with optimization.autocast_context(self.device):
+            taken = network.raw_outputs(policy.inputs(batch.obs))
+            with torch.no_grad(), eval_mode(network), eval_mode(self.target):
+                target = self.target.raw_outputs(following := policy.inputs(batch.next_obs))
+                selector = network.raw_outputs(following) if self.settings.double_q else target
         outputs = kernel_loss.Outputs(
-            *(each.detach().contiguous() for each in (taken, chooser, target))
+            *(each.detach().contiguous() for each in (taken, selector, target))
         )
         choice = policy.support.atoms, network.sizes, network.dueling, policy.cvar or 1.0
         head = kernel_loss.Head(
-            *choice, units.center, units.scale, units.horizon, self.weighter.fraction
+            *choice, normalizer.center, normalizer.scale, normalizer.horizon, self.weighter.fraction
         )
         outcome = batch.reward, batch.discount, batch.weights, batch.top
-        rows = kernel_loss.Rows(batch.action.long(), self._next_actions(batch), *outcome)
+        rows = kernel_loss.Rows(batch.action.long(), self._next_action_mask(batch), *outcome)
         result = backend_for(self.device).categorical_loss(head, outputs, rows)
         taken.backward(result.gradient)
         priorities = (
             result.surprises if self.settings.per_signal == "surprise" else result.td_errors
         )
-        return Update(result.loss, result.points, result.probs), priorities
+        return UpdateResult(result.loss, result.points, result.probs), priorities
 
     def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
-        """The loss of a batch as replay gives it, once it is `local`."""
-        units, nest = self.policy.normalizer, self.policy.layout.observations.nest
-        # Q = scale * Q' + shift is a change of units, in which an ended episode is worth
-        # -shift / scale. Subtracting a constant from each reward would change the best policy.
-        reward = (batch.reward - (1 - batch.discount) * units.shift) / units.scale
-        self.next_action_mask = self._next_actions(batch)
+        """Return the loss of a replay batch that is on the network's device."""
+        normalizer, nest = self.policy.normalizer, self.policy.layout.observations.nest
+        # With Q = scale * Q' + shift, a terminal state has the value Q' = -shift / scale. Simply
+        # subtracting a constant from each reward would change the optimal policy.
+        reward = (batch.reward - (1 - batch.discount) * normalizer.shift) / normalizer.scale
+        self.next_action_mask = self._next_action_mask(batch)
         batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
         try:
-            with optimization.casting(self.device):
+            with optimization.autocast_context(self.device):
                 if optimization.compute_loss is None:
                     return self.compute_loss(batch, self.outputs)
-                return _checked(optimization.compute_loss(batch), len(reward))
+                return _checked_loss(optimization.compute_loss(batch), len(reward))
         finally:
             self.next_action_mask = None
 
-    def _next_actions(self, batch: TransitionBatch) -> Tensor | None:
-        """The mask of those that a target may bootstrap from."""
-        return self.policy.tried.narrow(batch.next_obs.get(MASK), len(batch.reward))
+    def _next_action_mask(self, batch: TransitionBatch) -> Tensor | None:
+        """Return the mask of the next actions that a target may bootstrap from."""
+        return self.policy.tried.restrict(batch.next_obs.get(MASK), len(batch.reward))
 
     def compute_loss(self, batch: TransitionBatch, forward: Callable[..., Tensor]) -> Loss:
-        """Each transition's n-step, double-Q loss. `forward` is `outputs`, or the agent's own."""
+        """Return each transition's n-step double-Q loss. `forward` is `outputs`, or the agent's."""
         policy, head = self.policy, self.policy.head
         taken = head.select(forward(batch.obs), batch.action)
-        with torch.no_grad(), evaluating(policy.network):
+        with torch.no_grad(), eval_mode(policy.network):
             following = forward(batch.next_obs, target=True)
-            chooser = forward(batch.next_obs) if self.settings.double_q else following
-            following = head.select(following, policy.best(chooser, mask=self.next_action_mask))
+            selector = forward(batch.next_obs) if self.settings.double_q else following
+            following = head.select(following, policy.best(selector, mask=self.next_action_mask))
         return head.loss(
             taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )
 
-    def _trained(self, optimization: Optimization) -> list[Tensor]:
-        """The network's parameters, and any others that the optimiser has."""
+    def _trainable(self, optimization: Optimization) -> list[Tensor]:
+        """Return the network's parameters, and any others that the optimiser holds."""
         stepped = [
             each for group in optimization.optimizer.param_groups for each in group["params"]
         ]
         return list(dict.fromkeys([*self._online, *stepped]))
 
-    def local(self, batch: TransitionBatch) -> TransitionBatch:
-        """The batch on the network's device."""
-        return batch if batch.reward.device == self.device else _moved(batch, self.device)
+    def to_device(self, batch: TransitionBatch) -> TransitionBatch:
+        """Return the batch on the network's device, which differs if replay stays on the host."""
+        return batch if batch.reward.device == self.device else _batch_to(batch, self.device)
 
     def outputs(self, obs: Any, target: bool = False) -> Tensor:
         fields = self.policy.layout.observations.tensors(obs, self.device)
         if not target:
             return self.policy(fields)
-        with evaluating(self.target):
+        with eval_mode(self.target):
             return self.target(self.policy.inputs(fields))
 
-    def refine_atoms(self, update: Update) -> None:
+    def refine_atoms(self, update: UpdateResult) -> None:
         support, rate = self.policy.support, self.settings.atom_learning_rate
         if support and rate > 0 and update.points is not None and update.probs is not None:
             support.refine(update.points, update.probs, rate)
 
-    def report(self, batch: TransitionBatch, priorities: Tensor) -> None:
+    def update_priorities(self, batch: TransitionBatch, priorities: Tensor) -> None:
         assert self.replay is not None
         if self.settings.use_per:
             self.replay.update_priorities(batch.indices, priorities.to(batch.indices.device))
@@ -174,8 +175,8 @@ class Learner(BaseLearner):
 
     @torch.no_grad()
     def apply_gradients(self, optimization: Optimization) -> None:
-        """Step the online network, and let the target network follow."""
-        optimization.step(self._trained(optimization))
+        """Step the online network, and Polyak-update the target network."""
+        optimization.step(self._trainable(optimization))
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate
         )
@@ -187,7 +188,7 @@ class Learner(BaseLearner):
 
 
 def surprise(td_errors: Tensor, deviations: Tensor) -> Tensor:
-    """1 for an error within two deviations, and its square beyond.
+    """Return the priority `max(1, (td / (2 * std)) ** 2)`.
 
     The floor matters as much as the scale. A noisy row whose error is small by chance still has a
     full-sized gradient, and a low priority would give it an enormous importance weight.
@@ -195,12 +196,12 @@ def surprise(td_errors: Tensor, deviations: Tensor) -> Tensor:
     return (td_errors / (2 * deviations)).square().clamp_(min=1)
 
 
-def _build_of(network: nn.Module) -> tuple[str, list[tuple[str, torch.Size]]]:
+def _architecture(network: nn.Module) -> tuple[str, list[tuple[str, torch.Size]]]:
     return repr(network), [(name, each.shape) for name, each in network.named_parameters()]
 
 
-def _checked(loss: Any, rows: int) -> Loss:
-    """A loss of the wrong shape would broadcast against the weights, and train on nonsense."""
+def _checked_loss(loss: Any, rows: int) -> Loss:
+    """Validate a custom loss: one of the wrong shape would silently broadcast with the weights."""
     if not isinstance(loss, Loss) or not loss.losses.shape == loss.td_errors.shape == (rows,):
         shapes = [tuple(part.shape) for part in loss[:2]] if isinstance(loss, Loss) else type(loss)
         raise InvalidInputError(
@@ -210,8 +211,7 @@ def _checked(loss: Any, rows: int) -> Loss:
     return loss._replace(td_errors=loss.td_errors.detach())
 
 
-def _moved(batch: TransitionBatch, device: torch.device) -> TransitionBatch:
-    """For replay on the host under a network on an accelerator."""
+def _batch_to(batch: TransitionBatch, device: torch.device) -> TransitionBatch:
     return TransitionBatch._make(
         {name: tensor.to(device) for name, tensor in part.items()}
         if isinstance(part, dict)

@@ -1,4 +1,4 @@
-"""The training loop between two Trainer steps: collect, update, and follow the schedules."""
+"""The DQN training loop: collect, update, advance the schedules, and feed the callbacks."""
 
 import dataclasses
 import functools
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.dqn.atoms import feed_targets, follow_atoms
+from fox_agent.agent.dqn.atoms import observe_targets, remap_output_layer
 from fox_agent.agent.dqn.learner import Learner
 from fox_agent.agent.dqn.update_path import Updater
 from fox_agent.agent.rollout.collector import Collector
@@ -22,7 +22,7 @@ from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.logs import CheckedLogs
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings
-from fox_agent.agent.training import Loop, Optimization
+from fox_agent.agent.training import BaseLoop, Optimization
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 from fox_callbacks.pool import Pool
@@ -30,12 +30,13 @@ from fox_kernels import replay_device
 
 _ENV_STEPS_PER_UPDATE = 4
 
-_ROWS_AT_ONCE = 4_096
-_SPARE = 1.05  # for the ends of the envs' stretches, and for stacks that begin an episode
+_PREFILL_CHUNK = 4_096
+# Prefilling also takes rows at the end of each env's slice, and for each episode's first stack.
+_BUFFER_HEADROOM = 1.05
 
 
-class TrainingLoop(Loop):
-    """Learns from an env's steps. The collector and replay are each process's own."""
+class DQNLoop(BaseLoop):
+    """Learns from env steps or logs. Each process has its own collector and replay."""
 
     learner: Learner
 
@@ -44,12 +45,13 @@ class TrainingLoop(Loop):
         self.epsilon = learner.settings.epsilon_start
         self._exploration = exploration
         self._collector: Collector | None = None
-        self._early_replay: TransitionReplay | None = None  # asked for before `open`
-        self._warm_at = learner.settings.learning_starts
+        # created by `local_replay` before `open`
+        self._early_replay: TransitionReplay | None = None
+        self._warm_up_end = learner.settings.learning_starts
         self._learning = self._is_offline = False
         self._updater: Updater | None = None
         if (support := learner.policy.support) is not None:
-            support.on_move(self._follow_atoms)
+            support.on_move(self._on_atoms_moved)
 
     @property
     def replay(self) -> TransitionReplay:
@@ -74,8 +76,8 @@ class TrainingLoop(Loop):
     def _settings(self) -> C51Settings:
         return self.learner.settings
 
-    def own_replay(self, envs: AgentEnvs) -> TransitionReplay:
-        """`replay`, or before `open` one on the host, whose content `open` then takes over."""
+    def local_replay(self, envs: AgentEnvs) -> TransitionReplay:
+        """Return `replay`, or before `open` a host buffer whose contents `open` takes over."""
         if self.learner.replay is not None:
             return self.learner.replay
         if self._early_replay is None:
@@ -96,17 +98,17 @@ class TrainingLoop(Loop):
         planned_env_steps: int,
         is_customised: Callable[[], bool],
     ) -> None:
-        home, self._num_envs = replay_device(self.learner.device), envs.num_envs
+        device, self._num_envs = replay_device(self.learner.device), envs.num_envs
         self._is_offline = envs.is_offline
-        self._take_place(optimization.group, home, self._num_envs, planned_env_steps)
+        self._prepare_replay(optimization.group, device, self._num_envs, planned_env_steps)
         if envs.logs is not None and not len(self.replay):
-            pour(envs.logs, self._num_envs, self.collector, self.learner, self._group)
+            prefill(envs.logs, self._num_envs, self.collector, self.learner, self._group)
             missing = 0 if self._is_offline else self._settings.learning_starts - len(envs.logs)
-            self._warm_at = self.env_steps + max(missing, 1)
+            self._warm_up_end = self.env_steps + max(missing, 1)
         if not self._is_offline:
             self.collector.open(envs.open_training(), self.replay)
         if not self.learner.policy.tried.is_complete:  # the user may have added to replay too
-            self._record_tried([self.replay.actions(), *self.collector.take_actions()])
+            self._record_tried([self.replay.actions(), *self.collector.pop_actions()])
         self._learning = False
         self._param_groups = optimization.optimizer.param_groups
         self._updater = Updater(self.learner, optimization, is_customised)
@@ -125,10 +127,12 @@ class TrainingLoop(Loop):
         num_envs, updates_before = self._num_envs, self.updates
         decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
         if not collector.returns.informed:
-            decayed = 0.0  # no action has yet done better than another
+            decayed = 0.0  # the rewards so far give nothing to exploit
         self.epsilon = (1 - decayed) * settings.epsilon_start + decayed * settings.epsilon_end
-        # Updates begin with a round, so that the callbacks have acted on the warm-up's values.
-        self._learning = learning = self._learning or all(self._group.gather(self._is_warm()))
+        # Updates start at a round's start, after the callbacks have acted on the warm-up's data.
+        self._learning = learning = self._learning or all(
+            self._group.gather(self._warm_up_is_done())
+        )
         # An untrained network's choices are arbitrary, so the warm-up acts at random.
         epsilon = self.epsilon if learning or self.updates else 1.0
         rate = self._updates_per_step(num_envs) * learning
@@ -140,10 +144,12 @@ class TrainingLoop(Loop):
         self.rounds += 1
         self.env_steps += vector_steps * num_envs * self._group.size
         if not self._is_offline:
-            self.learner.policy.inputs.observe(collector.take_seen(), settings, self._group)
+            self.learner.policy.inputs.observe(collector.pop_observations(), settings, self._group)
             if not self.learner.policy.tried.is_complete:
-                self._record_tried(collector.take_actions())
-        if self._is_warm() and (ends_epoch or not learning or not collector.returns.informed):
+                self._record_tried(collector.pop_actions())
+        if self._warm_up_is_done() and (
+            ends_epoch or not learning or not collector.returns.informed
+        ):
             self._feed_callbacks(progress, ends_epoch)
         if self.updates == updates_before:
             return None
@@ -153,15 +159,20 @@ class TrainingLoop(Loop):
         return self._losses[-1]
 
     def state_dict(self, group: ProcessGroup, *, replay: bool) -> dict[str, Any]:
-        processes = self._saved if self.learner.replay is None else group.gather(self._own(replay))
-        return self._counters(processes, replay) | {"warm_at": self._warm_at}
+        processes = (
+            self._saved
+            if self.learner.replay is None
+            else group.gather(self._process_state(replay))
+        )
+        return self._base_state(processes, replay) | {"warm_at": self._warm_up_end}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._warm_at = state["warm_at"]
+        self._warm_up_end = state["warm_at"]
         self.learner.replay = self._early_replay = None
 
     def _update(self, due: float) -> None:
+        """Add `due`, which may be fractional, to the updates owed, and make the whole ones."""
         assert self._updater is not None
         self._updates_due += due
         while self._updates_due >= 1 - 1e-9:
@@ -170,67 +181,69 @@ class TrainingLoop(Loop):
             self.updates += 1
 
     def _record_tried(self, batches: list[NDArray[np.int64]]) -> None:
-        """Every process calls this, and ends with the actions of all."""
+        """Mark the actions of every process as tried. A collective call."""
         tried = self.learner.policy.tried
         if batches := [batch for batch in batches if len(batch)]:
             tried.add(np.concatenate(batches))
         if self._group.size > 1:
             tried.merge(np.any(self._group.gather(tried.mask.cpu().numpy()), 0))
 
-    def _own_metrics(self) -> dict[str, float]:
+    def _algorithm_metrics(self) -> dict[str, float]:
         metrics = {"train/episodes": float(self.collector.episodes), "train/epsilon": self.epsilon}
         return metrics | {f"replay/{name}": value for name, value in self.replay.metrics().items()}
 
-    def _own(self, replay: bool) -> dict[str, Any]:
+    def _process_state(self, replay: bool) -> dict[str, Any]:
         return {
             "collector": self.collector.state_dict(),
             "replay": self.replay.state_dict(copy=False) if replay else None,
-            # The module's own state dict holds those of rank 0.
+            # The module's state dict holds the pools of rank 0.
             "pools": [pool.get_extra_state() for pool in self._pools() if self._group.rank],
         }
 
     def _feed_callbacks(self, progress: float, ends_epoch: bool) -> None:
-        """Until there are targets worth following, the support gets the trajectories' returns."""
+        """Give the support TD targets once they are meaningful, and Monte Carlo returns before."""
         assert self._updater is not None
-        log, support = self.collector.returns, self.learner.policy.support
-        returns = None if self._is_offline else log.feed_rewards(self.collector.runner.obs)
-        if log.informed and self._follows_targets():
+        tracker, support = self.collector.returns, self.learner.policy.support
+        returns = None if self._is_offline else tracker.flush(self.collector.runner.obs)
+        if tracker.informed and self._atoms_follow_targets():
             optimization = self._updater.optimization
-            if not ends_epoch or feed_targets(self.learner, optimization, log.limit, progress):
+            if not ends_epoch or observe_targets(
+                self.learner, optimization, tracker.limit, progress
+            ):
                 return
         if support is not None and returns is not None:
             support.observe(returns)
 
-    def _follows_targets(self) -> bool:
+    def _atoms_follow_targets(self) -> bool:
         has_atoms = self.learner.policy.support is not None
         return has_atoms and self.updates > 0
 
-    def _follow_atoms(self, old: Tensor) -> None:
-        if self._follows_targets():
-            follow_atoms(self.learner, old, self._group if self.is_open else ProcessGroup())
+    def _on_atoms_moved(self, old: Tensor) -> None:
+        if self._atoms_follow_targets():
+            remap_output_layer(self.learner, old, self._group if self.is_open else ProcessGroup())
 
     def _pools(self) -> list[Pool]:
         return [module for module in self.learner.modules() if isinstance(module, Pool)]
 
-    def _is_warm(self) -> bool:
-        return self.env_steps >= self._warm_at and len(self.replay) > 0
+    def _warm_up_is_done(self) -> bool:
+        return self.env_steps >= self._warm_up_end and len(self.replay) > 0
 
     def _updates_per_step(self, num_envs: int) -> float:
         return self._settings.updates_per_step or num_envs / _ENV_STEPS_PER_UPDATE
 
-    def _take_place(
+    def _prepare_replay(
         self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: int
     ) -> None:
-        """Give this process its collector and replay: those that it had or saved, or new ones."""
+        """Set up this process's replay and collector: kept, restored from a checkpoint, or new."""
         if self.learner.replay is None:
             size, own = len(self._saved), dict(enumerate(self._saved)).get(group.rank)
         elif (group, device) == (self._group, self.replay.device):
             return
         else:
-            size, own = self._group.size, self._own(replay=True)
+            size, own = self._group.size, self._process_state(replay=True)
         if size not in (0, group.size):
             warnings.warn(
-                f"This agent was trained in {size} processes, and goes on in {group.size}. Its "
+                f"This agent was trained in {size} processes, and resumes in {group.size}. Its "
                 "networks and schedules carry over, but replay has to fill again.",
                 stacklevel=2,
             )
@@ -256,7 +269,7 @@ class TrainingLoop(Loop):
             replay.load_state_dict(stored)
         else:
             replay.step(self.updates)
-            self._warm_at = self.env_steps + self._settings.learning_starts
+            self._warm_up_end = self.env_steps + self._settings.learning_starts
         self.learner.replay, self._collector, self._group = replay, collector, group
         self._saved, self._early_replay = [], None
 
@@ -277,31 +290,34 @@ class TrainingLoop(Loop):
         )
 
 
-def with_room_for(logs: CheckedLogs, settings: C51Settings, is_chosen: bool) -> C51Settings:
-    """Replay grows to hold the logs, unless the user has chosen its size."""
-    if is_chosen and settings.buffer_size < logs.rows_needed:
+def fit_buffer_to_logs(logs: CheckedLogs, settings: C51Settings, is_explicit: bool) -> C51Settings:
+    """Return settings whose `buffer_size` holds the logs. Raise if an explicit one is too small."""
+    if is_explicit and settings.buffer_size < logs.rows_needed:
         raise InvalidInputError(
             f"The logs need a buffer_size of {logs.rows_needed:,}, not {settings.buffer_size:,}. "
             "Raise it, or leave it out."
         )
-    size = max(settings.buffer_size, round(_SPARE * logs.rows_needed))
-    return settings if is_chosen else dataclasses.replace(settings, buffer_size=size)
+    size = max(settings.buffer_size, round(_BUFFER_HEADROOM * logs.rows_needed))
+    return settings if is_explicit else dataclasses.replace(settings, buffer_size=size)
 
 
-def pour(
+def prefill(
     logs: CheckedLogs, envs: int, collector: Collector, learner: Learner, group: ProcessGroup
 ) -> None:
-    """Another policy chose these actions, so each counts as exploratory."""
+    """Fill replay from logs, and fit the input and reward statistics to them.
+
+    Another policy chose these actions, so each counts as exploratory.
+    """
     policy, settings, replay = learner.policy, learner.settings, learner.replay
     assert replay is not None
     exploratory = np.ones(envs, bool) if settings.cut_returns else None
     collector.returns.clear()
     for count, (step, choices) in enumerate(logs.steps(envs, group.rank, group.size), 1):
         collector.store(step, choices, exploratory, replay)
-        if count % max(_ROWS_AT_ONCE // envs, 1) == 0:
-            policy.inputs.observe(collector.take_seen(), settings, group)
-    if seen := collector.take_seen():
+        if count % max(_PREFILL_CHUNK // envs, 1) == 0:
+            policy.inputs.observe(collector.pop_observations(), settings, group)
+    if seen := collector.pop_observations():
         policy.inputs.observe(seen, settings, group)
-    returns = collector.returns.feed_rewards(step.next_obs)
+    returns = collector.returns.flush(step.next_obs)
     if policy.support is not None and returns is not None:
         policy.support.observe(returns)

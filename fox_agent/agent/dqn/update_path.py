@@ -1,4 +1,4 @@
-"""Chooses how updates are made: fused, as a CUDA graph, or in plain torch."""
+"""Chooses how updates run: on the fused kernels, as a CUDA graph, or in plain torch."""
 
 import functools
 from collections.abc import Callable
@@ -6,31 +6,31 @@ from typing import Any, Literal
 
 import torch
 
-from fox_agent.agent.cuda_graph import Graphed
+from fox_agent.agent.cuda_graph import GraphedFunction
 from fox_agent.agent.dqn.eligibility import (
     can_fuse,
     can_fuse_head,
     has_default_loss,
     has_step_hooks,
-    is_stock,
+    is_unmodified,
 )
 from fox_agent.agent.dqn.fused_update import FusedUpdate
-from fox_agent.agent.dqn.learner import Learner, Update
+from fox_agent.agent.dqn.learner import Learner, UpdateResult
 from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
-from fox_agent.agent.rollout.gpu import CardActor
+from fox_agent.agent.rollout.gpu import GpuActor
 from fox_agent.agent.training import Optimization
 
-Path = Literal["fused", "fused_head", "cuda_graph", "plain"]
+UpdatePath = Literal["fused", "fused_head", "cuda_graph", "plain"]
 
 
 class Updater:
-    """Makes updates by the fastest path that gives what `Learner.update` would.
+    """Makes updates by the fastest path that is equivalent to `Learner.update`.
 
     Args:
-        is_customised: Whether the agent has hooks or overrides, which only that one runs.
+        is_customised: Whether the agent has hooks or overrides, which only the plain path runs.
 
     Attributes:
-        actor: How to act, if replay is on a card.
+        actor: Computes the greedy actions if replay is on a GPU, and is otherwise None.
     """
 
     def __init__(
@@ -38,54 +38,54 @@ class Updater:
     ) -> None:
         self._learner, self.optimization = learner, optimization
         self._is_customised = is_customised
-        self._chosen_for: Any = None
-        self._latest: Update | None = None
+        self._cache_key: Any = None
+        self._latest: UpdateResult | None = None
         self.choose()
 
     def choose(self) -> None:
-        """Look again, since a callback can add a hook or freeze a layer at any step."""
+        """Choose the path again, since a callback can add a hook or freeze a layer at any step."""
         learner, optimization = self._learner, self.optimization
         self.path = path = self._fastest()
-        # The fast paths hold addresses.
+        # The fast paths hold addresses, so they are rebuilt when a parameter is replaced.
         tensors = [(each.data_ptr(), id(each), each.requires_grad) for each in learner.parameters()]
-        on_card = replay_is_on_a_card(learner)
-        fused = on_card and path != "plain" and has_default_loss(learner)
-        # A graph also holds whether the targets leave out untried actions.
-        narrows = path == "cuda_graph" and learner.policy.tried.is_partial
-        chosen_for = path, fused, narrows, tensors, id(learner.policy.network.encoder)
-        if chosen_for == self._chosen_for:
+        on_gpu = replay_is_on_gpu(learner)
+        fused = on_gpu and path != "plain" and has_default_loss(learner)
+        # A graph also fixes whether the targets mask untried actions.
+        masks_untried = path == "cuda_graph" and learner.policy.tried.is_partial
+        cache_key = path, fused, masks_untried, tensors, id(learner.policy.network.encoder)
+        if cache_key == self._cache_key:
             return
-        self._chosen_for, learner.policy.fast_greedy = chosen_for, None
-        learner.follow_network()
+        self._cache_key, learner.policy.fast_greedy = cache_key, None
+        learner.sync_target_structure()
         prepare_optimizer(optimization.optimizer, learner.device, path == "cuda_graph")
-        self.actor = CardActor(learner.policy, graphed=path == "cuda_graph") if on_card else None
-        self._update: Callable[[], Update | None]
+        self.actor = GpuActor(learner.policy, graphed=path == "cuda_graph") if on_gpu else None
+        self._update: Callable[[], UpdateResult | None]
         if path == "cuda_graph":
             self._update = GraphedUpdate(learner, optimization, fused)
-        elif path == "plain" or on_card:
+        elif path == "plain" or on_gpu:
             self._update = functools.partial(learner.update, optimization, fused)
         else:
-            self._update = on_host = FusedUpdate(learner, optimization, path == "fused_head")
-            learner.policy.fast_greedy = on_host.greedy
+            self._update = fused_update = FusedUpdate(learner, optimization, path == "fused_head")
+            learner.policy.fast_greedy = fused_update.greedy
 
     def __call__(self) -> None:
         self._latest = self._update()
 
-    def latest(self) -> Update:
-        """The last update's loss and targets."""
+    def latest(self) -> UpdateResult:
+        """Return the last update's loss and targets."""
         latest = self._update.latest() if isinstance(self._update, FusedUpdate) else self._latest
         assert latest is not None
         return latest
 
-    def _fastest(self) -> Path:
+    def _fastest(self) -> UpdatePath:
         learner, optimization = self._learner, self.optimization
         if self._is_customised() or has_step_hooks(optimization.optimizer):
             return "plain"
-        if replay_is_on_a_card(learner):
-            is_alone = optimization.group.size == 1
+        if replay_is_on_gpu(learner):
+            is_single_process = optimization.group.size == 1
             if (
                 learner.settings.cuda_graph
-                and is_alone
+                and is_single_process
                 and _can_capture(learner, optimization.optimizer)
             ):
                 return "cuda_graph"
@@ -95,22 +95,22 @@ class Updater:
         return "fused" if can_fuse(learner) else "fused_head" if can_fuse_head(learner) else "plain"
 
 
-def replay_is_on_a_card(learner: Learner) -> bool:
+def replay_is_on_gpu(learner: Learner) -> bool:
     return learner.replay is not None and learner.replay.device.type == "cuda"
 
 
 def _can_capture(learner: Learner, optimizer: torch.optim.Optimizer) -> bool:
-    """A graph runs Python once, which would freeze any schedule in a user's head."""
-    return is_stock(learner.policy.head, CategoricalHead, ScalarHead) and all(
+    """Require a built-in head: a graph runs Python once, which would freeze a custom schedule."""
+    return is_unmodified(learner.policy.head, CategoricalHead, ScalarHead) and all(
         "capturable" in group for group in optimizer.param_groups
     )
 
 
 class GraphedUpdate:
-    """Call it to make one update. What it returns is overwritten by the next call.
+    """`Learner.update` as a CUDA graph. The next call overwrites its result.
 
-    All that the update reads (atoms, statistics, the curriculum's fraction, replay) must change in
-    place while this object is used. The optimiser must have been through `prepare_optimizer`.
+    Everything that the update reads (atoms, statistics, the curriculum's fraction, replay) must be
+    updated in place. The optimiser must have been through `prepare_optimizer`.
     """
 
     def __init__(self, learner: Learner, optimization: Optimization, fused: bool = False) -> None:
@@ -118,7 +118,7 @@ class GraphedUpdate:
         self._optimizer = optimization.optimizer
         self._rates = [group["lr"] for group in self._optimizer.param_groups]
         self._options = _fixed_options(self._optimizer)
-        self._graphed = Graphed(
+        self._graphed = GraphedFunction(
             lambda: learner.update(optimization, fused),
             learner.device,
             "The update",
@@ -126,15 +126,17 @@ class GraphedUpdate:
             before_replay=learner.replay.before_replay,
         )
 
-    def __call__(self) -> Update:
-        if not self._graphed.is_abandoned:
-            self._follow_optimizer()
+    def __call__(self) -> UpdateResult:
+        if not self._graphed.is_disabled:
+            self._sync_optimizer()
         return self._graphed()
 
-    def _follow_optimizer(self) -> None:
-        """A graph would silently ignore whatever a callback or a scheduler assigns to a group."""
+    def _sync_optimizer(self) -> None:
+        """Apply what a callback or scheduler assigned to a group, which a graph would ignore."""
         if _fixed_options(self._optimizer) != self._options:
-            self._graphed.abandon("an option of the optimiser other than its learning rate changes")
+            self._graphed.disable_graph(
+                "an option of the optimiser other than its learning rate changes"
+            )
             return
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             if group["lr"] is not rate:
@@ -142,7 +144,7 @@ class GraphedUpdate:
 
 
 def prepare_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, graph: bool) -> None:
-    """Set the optimiser up to be captured, or not, whatever a checkpoint said.
+    """Make the optimiser capturable or not, overriding what a checkpoint restored.
 
     A graph freezes Python numbers, so the learning rate becomes a tensor on the device.
     """

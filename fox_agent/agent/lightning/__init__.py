@@ -1,1 +1,1 @@
-"""The LightningModule: its hooks, its public methods and its files."""
+"""The LightningModule: its hooks, public methods and callbacks, and its use of the Trainer."""

@@ -1,4 +1,4 @@
-"""The LightningModule's wiring, as a mixin that serves both of Lightning's class trees."""
+"""The LightningModule's hooks, as a mixin for both `pytorch_lightning` and `lightning.pytorch`."""
 
 import dataclasses
 import sys
@@ -16,20 +16,20 @@ from fox_agent.agent.counterfactual import eligibility
 from fox_agent.agent.counterfactual.loop import CounterfactualLoop
 from fox_agent.agent.counterfactual.table import read_table, require_table
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.dqn.loop import with_room_for
+from fox_agent.agent.dqn.loop import fit_buffer_to_logs
 from fox_agent.agent.lightning import checks
 from fox_agent.agent.lightning.checkpoint import WholeFiles
-from fox_agent.agent.lightning.save_load import Saved, SaveLoad
-from fox_agent.agent.lightning.schedule import Allowance, Pacing, Ticks
+from fox_agent.agent.lightning.save_load import SavedEnv, SaveLoadMixin
+from fox_agent.agent.lightning.schedule import DummyLoader, EpochSchedule, ValidationBudget
 from fox_agent.agent.lightning.trainer import (
-    has,
+    disable_ddp_sync,
+    has_callback,
+    log_metrics,
     missing_callbacks,
-    optimization_of,
-    publish,
-    take_over_synchronisation,
+    optimization_from,
 )
 from fox_agent.agent.model.heads import Head
-from fox_agent.agent.model.queries import Queries
+from fox_agent.agent.model.queries import QueryMixin
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
@@ -39,10 +39,10 @@ from fox_agent.agent.settings import C51Settings, with_settings_in_signature
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Curriculum
 
-_BAR_SECONDS = 0.25
+_PROGRESS_BAR_SECONDS = 0.25
 
 
-class C51Mixin(SaveLoad, Queries):
+class C51Mixin(SaveLoadMixin, QueryMixin):
     @with_settings_in_signature
     def __init__(
         self,
@@ -57,18 +57,19 @@ class C51Mixin(SaveLoad, Queries):
         logs: Logs | None = None,
         **settings: Any,
     ) -> None:
-        """
+        """Build the agent.
+
         Args:
             env: An id, a function that makes an env, an `Env` or a `VectorEnv`. Or `Logs`, to
-                learn from with no env.
+                learn offline.
             env_kwargs: Keyword arguments for the id or the function.
-            eval_env: Where to validate. By default, other envs like `env`.
+            eval_env: The env for validation. By default, separate envs like `env`.
             eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
                 `env_kwargs` for validation.
             encoder: Maps a batch of observations to (batch, features), in place of the default.
-            exploration: Chooses the actions of training, in place of epsilon-greedy.
-            validation: Maps the agent to its score, in place of greedy episodes. More is better.
-            logs: Transitions that fill replay before the env's first step.
+            exploration: Chooses the actions in training, in place of epsilon-greedy.
+            validation: Maps the agent to a score, in place of greedy episodes. Higher is better.
+            logs: Transitions that prefill replay before the env's first step.
         """
         super().__init__()
         head = settings.pop("head") if isinstance(settings.get("head"), Head) else None
@@ -78,63 +79,66 @@ class C51Mixin(SaveLoad, Queries):
             raise InvalidTypeError(f"validation must be a function, not {validation!r}.")
         if not isinstance(logs, Logs | None):
             raise InvalidTypeError(f"logs must be fox_agent.Logs, not a {type(logs).__name__}.")
-        chosen = C51Settings.from_keywords(settings)
-        self._given = chosen.chosen_among(settings)
-        if chosen.seed is None:
-            chosen = dataclasses.replace(chosen, seed=int(torch.randint(2**31, ())))
-        given, layout, levels = env if isinstance(env, Saved) else (env, None, None)
+        parsed = C51Settings.from_keywords(settings)
+        self._explicit_settings = parsed.explicit_keywords(settings)
+        if parsed.seed is None:
+            parsed = dataclasses.replace(parsed, seed=int(torch.randint(2**31, ())))
+        given, layout, levels = env if isinstance(env, SavedEnv) else (env, None, None)
         is_custom = {
             "an encoder": encoder is not None,
             "another head": head is not None,
             "an exploration": exploration is not None,
             "logs": logs is not None,
-            "a forward or compute_loss of your own": self._has_own_code(),
+            "a forward or compute_loss of your own": self._has_overrides(),
         }
         self._custom_parts = [name for name in is_custom if is_custom[name]]
         self._envs = AgentEnvs(
-            chosen,
+            parsed,
             given,
             env_kwargs,
             eval_env,
             eval_env_kwargs,
             layout,
             validates=validation is None,
-            read_table=read_table if eligibility.is_wanted(chosen, self._custom_parts) else None,
+            read_table=read_table if eligibility.is_wanted(parsed, self._custom_parts) else None,
             logs=logs,
         )
         if layout is None:
-            table = require_table(self._envs) if chosen.counterfactual else self._envs.table
+            table = require_table(self._envs) if parsed.counterfactual else self._envs.table
             if table is not None and eligibility.accepts_table(
-                chosen, *table.observations.shape, table.rewards.shape[1]
+                parsed, len(table), table.observations.shape[1], table.rewards.shape[1]
             ):
                 levels = table.levels.shape[1]
-        chosen = dataclasses.replace(chosen, counterfactual=levels is not None)
+        parsed = dataclasses.replace(parsed, counterfactual=levels is not None)
         if self._envs.logs is not None:
-            chosen = with_room_for(self._envs.logs, chosen, "buffer_size" in self._given)
-        if self._envs.is_offline and "cut_returns" not in self._given:
+            parsed = fit_buffer_to_logs(
+                self._envs.logs, parsed, "buffer_size" in self._explicit_settings
+            )
+        if self._envs.is_offline and "cut_returns" not in self._explicit_settings:
             # With no env to correct them, one-step values drift up until all actions look alike.
-            chosen = dataclasses.replace(chosen, cut_returns=False)
-        self._build(self._envs.layout, chosen, levels, encoder, head, exploration)
+            parsed = dataclasses.replace(parsed, cut_returns=False)
+        self._build(self._envs.layout, parsed, levels, encoder, head, exploration)
         self._validation = validation
-        self._fitting = 0
-        self._has_own_encoder = encoder is not None
+        self._fitting_id = 0
+        self._has_custom_encoder = encoder is not None
         named = {"env": given} if isinstance(given, str) else {}
-        # In this frame, Lightning would look for a variable for each name in the signature.
+        # Use the caller's frame: in this one, Lightning would look up each setting in the signature
+        # as a local variable.
         self.save_hyperparameters(named | dataclasses.asdict(self.settings), frame=sys._getframe(1))
 
     @property
     def env_steps(self) -> int:
-        """Env steps taken in training so far, all envs together."""
+        """Env steps taken in training so far, summed over all envs."""
         return self._training.env_steps
 
     def evaluate(
         self, env: EnvLike | None = None, episodes: int = 10, seed: int = 0
     ) -> NDArray[np.float64]:
-        """The returns of greedy episodes, on `env` or else on envs like the validation ones."""
+        """Return the returns of greedy episodes on `env`, or by default on the validation env."""
         return self._envs.evaluate(self._policy, env, episodes, seed)
 
     def validate(self) -> float | None:
-        """The score that validation logs as `val/return`. None if the agent has no validation."""
+        """Return the score that validation logs as `val/return`, or None without validation."""
         try:
             scores = self._scores("val", rank=0)
         finally:
@@ -143,27 +147,27 @@ class C51Mixin(SaveLoad, Queries):
         return None if scores is None else float(scores.mean())
 
     def drop_replay(self) -> None:
-        """Free replay's memory now. The agent answers as before, and another fit fills it anew."""
+        """Free replay's memory. Predictions are unchanged, and another fit refills it."""
         if self._training.is_open:
             raise InvalidInputError("This agent is in the middle of a fit, which needs its replay.")
         self._training.drop_replay()
 
     # Training. A Trainer step is one round of env steps and updates. Optimisation stays
-    # "automatic", because only then does Lightning count steps, clip gradients and save by time;
-    # the hooks that would make its one update are emptied.
+    # "automatic", because only then does Lightning count steps, clip gradients and save by time.
+    # The hooks that would make Lightning's own update are overridden to do nothing.
 
     def configure_callbacks(self) -> list[Any]:
         return missing_callbacks(self.trainer, self.settings, self._policy.support is not None)
 
     def configure_optimizers(self) -> Any:
-        # A subclass's own parameters can only take part through its forward or its loss.
-        owner = self if self._has_own_code() else self._policy
+        # A subclass's parameters get gradients only if it overrides `forward` or `compute_loss`.
+        owner = self if self._has_overrides() else self._policy
         parameters = [p for p in owner.parameters() if p.requires_grad]
-        rate = self.settings.learning_rate * self._learner.rate_factor
+        rate = self.settings.learning_rate * self._learner.lr_multiplier
         return torch.optim.Adam(parameters, rate, eps=1e-6, fused=True)
 
     def setup(self, stage: str) -> None:
-        if self._training.is_open and self._fitting == id(self):
+        if self._training.is_open and self._fitting_id == id(self):
             raise InvalidInputError(
                 "This agent is in the middle of a fit, which another Trainer would end. In a "
                 "callback, call agent.validate() or agent.evaluate(), or load a saved copy."
@@ -176,49 +180,46 @@ class C51Mixin(SaveLoad, Queries):
         if stage == "fit":
             checks.check_trainer(self.trainer)
             checks.check_attributes(self)
-            if self._has_own_code():
+            if self._has_overrides():
                 eligibility.is_wanted(self.settings, ["an assigned forward or compute_loss"])
-            processes, device = self.trainer.world_size, strategy.root_device
             checks.free_finished_replays(self._learner)
-            checks.check_room(self._learner, self._envs.num_envs, processes, device)
-            self._learner.follow_network()
-            if self._has_other_forward():
-                warnings.warn(
-                    f"{type(self).__name__}.forward takes no `target`, so the agent neither learns "
-                    "nor acts through it. If it should, define forward(self, obs, target=False).",
-                    stacklevel=2,
-                )
+            checks.check_buffer_size(self.settings, self._envs.num_envs, self.trainer.world_size)
+            checks.check_memory(self._learner, strategy.root_device)
+            self._learner.sync_target_structure()
+            # Private, but Lightning has no other sign of `torch.compile`.
             if self._compiler_ctx is not None:
                 raise InvalidInputError(
                     "torch.compile cannot trace an agent that steps envs. Fit the agent itself: "
                     "its update is already fused on a CPU, and a CUDA graph on a GPU."
                 )
 
-    def train_dataloader(self) -> Ticks:
+    def train_dataloader(self) -> DummyLoader:
         trainer: Any = self.trainer
-        rounds = self._pacing().rounds_per_epoch
+        rounds = self._epoch_schedule().rounds_per_epoch
         # Each epoch's end is logged anyway, so Lightning need not warn that none would be.
         trainer.log_every_n_steps = min(trainer.log_every_n_steps, rounds)
-        return Ticks(rounds)
+        return DummyLoader(rounds)
 
     def on_train_start(self) -> None:
         checks.check_loader(self.trainer.train_dataloader, "fit")
         checks.check_optimization(self)
-        self._fitting = id(self)  # and so not a copy that is made meanwhile
-        take_over_synchronisation(self.trainer)
-        # Each process that was given no seed has drawn its own.
+        # an id, so that a copy made during the fit does not count as fitting
+        self._fitting_id = id(self)
+        disable_ddp_sync(self.trainer)
+        # Without a given seed, each process has drawn its own. Use that of rank 0.
         self._change_settings(seed=ProcessGroup.of(self.trainer).gather(self.settings.seed)[0])
-        self._pace = pace = self._pacing()
+        self._schedule = schedule = self._epoch_schedule()
         earlier_rounds = max(self._training.rounds - self.global_step, 0)
         self._learner.begin(
-            earlier_rounds // pace.rounds_per_epoch, curriculum=has(self.trainer, Curriculum)
+            earlier_rounds // schedule.rounds_per_epoch,
+            curriculum=has_callback(self.trainer, Curriculum),
         )
-        self._planned_rounds = pace.planned_rounds(self.trainer, self._training.rounds)
-        planned_steps = round(pace.env_steps(self._planned_rounds))
-        optimization = optimization_of(self.trainer)._replace(compute_loss=self._loss_of)
+        self._planned_rounds = schedule.planned_rounds(self.trainer, self._training.rounds)
+        planned_steps = round(schedule.env_steps(self._planned_rounds))
+        optimization = optimization_from(self.trainer)._replace(compute_loss=self._current_loss)
         self._training.open(self._envs, optimization, planned_steps, self._is_customised)
         self._clock = time.perf_counter(), self.env_steps
-        self._allowance = Allowance(self.settings.eval_time_share)
+        self._validation_budget = ValidationBudget(self.settings.eval_time_share)
 
     def training_step(self, batch: int, batch_idx: int) -> Tensor:
         trainer: Any = self.trainer
@@ -228,15 +229,15 @@ class C51Mixin(SaveLoad, Queries):
         if not trainer.lr_scheduler_configs:
             training.decay_learning_rate(progress)
         ends_epoch = batch_idx + 1 >= trainer.num_training_batches
-        with torch.autocast(self.device.type, enabled=False):  # the learner casts for itself
+        with torch.autocast(self.device.type, enabled=False):  # the learner has its own autocast
             loss = training.run_round(
-                self._pace.vector_steps(batch_idx), progress, ends_epoch=ends_epoch
+                self._schedule.vector_steps(batch_idx), progress, ends_epoch=ends_epoch
             )
         every = trainer.log_every_n_steps
         is_last = ends_epoch or self.global_step + 1 == trainer.max_steps
         if is_last or (every and (self.global_step + 1) % every == 0):
-            publish(trainer, training.metrics())
-        if is_last or time.perf_counter() - self._clock[0] > _BAR_SECONDS:
+            log_metrics(trainer, training.metrics())
+        if is_last or time.perf_counter() - self._clock[0] > _PROGRESS_BAR_SECONDS:
             self._show_progress()
         return torch.zeros(()) if loss is None else loss
 
@@ -280,11 +281,11 @@ class C51Mixin(SaveLoad, Queries):
         finally:
             self._envs.close()
 
-    def _loss_of(self, batch: Any) -> Any:
-        return self.compute_loss(batch)  # looked up each time, as it may be assigned at any step
+    def _current_loss(self, batch: Any) -> Any:
+        return self.compute_loss(batch)  # looked up at each call, as it may be assigned mid-fit
 
-    def _pacing(self) -> Pacing:
-        return Pacing(self.settings, self._envs.num_envs * self.trainer.world_size)
+    def _epoch_schedule(self) -> EpochSchedule:
+        return EpochSchedule(self.settings, self._envs.num_envs * self.trainer.world_size)
 
     def _show_progress(self) -> None:
         (then, steps_then), now = self._clock, time.perf_counter()
@@ -299,10 +300,10 @@ class C51Mixin(SaveLoad, Queries):
 
     # Validation and test: greedy episodes, from the same starts each time.
 
-    def val_dataloader(self) -> Ticks:
-        return Ticks(1)
+    def val_dataloader(self) -> DummyLoader:
+        return DummyLoader(1)
 
-    def test_dataloader(self) -> Ticks:
+    def test_dataloader(self) -> DummyLoader:
         return self.val_dataloader()
 
     def validation_step(self, batch: int, batch_idx: int) -> None:
@@ -310,15 +311,17 @@ class C51Mixin(SaveLoad, Queries):
         trainer: Any = self.trainer
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             self._log_scores("val")
-        elif ProcessGroup.of(trainer).gather(self._allowance.allows(trainer))[0]:
-            with self._allowance.spending():
+        elif ProcessGroup.of(trainer).gather(self._validation_budget.allows(trainer))[0]:
+            with self._validation_budget.timing():
                 self._log_scores("val")
 
     def test_step(self, batch: int, batch_idx: int) -> None:
         checks.check_loader(self.trainer.test_dataloaders, "test")
         self._log_scores("test")
 
-    def _scores(self, stage: str, rank: int, trial: bool = False) -> NDArray[np.float64] | None:
+    def _scores(
+        self, stage: str, rank: int, sanity_check: bool = False
+    ) -> NDArray[np.float64] | None:
         with torch.autocast(self.device.type, enabled=False):
             if stage == "val" and self._validation is not None:
                 return np.array([float(self._validation(self))])
@@ -326,17 +329,17 @@ class C51Mixin(SaveLoad, Queries):
             if (
                 stage == "val"
                 and isinstance(training, CounterfactualLoop)
-                and not self._envs.has_own_evaluation
+                and not self._envs.has_explicit_eval_env
             ):
-                # Episodes on the training env would be of the very rows that it learned from.
-                if trial or not self.settings.eval_episodes:
+                # Episodes on the training env would be in-sample, so use the out-of-fold backtest.
+                if sanity_check or not self.settings.eval_episodes:
                     return None
                 if (score := training.held_out_return()) is not None:
                     return np.array([score])
             if not (self.settings.eval_episodes and self._envs.can_evaluate):
                 return None
             seed = derived_seed(self.settings.seed, stage, rank)
-            return self._envs.validate(self._policy, seed, trial=trial)
+            return self._envs.validate(self._policy, seed, sanity_check=sanity_check)
 
     def _log_scores(self, stage: str) -> None:
         returns = self._scores(stage, self.global_rank, self.trainer.sanity_checking)
@@ -350,5 +353,5 @@ class C51Mixin(SaveLoad, Queries):
         options: dict[str, Any] = {"batch_size": 1, "sync_dist": self.trainer.world_size > 1}
         self.log(f"{stage}/return", float(returns.mean()), prog_bar=True, **options)
         self.log(f"{stage}/return_std", float(returns.std()), **options)
-        if self.trainer.state.fn == "fit":  # a logger gives these scores a row of their own
+        if self.trainer.state.fn == "fit":  # a logger writes these scores in a separate row
             self.log("train/env_steps", float(self.env_steps), **options)

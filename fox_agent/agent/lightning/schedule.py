@@ -1,4 +1,4 @@
-"""How an epoch of env steps is cut into Trainer steps."""
+"""When things run in a fit: the Trainer steps of an epoch, and the time budget of validation."""
 
 import math
 from collections.abc import Iterator
@@ -11,11 +11,14 @@ from fox_agent.agent.settings import C51Settings
 # The schedules' span when neither the Trainer nor total_steps gives one.
 _OPEN_ENDED_ENV_STEPS = 1_000_000
 
-_BRIEF = 2.0  # seconds
+_QUICK_VALIDATION_SECONDS = 2.0  # a validation that is quicker than this always runs
 
 
-class Ticks:
-    """A loader that only counts. Without a length, Lightning would read it a batch ahead."""
+class DummyLoader:
+    """A data loader that yields 0 to `count - 1`, since the agent makes its own data.
+
+    It has a length because Lightning would otherwise prefetch a batch.
+    """
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -26,7 +29,7 @@ class Ticks:
     def __iter__(self) -> Iterator[int]:
         return iter(range(self._count))
 
-    # Tells Lightning that resuming in mid-epoch is safe: the agent goes by `batch_idx`.
+    # These tell Lightning that resuming mid-epoch is safe: the agent uses only `batch_idx`.
     def state_dict(self) -> dict[str, Any]:
         return {}
 
@@ -34,23 +37,26 @@ class Ticks:
         pass
 
 
-class Pacing:
-    """Cuts an epoch into Trainer steps, and tells how far the run has got."""
+class EpochSchedule:
+    """Divides an epoch into rounds (Trainer steps), and converts rounds to env steps."""
 
     def __init__(self, settings: C51Settings, num_envs: int) -> None:
-        """`num_envs` counts those of all processes."""
+        """`num_envs` is summed over all processes."""
         self._settings = settings
         self._num_envs = num_envs
         self._vector_steps = math.ceil(settings.steps_per_epoch / num_envs)
-        self._length = settings.rollout_length or min(math.ceil(self._vector_steps / 10), 25)
-        self.rounds_per_epoch = math.ceil(self._vector_steps / self._length)
+        self._rollout_length = settings.rollout_length or min(
+            math.ceil(self._vector_steps / 10), 25
+        )
+        self.rounds_per_epoch = math.ceil(self._vector_steps / self._rollout_length)
 
     def vector_steps(self, batch_idx: int) -> int:
-        length = self._length
+        """Return the steps of the vector env in this round. An epoch's last may be shorter."""
+        length = self._rollout_length
         return min(length, self._vector_steps - batch_idx % self.rounds_per_epoch * length)
 
     def planned_rounds(self, trainer: Any, rounds_done: int) -> float:
-        """The Trainer steps that the agent will have made, earlier fits included, by the end."""
+        """Return the rounds that will be done when this fit ends, including earlier fits."""
         if self._settings.total_steps is not None:
             return self._settings.total_steps / self.env_steps(1)
         budgets = [trainer.max_steps] if trainer.max_steps >= 0 else []
@@ -64,11 +70,13 @@ class Pacing:
         return rounds * self._vector_steps * self._num_envs / self.rounds_per_epoch
 
 
-class Allowance:
+class ValidationBudget:
+    """Skips validations while they have taken more than `share` of the fit's wall time."""
+
     def __init__(self, share: float | None) -> None:
         self._share = share
         self._started = monotonic()
-        self._spent = self._latest = 0.0
+        self._spent = self._last_duration = 0.0
 
     def allows(self, trainer: Any) -> bool:
         is_last = (
@@ -76,13 +84,13 @@ class Allowance:
             or trainer.global_step == trainer.max_steps
             or trainer.current_epoch + 1 == trainer.max_epochs
         )
-        if self._share is None or self._latest < _BRIEF or is_last:
+        if self._share is None or self._last_duration < _QUICK_VALIDATION_SECONDS or is_last:
             return True
         return self._spent <= self._share * (monotonic() - self._started)
 
     @contextmanager
-    def spending(self) -> Iterator[None]:
+    def timing(self) -> Iterator[None]:
         started = monotonic()
         yield
-        self._latest = monotonic() - started
-        self._spent += self._latest
+        self._last_duration = monotonic() - started
+        self._spent += self._last_duration

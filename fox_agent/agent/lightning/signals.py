@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that is honoured between two steps. Imports no torch."""
+"""Turns Ctrl-C and SIGTERM into a stop request that is checked between steps. Imports no torch."""
 
 import multiprocessing
 import os
@@ -9,53 +9,54 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, ClassVar
 
-_BOTH = (signal.SIGINT, signal.SIGTERM)
-# `timeout` and launchers send one request twice over, and the save should still have its chance.
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# `timeout` and launchers send SIGTERM twice at once. A repeat waits this long for the save.
 _GRACE_SECONDS = 3.0
 
 
 class StopRequest:
-    """Notes the signals that it listens to. A second one interrupts whatever is running."""
+    """Records the first signal in `signal`. A second one interrupts whatever is running."""
 
     _listening: ClassVar[set["StopRequest"]] = set()
 
     def __init__(self) -> None:
         self.signal = 0
-        self._earlier: dict[int, Any] = {}
+        self._previous_handlers: dict[int, Any] = {}
         self._grace_ends = 0.0
-        self._reminder: threading.Timer | None = None
+        self._resend_timer: threading.Timer | None = None
 
     @classmethod
-    def any_listens(cls) -> bool:
+    def any_listening(cls) -> bool:
         return bool(cls._listening)
 
     def is_set(self) -> bool:
         return self.signal != 0
 
-    def listen(self, numbers: Sequence[int] = _BOTH) -> None:
+    def listen(self, numbers: Sequence[int] = _STOP_SIGNALS) -> None:
         if threading.current_thread() is threading.main_thread():
             for number in numbers:
-                if signal.getsignal(number) is not None:  # or it could not be put back
-                    self._earlier[number] = signal.signal(number, self._note)
+                # a handler installed from C could not be restored
+                if signal.getsignal(number) is not None:
+                    self._previous_handlers[number] = signal.signal(number, self._handle)
                     self._listening.add(self)
 
     def release(self) -> None:
-        """Put the earlier handlers back. The request, if there is one, stays."""
+        """Restore the previous handlers. A pending request stays set."""
         self._listening.discard(self)
-        if self._reminder is not None:
-            self._reminder.cancel()
-        while self._earlier:
-            signal.signal(*self._earlier.popitem())
+        if self._resend_timer is not None:
+            self._resend_timer.cancel()
+        while self._previous_handlers:
+            signal.signal(*self._previous_handlers.popitem())
 
     @contextmanager
-    def listening(self, numbers: Sequence[int] = _BOTH) -> Iterator[None]:
+    def listening(self, numbers: Sequence[int] = _STOP_SIGNALS) -> Iterator[None]:
         self.listen(numbers)
         try:
             yield
         finally:
             self.release()
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _handle(self, number: int, frame: Any) -> None:
         if not self.signal:
             self.signal, self._grace_ends = number, time.monotonic() + _GRACE_SECONDS
             _acknowledge(number)
@@ -63,14 +64,14 @@ class StopRequest:
             raise KeyboardInterrupt
         elif (left := self._grace_ends - time.monotonic()) <= 0:
             raise SystemExit(128 + number)
-        elif self._reminder is None:
-            self._reminder = threading.Timer(left + 0.05, os.kill, (os.getpid(), number))
-            self._reminder.daemon = True
-            self._reminder.start()
+        elif self._resend_timer is None:
+            self._resend_timer = threading.Timer(left + 0.05, os.kill, (os.getpid(), number))
+            self._resend_timer.daemon = True
+            self._resend_timer.start()
 
 
 def _acknowledge(number: int) -> None:
-    """Past Python's streams, since the signal may have come in the middle of a write to them."""
+    """Write to file descriptor 2, since the signal may have interrupted a write to `sys.stderr`."""
     if multiprocessing.parent_process() is None:
         name = "Ctrl-C" if number == signal.SIGINT else "SIGTERM"
         with suppress(OSError):

@@ -1,1 +1,1 @@
-"""From observations to values: inputs, network, head and policy."""
+"""From observations to Q-values and actions: inputs, encoder, network, head and policy."""

@@ -1,27 +1,28 @@
-"""The Q-network: an encoder, hidden layers, and an output for each branch, action and atom."""
+"""The default encoder: a CNN for each image, and optional relative-position features for grids."""
 
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from fox_agent.agent.model.inputs import Codes, Inputs, Picture
+from fox_agent.agent.model.inputs import DiscreteIndexer, ImageScaler, Inputs
 from fox_agent.errors import InvalidInputError
 
 GRID_FILTERS = 16
-_SMALLEST_SCREEN = 16  # cells a side. An image with a shorter side is a grid.
+_MIN_SCREEN_SIDE = 16  # An image with a shorter side, in pixels, is treated as a grid.
 
-FEATURES = 16  # for each channel
-_MOST_WEIGHTS = 25_000_000
-_FIRST_DEVIATION = 0.05
+_FEATURES_PER_CHANNEL = 16
+_MAX_WEIGHTS = 25_000_000
+_INIT_STD = 0.05
 
 
 class DefaultEncoder(nn.Module):
-    """Passes each image through a small CNN, and joins the results with the other inputs.
+    """Passes each image through a small CNN, and concatenates the results with the other inputs.
 
     Attributes:
-        width: Of the features, if each discrete entry were one-hot.
-        columns: As `LookupLinear` takes them, or None if no input is discrete.
+        surroundings: Each grid's `RelativePositionFeatures`. The name is a state-dict key.
+        width: The number of features, counting each discrete entry as one-hot.
+        columns: The `columns` argument of `LookupLinear`, or None if no input is discrete.
     """
 
     def __init__(self, inputs: Inputs, grid_reach: int = 0) -> None:
@@ -30,32 +31,34 @@ class DefaultEncoder(nn.Module):
             {
                 str(index): _cnn(part)
                 for index, part in enumerate(inputs.parts.values())
-                if isinstance(part, Picture)
+                if isinstance(part, ImageScaler)
             }
         )
         self.surroundings = nn.ModuleDict()
         self.width, columns = 0, []
         for index, part in enumerate(inputs.parts.values()):
-            if isinstance(part, Picture):
+            if isinstance(part, ImageScaler):
                 with torch.no_grad():
                     width = self.cnns[str(index)](
                         torch.zeros(1, part.channels, *part.sides)
                     ).numel()
-                if grid_reach and min(part.sides) < _SMALLEST_SCREEN:
-                    self.surroundings[str(index)] = around = Surroundings(part, grid_reach)
-                    width += around.width
+                if grid_reach and min(part.sides) < _MIN_SCREEN_SIDE:
+                    self.surroundings[str(index)] = relative = RelativePositionFeatures(
+                        part, grid_reach
+                    )
+                    width += relative.width
             else:
                 width = cast(int, part.width)
-            if isinstance(part, Codes):
-                part.offsets += self.width  # only here are the widths before it known
+            if isinstance(part, DiscreteIndexer):
+                part.offsets += self.width  # the widths of the preceding parts are known only here
                 columns.append(torch.full_like(part.offsets, -1))
             else:
                 columns.append(torch.arange(self.width, self.width + width))
             self.width += width
-        self.columns = joined if ((joined := torch.cat(columns)) < 0).any() else None
+        self.columns = all_columns if ((all_columns := torch.cat(columns)) < 0).any() else None
         if grid_reach and not self.surroundings:
             raise InvalidInputError(
-                f"grid_reach is for images with a side under {_SMALLEST_SCREEN} cells, and this "
+                f"grid_reach is for images with a side under {_MIN_SCREEN_SIDE} cells, and this "
                 "env's observations hold none. Leave it out."
             )
 
@@ -68,44 +71,45 @@ class DefaultEncoder(nn.Module):
         return features[0] if len(features) == 1 else torch.cat(features, 1)
 
 
-def _cnn(picture: Picture) -> nn.Module:
-    """Layers are (channels, kernel, stride): DQN's for screens, MinAtar's for small grids."""
-    side = min(picture.sides)
+def _cnn(image: ImageScaler) -> nn.Module:
+    """Build DQN's CNN for a screen, or MinAtar's for a grid, from (channels, kernel, stride)."""
+    side = min(image.sides)
     if side >= 36:
         plan = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    elif side >= _SMALLEST_SCREEN:
+    elif side >= _MIN_SCREEN_SIDE:
         plan = [(16, 4, 2), (32, 3, 1)]
     else:
         plan = [(GRID_FILTERS, min(3, side), 1)]
     layers: list[nn.Module] = []
-    width = picture.channels
+    width = image.channels
     for channels, kernel, stride in plan:
         layers += [nn.Conv2d(width, channels, kernel, stride), nn.ReLU(inplace=True)]
         width = channels
     return nn.Sequential(*layers, nn.Flatten())
 
 
-class Surroundings(nn.Module):
-    """For each channel, a linear view of the cells around its objects, averaged over them.
+class RelativePositionFeatures(nn.Module):
+    """Translation-invariant features of pairs of cells (Liang et al. 2016).
 
-    A convolution followed by a dense layer has to learn "an enemy is to my left" at each place
-    anew. Here it is one weight. The pairs are those of Liang et al. (2016).
+    For each channel, they are a linear function of the cells within `reach` of each of its objects,
+    averaged over those objects. A convolution followed by a dense layer has to learn "an enemy is
+    to my left" separately at each position. Here it is one weight.
 
     Attributes:
-        weight: By the object's channel, the other cell's channel, its offset, and the feature.
+        weight: (object's channel, other cell's channel, row offset, column offset, feature).
     """
 
-    def __init__(self, picture: Picture, reach: int) -> None:
+    def __init__(self, image: ImageScaler, reach: int) -> None:
         super().__init__()
-        self.reach, side, channels = reach, 2 * reach + 1, picture.channels
-        shape = torch.Size([channels, channels, side, side, FEATURES])
-        if shape.numel() > _MOST_WEIGHTS:
+        self.reach, side, channels = reach, 2 * reach + 1, image.channels
+        shape = torch.Size([channels, channels, side, side, _FEATURES_PER_CHANNEL])
+        if shape.numel() > _MAX_WEIGHTS:
             raise InvalidInputError(
                 f"grid_reach={reach} on a grid of {channels:,} channels needs {shape.numel():,} "
-                f"weights, and the limit is {_MOST_WEIGHTS:,}. Lower it, or use fewer channels."
+                f"weights, and the limit is {_MAX_WEIGHTS:,}. Lower it, or use fewer channels."
             )
-        self.weight = nn.Parameter(_FIRST_DEVIATION * torch.randn(shape))
-        self.width = channels * FEATURES
+        self.weight = nn.Parameter(_INIT_STD * torch.randn(shape))
+        self.width = channels * _FEATURES_PER_CHANNEL
 
     def forward(self, planes: Tensor) -> Tensor:
         (height, width), side = planes.shape[2:], 2 * self.reach + 1

@@ -1,4 +1,4 @@
-"""The greedy policy as one module of tensors, for `torch.export` and ONNX."""
+"""Exports the greedy policy with `torch.export`, which ONNX export builds on."""
 
 import copy
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from fox_agent.agent.model.policy import NotFiniteError, Policy, scores
 
-# An exported graph cannot raise, so it answers a NaN with what no env takes and no list indexes.
+# An exported graph cannot raise. For invalid input it returns this, which no env accepts.
 NO_ACTION = -(2**63)
 
 
@@ -17,7 +17,7 @@ class GreedyPolicy(nn.Module):
 
     padding: Tensor
     starts: Tensor
-    places: Tensor  # of each branch's actions, in a mask that joins the branches
+    mask_columns: Tensor  # (branches, actions): where each action is in the concatenated mask
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
@@ -26,11 +26,11 @@ class GreedyPolicy(nn.Module):
         self.network = copy.deepcopy(policy.network)
         self.tried = copy.deepcopy(policy.tried)
         self.register_buffer("padding", policy.padding.clone())
-        # The head's units lead to the rest of the agent, and choosing an action needs none.
+        # Do not copy the normaliser: it references the rest of the agent, and an argmax needs none.
         self.head = copy.deepcopy(policy.head, {id(policy.normalizer): None})
         self.register_buffer("starts", torch.tensor(policy.layout.actions.starts))
         self.register_buffer(
-            "places", (~policy.padding).flatten().cumsum(0).view_as(policy.padding) - 1
+            "mask_columns", (~policy.padding).flatten().cumsum(0).view_as(policy.padding) - 1
         )
         self.requires_grad_(False).eval().cpu()
 
@@ -38,16 +38,16 @@ class GreedyPolicy(nn.Module):
         fields = self.layout.observations.unnest(obs)
         ranked = scores(self.head, self.network(self.inputs(fields)), self.cvar)
         ranked = ranked.masked_fill(self.padding, -torch.inf)
-        is_sound = (ranked < torch.inf).flatten(1).all(1)
+        is_valid = (ranked < torch.inf).flatten(1).all(1)
         legal = None
         if action_mask is not None:
-            legal = (action_mask[:, self.places] != 0) & ~self.padding
-            is_sound = is_sound & legal.any(-1).all(1)
-        if (candidates := self.tried.narrow(legal, ranked.shape[0])) is not None:
+            legal = (action_mask[:, self.mask_columns] != 0) & ~self.padding
+            is_valid = is_valid & legal.any(-1).all(1)
+        if (candidates := self.tried.restrict(legal, ranked.shape[0])) is not None:
             ranked = ranked.masked_fill(~candidates, -torch.inf)
         for values in filter(torch.is_floating_point, fields.values()):
-            is_sound = is_sound & (values.abs() < torch.inf).unsqueeze(-1).flatten(1).all(1)
-        actions = (ranked.argmax(-1) + self.starts).where(is_sound.unsqueeze(1), NO_ACTION)
+            is_valid = is_valid & (values.abs() < torch.inf).unsqueeze(-1).flatten(1).all(1)
+        actions = (ranked.argmax(-1) + self.starts).where(is_valid.unsqueeze(1), NO_ACTION)
         return actions.reshape(-1, *self.layout.actions.shape)
 
 

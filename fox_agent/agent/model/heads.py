@@ -1,4 +1,4 @@
-"""What a network's outputs mean, and their loss. All values here are in normalised units."""
+"""Heads interpret a network's outputs and define their loss. Values are in normalised units."""
 
 from typing import NamedTuple
 
@@ -16,10 +16,10 @@ class Loss(NamedTuple):
 
     Attributes:
         losses: (batch,), before any weighting.
-        td_errors: (batch,) sizes of the errors in value, for priorities and the curriculum.
-        points: (batch, branches, n) values of the target distribution, which atoms follow.
+        td_errors: (batch,) absolute TD errors, for the priorities and the curriculum.
+        points: (batch, branches, n) support of the target distribution, for placing the atoms.
         probs: The target's probability of each point.
-        deviations: (batch,) how large an error the prediction itself expects, above 0.
+        deviations: (batch,) standard deviation of the predicted distribution, above 0.
     """
 
     losses: Tensor
@@ -30,14 +30,14 @@ class Loss(NamedTuple):
 
 
 class Head(nn.Module):
-    """Gives meaning to a network's outputs, which are (batch, branches, actions, `outputs`).
+    """Interprets a network's outputs, which are (batch, branches, actions, `outputs`).
 
     A subclass defines `loss`, and `distribution` or `values`.
 
     Attributes:
-        outputs: How many numbers the network gives for each action.
+        outputs: The network's outputs for each action.
         outputs_are_values: Whether they are values, as quantiles are and logits are not. If so,
-            the networks are rescaled when PopArt changes the units.
+            PopArt rescales the networks when its statistics change.
     """
 
     outputs_are_values = True
@@ -47,10 +47,10 @@ class Head(nn.Module):
         self.outputs = outputs
 
     def attach(self, branches: int, normalizer: Normalizer) -> None:
-        """Called once by the agent, for a head that needs its action branches or its units."""
+        """Called once by the agent, for a head that needs the branch count or the normaliser."""
 
     def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Each action's returns in rising order, and their probabilities.
+        """Return each action's return distribution: points in ascending order, and probabilities.
 
         Both broadcast to (batch, branches, actions, n).
         """
@@ -59,18 +59,18 @@ class Head(nn.Module):
         )
 
     def values(self, outputs: Tensor) -> Tensor:
-        """Each action's expected return: (batch, branches, actions)."""
+        """Return the Q-values, (batch, branches, actions)."""
         points, probs = self.distribution(outputs)
         return (probs * points).sum(-1)
 
     def cvar(self, outputs: Tensor, level: float) -> Tensor:
-        """Each action's mean over the worst `level` share of its returns."""
+        """Return each action's CVaR: the mean of the worst `level` fraction of its returns."""
         points, probs = self.distribution(outputs)
         before = probs.cumsum(-1) - probs
         return ((level - before).clamp(min=0).minimum(probs) / level * points).sum(-1)
 
     def loss(self, taken: Tensor, following: Tensor, reward: Tensor, discount: Tensor) -> Loss:
-        """How far `taken` is from the target `reward + discount * following`.
+        """Return the loss of `taken` against the target `reward + discount * following`.
 
         Args:
             taken: (batch, branches, outputs) of the online network, for the actions taken.
@@ -82,7 +82,7 @@ class Head(nn.Module):
 
     @staticmethod
     def select(outputs: Tensor, actions: Tensor) -> Tensor:
-        """(batch, branches, actions, n) at (batch, branches) actions: (batch, branches, n)."""
+        """Index (batch, branches, actions, n) by (batch, branches) actions, dropping that axis."""
         index = actions.long()[:, :, None, None].expand(-1, -1, 1, outputs.shape[-1])
         return outputs.gather(2, index).squeeze(2)
 
@@ -91,7 +91,6 @@ class CategoricalHead(Head):
     """Outputs are logits over a `support` of atoms (Bellemare et al. 2017)."""
 
     outputs_are_values = False
-    gives_deviations = True  # the agent turns it off if its priorities do not need them
 
     def __init__(self, num_atoms: int = 51) -> None:
         super().__init__(num_atoms)
@@ -113,12 +112,13 @@ class CategoricalHead(Head):
             target = project(atoms, points, probs)
             predicted = log_probs.exp()
             td_errors = ((target - predicted) * atoms).sum(-1).abs().mean(1)
-            deviations = _deviations(predicted, atoms) if self.gives_deviations else None
+            deviations = _deviations(predicted, atoms)
         losses = (target * log_probs).sum((1, 2)) / -len(atoms)
         return Loss(losses, td_errors, points, probs, deviations)
 
 
 def _deviations(probs: Tensor, atoms: Tensor) -> Tensor:
+    """Return the standard deviation, averaged over branches, plus 0.1% of the atoms' range."""
     gaps = atoms - (probs * atoms).sum(-1, keepdim=True)
     floor = 1e-3 * (atoms[:, -1] - atoms[:, 0])
     return ((probs * gaps.square()).sum(-1).sqrt() + floor).mean(1)

@@ -14,12 +14,12 @@ from fox_agent.agent.model.encoder import DefaultEncoder
 from fox_agent.agent.settings import C51Settings
 from fox_agent.errors import InvalidInputError
 
-_MOST_WEIGHTS = 250_000_000
-_MOST_ACTIVATIONS = 1_000_000_000
-_MOST_ATOM_PAIRS = 50_000_000
+_MAX_WEIGHTS = 250_000_000
+_MAX_ACTIVATIONS = 1_000_000_000
+_MAX_ATOM_PAIRS = 50_000_000
 
-# Those of `nn.init` always name their generator, and are known by that.
-_DRAWING = {
+# The functions of `nn.init` are not listed: they are recognised by their `generator` keyword.
+_RANDOM_FUNCTIONS = {
     *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.rand_like, torch.randn_like),
     *(torch.normal, torch.bernoulli, torch.multinomial),
     *(Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.random_),
@@ -27,9 +27,9 @@ _DRAWING = {
 
 
 class QNetwork(nn.Module):
-    """Gives (batch, branches, actions, outputs). A branch with fewer actions is padded."""
+    """Returns (batch, branches, actions, outputs). A branch with fewer actions is padded."""
 
-    shares: Tensor
+    dueling_weights: Tensor
     sizes: Tensor
 
     def __init__(
@@ -47,7 +47,7 @@ class QNetwork(nn.Module):
         self.size = checked_size(settings, features, self.shape)
         self.encoder = encoder
         columns = encoder.columns if isinstance(encoder, DefaultEncoder) else None
-        self.looks_up = columns is not None
+        self.has_discrete_inputs = columns is not None
         layers: list[nn.Module] = []
 
         def linear(width: int) -> nn.Linear:
@@ -64,30 +64,30 @@ class QNetwork(nn.Module):
         self.hidden = nn.Sequential(*layers)
 
         self.last = linear(len(sizes) * self.shape[1] * outputs)
-        with torch.no_grad():  # all actions start nearly alike
+        with torch.no_grad():  # all actions start with nearly equal values
             self.last.weight.mul_(0.1)
             self.last.bias.zero_()
 
-        # Weighting the rows by these gives the value less the mean of the real advantages.
+        # The rows' sum with these weights is the value minus the mean of the unpadded advantages.
         counts = torch.tensor(sizes).unsqueeze(1)
         advantages = (torch.arange(max(sizes)) < counts) / -counts
-        shares = torch.cat([torch.ones(len(sizes), 1), advantages], 1).unsqueeze(-1)
-        self.register_buffer("shares", shares, persistent=False)
+        dueling_weights = torch.cat([torch.ones(len(sizes), 1), advantages], 1).unsqueeze(-1)
+        self.register_buffer("dueling_weights", dueling_weights, persistent=False)
         self.register_buffer("sizes", torch.tensor(sizes), persistent=False)
 
     def forward(self, inputs: Any) -> Tensor:
-        return self.combine(self.lines(inputs))
+        return self.combine(self.raw_outputs(inputs))
 
-    def lines(self, inputs: Any) -> Tensor:
-        """What the last layer gives: (batch, *shape)."""
+    def raw_outputs(self, inputs: Any) -> Tensor:
+        """Return the last layer's outputs, (batch, *shape), before the dueling combination."""
         return self.last(self.hidden(self.encoder(inputs))).float().reshape(-1, *self.shape)
 
     def combine(self, last: Tensor) -> Tensor:
-        """The outputs, from what the last layer gave."""
+        """Apply the dueling combination, if any, to the last layer's outputs."""
         rows = last.float().reshape(-1, *self.shape)
         if not self.dueling:
             return rows
-        return rows[:, :, 1:] + (rows * self.shares).sum(2, keepdim=True)
+        return rows[:, :, 1:] + (rows * self.dueling_weights).sum(2, keepdim=True)
 
     @torch.no_grad()
     def rescale(self, gain: float, offset: float) -> None:
@@ -97,8 +97,8 @@ class QNetwork(nn.Module):
 
 
 @contextmanager
-def evaluating(network: nn.Module) -> Iterator[None]:
-    """Turn off dropout and the like for a while. What was in eval mode stays there."""
+def eval_mode(network: nn.Module) -> Iterator[None]:
+    """Put a network in eval mode, and afterwards restore each submodule's own mode."""
     training = [module for module in network.modules() if module.training]
     for module in training:
         module.training = False
@@ -110,37 +110,37 @@ def evaluating(network: nn.Module) -> Iterator[None]:
 
 
 class LookupLinear(nn.Linear):
-    """A linear layer on inputs of which some are one-hot, with that layer's very parameters.
+    """An `nn.Linear` that looks up the weights of one-hot inputs, in place of multiplying them.
 
-    It takes (batch, entries): each entry is a number, or else says which column is the hot one.
+    It takes (batch, entries). Each entry is a dense value, or the index of a hot column.
 
     Args:
-        columns: For each entry that is a number, its column. -1 for the others.
+        columns: The input column of each dense entry, and -1 for each index entry.
     """
 
-    numbers: Tensor
-    codes: Tensor
-    number_columns: Tensor
+    dense_entries: Tensor
+    index_entries: Tensor
+    dense_columns: Tensor
 
     def __init__(self, in_features: int, out_features: int, columns: Tensor) -> None:
         super().__init__(in_features, out_features)
         entries = torch.arange(len(columns))
-        self.register_buffer("numbers", entries[columns >= 0], persistent=False)
-        self.register_buffer("codes", entries[columns < 0], persistent=False)
-        self.register_buffer("number_columns", columns[columns >= 0], persistent=False)
+        self.register_buffer("dense_entries", entries[columns >= 0], persistent=False)
+        self.register_buffer("index_entries", entries[columns < 0], persistent=False)
+        self.register_buffer("dense_columns", columns[columns >= 0], persistent=False)
 
     def forward(self, input: Tensor) -> Tensor:
-        hot = input.index_select(1, self.codes).long()
+        hot = input.index_select(1, self.index_entries).long()
         found = self.weight.index_select(1, hot.flatten()).view(self.out_features, -1, hot.shape[1])
         out = found.sum(-1).T + self.bias
-        if len(self.numbers) == 0:
+        if len(self.dense_entries) == 0:
             return out
-        weight = self.weight.index_select(1, self.number_columns)
-        return out + F.linear(input.index_select(1, self.numbers), weight)
+        weight = self.weight.index_select(1, self.dense_columns)
+        return out + F.linear(input.index_select(1, self.dense_entries), weight)
 
 
-class Size(NamedTuple):
-    """The weights after the encoder, and the values that one observation passes through."""
+class NetworkSize(NamedTuple):
+    """The number of weights after the encoder, and of activations for one observation."""
 
     weights: int
     activations: int
@@ -148,39 +148,42 @@ class Size(NamedTuple):
 
 def checked_size(
     settings: C51Settings, features: int, shape: tuple[int, int, int], copies: int = 1
-) -> Size:
-    """`shape` is the last layer's: (branches, rows, outputs). An ensemble has several `copies`."""
+) -> NetworkSize:
+    """Return the size of `copies` networks, and raise if it exceeds a limit.
+
+    `shape` is the last layer's: (branches, rows, outputs).
+    """
     branches, rows, outputs = shape
     widths = [*settings.hidden_sizes, branches * rows * outputs]
     weights = sum(a * b for a, b in itertools.pairwise([features, *widths]))
-    size = Size(copies * weights, copies * sum(widths))
+    size = NetworkSize(copies * weights, copies * sum(widths))
     network = (
         f"{features:,} inputs, hidden_sizes={list(settings.hidden_sizes)} and {widths[-1]:,} "
         "outputs (actions times num_atoms)"
     )
-    if size.weights > _MOST_WEIGHTS:
+    if size.weights > _MAX_WEIGHTS:
         raise InvalidInputError(
             f"A network of {network} has {size.weights:,} weights, and the limit is "
-            f"{_MOST_WEIGHTS:,}. Lower hidden_sizes or num_atoms, or use smaller spaces."
+            f"{_MAX_WEIGHTS:,}. Lower hidden_sizes or num_atoms, or use smaller spaces."
         )
     for name in ("batch_size", "num_envs"):
-        if (count := getattr(settings, name) or 1) * size.activations > _MOST_ACTIVATIONS:
+        if (count := getattr(settings, name) or 1) * size.activations > _MAX_ACTIVATIONS:
             raise InvalidInputError(
                 f"{name}={count:,} on a network of {network} makes {count * size.activations:,} "
-                f"activations, and the limit is {_MOST_ACTIVATIONS:,}. Lower one of these."
+                f"activations, and the limit is {_MAX_ACTIVATIONS:,}. Lower one of these."
             )
-    if branches * outputs**2 > _MOST_ATOM_PAIRS:  # moving atoms compares each old with each new
+    if branches * outputs**2 > _MAX_ATOM_PAIRS:  # moving the atoms takes an old-by-new matrix
         raise InvalidInputError(
             f"{branches:,} action branches times the square of num_atoms ({outputs:,}) is "
-            f"{branches * outputs**2:,}, and the limit is {_MOST_ATOM_PAIRS:,}. Lower num_atoms."
+            f"{branches * outputs**2:,}, and the limit is {_MAX_ATOM_PAIRS:,}. Lower num_atoms."
         )
     return size
 
 
-class OwnDraws(TorchFunctionMode):
-    """Within it, this thread's draws on the CPU come from `seed`.
+class LocalGenerator(TorchFunctionMode):
+    """A context in which this thread's random draws on the CPU use a private seeded generator.
 
-    Seeding torch's generator would not do: every thread draws from it, and a Trainer rewinds it.
+    Seeding torch's global generator would not do: all threads share it, and a Trainer rewinds it.
     """
 
     def __init__(self, seed: int) -> None:
@@ -191,9 +194,11 @@ class OwnDraws(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (func in _DRAWING or "generator" in kwargs) and kwargs.get("generator") is None:
-            places = [each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
-            place = kwargs.get("device") or (places or [torch.get_default_device()])[0]
-            if torch.device(place).type == "cpu":
+        if (func in _RANDOM_FUNCTIONS or "generator" in kwargs) and kwargs.get("generator") is None:
+            devices = [
+                each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor)
+            ]
+            target = kwargs.get("device") or (devices or [torch.get_default_device()])[0]
+            if torch.device(target).type == "cpu":
                 kwargs = kwargs | {"generator": self._generator}
         return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Everything needed to act: inputs, the online network, its head and its units."""
+"""Everything needed to act: preprocessing, the online network, its head and its normaliser."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,24 +11,27 @@ from torch import Tensor, nn
 from fox_agent.agent.model.encoder import DefaultEncoder
 from fox_agent.agent.model.heads import CategoricalHead, Head, ScalarHead
 from fox_agent.agent.model.inputs import Inputs
-from fox_agent.agent.model.network import QNetwork, evaluating
+from fox_agent.agent.model.network import QNetwork, eval_mode
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
-from fox_agent.agent.spaces.masks import MASK, Mask, real_actions
+from fox_agent.agent.spaces.masks import MASK, Mask, valid_actions
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Normalizer, Support
 from fox_callbacks.pool import USUAL_CAPACITY
 
-_MOST_SORTED = 2**22  # of an epoch's rewards. A longer epoch is sampled.
+# The most rewards of an epoch that are sorted. A longer epoch is subsampled.
+_MAX_REWARD_WINDOW = 2**22
 
 
 class Policy(nn.Module):
-    """
+    """Maps observations to outputs, Q-values and greedy actions.
+
     Attributes:
-        through: What `outputs` calls with observations, so that the agent's `forward` is obeyed.
-        fast_greedy: The fused form of `greedy`, during training.
-        tried: The actions that have data. Only training's own actions may be others.
-        levels: How many entries of an observation are set by the last action, if that is known.
+        agent_forward: The agent's `forward`, which `outputs` calls so that an override applies.
+        fast_greedy: The fused version of `greedy`, set during training.
+        tried: The actions that have data. Only exploration and acting in training take others.
+        levels: For a counterfactual policy, the entries of an observation that the action sets.
+        padding: (branches, actions), true for the actions that a shorter branch lacks.
     """
 
     padding: Tensor
@@ -48,15 +51,17 @@ class Policy(nn.Module):
         sizes = layout.actions.sizes
         self.layout = layout
         self.cvar = settings.cvar
-        self.through: Callable[[Any], Tensor] | None = None
+        self.agent_forward: Callable[[Any], Tensor] | None = None
         self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None
         self.inputs = Inputs(
             layout.observations,
             history=layout.history,
             normalize=settings.normalize_observations,
-            raw=encoder is not None,
+            for_custom_encoder=encoder is not None,
         )
-        self.network, self.normalizer, self.head = self._model(self.inputs, settings, encoder, head)
+        self.network, self.normalizer, self.head = self._build_model(
+            self.inputs, settings, encoder, head
+        )
         self.head.attach(len(sizes), self.normalizer)
         if self.head.outputs_are_values:
             self.normalizer.preserve(self.network)
@@ -73,25 +78,25 @@ class Policy(nn.Module):
         return self.network(self.inputs(fields))
 
     def best(self, outputs: Tensor, cvar: float | None = None, mask: Any = None) -> Tensor:
-        """Each branch's best legal and tried action, counted from 0: (batch, branches)."""
-        mask = self.tried.narrow(mask, len(outputs))
-        return self.only_legal(scores(self.head, outputs, cvar or self.cvar), mask).argmax(-1)
+        """Return each branch's best legal and tried action, counted from 0: (batch, branches)."""
+        mask = self.tried.restrict(mask, len(outputs))
+        return self.mask_illegal(scores(self.head, outputs, cvar or self.cvar), mask).argmax(-1)
 
-    def only_legal(self, values: Tensor, mask: Any = None) -> Tensor:
-        """Values with -inf for the actions that a shorter branch lacks, or that `mask` forbids."""
+    def mask_illegal(self, values: Tensor, mask: Any = None) -> Tensor:
+        """Return `values` with -inf for padding, and for the actions that `mask` forbids."""
         if mask is not None:
             return values.masked_fill(~torch.as_tensor(mask, device=values.device), -torch.inf)
         return values.masked_fill(self.padding, -torch.inf) if self._padded else values
 
     @torch.no_grad()
     def outputs(self, fields: Mapping[str, Any]) -> Tensor:
-        """The network's outputs on arrays or tensors, with dropout and the like off."""
+        """Return the network's outputs for arrays or tensors, in eval mode, without gradients."""
         device = self.padding.device
         tensors = {name: torch.as_tensor(part).to(device) for name, part in fields.items()}
-        with evaluating(self.network):
-            if self.through is None:
+        with eval_mode(self.network):
+            if self.agent_forward is None:
                 return self(tensors)
-            return self.through(self.layout.observations.nest(tensors))
+            return self.agent_forward(self.layout.observations.nest(tensors))
 
     def categorical(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the (branches, atoms) atoms that all actions share, and their probabilities."""
@@ -105,39 +110,41 @@ class Policy(nn.Module):
             "return_distribution."
         )
 
-    def only_tried(self, fields: Fields) -> Fields:
-        """The observations, with an action mask that also forbids the untried actions."""
-        mask = self.tried.narrow_array(fields.get(MASK), len(next(iter(fields.values()))))
+    def with_tried_mask(self, fields: Fields) -> Fields:
+        """Return the fields with an action mask that also forbids the untried actions."""
+        mask = self.tried.restrict_array(fields.get(MASK), len(next(iter(fields.values()))))
         return fields if mask is None else fields | {MASK: mask}
 
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         ranked = scores(self.head, self.outputs(fields), cvar or self.cvar)
-        return sound(self.only_legal(ranked, fields.get(MASK)).cpu().double().numpy()).argmax(-1)
+        return check_finite(
+            self.mask_illegal(ranked, fields.get(MASK)).cpu().double().numpy()
+        ).argmax(-1)
 
     def act(self, fields: Fields) -> NDArray[np.int64]:
-        """`greedy`, for a loop that calls it again and again with the same number of rows."""
+        """Like `greedy`, but by the fused path if there is one. For rollouts."""
         return (self.fast_greedy or self.greedy)(fields)
 
     def state_values(self, fields: Mapping[str, Any]) -> NDArray[np.float64]:
-        """The raw value of each branch's best action: (batch, branches)."""
+        """Return the Q-value of each branch's best action, in reward units: (batch, branches)."""
         outputs = self.outputs(fields)
         best = self.best(outputs, mask=fields.get(MASK))
         values = self.head.values(outputs).gather(2, best.unsqueeze(-1))
         return self.to_raw(values.squeeze(-1))
 
     def to_raw(self, values: Tensor) -> NDArray[np.float64]:
-        """Normalised values in the env's reward units. In float64, as the shift can be large."""
+        """Convert normalised values to reward units, in float64 as the shift can be large."""
         scale, shift = float(self.normalizer.scale), float(self.normalizer.shift)
         return values.detach().cpu().double().numpy() * scale + shift
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """A policy from before format version 3 lists no tried actions, and chose among all."""
+        """Migrate files before version 3, which record no tried actions: mark all as tried."""
         state, prefix, *_ = args
-        if prefix + "normalizer.scale" in state:  # a whole policy, and not a few of its layers
+        if prefix + "normalizer.scale" in state:  # a full policy, and not a partial state dict
             state.setdefault(prefix + "tried.mask", ~self.padding)
         super()._load_from_state_dict(*args, **kwargs)
 
-    def _model(
+    def _build_model(
         self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: Head | None
     ) -> tuple[Any, Normalizer, Head]:
         if encoder is None:
@@ -152,12 +159,12 @@ class Policy(nn.Module):
         )
         network = QNetwork(encoder, features, self.layout.actions.sizes, head.outputs, settings)
         steps = settings.steps_per_epoch
-        window = steps if USUAL_CAPACITY < steps <= _MOST_SORTED else None
+        window = steps if USUAL_CAPACITY < steps <= _MAX_REWARD_WINDOW else None
         return network, Normalizer(gamma=settings.gamma, window=window), head
 
     @torch.no_grad()
     def _count_features(self, encoder: nn.Module) -> int:
-        with evaluating(encoder):
+        with eval_mode(encoder):
             features = encoder(self.inputs(self.layout.observations.zeros()))
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
             given = tuple(features.shape) if isinstance(features, Tensor) else type(features)
@@ -169,12 +176,12 @@ class Policy(nn.Module):
 
 
 def scores(head: Head, outputs: Tensor, cvar: float | None) -> Tensor:
-    """What actions are ranked by: their values, or the mean of their worst `cvar` share."""
+    """Return what actions are ranked by: their Q-values, or their CVaR at level `cvar`."""
     return head.values(outputs) if cvar is None else head.cvar(outputs, cvar)
 
 
-def sound(values: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Refuses values that cannot be ranked. An action may be masked with -inf."""
+def check_finite(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Return `values`, or raise on NaN or +inf. A masked action's -inf is allowed."""
     if not (values < np.inf).all():
         raise NotFiniteError
     return values
@@ -183,7 +190,7 @@ def sound(values: NDArray[np.float64]) -> NDArray[np.float64]:
 class NotFiniteError(InvalidInputError):
     def __init__(self) -> None:
         super().__init__(
-            "The agent's values are NaN or infinite, so it has no answer. If training diverged, "
+            "The agent's values are NaN or infinite, so it cannot act. If training diverged, "
             "lower learning_rate, or keep popart and normalize_observations on. Or else check the "
             "weights, the size of the observation, and any encoder or head of your own."
         )
@@ -196,53 +203,53 @@ def _named_head(settings: C51Settings) -> Head:
 
 
 class TriedActions(nn.Module):
-    """Narrows an action mask to the actions that logs or an env have tried, in any state.
+    """Tracks which actions have been taken, in any state, in logs or by an env.
 
     Attributes:
-        mask: (branches, actions) true where tried.
-        is_complete: Whether every action is.
-        is_partial: Whether some are and some are not, so that `narrow` has work to do.
+        mask: (branches, actions), true where tried.
+        is_complete: Whether every action has been tried.
+        is_partial: Whether some have and some have not. Only then does `restrict` change a mask.
     """
 
     mask: Tensor
-    real: Tensor  # false for the actions that a shorter branch lacks
+    valid: Tensor  # false for the actions that a shorter branch lacks
 
     def __init__(self, sizes: tuple[int, ...]) -> None:
         super().__init__()
-        self.register_buffer("real", torch.from_numpy(real_actions(sizes)), persistent=False)
-        self.register_buffer("mask", torch.zeros_like(self.real))
+        self.register_buffer("valid", torch.from_numpy(valid_actions(sizes)), persistent=False)
+        self.register_buffer("mask", torch.zeros_like(self.valid))
         self.is_complete = self.is_partial = False
 
     def add(self, actions: NDArray[Any]) -> None:
-        """Take in (rows, branches) actions, counted from 0."""
+        """Mark (rows, branches) actions, counted from 0, as tried."""
         taken = np.zeros(self.mask.shape, np.bool_)
         taken[np.arange(len(taken)), actions.astype(np.int64)] = True
         self.merge(taken)
 
     def merge(self, mask: Mask | Tensor) -> None:
         self.mask.logical_or_(torch.as_tensor(mask, device=self.mask.device))
-        self._summarise()
+        self._cache_flags()
 
-    def narrow(self, legal: Any, rows: int) -> Any:
-        """The (rows, branches, actions) that are legal and tried. None stands for all.
+    def restrict(self, legal: Any, rows: int) -> Any:
+        """Return the (rows, branches, actions) mask of legal, tried actions. None allows all.
 
         A branch with no such action keeps its legal ones, since one of them must be taken.
         """
         if not self.is_partial:
             return legal
-        legal = self.real if legal is None else torch.as_tensor(legal, device=self.real.device)
+        legal = self.valid if legal is None else torch.as_tensor(legal, device=self.valid.device)
         both = legal & self.mask
         return (both | (legal & ~both.any(-1, keepdim=True))).expand(rows, -1, -1).contiguous()
 
-    def narrow_array(self, legal: Mask | None, rows: int) -> Mask | None:
-        """`narrow`, on the host."""
-        return self.narrow(legal, rows).cpu().numpy() if self.is_partial else legal
+    def restrict_array(self, legal: Mask | None, rows: int) -> Mask | None:
+        """Like `restrict`, for NumPy arrays."""
+        return self.restrict(legal, rows).cpu().numpy() if self.is_partial else legal
 
-    def _summarise(self) -> None:
-        """Kept on the host, so that an update never waits for a GPU to tell."""
-        self.is_complete = torch.equal(self.mask, self.real)
+    def _cache_flags(self) -> None:
+        """Keep the flags on the host, so that reading them never synchronises with a GPU."""
+        self.is_complete = torch.equal(self.mask, self.valid)
         self.is_partial = not self.is_complete and bool(self.mask.any())
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._summarise()
+        self._cache_flags()

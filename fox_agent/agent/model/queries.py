@@ -1,4 +1,4 @@
-"""What a user asks of a trained agent: actions, values and distributions, as NumPy arrays."""
+"""The public inference methods: actions, Q-values and distributions, as NumPy arrays."""
 
 from typing import Any, NamedTuple
 
@@ -7,13 +7,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fox_agent.agent.model.policy import Policy, scores, sound
+from fox_agent.agent.model.policy import Policy, check_finite, scores
 from fox_agent.errors import InvalidInputError
 from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
 
-_LEVELS = Range(above=0, at_most=1)
+_CVAR_LEVELS = Range(above=0, at_most=1)
 
 
 class ReturnDistribution(NamedTuple):
@@ -26,61 +26,64 @@ class ReturnDistribution(NamedTuple):
     probabilities: PerBranch
 
 
-class Queries:
-    """Each method takes one observation or a batch. For MultiDiscrete actions, values come as a
-    list with an array for each branch."""
+class QueryMixin:
+    """Inference methods, shared by `C51` and `StoredAgent`.
+
+    Each takes one observation or a batch. For MultiDiscrete actions, values come as a list with an
+    array for each branch.
+    """
 
     @property
     def _policy(self) -> Policy:
         raise NotImplementedError
 
     def predict(self, obs: Any, cvar: float | None = None, action_mask: Any = None) -> Any:
-        """The greedy action among those that training has data for, ready for `env.step`.
+        """Return the greedy action among those tried in training, ready for `env.step`.
 
         Args:
             obs: One observation or a batch.
-            cvar: Choose by the mean of this worst share of returns; 1 is the mean of all.
-                None follows the agent's own `cvar` setting.
-            action_mask: Which actions are legal, as in the env's `info["action_mask"]`.
+            cvar: Choose by the CVaR at this level, where 1 is the mean. None uses the agent's
+                `cvar` setting.
+            action_mask: The legal actions, as in the env's `info["action_mask"]`.
         """
         policy = self._policy
         if action_mask is None and policy.layout.masked:
             raise InvalidInputError(
-                "This agent has never learned what an illegal action is worth, so it needs to know "
+                "This agent has not learned the Q-values of illegal actions, so it needs to know "
                 "which are legal: predict(obs, action_mask=info['action_mask'])."
             )
         if cvar is not None:
-            cvar = _LEVELS.checked("The CVaR level", float, float(cvar))
+            cvar = _CVAR_LEVELS.checked("The CVaR level", float, float(cvar))
         fields, single = policy.layout.fields(obs, action_mask)
-        actions = policy.layout.actions.to_env(policy.greedy(policy.only_tried(fields), cvar))
+        actions = policy.layout.actions.to_env(policy.greedy(policy.with_tried_mask(fields), cvar))
         if not single:
             return actions
         return actions[0] if policy.layout.actions.shape else int(actions[0])
 
     def q_values(self, obs: Any) -> PerBranch:
-        """Each action's expected discounted return, in the env's own reward units."""
+        """Return each action's expected discounted return, in the env's reward units."""
         return self._values(obs, None)
 
     def cvar(self, obs: Any, level: float) -> PerBranch:
-        """Each action's mean over the worst `level` share of its discounted returns."""
-        return self._values(obs, _LEVELS.checked("The CVaR level", float, float(level)))
+        """Return each action's CVaR: the mean of the worst `level` fraction of its returns."""
+        return self._values(obs, _CVAR_LEVELS.checked("The CVaR level", float, float(level)))
 
     def return_distribution(self, obs: Any) -> ReturnDistribution:
-        """The atoms, in the env's own reward units, and each action's probabilities on them."""
+        """Return the atoms, in the env's reward units, and each action's probabilities on them."""
         policy = self._policy
         fields, single = policy.layout.fields(obs)
         outputs = policy.outputs(fields)
         if policy.support is None:
             return self._distribution(*policy.head.distribution(outputs), single)
         atoms, probs = policy.categorical(outputs)
-        rows = sound(policy.to_raw(atoms))
+        rows = check_finite(policy.to_raw(atoms))
         shared = list(rows) if policy.layout.actions.shape else rows[0]
         return ReturnDistribution(shared, self._probabilities(probs, single))
 
     def forecast(self, obs: Any) -> ReturnDistribution:
-        """Each action's reward at this step alone, before its cost, on atoms of its own.
+        """Return the distribution of each action's one-step reward, before its cost.
 
-        Only an agent that learned from counterfactuals has this.
+        Each action has its own atoms. Only an agent that learned from counterfactuals has this.
         """
         policy = self._policy
         fields, single = policy.layout.fields(obs)
@@ -104,5 +107,7 @@ class Queries:
     def _per_branch(self, values: NDArray[np.float64], single: bool) -> PerBranch:
         actions = self._policy.layout.actions
         rows = 0 if single else slice(None)
-        branches = [sound(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)]
+        branches = [
+            check_finite(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)
+        ]
         return branches if actions.shape else branches[0]

@@ -1,1 +1,1 @@
-"""Making and stepping envs, exploring, and collecting what happens."""
+"""Making and stepping envs, exploration, and collecting transitions."""

@@ -1,4 +1,4 @@
-"""Envs in processes of their own, which say why they failed and never outlive their use."""
+"""An `AsyncVectorEnv` that reports why a worker died, and always ends its workers on close."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from fox_agent.errors import InvalidInputError, WorkerError
 _CLOSE_SECONDS = 5
 
 
-class Workers(AsyncVectorEnv):
+class AsyncEnvs(AsyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], Any]]) -> None:
         if multiprocessing.current_process().daemon:
             self.closed = True  # there is nothing for `__del__` to close
@@ -26,15 +26,15 @@ class Workers(AsyncVectorEnv):
                 "worker, may start none. Set async_envs=False (--no-async-envs), or start Dask's "
                 "workers with DASK_DISTRIBUTED__WORKER__DAEMON=False."
             )
-        shielded = [functools.partial(_make_shielded, make, os.getpid()) for make in makers]
-        super().__init__(shielded, autoreset_mode=AutoresetMode.DISABLED)
+        wrapped = [functools.partial(_make_ignoring_signals, make, os.getpid()) for make in makers]
+        super().__init__(wrapped, autoreset_mode=AutoresetMode.DISABLED)
 
     def reset(self, **options: Any) -> Any:
-        with self._watching():
+        with self._reporting_deaths():
             return super().reset(**options)
 
     def step(self, actions: Any) -> Any:
-        with self._watching():
+        with self._reporting_deaths():
             return super().step(actions)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
@@ -51,7 +51,7 @@ class Workers(AsyncVectorEnv):
             pipe.close()
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _reporting_deaths(self) -> Iterator[None]:
         try:
             yield
         except (EOFError, ConnectionError) as error:
@@ -71,8 +71,12 @@ def _killed_by(number: int) -> str:
     return f"was killed by {signal.Signals(number).name}{hint}"
 
 
-def _make_shielded(make: Callable[[], Any], parent: int) -> Any:
-    """A terminal or a scheduler signals the workers too, but the parent needs them to finish."""
+def _make_ignoring_signals(make: Callable[[], Any], parent: int) -> Any:
+    """Make a worker's env, and have the worker ignore Ctrl-C and SIGTERM.
+
+    A terminal or scheduler signals the whole process group, but the parent needs the workers to
+    finish its step.
+    """
     if os.getpid() != parent and threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""An agent's envs: those that it trains on, and the separate ones that it is evaluated on."""
+"""An agent's training envs, its separate evaluation envs, and the evaluation loop."""
 
 import warnings
 from collections.abc import Mapping
@@ -11,22 +11,24 @@ from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.env_source import EnvLike, EnvSource, TableReader
 from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy
 from fox_agent.agent.rollout.logs import CheckedLogs, Logs, layout_of
-from fox_agent.agent.rollout.runner import EnvRunner, is_plain
+from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.rollout.serialization import is_plain
 from fox_agent.agent.rollout.wrappers import record_every_episode
-from fox_agent.agent.settings import MOST_EPISODES, C51Settings
+from fox_agent.agent.settings import MAX_EPISODES, C51Settings
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.ranges import Range
 
 _DEFAULT_ENVS = 8
-_MOST_EVAL_ENVS = 16
+_MAX_EVAL_ENVS = 16
 
 
 class AgentEnvs:
-    """With a saved `layout`, no env is made until one is needed, so none need be available.
+    """Owns the sources of an agent's envs. Given a saved `layout`, it makes none until needed.
 
     Attributes:
-        logs: Transitions to learn from first, or alone if there is no training env.
+        logs: Transitions that prefill replay.
+        is_offline: Whether there are only logs, and no training env.
     """
 
     def __init__(
@@ -50,7 +52,7 @@ class AgentEnvs:
         self._read_table = read_table
         self._validates = validates
         self._settings = settings
-        self._given: dict[str, Any] = {
+        self._arguments: dict[str, Any] = {
             "env": env,
             "env_kwargs": dict(env_kwargs or {}),
             "eval_env": eval_env,
@@ -58,23 +60,25 @@ class AgentEnvs:
         }
         self._training: EnvSource | None = None
         self._evaluation: EnvSource | None = None
-        self._open: EnvRunner | None = None
+        self._eval_runner: EnvRunner | None = None
         if self.is_offline and eval_env is not None:
-            source = EnvSource(settings, eval_env, eval_env_kwargs, like=layout)
+            source = EnvSource(settings, eval_env, eval_env_kwargs, agent_layout=layout)
             self._evaluation = source.for_evaluation(eval_env_kwargs or {}, is_eval_env=True)
             layout = layout or self._evaluation.layout
         elif self.is_offline and logs is not None:
-            layout = layout or layout_of(logs).seen_with(settings.history, settings.action_mask)
+            layout = layout or layout_of(logs).with_history_and_mask(
+                settings.history, settings.action_mask
+            )
         if layout is None and env is None:
             raise InvalidTypeError('C51 needs an env, such as C51("CartPole-v1").')
         if layout is None:
             assert env is not None
             self._training = EnvSource(self._settings, env, env_kwargs, read_table=read_table)
             layout = self._training.layout
-            if left_out := self._training.left_out:
+            if omitted := self._training.omitted_entries:
                 warnings.warn(
-                    f"The agent reads no text, and leaves out {', '.join(left_out)}. If the task "
-                    "depends on it, turn it into numbers with a gymnasium.ObservationWrapper.",
+                    f"The agent reads no text, and leaves out {', '.join(omitted)}. If the "
+                    "task depends on it, turn it into numbers with a gymnasium.ObservationWrapper.",
                     stacklevel=3,
                 )
         self.layout = layout
@@ -82,7 +86,7 @@ class AgentEnvs:
             self._training.count(settings.num_envs, _DEFAULT_ENVS)
             self._prepare_evaluation()
         elif self._evaluation is not None:
-            self._matching(self._evaluation, "eval_env")
+            self._check_layout(self._evaluation, "eval_env")
         self.logs = None if logs is None else CheckedLogs(logs, layout)
 
     @property
@@ -98,9 +102,9 @@ class AgentEnvs:
         return self._evaluation is not None
 
     @property
-    def has_own_evaluation(self) -> bool:
-        """Whether the user said where to validate."""
-        return self._given["eval_env"] is not None or bool(self._given["eval_env_kwargs"])
+    def has_explicit_eval_env(self) -> bool:
+        """Whether the user passed `eval_env` or `eval_env_kwargs`."""
+        return self._arguments["eval_env"] is not None or bool(self._arguments["eval_env_kwargs"])
 
     @property
     def table(self) -> Any:
@@ -108,36 +112,43 @@ class AgentEnvs:
         return None if self.is_offline else self._training_source().table
 
     def recipe(self) -> dict[str, Any]:
-        """The arguments that make these envs again, if a checkpoint can hold them all."""
-        return dict(self._given) if is_plain(self._given) else {}
+        """Return the arguments that rebuild these envs, or {} if a checkpoint cannot hold them."""
+        return dict(self._arguments) if is_plain(self._arguments) else {}
 
     def open_training(self) -> EnvRunner:
         return self._training_source().open(self.num_envs, asynchronous=self._settings.async_envs)
 
-    def validate(self, policy: Policy, seed: int, *, trial: bool = False) -> NDArray[np.float64]:
-        """Greedy returns on envs that stay open until `close`. A `trial` takes only a few steps."""
+    def validate(
+        self, policy: Policy, seed: int, *, sanity_check: bool = False
+    ) -> NDArray[np.float64]:
+        """Return greedy returns on envs that stay open until `close`.
+
+        A `sanity_check` takes only a few steps.
+        """
         assert self._evaluation is not None
         episodes = self._settings.eval_episodes
-        if self._open is None:
-            self._open = self._open_for(self._evaluation, episodes)
-        if trial:
-            return greedy_returns(policy, self._open, 1, seed, 5, warn=False)
-        return self._returns(policy, self._open, episodes, seed)
+        if self._eval_runner is None:
+            self._eval_runner = self._open_evaluation(self._evaluation, episodes)
+        if sanity_check:
+            return greedy_returns(policy, self._eval_runner, 1, seed, 5, warn=False)
+        return self._returns(policy, self._eval_runner, episodes, seed)
 
     def evaluate(
         self, policy: Policy, env: EnvLike | None, episodes: int, seed: int
     ) -> NDArray[np.float64]:
         if episodes < 1:
             raise InvalidInputError(f"episodes must be at least 1, not {episodes}.")
-        episodes = Range(at_most=MOST_EPISODES).checked("episodes", int, episodes)
+        episodes = Range(at_most=MAX_EPISODES).checked("episodes", int, episodes)
         if env is not None:
-            source = self._matching(EnvSource(self._settings, env, like=self.layout), "env")
+            source = self._check_layout(
+                EnvSource(self._settings, env, agent_layout=self.layout), "env"
+            )
             source = source.for_evaluation({})
         elif self.can_evaluate and self._evaluation is not None:
             source = self._evaluation
         else:
             source = self._training_source().separate(None).for_evaluation({})
-        runner = self._open_for(source, episodes)
+        runner = self._open_evaluation(source, episodes)
         try:
             if not source.is_instance and source.size is None:
                 record_every_episode(runner.env)
@@ -146,52 +157,54 @@ class AgentEnvs:
             runner.close()
 
     def close(self) -> None:
-        runner, self._open = self._open, None
+        runner, self._eval_runner = self._eval_runner, None
         if runner is not None:
             runner.close()
 
     def _returns(
         self, policy: Policy, runner: EnvRunner, episodes: int, seed: int
     ) -> NDArray[np.float64]:
-        most, epsilon = self._settings.eval_max_steps, self._settings.eval_epsilon
-        return greedy_returns(policy, runner, episodes, seed, most, epsilon)
+        max_steps, epsilon = self._settings.eval_max_steps, self._settings.eval_epsilon
+        return greedy_returns(policy, runner, episodes, seed, max_steps, epsilon)
 
-    def _open_for(self, source: EnvSource, episodes: int) -> EnvRunner:
-        count = source.count(None, 1 if source.records else min(episodes, _MOST_EVAL_ENVS))
-        return source.open(count, asynchronous=self._settings.async_envs and count > 1, single=True)
+    def _open_evaluation(self, source: EnvSource, episodes: int) -> EnvRunner:
+        count = source.count(None, 1 if source.is_recording else min(episodes, _MAX_EVAL_ENVS))
+        return source.open(
+            count, asynchronous=self._settings.async_envs and count > 1, one_episode=True
+        )
 
     def _training_source(self) -> EnvSource:
         if self._training is None:
             if self.is_offline:
                 raise InvalidInputError("This agent has only logs. To evaluate it, pass an env.")
-            if self._given["env"] is None:
+            if self._arguments["env"] is None:
                 raise InvalidInputError(
                     "This agent's checkpoint could not hold its env. To train or evaluate it, "
                     "pass one: C51.load_from_checkpoint(path, env=...)."
                 )
-            env, kwargs = self._given["env"], self._given["env_kwargs"]
+            env, kwargs = self._arguments["env"], self._arguments["env_kwargs"]
             source = EnvSource(
-                self._settings, env, kwargs, read_table=self._read_table, like=self.layout
+                self._settings, env, kwargs, read_table=self._read_table, agent_layout=self.layout
             )
-            self._training = self._matching(source, "env")
+            self._training = self._check_layout(source, "env")
             self._prepare_evaluation()
         return self._training
 
     def _prepare_evaluation(self) -> None:
         assert self._training is not None
-        env, kwargs = self._given["eval_env"], self._given["eval_env_kwargs"]
+        env, kwargs = self._arguments["eval_env"], self._arguments["eval_env_kwargs"]
         if env is not None:
             if env is self._training.env and self._training.is_instance:
                 raise InvalidInputError(
                     "eval_env is the training env itself, whose episodes evaluation would cut "
                     "short. Pass another instance, or leave eval_env out."
                 )
-            source = EnvSource(self._settings, env, kwargs, like=self.layout)
-            source = self._matching(source, "eval_env")
+            source = EnvSource(self._settings, env, kwargs, agent_layout=self.layout)
+            source = self._check_layout(source, "eval_env")
             self._evaluation = source.for_evaluation(kwargs, is_eval_env=True)
         elif kwargs:
             source = self._training.separate(kwargs)
-            self._evaluation = self._matching(source, "eval_env_kwargs").for_evaluation(kwargs)
+            self._evaluation = self._check_layout(source, "eval_env_kwargs").for_evaluation(kwargs)
         elif self._settings.eval_episodes:
             try:
                 self._evaluation = self._training.separate(None).for_evaluation({})
@@ -200,7 +213,7 @@ class AgentEnvs:
                     advice = "Or pass eval_env, or eval_episodes=0."
                     warnings.warn(f"There will be no validation. {error} {advice}", stacklevel=2)
 
-    def _matching(self, source: EnvSource, name: str) -> EnvSource:
+    def _check_layout(self, source: EnvSource, name: str) -> EnvSource:
         if source.layout != self.layout:
             raise InvalidInputError(
                 f"{name} has other spaces ({source.layout}) than the agent ({self.layout})."
@@ -218,10 +231,10 @@ def greedy_returns(
     *,
     warn: bool = True,
 ) -> NDArray[np.float64]:
-    """The returns of `episodes` greedy episodes, each cut at `max_steps`.
+    """Play `episodes` greedy episodes of at most `max_steps`, and return their returns.
 
-    A share `epsilon` of the actions are random, which gets a deterministic game out of a loop.
-    Each env plays one episode after each reset. Taking the first to finish would favour short ones.
+    A fraction `epsilon` of the actions are random, which breaks loops in a deterministic game. Each
+    env plays one episode per reset: taking the first to finish would favour short episodes.
     """
     returns: list[float] = []
     exploration, random = EpsilonGreedy(), np.random.default_rng(seed)
@@ -231,7 +244,7 @@ def greedy_returns(
         runner.reset(seed + len(returns), count)
         totals, running = np.zeros(runner.count), np.arange(runner.count) < count
         for _ in range(max_steps):
-            decision = Decision(policy, policy.only_tried(runner.obs), epsilon, random)
+            decision = Decision(policy, policy.with_tried_mask(runner.obs), epsilon, random)
             step = runner.step(exploration.act(decision) if epsilon else decision.greedy)
             totals += np.where(running, step.reward, 0.0)
             running &= ~(step.terminated | step.truncated)

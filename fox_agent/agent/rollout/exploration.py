@@ -1,4 +1,4 @@
-"""How actions are chosen in training. Any `Exploration` can replace the default."""
+"""Action selection in training. Any `Exploration` can replace the default, `EpsilonGreedy`."""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fox_agent.agent.model.policy import Policy, sound
+from fox_agent.agent.model.policy import Policy, check_finite
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal
@@ -15,16 +15,16 @@ from fox_kernels.nn.jit import kernel
 
 Integers = NDArray[np.int64]
 
-# A random action lasts n steps with a chance proportional to n ** -_TAIL.
-_TAIL = 1.5
-_FADE = 0.998  # at each run, of the counts that give their mean length
+# A random action is repeated n times, with probability proportional to n ** -_ZETA_EXPONENT.
+_ZETA_EXPONENT = 1.5
+_COUNT_DECAY = 0.998  # per run, of the moving counts that estimate the runs' mean length
 
 
 class Decision:
-    """One choice of actions for all the training envs. The network runs only if it is asked.
+    """The input of `Exploration.act`, for all training envs. The network runs only on demand.
 
     Attributes:
-        epsilon: The share of random actions that the agent's schedule asks for. 1 in the warm-up.
+        epsilon: The scheduled fraction of random actions. It is 1 during the warm-up.
         random: A generator that is seeded, and saved in checkpoints.
     """
 
@@ -58,16 +58,18 @@ class Decision:
     def q_values(self) -> NDArray[np.float64]:
         """(envs, branches, actions) in reward units, with -inf for those that cannot be taken."""
         policy = self._policy
-        values = policy.only_legal(policy.head.values(policy.outputs(self._obs)), self.action_mask)
-        return sound(policy.to_raw(values))
+        values = policy.mask_illegal(
+            policy.head.values(policy.outputs(self._obs)), self.action_mask
+        )
+        return check_finite(policy.to_raw(values))
 
 
 class Outcome:
-    """What one step brought in each training env.
+    """The result of one step in each training env.
 
     Attributes:
         rewards: (envs,).
-        ended: (envs,) whether the episode ended, for whatever reason.
+        ended: (envs,) whether the episode terminated or was truncated.
     """
 
     def __init__(self, policy: Policy, step: Step) -> None:
@@ -76,109 +78,115 @@ class Outcome:
 
     @property
     def next_obs(self) -> Any:
-        """The observations that followed, so the final one at an episode's end."""
+        """The next observations. At an episode's end, that is its final observation."""
         return self._policy.layout.observations.nest(self._step.next_obs)
 
     @property
     def unchanged(self) -> NDArray[np.bool_]:
-        """(envs,) whether the observation is just what it was."""
+        """(envs,) whether the step left the observation unchanged."""
         before, after, envs = self._step.obs, self._step.next_obs, len(self.rewards)
         same = [(before[name] == after[name]).reshape(envs, -1).all(1) for name in before]
         return functools.reduce(np.logical_and, same)
 
 
 class Exploration:
-    """Chooses the actions of training. A subclass defines `act`, and the rest if it has state."""
+    """Chooses the actions in training. A subclass defines `act`, and the rest if it has state."""
 
     def reset(self, envs: int, sizes: tuple[int, ...]) -> None:
-        """All `envs` begin new episodes. `sizes` has the number of actions in each branch."""
+        """Called when all `envs` begin new episodes. `sizes` is each branch's number of actions."""
 
     def act(self, decision: Decision) -> Integers:
-        """(envs, branches) actions, counted from 0."""
+        """Return (envs, branches) actions, counted from 0."""
         raise NotImplementedError(f"{type(self).__name__} must define act.")
 
     def explored(self, decision: Decision, actions: Integers) -> NDArray[np.bool_]:
-        """(envs,) which of those actions were exploratory. n-step returns stop before them."""
+        """Return (envs,) which `actions` are exploratory. n-step returns are cut before them."""
         return (actions != decision.greedy).any(1)
 
     def observe(self, outcome: Outcome) -> None:
-        """What came of those actions."""
+        """Called with the result of the actions."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What a checkpoint keeps: numbers, text, arrays, tensors, lists, tuples and dicts."""
+        """Return the state to checkpoint: numbers, text, arrays, tensors, lists, tuples, dicts."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a `state_dict`. It is called after `reset`."""
+        """Restore a `state_dict`. It is called after `reset`."""
 
 
 class EpsilonGreedy(Exploration):
-    """A share epsilon of each branch's actions are random, and last a while (Dabney et al. 2021).
+    """Temporally extended epsilon-greedy (Dabney et al. 2021), in each action branch.
+
+    A random action is repeated for a run of steps, whose length is heavy-tailed. Runs start often
+    enough that a fraction epsilon of all steps is random.
 
     Args:
-        longest: Most steps for which one random action is held.
-        adaptive: Let go once the action changes nothing, or pays less than on the step before.
+        longest: Most steps in a run. 1 is plain epsilon-greedy.
+        adaptive: End a run once a step leaves the observation unchanged, or its reward falls.
     """
 
     def __init__(self, longest: int = 1, adaptive: bool = False) -> None:
         lengths = np.arange(1, longest + 1)
-        chances = lengths**-_TAIL / np.sum(lengths**-_TAIL)
-        self._thresholds = chances.cumsum()[:-1]
-        self._planned_length = float(chances @ lengths)
-        self._adaptive = adaptive
+        probs = lengths**-_ZETA_EXPONENT / np.sum(lengths**-_ZETA_EXPONENT)
+        self.length_cdf = probs.cumsum()[:-1]
+        self._mean_length = float(probs @ lengths)
+        self.adaptive = adaptive
         self.reset(0, ())
 
     def reset(self, envs: int, sizes: tuple[int, ...]) -> None:
         self._sizes = np.array(sizes, np.int64)
         # For each env and branch: the action that is being repeated, and for how many more steps.
         self._runs = np.zeros((envs, len(sizes), 2), np.int64)
-        self._paid = np.full(envs, -np.inf)  # on the step before, if an action was held into this
-        self._counts = np.array([1.0, self._planned_length])  # of runs and their steps, fading
+        self._last_rewards = np.full(envs, -np.inf)  # -inf unless a run continues into this step
+        # Decaying counts of the runs and of their steps.
+        self._counts = np.array([1.0, self._mean_length])
 
     def act(self, decision: Decision) -> Integers:
         epsilon = decision.epsilon
         choices = decision.greedy.copy() if epsilon < 1 else np.zeros_like(self._runs[..., 0])
-        start, uniforms = self._start_chance(epsilon), decision.random.random((*choices.shape, 3))
-        self._random = _perturb(
-            choices, self._runs, self._sizes, start, self._thresholds, uniforms, self._counts
+        start = self.start_probability(epsilon)
+        uniforms = decision.random.random((*choices.shape, 3))
+        self._is_random = _perturb(
+            choices, self._runs, self._sizes, start, self.length_cdf, uniforms, self._counts
         )
         if (mask := decision.action_mask) is not None:
-            # Drawn again among the legal ones, which leaves each of those as likely as the next.
+            # Resample an illegal action uniformly among the legal ones.
             illegal = ~are_legal(mask, choices)
             draws = decision.random.random(mask.shape) + mask
             choices[illegal], self._runs[illegal] = draws.argmax(-1)[illegal], 0
         return choices
 
     def explored(self, decision: Decision, actions: Integers) -> NDArray[np.bool_]:
-        """Every random action, even one that matches the greedy one: that may soon change."""
-        return self._random
+        """Mark every random action, even one that equals the greedy one, which may soon change."""
+        return self._is_random
 
     def observe(self, outcome: Outcome) -> None:
-        over = outcome.ended
-        if self._adaptive and (held := self._runs[..., 1].any(1)).any():
-            over = over | outcome.unchanged | (outcome.rewards < self._paid)
-            self._paid = np.where(held & ~over, outcome.rewards, -np.inf)
+        should_stop = outcome.ended
+        if self.adaptive and (held := self._runs[..., 1].any(1)).any():
+            should_stop = should_stop | outcome.unchanged | (outcome.rewards < self._last_rewards)
+            self._last_rewards = np.where(held & ~should_stop, outcome.rewards, -np.inf)
         else:
-            self._paid.fill(-np.inf)
-        self._runs[over] = 0
+            self._last_rewards.fill(-np.inf)
+        self._runs[should_stop] = 0
 
     def state_dict(self) -> dict[str, Any]:
-        return {"runs": self._runs, "paid": self._paid, "counts": self._counts}
+        return {"runs": self._runs, "paid": self._last_rewards, "counts": self._counts}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._runs = np.array(state["runs"], np.int64)
-        self._paid, self._counts = state.get("paid", self._paid), state.get("counts", self._counts)
+        self._last_rewards = state.get("paid", self._last_rewards)
+        self._counts = state.get("counts", self._counts)
 
-    def _start_chance(self, epsilon: float) -> float:
-        """Runs start just often enough to fill that share of all steps."""
-        length = self._counts[1] / self._counts[0] if self._adaptive else self._planned_length
+    def start_probability(self, epsilon: float) -> float:
+        """Return the probability of starting a run that makes `epsilon` of all steps random."""
+        length = self._counts[1] / self._counts[0] if self.adaptive else self._mean_length
         return float(epsilon / (epsilon + (1 - epsilon) * length))
 
-    def _count(self, runs: int, steps: int) -> None:
-        """What `_perturb` does to the counts, if the random steps lie evenly among the new runs."""
-        fade = _FADE**runs
-        kept = (1 - fade) / (runs * (1 - _FADE)) if runs else 1.0
-        self._counts = fade * self._counts + kept * np.array([runs, steps])
+    def count_runs(self, runs: int, steps: int) -> None:
+        """Update the counts as `_perturb` would, if `steps` were spread evenly over `runs`."""
+        decay = _COUNT_DECAY**runs
+        kept = (1 - decay) / (runs * (1 - _COUNT_DECAY)) if runs else 1.0
+        self._counts = decay * self._counts + kept * np.array([runs, steps])
 
 
 @kernel
@@ -187,19 +195,19 @@ def _perturb(
     runs: Integers,
     sizes: Integers,
     start: float,
-    thresholds: NDArray[np.float64],
+    length_cdf: NDArray[np.float64],
     uniforms: NDArray[np.float64],
     counts: NDArray[np.float64],
 ) -> NDArray[np.bool_]:
-    """Tells in which envs an action is random."""
+    """Start and continue runs, overwriting `choices`. Return which envs act at random."""
     random = np.zeros(len(choices), np.bool_)
     for env in range(len(choices)):
         for branch in range(len(sizes)):
             run, draws = runs[env, branch], uniforms[env, branch]
             if run[1] == 0 and draws[0] < start:
-                counts[0], counts[1] = _FADE * counts[0] + 1, _FADE * counts[1]
+                counts[0], counts[1] = _COUNT_DECAY * counts[0] + 1, _COUNT_DECAY * counts[1]
                 run[0], run[1] = int(draws[1] * sizes[branch]), 1
-                while run[1] <= len(thresholds) and thresholds[run[1] - 1] <= draws[2]:
+                while run[1] <= len(length_cdf) and length_cdf[run[1] - 1] <= draws[2]:
                     run[1] += 1
             if run[1] > 0:
                 choices[env, branch] = run[0]

@@ -1,4 +1,4 @@
-"""Logged transitions, and the steps of a vector env that would have given them."""
+"""Logged transitions for offline learning, and their conversion to vector-env steps."""
 
 from __future__ import annotations
 
@@ -12,28 +12,34 @@ from numpy.typing import NDArray
 
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.from_gymnasium import read_layout
-from fox_agent.agent.spaces.layout import ActionLayout, Fields, Layout, ObservationLayout, pushed
-from fox_agent.agent.spaces.masks import MASK, read_masks, settled
+from fox_agent.agent.spaces.layout import (
+    ActionLayout,
+    Fields,
+    Layout,
+    ObservationLayout,
+    push_stacks,
+)
+from fox_agent.agent.spaces.masks import MASK, checked_masks, read_masks
 from fox_agent.errors import InvalidInputError
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Logs:
-    """Transitions to learn from, a row for each. Give them to `C51` as `logs=`, or for its env.
+    """Transitions to learn from, one per row. Pass them to `C51` as `logs=`, or in place of an env.
 
-    A row goes on from the one before if its observation is that one's next observation. Any other
-    begins an episode, so shuffled rows work too.
+    A row continues the previous row's episode if its observation is that row's next observation.
+    Any other row starts an episode, so shuffled rows work too.
 
     Attributes:
-        observations: A batch, as a vector env gives it.
-        actions: As the env took them.
+        observations: A batch, in the format of a vector env.
+        actions: In the env's action space.
         rewards: (rows,).
-        next_observations: What followed, so the final observation at an episode's end.
-        terminations: (rows,) true where the episode ended for good, and not by a time limit.
-        truncations: (rows,) true where it was cut short.
+        next_observations: At an episode's end, its final observation.
+        terminations: (rows,) true where the episode reached a terminal state.
+        truncations: (rows,) true where it was cut short, as by a time limit.
         action_masks: For an agent with `action_mask`: the legal actions at each observation.
-        next_action_masks: And at each next one.
-        observation_space: Needed without an env, unless the observations are one array of numbers
+        next_action_masks: The same at each next observation.
+        observation_space: Needed without an env, unless the observations are one array of floats
             or of images.
         action_space: Without it or an env, actions run from 0 to the largest that was logged.
     """
@@ -51,22 +57,22 @@ class Logs:
 
     @classmethod
     def from_minari(cls, dataset: Any) -> Logs:
-        """All the episodes of what `minari.load_dataset` gave."""
+        """Convert all the episodes of a dataset from `minari.load_dataset`."""
         episodes = list(dataset.iterate_episodes())
         if not episodes:
             raise InvalidInputError("The Minari dataset has no episodes.")
 
-        def joined(name: str, rows: slice = slice(None)) -> Any:
-            return _joined([getattr(episode, name) for episode in episodes], rows)
+        def concatenated(name: str, rows: slice = slice(None)) -> Any:
+            return _concatenate([getattr(episode, name) for episode in episodes], rows)
 
         masks: list[Any] = [None, None]
         if all(MASK in (episode.infos or {}) for episode in episodes):
             each = [episode.infos[MASK] for episode in episodes]
-            masks = [_joined(each, rows) for rows in (slice(-1), slice(1, None))]
+            masks = [_concatenate(each, rows) for rows in (slice(-1), slice(1, None))]
         return cls(
-            observations=joined("observations", slice(-1)),
-            next_observations=joined("observations", slice(1, None)),
-            **{n: joined(n) for n in ("actions", "rewards", "terminations", "truncations")},
+            observations=concatenated("observations", slice(-1)),
+            next_observations=concatenated("observations", slice(1, None)),
+            **{n: concatenated(n) for n in ("actions", "rewards", "terminations", "truncations")},
             action_masks=masks[0],
             next_action_masks=masks[1],
             observation_space=dataset.observation_space,
@@ -74,37 +80,37 @@ class Logs:
         )
 
 
-def _joined(parts: list[Any], rows: slice) -> Any:
+def _concatenate(parts: list[Any], rows: slice) -> Any:
     if isinstance(parts[0], Mapping):
-        return {key: _joined([part[key] for part in parts], rows) for key in parts[0]}
+        return {key: _concatenate([part[key] for part in parts], rows) for key in parts[0]}
     if isinstance(parts[0], tuple):
-        return tuple(_joined(list(each), rows) for each in zip(*parts, strict=True))
+        return tuple(_concatenate(list(each), rows) for each in zip(*parts, strict=True))
     return np.concatenate([part[rows] for part in parts])
 
 
 def layout_of(logs: Logs) -> Layout:
-    """By the spaces that the logs name, or else by their arrays."""
-    seen, taken = logs.observation_space, logs.action_space
-    if seen is None:
+    """Return the layout of the logs' spaces, inferring any missing space from the arrays."""
+    observation_space, action_space = logs.observation_space, logs.action_space
+    if observation_space is None:
         is_array = not isinstance(logs.observations, Mapping | tuple)
         array = np.asarray(logs.observations if is_array else None)
         if array.dtype.kind not in "bf" and not (array.dtype == np.uint8 and array.ndim > 2):
             raise InvalidInputError(
-                "Give the Logs an observation_space: these observations do not tell what they are."
+                "Give the Logs an observation_space: it cannot be inferred from these observations."
             )
         bounds = {"f": (-np.inf, np.inf), "b": (0, 1), "u": (0, 255)}[array.dtype.kind]
-        seen = spaces.Box(*bounds, array.shape[1:], array.dtype)
-    if taken is None:
+        observation_space = spaces.Box(*bounds, array.shape[1:], array.dtype)
+    if action_space is None:
         counts = _numbers("actions", logs.actions).max(0, initial=1).astype(np.int64) + 1
-        taken = spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(counts)
-    return read_layout(seen, taken)
+        action_space = spaces.MultiDiscrete(counts) if counts.ndim else spaces.Discrete(counts)
+    return read_layout(observation_space, action_space)
 
 
 class CheckedLogs:
-    """Logs that fit an agent's `layout`.
+    """Logs that have been validated against an agent's `layout`.
 
     Attributes:
-        rows_needed: In replay, where the last observation of a cut episode takes a row too.
+        rows_needed: Replay rows to hold them. A truncated episode's last observation takes one.
     """
 
     def __init__(self, logs: Logs, layout: Layout) -> None:
@@ -121,7 +127,7 @@ class CheckedLogs:
         )
         self._choices = _choices(logs.actions, layout.actions, count)
         self._obs, self._next = (
-            _fields(name, getattr(logs, name), layout.single_observations(), count)
+            _fields(name, getattr(logs, name), layout.unstacked_observations(), count)
             for name in ("observations", "next_observations")
         )
         self._ended = self._terminated | truncated
@@ -129,39 +135,42 @@ class CheckedLogs:
         for name, part in self._obs.items():
             self._ended[:-1] |= (part[1:] != self._next[name][:-1]).any(tuple(range(1, part.ndim)))
         begins = np.append(True, self._ended[:-1])
-        self._firsts = np.maximum.accumulate(np.arange(count) * begins)
+        self._episode_starts = np.maximum.accumulate(np.arange(count) * begins)
         self.rows_needed = count + int((self._ended & ~self._terminated).sum())
         if layout.masked:
             sizes = layout.actions.sizes
             for fields, name in ((self._obs, "action_masks"), (self._next, "next_action_masks")):
-                if (given := getattr(logs, name)) is None or len(
-                    masks := read_masks(given, sizes)
-                ) != count:
+                given = getattr(logs, name)
+                if given is None or len(masks := read_masks(given, sizes)) != count:
                     raise InvalidInputError(f"action_mask=True needs {name} for each logged row.")
-                fields[MASK] = settled(masks, sizes, self._ended if fields is self._next else None)
+                fields[MASK] = checked_masks(
+                    masks, sizes, self._ended if fields is self._next else None
+                )
 
     def __len__(self) -> int:
         return len(self._rewards)
 
     def steps(self, envs: int, rank: int, processes: int) -> Iterator[tuple[Step, NDArray[Any]]]:
-        """Each step and its actions, where every env of every process plays its own stretch."""
+        """Yield vector steps and their actions. Each env of each rank gets a contiguous slice."""
         length = -(-len(self) // (envs * processes))
         starts = (rank * envs + np.arange(envs)) * length
         for step in range(length):
             valid, rows = starts + step < len(self), np.minimum(starts + step, len(self) - 1)
             terminated = valid & self._terminated[rows]
             ended = valid & (self._ended[rows] | (step == length - 1))
-            obs, next_obs = self._seen(rows)
+            obs, next_obs = self._observations(rows)
             flags = terminated, ended & ~terminated, valid, bool(ended.any())
             yield Step(obs, self._rewards[rows] * valid, next_obs, *flags), self._choices[rows]
 
-    def _seen(self, rows: NDArray[np.int64]) -> tuple[Fields, Fields]:
+    def _observations(self, rows: NDArray[np.int64]) -> tuple[Fields, Fields]:
         obs, after = ({n: part[rows] for n, part in x.items()} for x in (self._obs, self._next))
         if self._history == 1:
             return obs, after
-        earlier = (rows[:, None] + np.arange(1 - self._history, 1)).clip(self._firsts[rows, None])
+        earlier = (rows[:, None] + np.arange(1 - self._history, 1)).clip(
+            self._episode_starts[rows, None]
+        )
         obs |= {name: part[earlier] for name, part in self._obs.items() if name != MASK}
-        return obs, pushed(obs, after)
+        return obs, push_stacks(obs, after)
 
 
 def _numbers(name: str, given: Any, shape: tuple[int, ...] | None = None) -> NDArray[np.float64]:

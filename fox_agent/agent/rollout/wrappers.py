@@ -1,4 +1,4 @@
-"""The wrappers that the agent puts round envs, and what it must know of the user's."""
+"""The wrappers that the agent adds to envs, and its inspection of the user's wrappers."""
 
 import re
 import warnings
@@ -13,21 +13,24 @@ from fox_agent.agent.spaces.layout import ObservationLayout
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.errors import InvalidInputError
 
-# Running statistics are known by the names of their parts: a mean, and a count of what it has seen.
-_MEANS, _COUNTS = {"mean", "mu", "avg", "average"}, {"count", "n", "seen", "running"}
-
+_NORMALIZERS = (
+    gym.wrappers.NormalizeObservation,
+    gym.wrappers.NormalizeReward,
+    gym.wrappers.vector.NormalizeObservation,
+    gym.wrappers.vector.NormalizeReward,
+)
 _RECORDER = re.compile("Record|Monitor|Collector")
 _DEFAULT_SCHEDULE = "capped_cubic_video_schedule"  # by name, as its module needs MoviePy
 
 
-class OneEpisode(gym.Wrapper):
-    """Stands still from its episode's end until a reset with a seed.
+class SingleEpisode(gym.Wrapper):
+    """Idles from the end of its episode until a reset with a seed.
 
-    A vector env would have it begin another, which a recorder inside would take for a real one.
+    A vector env would otherwise start another episode, which an inner recorder would record.
     """
 
     _last: Any = None
-    _mask: Any = None  # any will do while it stands still
+    _mask: Any = None  # any valid mask will do while it idles
     _is_over = False
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -48,8 +51,8 @@ class OneEpisode(gym.Wrapper):
         return {} if self._mask is None else {MASK: self._mask}
 
 
-class CheckedShapes(gym.ObservationWrapper):
-    """For an env in another process, whose shared memory would broadcast a wrong shape."""
+class ShapeCheck(gym.ObservationWrapper):
+    """Checks observations in a worker process, where shared memory would broadcast a bad shape."""
 
     def __init__(self, env: gym.Env, layout: ObservationLayout) -> None:
         super().__init__(env)
@@ -57,13 +60,13 @@ class CheckedShapes(gym.ObservationWrapper):
 
     def observation(self, observation: Any) -> Any:
         try:
-            self._layout.check_one(observation, any_arrangement=True)
+            self._layout.check_single(observation, size_only=True)
         except InvalidInputError as error:
-            raise bad_observation(self.env, error) from None
+            raise observation_error(self.env, error) from None
         return observation
 
 
-def bad_observation(env: gym.Env | VectorEnv, problem: object) -> InvalidInputError:
+def observation_error(env: gym.Env | VectorEnv, problem: object) -> InvalidInputError:
     inner: Any = env.unwrapped
     if isinstance(inner, SyncVectorEnv):
         inner = inner.envs[0].unwrapped
@@ -71,20 +74,18 @@ def bad_observation(env: gym.Env | VectorEnv, problem: object) -> InvalidInputEr
     return InvalidInputError(f"The env {name} gave an observation that cannot be used: {problem}")
 
 
-def layers_of(env: Any) -> Iterator[Any]:
-    """Each wrapper from the outermost in, and the env. A `SyncVectorEnv` goes on to its first."""
+def wrapper_chain(env: Any) -> Iterator[Any]:
+    """Yield each wrapper from the outermost in, then the env. Enter a `SyncVectorEnv`'s first."""
     yield env
     if isinstance(env, gym.Wrapper | VectorWrapper):
-        yield from layers_of(env.env)
+        yield from wrapper_chain(env.env)
     elif isinstance(env, SyncVectorEnv):
-        yield from layers_of(env.envs[0])
+        yield from wrapper_chain(env.envs[0])
 
 
 def warn_of_running_statistics(env: gym.Env | VectorEnv) -> None:
-    for layer in layers_of(env):
-        is_wrapper = isinstance(layer, gym.Wrapper | VectorWrapper)
-        is_live = is_wrapper and getattr(layer, "update_running_mean", True)
-        if is_live and _has_running_statistics(layer):
+    for layer in wrapper_chain(env):
+        if isinstance(layer, _NORMALIZERS) and layer.update_running_mean:
             warnings.warn(
                 f"The wrapper {type(layer).__name__} keeps running statistics, which validation, "
                 "evaluate, predict and checkpoints do not share with training, so their results "
@@ -94,35 +95,26 @@ def warn_of_running_statistics(env: gym.Env | VectorEnv) -> None:
             )
 
 
-def _has_running_statistics(wrapper: Any) -> bool:
-    parts = [part for part in vars(wrapper).values() if not isinstance(part, gym.Env | VectorEnv)]
-    for holder in (wrapper, *parts):
-        words = {word for name in getattr(holder, "__dict__", ()) for word in name.split("_")}
-        if words & _MEANS and words & _COUNTS:
-            return True
-    return False
-
-
-def records(env: gym.Env | VectorEnv) -> bool:
-    """Whether it renders, or has a wrapper that is named as a recorder is."""
+def is_recording(env: gym.Env | VectorEnv) -> bool:
+    """Return whether the env renders, or has a wrapper whose class is named like a recorder."""
     return getattr(env, "render_mode", None) is not None or any(
         _RECORDER.search(type(layer).__name__)
-        for layer in layers_of(env)
+        for layer in wrapper_chain(env)
         if isinstance(layer, gym.Wrapper) and type(layer) is not RecordEpisodeStatistics
     )
 
 
 def record_every_episode(env: VectorEnv) -> None:
-    """In place of `RecordVideo`'s default schedule, which is for training: 0, 1, 8, 27, ..."""
-    for layer in layers_of(env):
+    """Replace `RecordVideo`'s default schedule (episodes 0, 1, 8, 27, ...) with every episode."""
+    for layer in wrapper_chain(env):
         trigger = layer.episode_trigger if isinstance(layer, RecordVideo) else None
         if getattr(trigger, "__name__", None) == _DEFAULT_SCHEDULE:
             layer.episode_trigger = lambda episode: True
 
 
-def numbered(env: gym.Env, index: int) -> gym.Env:
-    """Put the env's index in the names of its videos."""
-    for layer in layers_of(env):
+def number_videos(env: gym.Env, index: int) -> gym.Env:
+    """Add the env's index to the names of its videos."""
+    for layer in wrapper_chain(env):
         if isinstance(layer, RecordVideo):
             layer.name_prefix += f"-env-{index}"
     return env

@@ -1,1 +1,1 @@
-"""Observations and actions as plain data, and how Gymnasium's spaces become that."""
+"""Observation and action spaces as plain data, and their conversion from Gymnasium's."""

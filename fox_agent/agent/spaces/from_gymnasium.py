@@ -1,4 +1,4 @@
-"""Reads Gymnasium's spaces into a `Layout`, and refuses those that the agent cannot serve."""
+"""Converts Gymnasium's spaces to a `Layout`, and refuses unsupported ones."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,9 +10,9 @@ from fox_agent.agent.spaces.layout import ActionLayout, Layout, Leaf, Observatio
 from fox_agent.errors import InvalidInputError
 
 # A grid with a shorter side than this is read as a vector.
-_SMALLEST_IMAGE = 5
-# Wider bounds say nothing of the values, and dividing by them would leave a network nothing to see.
-_BRIGHTEST = 255
+_MIN_IMAGE_SIDE = 5
+# Wider bounds say nothing about the values, and dividing by them would shrink the inputs to 0.
+_MAX_PIXEL_BOUND = 255
 
 
 def read_layout(observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> Layout:
@@ -25,7 +25,7 @@ def read_layout(observation_space: spaces.Space[Any], action_space: spaces.Space
 
 
 def text_entries(space: spaces.Space[Any], where: str = "observation") -> Iterator[str]:
-    """The entries of Dict observations that `read_layout` leaves out."""
+    """Yield the names of the text entries in Dict observations, which `read_layout` omits."""
     if isinstance(space, spaces.Dict):
         for key, part in space.items():
             name = f"{where}[{key!r}]"
@@ -80,12 +80,12 @@ def _read_leaf(space: spaces.Space[Any]) -> Leaf:
             "MultiBinary, and Tuple and Dict of these: convert with a gymnasium.ObservationWrapper."
         )
     shape = _shape(space)
-    is_grid = 2 <= len(shape) <= 4 and sorted(shape)[-2] >= _SMALLEST_IMAGE
+    is_grid = 2 <= len(shape) <= 4 and sorted(shape)[-2] >= _MIN_IMAGE_SIDE
     if is_grid and space.dtype in (np.uint8, np.bool_):
         return Leaf("image", shape, "uint8", peak=max(float(space.high.max()), 1.0))
     if is_grid and len(shape) > 2 and space.is_bounded():
         peak = float(max(np.abs(space.low).max(), np.abs(space.high).max()))
-        if peak <= _BRIGHTEST:
+        if peak <= _MAX_PIXEL_BOUND:
             return Leaf("image", shape, peak=peak or 1.0)
     return Leaf("vector", shape)
 

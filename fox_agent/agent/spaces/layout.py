@@ -1,4 +1,7 @@
-"""Observations and actions as plain data, so that a saved agent needs no env to read them."""
+"""Observation and action spaces as plain data, so that a saved agent needs no env.
+
+A nested observation is flattened to `Fields`, with one named array for each leaf of its space.
+"""
 
 import dataclasses
 import math
@@ -9,11 +12,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fox_agent.agent.spaces.masks import MASK, read_masks, settled
+from fox_agent.agent.spaces.masks import MASK, checked_masks, read_masks
 from fox_agent.errors import InvalidInputError
 
 Fields = dict[str, NDArray[Any]]
 """A batch of observations: one array for each leaf of the observation space."""
+
+_FLOAT32_MAX = np.finfo(np.float32).max
+_TENSOR_TYPES = {"float32": torch.float32, "int64": torch.int64}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,27 +31,27 @@ class Leaf:
     dtype: str = "float32"
     sizes: tuple[int, ...] = ()
     starts: tuple[int, ...] = ()
-    peak: float = 1.0  # an image's brightest value
+    peak: float = 1.0  # the bound on an image's absolute values
 
 
 @dataclasses.dataclass(frozen=True)
 class ObservationLayout:
-    """`tree` nests dicts and tuples as the space does, and ends in the names of `leaves`."""
+    """An observation space. `tree` nests dicts and tuples as it does, down to names of `leaves`."""
 
     leaves: dict[str, Leaf]
     tree: Any
 
     def flatten(self, batch: Any) -> Fields:
-        """Copy a batch of observations into checked arrays."""
-        if isinstance(self.tree, str) and _is_sound_batch(self.leaves[self.tree], batch):
+        """Validate a batch of observations, and return a copy as fields."""
+        if isinstance(self.tree, str) and _is_valid_float_batch(self.leaves[self.tree], batch):
             return {self.tree: batch.copy()}  # the usual case, on every env step
-        fields, single = self.flatten_any(batch)
+        fields, single = self.flatten_maybe_single(batch)
         if single:
             raise InvalidInputError("Expected a batch of observations, but got a single one.")
         return fields
 
-    def flatten_any(self, observation: Any) -> tuple[Fields, bool]:
-        """Like `flatten`, for one observation or a batch; also says whether it was one."""
+    def flatten_maybe_single(self, observation: Any) -> tuple[Fields, bool]:
+        """Like `flatten`, for one observation or a batch. Also return whether it was one."""
         fields, counts = {}, set()
         for name, where, value in _walk(self.tree, observation, "observation"):
             leaf = self.leaves[name]
@@ -54,18 +60,18 @@ class ObservationLayout:
             fields[name] = array.reshape(-1, *leaf.shape)
         if len(counts) > 1:
             raise InvalidInputError("The parts of the observation have different batch sizes.")
-        if counts != {()} and not _has_its_tuples(self.tree, observation):
+        if counts != {()} and not _uses_tuples(self.tree, observation):
             raise InvalidInputError(
                 "A batch of Tuple observations must be a tuple with an array for each part, as a "
                 "vector env gives it, and not a list of observations."
             )
         return fields, counts == {()}
 
-    def check_one(self, observation: Any, *, any_arrangement: bool = False) -> None:
-        """Refuse an observation of one env that is not shaped as its space says."""
+    def check_single(self, observation: Any, *, size_only: bool = False) -> None:
+        """Check the shapes of one env's observation, or with `size_only`, just their sizes."""
         for name, where, value in _walk(self.tree, observation, "observation"):
             shape, wanted = tuple(np.shape(value)), self.leaves[name].shape
-            if shape != wanted and not (any_arrangement and math.prod(shape) == math.prod(wanted)):
+            if shape != wanted and not (size_only and math.prod(shape) == math.prod(wanted)):
                 raise InvalidInputError(
                     f"{where} has shape {shape}, but the observation space says {wanted}."
                 )
@@ -79,10 +85,10 @@ class ObservationLayout:
         return {name: value for name, _, value in _walk(self.tree, observation, "observation")}
 
     def tensors(self, observation: Any, device: torch.device) -> dict[str, torch.Tensor]:
-        """A batch on `device`. Tensors keep their gradients, and only their shapes are checked."""
+        """Return a batch on `device`. Tensors keep their gradients, and only shapes are checked."""
         parts = list(_walk(self.tree, observation, "observation"))
         if not all(isinstance(value, torch.Tensor) for *_, value in parts):
-            fields = self.flatten_any(observation)[0]
+            fields = self.flatten_maybe_single(observation)[0]
             return {name: torch.from_numpy(array).to(device) for name, array in fields.items()}
         tensors = {}
         for name, where, value in parts:
@@ -94,7 +100,7 @@ class ObservationLayout:
         return tensors
 
     def zeros(self) -> dict[str, torch.Tensor]:
-        """A batch of two valid observations, for probing a network's output size."""
+        """Return a batch of two valid observations, for probing a network's output size."""
         return {
             name: torch.from_numpy(
                 np.zeros((2, *leaf.shape), leaf.dtype)
@@ -120,10 +126,11 @@ class ActionLayout:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """
+    """The spaces of an agent.
+
     Attributes:
-        history: If above 1, each leaf is a stack of this many of the env's, oldest first.
-        masked: Whether the env tells which actions are legal.
+        history: If above 1, each leaf is a stack of this many observations, oldest first.
+        masked: Whether observations come with action masks.
     """
 
     observations: ObservationLayout
@@ -131,8 +138,8 @@ class Layout:
     history: int = 1
     masked: bool = False
 
-    def seen_with(self, history: int, masked: bool) -> "Layout":
-        """An env's layout, as an agent with these settings sees it."""
+    def with_history_and_mask(self, history: int, masked: bool) -> "Layout":
+        """Return an env's layout as an agent with these settings sees it."""
         leaves = {
             name: dataclasses.replace(
                 leaf,
@@ -145,8 +152,8 @@ class Layout:
         observations = ObservationLayout(leaves, self.observations.tree)
         return Layout(observations, self.actions, history, masked)
 
-    def single_observations(self) -> ObservationLayout:
-        """The env's own, before any stacking."""
+    def unstacked_observations(self) -> ObservationLayout:
+        """Return the env's own observation layout, without the history dimension."""
         leaves = {
             name: dataclasses.replace(
                 leaf,
@@ -159,9 +166,9 @@ class Layout:
         return ObservationLayout(leaves, self.observations.tree)
 
     def fields(self, obs: Any, action_mask: Any = None) -> tuple[Fields, bool]:
-        """A user's observation or batch with its mask, and whether it was one."""
+        """Validate a user's observations and masks. Return the fields, and whether it was one."""
         try:
-            fields, single = self.observations.flatten_any(obs)
+            fields, single = self.observations.flatten_maybe_single(obs)
         except InvalidInputError as error:
             if self.history == 1:
                 raise
@@ -170,7 +177,7 @@ class Layout:
                 "observations, oldest first, as Gymnasium's FrameStackObservation gives them."
             ) from None
         if action_mask is not None:
-            masks = settled(read_masks(action_mask, self.actions.sizes), self.actions.sizes)
+            masks = checked_masks(read_masks(action_mask, self.actions.sizes), self.actions.sizes)
             if len(masks) != (rows := len(next(iter(fields.values())))):
                 raise InvalidInputError(f"There are {rows} observations and {len(masks)} masks.")
             fields[MASK] = masks
@@ -198,8 +205,8 @@ class Layout:
         return f"observations {self.observations.nest(leaves)}, {actions}"
 
 
-def joined(batches: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
-    """Batches of arrays, or of tensors on one device, as one."""
+def concatenate_fields(batches: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    """Concatenate batches of arrays, or of tensors on one device, into one batch of tensors."""
     return {
         name: torch.cat([each[name] for each in batches])
         if isinstance(first, torch.Tensor)
@@ -223,11 +230,11 @@ def _walk(tree: Any, value: Any, where: str) -> Iterator[tuple[str, str, Any]]:
             yield from _walk(branch, value[index], f"{where}[{index}]")
 
 
-def _has_its_tuples(tree: Any, value: Any) -> bool:
+def _uses_tuples(tree: Any, value: Any) -> bool:
     if isinstance(tree, dict):
-        return all(_has_its_tuples(branch, value[key]) for key, branch in tree.items())
+        return all(_uses_tuples(branch, value[key]) for key, branch in tree.items())
     return isinstance(tree, str) or (
-        isinstance(value, tuple) and all(map(_has_its_tuples, tree, value))
+        isinstance(value, tuple) and all(map(_uses_tuples, tree, value))
     )
 
 
@@ -239,7 +246,7 @@ def _nest(tree: Any, fields: Mapping[str, Any]) -> Any:
     return tuple(_nest(branch, fields) for branch in tree)
 
 
-def _is_sound_batch(leaf: Leaf, value: Any) -> bool:
+def _is_valid_float_batch(leaf: Leaf, value: Any) -> bool:
     return (
         type(value) is np.ndarray
         and value.dtype == np.float32 == np.dtype(leaf.dtype)
@@ -262,7 +269,7 @@ def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:
         raise InvalidInputError(f"{where} must hold numbers, not {array.dtype} values.")
     _check_shape(leaf, where, array.shape)
     if array.dtype.kind == "f":
-        fits = np.abs(array) <= _LARGEST
+        fits = np.abs(array) <= _FLOAT32_MAX
         if not fits.all():
             index = tuple(np.argwhere(~fits)[0].tolist())
             kind = "NaN" if np.isnan(array[index]) else "an infinite or too large value"
@@ -284,19 +291,18 @@ def _checked(leaf: Leaf, where: str, value: Any) -> NDArray[Any]:
     return np.array(array, dtype=leaf.dtype, order="C")
 
 
-_LARGEST = np.finfo(np.float32).max
-_TENSOR_TYPES = {"float32": torch.float32, "int64": torch.int64}
-
-
-def begun(fields: Fields, length: int) -> Fields:
+def init_stacks(fields: Fields, length: int) -> Fields:
+    """Start history stacks by repeating each observation `length` times."""
     return {
         name: part if name == MASK else np.repeat(part[:, None], length, 1)
         for name, part in fields.items()
     }
 
 
-def pushed(stacks: Fields, fields: Fields, is_first: NDArray[np.bool_] | None = None) -> Fields:
-    """The stacks with `fields` as their latest, or begun from it where it `is_first`."""
+def push_stacks(
+    stacks: Fields, fields: Fields, is_first: NDArray[np.bool_] | None = None
+) -> Fields:
+    """Return the stacks with `fields` appended and the oldest dropped, restarted if `is_first`."""
     result = dict(fields)
     for name in fields.keys() - {MASK}:
         latest = fields[name][:, None]

@@ -1,4 +1,4 @@
-"""Which actions are legal. A mask travels with its observation, as one more field."""
+"""Action masks. A mask is stored with its observation, as one more field."""
 
 from typing import Any
 
@@ -14,7 +14,10 @@ Mask = NDArray[np.bool_]
 
 
 def read_masks(given: Any, sizes: tuple[int, ...]) -> Mask:
-    """One mask or a batch: every branch's entries joined, or a tuple with an array for each."""
+    """Convert one mask or a batch to (batch, branches, actions).
+
+    `given` is the branches' masks concatenated, or a tuple with an array for each branch.
+    """
     try:
         is_split = isinstance(given, tuple) and len(given) == len(sizes) and np.ndim(given[0])
         flat = np.concatenate(given, -1) if is_split else np.asarray(given)
@@ -28,31 +31,31 @@ def read_masks(given: Any, sizes: tuple[int, ...]) -> Mask:
         )
     rows = flat.reshape(-1, sum(sizes))
     masks = np.zeros((len(rows), len(sizes), max(sizes)), np.bool_)
-    masks[:, real_actions(sizes)] = rows
+    masks[:, valid_actions(sizes)] = rows
     return masks
 
 
-def real_actions(sizes: tuple[int, ...]) -> Mask:
-    """(branches, actions), false for those that a shorter branch lacks."""
+def valid_actions(sizes: tuple[int, ...]) -> Mask:
+    """Return (branches, actions), false for the padding of branches with fewer actions."""
     return np.arange(max(sizes)) < np.array(sizes)[:, None]
 
 
-def settled(masks: Mask, sizes: tuple[int, ...], is_over: Mask | None = None) -> Mask:
-    """Where an episode `is_over`, no action need be legal, and then all count as legal."""
+def checked_masks(masks: Mask, sizes: tuple[int, ...], is_over: Mask | None = None) -> Mask:
+    """Refuse a mask that allows no action, unless its episode `is_over`: then allow all."""
     empty: Any = ~masks.any(-1)
     if empty.any():
         if is_over is None or (empty.any(1) & ~is_over).any():
             raise InvalidInputError(
-                "An action_mask allows no action, though the episode goes on. End the episode "
+                "An action_mask allows no action, though the episode continues. End the episode "
                 "there, or allow an action that does nothing."
             )
-        return masks | (empty[..., None] & real_actions(sizes))
+        return masks | (empty[..., None] & valid_actions(sizes))
     return masks
 
 
-def masks_in(info: Any, wanted: Mask, sizes: tuple[int, ...], is_over: Mask) -> Mask:
-    """The masks in a vector env's info, for the envs that are `wanted`. Others allow all."""
-    masks = np.repeat(real_actions(sizes)[None], len(wanted), 0)
+def masks_from_info(info: Any, wanted: Mask, sizes: tuple[int, ...], is_over: Mask) -> Mask:
+    """Read the masks of the `wanted` envs from a vector env's info. The others allow all."""
+    masks = np.repeat(valid_actions(sizes)[None], len(wanted), 0)
     given: Any
     if isinstance(info, list):
         given = [each.get(MASK) if isinstance(each, dict) else None for each in info]
@@ -63,7 +66,7 @@ def masks_in(info: Any, wanted: Mask, sizes: tuple[int, ...], is_over: Mask) -> 
     if (wanted & ~present & ~is_over).any():
         raise InvalidInputError(
             "action_mask=True needs info['action_mask'] from the env's reset and from each step. "
-            "If the env tells its legal actions in another way, copy them there with a wrapper."
+            "If the env reports its legal actions in another way, copy them there with a wrapper."
         )
     rows = np.flatnonzero(wanted & present)
     if isinstance(given, np.ndarray) and given.dtype != object:
@@ -73,9 +76,9 @@ def masks_in(info: Any, wanted: Mask, sizes: tuple[int, ...], is_over: Mask) -> 
             is_batched = isinstance(given, tuple)  # by branch, as a native vector env gives it
             own = tuple(each[row] for each in given) if is_batched else given[row]
             masks[row] = read_masks(own, sizes)[0]
-    return settled(masks, sizes, is_over)
+    return checked_masks(masks, sizes, is_over)
 
 
 def are_legal(masks: Mask, choices: NDArray[np.int64]) -> Mask:
-    """For (batch, branches) choices."""
+    """Return whether the masks allow each of the (batch, branches) choices."""
     return np.take_along_axis(masks, choices[..., None], -1)[..., 0]

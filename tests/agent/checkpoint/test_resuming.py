@@ -11,9 +11,10 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
 from fox_agent import C51
-from fox_agent.agent.rollout.runner import pack, unpack
+from fox_agent.agent.rollout.serialization import pack, unpack
 from tests.agent.tiny import (
     REGIME,
+    RESUMES_WITHOUT_ITS_CALLBACK,
     SMALL,
     Corridor,
     Counting,
@@ -65,6 +66,7 @@ def test_an_agent_with_its_own_encoder_asks_for_one_and_restores_its_weights(tmp
     )
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 @pytest.mark.parametrize("env", [REGIME, lambda: gym.make(REGIME)], ids=["native", "single"])
 @pytest.mark.parametrize(("when", "name"), [({}, "step=8"), ({"every_n_train_steps": 3}, "step=6")])
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(tmp_path, env, when, name):
@@ -191,6 +193,7 @@ class Stateful(Counting):
         self.count, self.length = state["count"], state["length"]
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_an_env_with_numpy_state_resumes_bit_for_bit(tmp_path):
     keep = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
     whole = small_agent(Stateful)

@@ -13,7 +13,7 @@ from torch import nn
 
 from fox_agent import C51, C51Settings
 from fox_agent.agent.checkpoint.inference import StoredAgent
-from fox_agent.agent.model.network import OwnDraws
+from fox_agent.agent.model.network import LocalGenerator
 from fox_agent.agent.settings import RELEASED_VALUES
 from fox_agent.errors import CheckpointError
 from tests.agent.tiny import small_agent
@@ -115,7 +115,7 @@ def test_it_imports_no_framework():
     assert not loaded & set(slow.split())
 
 
-def test_own_draws_are_those_of_a_seeded_torch():
+def test_a_local_generator_draws_what_a_seeded_torch_does():
     def draw():
         layers = nn.Sequential(nn.Linear(3, 4), nn.Conv2d(1, 2, 3), nn.Embedding(2, 3))
         nn.init.orthogonal_(layers[0].weight)
@@ -124,5 +124,5 @@ def test_own_draws_are_those_of_a_seeded_torch():
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(7)
         expected = draw()
-    with OwnDraws(7):
+    with LocalGenerator(7):
         torch.testing.assert_close(draw(), expected, rtol=0, atol=0)

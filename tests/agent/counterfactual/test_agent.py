@@ -14,7 +14,7 @@ from fox_agent import C51
 from fox_agent.agent.checkpoint.inference import StoredAgent
 from fox_agent.errors import InvalidInputError
 from tests.agent.shop import Shop
-from tests.agent.tiny import assert_same_weights
+from tests.agent.tiny import RESUMES_WITHOUT_ITS_CALLBACK, assert_same_weights
 from tests.envs.samples import bars_from
 from tests.trainers import quiet_trainer
 
@@ -93,6 +93,7 @@ def test_levels_and_costs_may_be_left_out():
     assert fitted(partial(Shop, change=plain)).predict(OBS[[0, 4]]).tolist() == [1, 0]
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     keep = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     whole, resumed = C51(Shop, **SMALL), C51(Shop, **SMALL)

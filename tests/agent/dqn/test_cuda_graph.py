@@ -1,4 +1,4 @@
-"""The real agent on the CUDA back end's launch code, without a card.
+"""The real agent on the CUDA back end's launch code, without a GPU.
 
 The shared cases run on the emulated kernels and the stand-in for CUDA graphs. The rest put the
 learner on torch's meta device, whose tensors have shapes and no values.
@@ -111,7 +111,7 @@ def no_values(monkeypatch):
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())
     adam = sys.modules[torch.optim.Adam.__module__]
     monkeypatch.setattr(adam, "_device_dtype_check_for_fused", lambda *_: None)
-    # Parameters then stay the same objects on the way to meta, as they do on the way to a card.
+    # Parameters then stay the same objects on the way to meta, as they do on the way to a GPU.
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
     return backend
 
@@ -135,7 +135,7 @@ def test_the_update_needs_no_value_and_repeats_the_same_steps_as_replay_fills(no
 
     names = {name for name, _ in first}
     assert {"gather", "linalg_vector_norm", "_fused_adam_", "update"} <= names
-    assert ("pairs_sort" if rig.policy.support is None else "compare") in names
+    assert ("pairs_sort" if rig.policy.support is None else "cross_entropy") in names
     assert not names & {"sort", "argsort", "topk", "searchsorted"}
     assert "sort" not in {name for name, _ in trace(rig.replay.refresh)}
 

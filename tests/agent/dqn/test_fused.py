@@ -1,10 +1,14 @@
+"""The fused update against the plain one, on batches in which no decision is a near tie."""
+
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 from torch import nn
+from torch.utils._pytree import tree_map
 
 from fox_agent.agent.dqn.fused_update import FusedUpdate
 from fox_agent.agent.model.policy import scores
@@ -69,7 +73,7 @@ def test_the_fused_update_and_acting_equal_the_plain_ones(env, settings, optimiz
 
 
 @pytest.mark.parametrize("reach", [2, 7])
-def test_the_fused_surroundings_equal_the_plain_ones(reach):
+def test_the_fused_relative_position_features_equal_the_plain_ones(reach):
     agent = trained(Boards, learning_rate=1e-2, eval_episodes=0, grid_reach=reach)
     assert agent.update_path == "fused"
     assert_equal_to_plain(agent, sgd)
@@ -121,41 +125,62 @@ def test_any_encoder_keeps_the_rest_fused(env, encoder, settings, path, optimize
     assert_equal_to_plain(agent, optimizer)
 
 
-def assert_equal_to_plain(agent, optimizer):
-    """Rounding decides whether a unit at 0 passes a gradient, so such a miss gets new batches."""
-    for _ in range(2):
-        try:
-            return compare_with_plain(agent, optimizer, nearest := [])
-        except AssertionError:
-            if min(nearest, default=1) > 2e-6:
-                raise
-    return compare_with_plain(agent, optimizer, [])
+MARGIN = 1e-5  # well above float32's rounding of these values
 
 
-def compare_with_plain(agent, optimizer, nearest):
-    def note_nearest_to_zero(module, inputs):
+def tied_rows(learner, batch):
+    """The rows in which rounding could flip a ReLU, the next action or the curriculum's rank."""
+    probe, margins = copy.deepcopy(learner), []
+    policy, rows = probe.policy, len(batch.reward)
+
+    def record(module, inputs):
         if isinstance(module, nn.ReLU) and inputs[0].requires_grad:
-            nearest.append(inputs[0].abs().min().item())
+            margins.append(inputs[0].detach().abs().reshape(rows, -1).amin(1))
 
-    plain = agent._learner
-    fast, encoded = copy.deepcopy(plain), agent.update_path == "fused_head"
+    with nn.modules.module.register_module_forward_pre_hook(record):
+        errors = probe.loss(batch, Optimization(None)).td_errors
+    scale = policy.support.atoms.abs().max()
+
+    selector = policy.network if probe.settings.double_q else probe.target
+    values = scores(policy.head, selector.eval()(policy.inputs(batch.next_obs)), policy.cvar)
+    best = policy.mask_illegal(values, policy.tried.restrict(None, rows)).topk(2).values
+    margins.append((best[..., 0] - best[..., 1]).amin(1) / scale)
+
+    ranked = errors.masked_fill(batch.top, torch.inf).argsort()
+    median = ranked[(~batch.top).sum() // 2]
+    is_median = batch.indices == batch.indices[median]
+    margins.append((errors - errors[median]).abs().masked_fill(is_median, torch.inf) / scale)
+    return torch.stack(margins).amin(0) < MARGIN
+
+
+def batch_without_ties(learner, replay):
+    """A sampled batch, with each tied row replaced by a spare one."""
+    size = used = learner.settings.batch_size
+    pool, rows = replay.sample(4 * size), torch.arange(size)
+    while (tied := tied_rows(learner, batch := tree_map(lambda part: part[rows], pool))).any():
+        rows[tied] = torch.arange(used, used := used + int(tied.sum()))
+    return batch
+
+
+def assert_equal_to_plain(agent, optimizer):
+    plain, close = agent._learner, {"rtol": 1e-4, "atol": 1e-4}
+    fast, source = copy.deepcopy(plain), copy.deepcopy(plain.replay)
     optimization = Optimization(optimizer(plain.policy.parameters()))
-    fused = FusedUpdate(fast, Optimization(optimizer(fast.policy.parameters())), encoded)
-    # Among many rows, some action or unit is so near a tie that rounding decides it.
-    close = dict.fromkeys(["rtol", "atol"], 1e-3 if agent.settings.batch_size > 128 else 1e-4)
-    start = copy.deepcopy(plain.state_dict())
+    fused = FusedUpdate(
+        fast, Optimization(optimizer(fast.policy.parameters())), agent.update_path == "fused_head"
+    )
     for _ in range(3):
-        if agent.settings.batch_size > 128:  # New weights would each be a new chance of a tie.
-            plain.load_state_dict(start)
-            fast.load_state_dict(start)
-        fused()
-        with nn.modules.module.register_module_forward_pre_hook(note_nearest_to_zero):
+        batch = batch_without_ties(plain, source)
+        with mock.patch.object(fast.replay, "sample", return_value=copy.deepcopy(batch)):
+            fused()
+        with mock.patch.object(plain.replay, "sample", return_value=batch):
             expected = plain.update(optimization)
         torch.testing.assert_close(fused.latest(), expected, **close)
         torch.testing.assert_close(fast.state_dict(), plain.state_dict(), **close)
+        fast.load_state_dict(plain.state_dict())  # so that the next batch has no ties for either
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
     policy = plain.policy
-    values = policy.only_legal(scores(policy.head, policy.outputs(obs), policy.cvar))
+    values = policy.mask_illegal(scores(policy.head, policy.outputs(obs), policy.cvar))
     chosen = values.gather(2, torch.from_numpy(fused.greedy(obs)).unsqueeze(2))
     torch.testing.assert_close(chosen.squeeze(2), values.amax(2), rtol=1e-6, atol=1e-5)

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.agent.tiny import REGIME, small_agent
+from tests.agent.tiny import REGIME, RESUMES_WITHOUT_ITS_CALLBACK, small_agent
 from tests.trainers import quiet_trainer
 
 
@@ -63,8 +63,9 @@ def test_two_processes_learn_to_balance_the_pole(ranks):
     assert ranks[0]["pole"]["return"] > 130
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_a_run_goes_on_in_another_number_of_processes_with_a_warning(folder):
     agent = small_agent(REGIME)
-    with pytest.warns(UserWarning, match="trained in 2 processes, and goes on in 1"):
+    with pytest.warns(UserWarning, match="trained in 2 processes, and resumes in 1"):
         quiet_trainer(max_epochs=3).fit(agent, ckpt_path=folder / "fused" / "epoch=1.ckpt")
     assert agent.env_steps == 3 * 80

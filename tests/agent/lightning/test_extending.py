@@ -1,4 +1,4 @@
-"""The seams: a head, a loss, `forward`, exploration, validation and replay."""
+"""The extension points: a head, a loss, `forward`, exploration, validation and replay."""
 
 import copy
 import pickle
@@ -13,7 +13,15 @@ from torch import nn
 from examples.quantile_head import QuantileHead
 from fox_agent import C51, CategoricalHead, Exploration, Loss
 from fox_agent.errors import CheckpointError
-from tests.agent.tiny import REGIME, SMALL, Cue, assert_same_weights, small_agent, trained
+from tests.agent.tiny import (
+    REGIME,
+    RESUMES_WITHOUT_ITS_CALLBACK,
+    SMALL,
+    Cue,
+    assert_same_weights,
+    small_agent,
+    trained,
+)
 from tests.trainers import quiet_trainer
 
 OBS = np.random.default_rng(0).normal(0, 0.1, (5, 4))
@@ -97,7 +105,7 @@ def test_a_file_that_lacks_the_atoms_is_not_given_fresh_ones(tmp_path):
     checkpoint = torch.load(path)
     del checkpoint["state_dict"]["_learner.policy.head.support.atoms"]
     torch.save(checkpoint, path)
-    with pytest.raises(RuntimeError, match=r"Missing key.*support\.atoms"):
+    with pytest.raises(CheckpointError, match=r"Missing key.*support\.atoms"):
         C51.load_from_checkpoint(path)
 
 
@@ -122,24 +130,10 @@ def test_a_head_with_a_distribution_gets_cvar_export_and_popart():
     np.testing.assert_allclose(agent.return_distribution(OBS).atoms, atoms, atol=1e-3)
 
 
-def test_assigning_a_head_is_refused_and_not_ignored():
-    with pytest.raises(TypeError, match="head cannot be assigned"):
-        small_agent().head = QuantileHead()
-
-
-def test_a_subclass_that_has_its_own_use_for_the_names_works_as_it_did():
-    class Older(C51):
-        def __init__(self, env, **settings):
-            super().__init__(env, **settings)
-            self.head, self.replay = nn.Linear(2, 1), []
-
-        def forward(self, obs):
-            return self.head(torch.as_tensor(self.q_values(obs)).float())
-
-    with pytest.warns(UserWarning, match="forward takes no `target`"):
-        agent = fitted(Older, fused=False)
-    assert (agent(OBS).shape, agent.replay) == ((5, 1), [])
-    np.testing.assert_array_equal(agent.q_values(OBS), trained(fused=False).q_values(OBS))
+@pytest.mark.parametrize("name", ["head", "network", "normalizer", "replay"])
+def test_assigning_a_component_is_refused_and_not_ignored(name):
+    with pytest.raises(TypeError, match=f"{name} cannot be assigned"):
+        setattr(small_agent(), name, QuantileHead())
 
 
 def test_a_subclasss_own_parameters_are_trained_and_saved(tmp_path):
@@ -215,13 +209,14 @@ def test_an_exploration_of_ones_own_chooses_the_actions():
         trained(exploration=Last())
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_an_explorations_state_is_resumed_and_its_absence_is_noticed(tmp_path):
     keep = ModelCheckpoint(tmp_path, "{step}", save_top_k=-1)
     whole, resumed = (small_agent(REGIME, exploration=Boltzmann()) for _ in range(2))
     quiet_trainer(max_epochs=2, callbacks=[keep], enable_checkpointing=True).fit(whole)
     quiet_trainer(max_epochs=2).fit(resumed, ckpt_path=tmp_path / "step=4.ckpt")
     assert_same_weights(resumed, whole)
-    with pytest.warns(UserWarning, match="explored with Boltzmann, and goes on with Epsilon"):
+    with pytest.warns(UserWarning, match="explored with Boltzmann, and now uses Epsilon"):
         quiet_trainer(max_epochs=2).fit(small_agent(REGIME), ckpt_path=tmp_path / "step=4.ckpt")
 
 

@@ -11,7 +11,14 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 
 from fox_agent import C51
 from fox_agent.agent.lightning import signals
-from tests.agent.tiny import REGIME, Counting, assert_same_weights, small_agent, trained
+from tests.agent.tiny import (
+    REGIME,
+    WORKER_RAISES,
+    Counting,
+    assert_same_weights,
+    small_agent,
+    trained,
+)
 from tests.trainers import quiet_trainer
 
 
@@ -45,7 +52,8 @@ def test_a_signal_leaves_a_checkpoint_that_resumes_exactly(tmp_path, number, ste
         saving_trainer(tmp_path, Signal(number, step)).fit(stopped)
     assert stopped.env_steps == 20 * (step + 1)
     assert stopped._training.collector._runner is None
-    saving_trainer(tmp_path).fit(resumed, ckpt_path="last")
+    with pytest.warns(UserWarning, match="Checkpoint directory .* is not empty"):
+        saving_trainer(tmp_path).fit(resumed, ckpt_path="last")
     assert_same_weights(resumed, trained(REGIME, epochs=4))
 
 
@@ -62,6 +70,7 @@ class Failing(Counting):
         return super().step(action)
 
 
+@WORKER_RAISES
 @pytest.mark.parametrize(
     ("how", "error", "cause"),
     [("raises", ZeroDivisionError, "simulator broke"), ("dies", RuntimeError, "killed by SIGKILL")],

@@ -5,13 +5,19 @@ import torch
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 
 from fox_agent.agent.lightning import checkpoint
-from tests.agent.tiny import REGIME, assert_same_weights, small_agent, trained
+from tests.agent.tiny import (
+    REGIME,
+    RESUMES_WITHOUT_ITS_CALLBACK,
+    assert_same_weights,
+    small_agent,
+    trained,
+)
 from tests.trainers import quiet_trainer
 
 
 @pytest.fixture(autouse=True)
 def every_replay_is_large(monkeypatch):
-    monkeypatch.setattr(checkpoint, "LARGE", 0)
+    monkeypatch.setattr(checkpoint, "LARGE_REPLAY_BYTES", 0)
 
 
 def fit(folder, *callbacks, epochs=2, **settings):
@@ -25,6 +31,7 @@ def has_replay(path):
     return torch.load(path)["fox_agent"]["training"]["processes"][0]["replay"] is not None
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_it_is_saved_at_the_end_and_the_run_goes_on_exactly(tmp_path):
     agent = fit(tmp_path)
     assert not has_replay(tmp_path / "routine.ckpt")
@@ -35,6 +42,7 @@ def test_it_is_saved_at_the_end_and_the_run_goes_on_exactly(tmp_path):
     assert has_replay(tmp_path / "asked.ckpt")
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_a_routine_checkpoint_says_where_the_replay_is(tmp_path):
     fit(tmp_path)
     with pytest.warns(UserWarning, match=r"resume from the run's last-with-replay\.ckpt"):
@@ -54,9 +62,8 @@ def test_it_is_saved_on_interruption(tmp_path):
         if trainer.current_epoch == 1:
             signal.raise_signal(signal.SIGINT)
 
-    earlier = signal.signal(
-        signal.SIGINT, signal.default_int_handler
-    )  # a background job ignores it
+    # A background job ignores SIGINT.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
     with pytest.raises(SystemExit):
         fit(tmp_path, LambdaCallback(on_train_epoch_start=interrupt))
     signal.signal(signal.SIGINT, earlier)

@@ -196,6 +196,7 @@ def test_lightning_cli_takes_every_setting_from_flags(tmp_path, monkeypatch):
     flags = "fit --model.env=CartPole-v1 --model.steps_per_epoch=80 --model.hidden_sizes=[8]"
     flags += " --trainer.max_epochs=1 --trainer.accelerator=cpu --seed_everything=false"
     monkeypatch.setattr("sys.argv", ["train.py", *flags.split()])
-    cli = LightningCLI(C51)
+    with pytest.warns(UserWarning, match="has learned nothing"):
+        cli = LightningCLI(C51)
     loaded = C51.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
     assert (loaded.env_steps, loaded.settings.hidden_sizes) == (80, (8,))

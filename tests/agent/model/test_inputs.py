@@ -102,10 +102,10 @@ def sides():
 
 
 def test_features_are_the_weights_of_the_pairs_in_reach_wherever_they_are():
-    around = small_agent(sides, grid_reach=2)._policy.network.encoder.surroundings["0"]
+    relative = small_agent(sides, grid_reach=2)._policy.network.encoder.surroundings["0"]
     boards = [board((0, 1), (1, 0), (5, 6)), board((4, 5), (5, 4), (0, 0))]
-    features = around(torch.tensor(np.stack(boards)).movedim(-1, 1).float())
-    weight = around.weight
+    features = relative(torch.tensor(np.stack(boards)).movedim(-1, 1).float())
+    weight = relative.weight
     player = weight[0, 0, 2, 2] + weight[0, 1, 3, 1]
     enemies = (2 * weight[1, 1, 2, 2] + weight[1, 0, 1, 3]) / 2
     torch.testing.assert_close(features, torch.cat([player, enemies]).expand(2, -1))

@@ -1,4 +1,4 @@
-"""The work of a training step on the emulated card, and envs that give tensors on the CPU."""
+"""The work of a training step on the emulated GPU, and envs that give tensors on the CPU."""
 
 import pytest
 import torch

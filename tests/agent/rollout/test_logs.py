@@ -10,7 +10,14 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from fox_agent import Logs
 from fox_agent.errors import InvalidInputError
 from tests.agent.rollout.test_masks import Doors
-from tests.agent.tiny import Corridor, Counting, assert_same_weights, small_agent, trained
+from tests.agent.tiny import (
+    RESUMES_WITHOUT_ITS_CALLBACK,
+    Corridor,
+    Counting,
+    assert_same_weights,
+    small_agent,
+    trained,
+)
 from tests.trainers import quiet_trainer
 
 
@@ -91,6 +98,7 @@ def test_a_history_stays_within_its_episode():
     assert batch.next_obs["part0"][..., 0].tolist() == [each[1] for each in stacks]
 
 
+@RESUMES_WITHOUT_ITS_CALLBACK
 def test_a_resumed_run_ends_as_an_unbroken_one(tmp_path):
     keep = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     whole, resumed = (small_agent(logs_of(Corridor())) for _ in range(2))

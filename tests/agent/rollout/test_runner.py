@@ -94,7 +94,6 @@ def test_every_way_to_give_an_env_trains_and_validates(make, envs):
     assert np.isfinite(float(trainer.callback_metrics["val/return"]))
 
 
-@pytest.mark.filterwarnings("ignore:.*fork")
 def test_envs_in_other_processes_give_the_same_transitions():
     runner = EnvSource(C51Settings(), Counting, {"length": 2}).open(2, asynchronous=True)
     assert isinstance(runner.env, AsyncVectorEnv)

@@ -5,13 +5,11 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, vector
 
-from tests.agent.tiny import Counting, Cue, assert_same_weights, small_agent, trained
+from tests.agent.tiny import WORKER_RAISES, Counting, Cue, assert_same_weights, small_agent, trained
 
 
-class Whiten(gym.ObservationWrapper):
-    def __init__(self, env):
-        super().__init__(env)
-        self.mean, self.count = 0.0, 0
+class Whiten(NormalizeObservation):
+    pass
 
 
 def frozen():
@@ -34,7 +32,6 @@ def test_a_wrapper_with_running_statistics_is_named(make, name):
         small_agent(make(), num_envs=None)
 
 
-@pytest.mark.filterwarnings("error:.*running statistics")
 def test_frozen_statistics_and_other_wrappers_pass():
     env = gym.wrappers.FrameStackObservation(gym.wrappers.RecordEpisodeStatistics(frozen()), 2)
     assert small_agent(env).evaluate(episodes=1) == [6]
@@ -61,6 +58,7 @@ class Shrinking(Counting):
         return np.zeros(1 if self.count[0] == self.at else 3, np.float32)
 
 
+@WORKER_RAISES
 @pytest.mark.parametrize(
     ("env", "settings"),
     [
