@@ -22,7 +22,7 @@ from fox_agent.io.archive import is_damaged
 from fox_agent.io.atomic import replacing
 
 KEY = "fox_agent"
-VERSION = 3  # added the tried actions to the state dict, which `Policy` migrates
+VERSION = 3  # version 3 added the tried actions, which `Policy` migrates
 # State-dict keys: of the policy, and of the callbacks' sample pools, which only training needs.
 POLICY_PREFIX, POOL_SUFFIX = "_learner.policy.", "._extra_state"
 _HEADS: dict[type, str] = {CategoricalHead: "categorical", ScalarHead: "scalar"}

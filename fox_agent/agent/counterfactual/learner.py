@@ -68,13 +68,10 @@ class CounterfactualLearner(BaseLearner):
         self.cache_normalized_means()
         self._continues = torch.from_numpy(~table.ends).to(device)
         generator = torch.Generator().manual_seed(seed)
-        self._calibration_rows = torch.randperm(len(table), generator=generator)[
-            :_CALIBRATION_ROWS
-        ].to(device)
-        self._calibration_times = times[self._calibration_rows.cpu()]
-        self._shape_calibration_rows = self._calibration_rows[
-            self._folds[self._calibration_rows] == 0
-        ]
+        # The subsample on which the atoms, the base logits and the shrinkage factors are set.
+        rows = torch.randperm(len(table), generator=generator)[:_CALIBRATION_ROWS].to(device)
+        self._calibration_rows, self._calibration_times = rows, times[rows.cpu()]
+        self._shape_calibration_rows = rows[self._folds[rows] == 0]
 
     def cache_normalized_means(self) -> None:
         """Read the normaliser once per round, so that no update synchronises with the host."""
@@ -86,18 +83,16 @@ class CounterfactualLearner(BaseLearner):
     def feed_support(self) -> None:
         """Give the support the standardised noise, from which `AtomWarmStart` places the atoms."""
         support, rows = self.policy.head.support, self._calibration_rows
-        noise = winsorize(self._standardized_noise(rows, self._regressed_at(rows)).cpu())[
-            :, self.network.spreads.cpu() > 0
-        ]
+        noise = winsorize(self._standardized_noise(rows, self._regressed_at(rows)).cpu())
+        noise = noise[:, self.network.spreads.cpu() > 0]
         support.forget()
         support.observe(self.policy.normalizer.denormalize(noise.flatten().to(self.device)))
 
     @torch.no_grad()
     def fit_base_logits(self) -> None:
         """Set the unconditional logits to the noise's histogram on the current atoms."""
-        counts = self._projected_noise(
-            self._calibration_rows, self._regressed_at(self._calibration_rows)
-        ).sum(0)
+        rows = self._calibration_rows
+        counts = self._projected_noise(rows, self._regressed_at(rows)).sum(0)
         self.network.logits.copy_((counts + 0.01).log())
 
     def update(self, replay: PrioritizedReplay, optimization: Optimization) -> Tensor:
@@ -118,9 +113,8 @@ class CounterfactualLearner(BaseLearner):
         mean_losses = ((predicted - residuals).square().sum(-1) / 2 * (folds != members)).sum(0)
         log_probs = (network.logits + network.logit_offsets(regressed)).log_softmax(-1)
         shape_losses = -((projected * log_probs).sum(-1) * network.spreads).sum(1) * (folds != 0)
-        errors = (network.continuation_ratio(regressed, reward) - targets).square().sum(
-            1
-        ) * self._continues[rows]
+        ratios = network.continuation_ratio(regressed, reward)
+        errors = (ratios - targets).square().sum(1) * self._continues[rows]
         # The curriculum and the priorities use only the TD error. The other two errors grow with
         # the reward, so weighting by them would bias the distribution.
         td_errors = errors.detach().sqrt()
@@ -192,11 +186,8 @@ class CounterfactualLearner(BaseLearner):
         """Return the rewards' residuals, rescaled to the typical noise: (rows, actions)."""
         network, normalizer = self.network, self.policy.normalizer
         signal = network.trust_regression * regressed.signal.mean(0) @ network.loadings
-        noise = (
-            self._rewards[rows] / normalizer.scale
-            + (self._normalized_means - network.base)
-            - signal
-        )
+        offset = self._normalized_means - network.base
+        noise = self._rewards[rows] / normalizer.scale + offset - signal
         return noise / (regressed.noise * network.spreads.clamp(min=1e-6))
 
     def _projected_noise(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:

@@ -160,7 +160,7 @@ def remap_output_layer(learner: Learner, old: Tensor, group: ProcessGroup) -> No
             network, features, target_probs.transpose(1, 2), new, ~policy.padding
         )
     group.average(change)
-    for layer in (last, learner.target.last):  # the two networks are nearly alike
+    for layer in (last, learner.target.last):  # the target is close enough to share the fit
         layer.weight.add_(change[:-1].T)
         layer.bias.add_(change[-1])
 
@@ -195,7 +195,7 @@ def _rebinning(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
         return (extended[:, 1:] + extended[:, :-1]) / 2
 
     before, after = edges(old.cpu().double()), edges(new.cpu().double())
-    after[:, 0], after[:, -1] = -torch.inf, torch.inf  # the ends take all that is beyond them
+    after[:, 0], after[:, -1] = -torch.inf, torch.inf  # the end bins absorb the tails
     below = ((after[:, :, None] - before[:, None, :-1]) / before.diff()[:, None]).clamp(0, 1)
     shares = below.diff(dim=1)
     outside = shares.sum(-1) < 1e-9

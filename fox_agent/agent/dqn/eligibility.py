@@ -48,7 +48,8 @@ OUTSIDE_THE_UPDATE = {
 # Private attributes, since torch has no public way to list hooks.
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
-_ALL_OPTIMIZERS = importlib.import_module("torch.optim.optimizer")  # its package hides the name
+# `torch.optim` deletes this submodule's name.
+_ALL_OPTIMIZERS = importlib.import_module("torch.optim.optimizer")
 _LIBRARY_MODULES = ("fox_agent.", "fox_callbacks.", "torch.")
 
 
