@@ -7,7 +7,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from fox_agent.cli import doctor
 from fox_agent.cli.parser import UsageError, parse
 from fox_agent.cli.streams import OutputClosed, plain_warnings, printing
 from fox_agent.experiment.interrupts import Interrupted
@@ -22,13 +21,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = parse(words)
         if argv is None and arguments.command == "predict":
-            # The process is brief, and would spend a third of it searching its imports for garbage.
+            # This short process would spend a third of its time in the garbage collector.
             gc.disable()
             atexit.register(gc.freeze)
         # Each command imports torch, pandas and the rest for itself, and only when it runs.
         with warnings.catch_warnings():
             plain_warnings(debug=arguments.debug)
             if arguments.command == "doctor":
+                from fox_agent.cli import doctor
+
                 with printing():
                     return doctor.run()
             from fox_agent.cli.commands import COMMANDS

@@ -1,24 +1,25 @@
-"""``fox-agent train``, ``fox-agent walk-forward`` and ``fox-agent search``."""
+"""One function per command, from parsed arguments to `fox_agent.experiment` to printed output."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
 
+from fox_agent import experiment  # Lazy: each command loads only what it uses.
 from fox_agent.cli.output import show_portfolio, show_prediction, show_results
 from fox_agent.cli.parser import UsageError, source_of
 from fox_agent.cli.streams import printing
 from fox_agent.errors import printable
-from fox_agent.experiment import Run, backtest, search, train, walk_forward
 from fox_agent.experiment.config.resolution import CONFIG_SUFFIXES
 from fox_agent.experiment.config.schema import SECTIONS, SETTINGS
 from fox_agent.experiment.store import staging
 from fox_agent.io.files import to_json
 
-_LARGEST_CONFIG = 2**20
+_MAX_CONFIG_BYTES = 2**20
 
 
 def run_train(arguments: argparse.Namespace) -> int:
+    """``train``, ``walk-forward`` and ``search``, which take the same arguments."""
     words, resume = list(arguments.sources), arguments.resume
     if resume and Path(resume).is_file():  # A source that followed the flag.
         words.append(resume)
@@ -34,7 +35,7 @@ def run_train(arguments: argparse.Namespace) -> int:
             raise UsageError("--space needs values to try, such as gamma=0.5,0.9")
         options |= {"space": space or None, "trials": arguments.trials}
     configs = [word for word in words if _is_config(word)]
-    start: Any = {"train": train, "walk-forward": walk_forward, "search": search}[arguments.command]
+    start = getattr(experiment, arguments.command.replace("-", "_"))
     trained = start(
         source_of([word for word in words if word not in configs]),
         config=configs + ([arguments.config] if arguments.config else []),
@@ -49,11 +50,11 @@ def run_train(arguments: argparse.Namespace) -> int:
 
 
 def _is_config(word: str) -> bool:
-    """JSON may hold settings or prices. Settings are a small object whose keys are their names."""
+    """Tell a config file from a price file. A JSON config is a small object of settings."""
     path = Path(word)
     if path.suffix.lower() != ".json" or not path.is_file():
         return word.lower().endswith(CONFIG_SUFFIXES)
-    if path.stat().st_size > _LARGEST_CONFIG:
+    if path.stat().st_size > _MAX_CONFIG_BYTES:
         return False
     try:
         document = json.loads(path.read_bytes())
@@ -71,7 +72,7 @@ def _names_files(document: dict[str, Any]) -> bool:
 
 
 def run_backtest(arguments: argparse.Namespace) -> int:
-    tested = backtest(
+    tested = experiment.backtest(
         arguments.sources or None,
         config=arguments.config,
         overwrite=arguments.overwrite,
@@ -84,7 +85,7 @@ def run_backtest(arguments: argparse.Namespace) -> int:
 
 
 def run_evaluate(arguments: argparse.Namespace) -> int:
-    results = Run.open(arguments.folder).evaluate(
+    results = experiment.Run.open(arguments.folder).evaluate(
         source_of(arguments.sources),
         out=arguments.destination,
         overwrite=arguments.overwrite,
@@ -97,7 +98,7 @@ def run_evaluate(arguments: argparse.Namespace) -> int:
 
 
 def run_refit(arguments: argparse.Namespace) -> int:
-    refitted = Run.open(arguments.folder).refit(
+    refitted = experiment.Run.open(arguments.folder).refit(
         arguments.sources or None,
         overwrite=arguments.overwrite,
         trust=arguments.trust,
@@ -109,8 +110,8 @@ def run_refit(arguments: argparse.Namespace) -> int:
 
 
 def run_predict(arguments: argparse.Namespace) -> int:
-    def ask() -> tuple[list[dict[str, Any]], bool]:
-        opened = Run.open(arguments.folder)
+    def predict() -> tuple[list[dict[str, Any]], bool]:
+        opened = experiment.Run.open(arguments.folder)
         predictions = opened.predict(
             arguments.sources,
             arguments.position,
@@ -121,7 +122,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
         )
         return predictions, opened.settings["portfolio"]
 
-    predictions, is_portfolio = staging.consistently(Path(arguments.folder), ask)
+    predictions, is_portfolio = staging.consistently(Path(arguments.folder), predict)
     with printing():
         if arguments.json:
             print(to_json({"predictions": predictions} if predictions[1:] else predictions[0]))

@@ -17,7 +17,7 @@ _PACKAGES = ("torch", "numpy", "numba", "pytorch-lightning", "gymnasium", "stabl
 
 
 def run() -> int:
-    """Print the report. The status is 1 if there is a card whose kernels do not work, else 0."""
+    """Print the report. The status is 1 if there is a GPU whose kernels do not work, else 0."""
     _show("fox-agent", fox_agent.__version__)
     _show("Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:
@@ -30,16 +30,16 @@ def run() -> int:
     if torch.backends.mps.is_available():
         _show("mps", "the network can run here, with replay on the host")
     if not torch.cuda.is_available():
-        _show("cuda", "torch finds no card, so the CUDA kernels were not checked")
+        _show("cuda", "torch finds no GPU, so the CUDA kernels were not checked")
         return 0
-    healthy = [_check_card(index) for index in range(torch.cuda.device_count())]
+    healthy = [_check_gpu(index) for index in range(torch.cuda.device_count())]
     return 0 if all(healthy) else 1
 
 
-def _check_card(index: int) -> bool:
-    card = torch.cuda.get_device_properties(index)
-    size = f"{card.total_memory / 2**30:.0f} GiB"
-    _show(f"cuda:{index}", f"{card.name}, sm_{card.major}{card.minor}, {size}")
+def _check_gpu(index: int) -> bool:
+    gpu = torch.cuda.get_device_properties(index)
+    size = f"{gpu.total_memory / 2**30:.0f} GiB"
+    _show(f"cuda:{index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}")
     try:
         backend = backend_for(torch.device("cuda", index))
     except BackendUnavailableError as reason:
@@ -48,14 +48,14 @@ def _check_card(index: int) -> bool:
     _show("", f"back end: {backend.name}")
     passed = [_check_kernel(name, backend) for name in CHECKS]
     if not all(passed):
-        _show("", "Do not train on this card until that is fixed: use --accelerator cpu.")
+        _show("", "Do not train on this GPU until that is fixed: use --accelerator cpu.")
     return all(passed)
 
 
 def _check_kernel(name: str, backend: Backend) -> bool:
     try:
         CHECKS[name](backend)
-    except Exception as error:  # Whatever the card raises is a finding, and the rest still run.
+    except Exception as error:  # Whatever the GPU raises is a finding, and the rest still run.
         _show("", f"FAILED  {name}: {' '.join(str(error).split())}")
         return False
     _show("", f"ok      {name}: agrees with the CPU")

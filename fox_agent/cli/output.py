@@ -1,4 +1,4 @@
-"""Results, as printed on stdout."""
+"""Print results and predictions on stdout."""
 
 from __future__ import annotations
 
@@ -19,15 +19,15 @@ from fox_agent.experiment import Results
 from fox_agent.io.files import to_json
 
 
-class _Literal(Console):
-    """Shows each line and cell as text, since they hold names from files and folders."""
+class _EscapingConsole(Console):
+    """A console that escapes control characters, since lines and cells quote file names."""
 
     def render_str(self, text: str, **options: Any) -> Text:
         return super().render_str(printable(text), **options)
 
 
 def console() -> Console:
-    return _Literal(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    return _EscapingConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:

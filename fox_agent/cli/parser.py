@@ -9,19 +9,19 @@ from fox_agent import __version__
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.config.schema import (
     BACKTEST_SETTINGS,
+    BOOLEANS,
     EVALUATE_SETTINGS,
     PREDICT_SETTINGS,
     REFIT_SETTINGS,
     SECTIONS,
     SETTINGS,
-    TRUTHS,
     Setting,
-    checked,
+    keywords_of,
+    parse_settings,
     required_type,
     suggestion,
-    words_of,
 )
-from fox_agent.experiment.config.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
+from fox_agent.experiment.config.settings import COUNTERFACTUAL_DEFAULTS, EXPLORING_DEFAULTS
 
 _EXAMPLES = """examples:
   fox-agent train --demo
@@ -71,7 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if arguments.command == "predict" and any(re.fullmatch(r" ?-?[\d.]+", w) for w in rest):
         raise UsageError("separate the files' positions with commas: --position 1,-1")
     given = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
-    arguments.settings = checked(given)
+    arguments.settings = parse_settings(given)
     return arguments
 
 
@@ -119,7 +119,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
             nargs="?",
             const="",
             metavar="RUN",
-            help="Go on with RUN, or with the run in --out, or with the source's latest run.",
+            help="Resume RUN, or the run in --out, or the source's latest run.",
         )
         again.add_argument("--overwrite", action="store_true", help="Replace the run in --out.")
         sub.add_argument("--quiet", action="store_true", help="Show no progress.")
@@ -209,11 +209,12 @@ def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str], default
                 "--" + setting.name.replace("_", "-"),
                 default=argparse.SUPPRESS,
                 help=text.replace("%", "%%"),
-                **_flag_shape(setting.hint),
+                **_flag_options(setting.hint),
             )
 
 
-def _flag_shape(hint: Any) -> dict[str, Any]:
+def _flag_options(hint: Any) -> dict[str, Any]:
+    """The `add_argument` keywords for a setting of this type."""
     kind = required_type(hint)
     if kind is bool:
         return {"action": argparse.BooleanOptionalAction}
@@ -222,8 +223,8 @@ def _flag_shape(hint: Any) -> dict[str, Any]:
     if get_origin(kind) is dict:
         return {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
     if get_origin(kind) is tuple:
-        return {"nargs": "+", **_flag_shape(get_args(kind)[0])}
-    return {"metavar": "|".join([{int: "N", float: "X"}.get(kind, "TEXT"), *words_of(hint)])}
+        return {"nargs": "+", **_flag_options(get_args(kind)[0])}
+    return {"metavar": "|".join([{int: "N", float: "X"}.get(kind, "TEXT"), *keywords_of(hint)])}
 
 
 def _default_note(setting: Setting) -> str:
@@ -232,9 +233,9 @@ def _default_note(setting: Setting) -> str:
 
     default = 0 if setting.name == "seed" else setting.default
     notes = [] if default in (None, (), {}) else [f"default: {shown(default)}"]
-    if setting.name in PRICE_AGENT_DEFAULTS:
-        where = "prices" if setting.name in TABLE_AGENT_DEFAULTS else "prices, if it explores"
-        notes.append(f"on {where}: {shown(PRICE_AGENT_DEFAULTS[setting.name])}")
+    if setting.name in EXPLORING_DEFAULTS:
+        where = "prices" if setting.name in COUNTERFACTUAL_DEFAULTS else "prices, if it explores"
+        notes.append(f"on {where}: {shown(EXPLORING_DEFAULTS[setting.name])}")
     return f" ({'; '.join(notes)})" if notes else ""
 
 
@@ -252,8 +253,8 @@ def _normalised(argv: Sequence[str]) -> list[str]:
             words += [flag, value] if equals and _is_switch(flag) else [flag + equals + value]
         else:
             words.append(f" {word}" if re.match(r"-\.?\d", word) else word)
-        if len(words) > 1 and _is_switch(words[-2]) and words[-1].lower() in TRUTHS:
-            truth, flag = TRUTHS[words.pop().lower()], words.pop()
+        if len(words) > 1 and _is_switch(words[-2]) and words[-1].lower() in BOOLEANS:
+            truth, flag = BOOLEANS[words.pop().lower()], words.pop()
             words.append(flag if truth else f"--no-{flag[2:]}")
     return words
 

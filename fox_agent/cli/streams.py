@@ -1,4 +1,4 @@
-"""The two streams: warnings go to stderr, so that stdout holds only the result."""
+"""Keep stdout for the result: print warnings to stderr, and handle a closed pipe."""
 
 import re
 import sys
@@ -14,12 +14,12 @@ _GYMNASIUMS_COLOURS = re.compile(r"\x1b\[\d+m(?:WARN: )?(.*)\x1b\[0m", re.DOTALL
 
 
 class OutputClosed(Exception):
-    """The reader of the output, such as `head`, has seen enough."""
+    """The reader of stdout, such as `head`, has closed the pipe."""
 
 
 @contextmanager
 def printing() -> Iterator[None]:
-    """Within this block a broken pipe is the output's. Elsewhere it may be an env's."""
+    """Turn a broken pipe in this block into `OutputClosed`. Elsewhere it may be an env's."""
     try:
         yield
         sys.stdout.flush()
@@ -40,7 +40,7 @@ def plain_warnings(debug: bool = False) -> None:
                 print(f"warning: {text}", file=sys.stderr, flush=True)
 
     warnings.showwarning = show  # type: ignore[assignment]
-    # Cautions about a run are part of the command's output, whatever PYTHONWARNINGS says.
+    # Warnings about a run are part of the command's output, whatever PYTHONWARNINGS says.
     warnings.filterwarnings("always", category=UserWarning, module=r"fox_agent\.cli")
     if not debug:  # Gymnasium's traceback of an async env, whose error is then raised.
         warnings.filterwarnings("ignore", message=r"\x1b\[\d+mERROR: ")

@@ -1,32 +1,19 @@
-"""Settle every seed's orders over the test period, and set the result beside the baselines."""
+"""Backtest every seed over the test period, and compute the metrics, the verdict and the tables."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pandas as pd
 
 from fox_agent.evaluation import formatting
-from fox_agent.evaluation.accounts import (
-    RECORDED,
-    Records,
-    account_of,
-    carry_of,
-    cash_records,
-    contributions,
-    delayed,
-    final_equity,
-    fixed_exposure,
-    holding,
-    settle_all,
-    total_account,
-)
+from fox_agent.evaluation.accounts import RECORDED, Accounts, Orders, Records, accounts_of, delayed
 from fox_agent.evaluation.bootstrap import figure_intervals
-from fox_agent.evaluation.checks.data_quality import Doubt, doubts_about, stricter
+from fox_agent.evaluation.checks.data_quality import DataIssue, conservative_orders, find_issues
 from fox_agent.evaluation.checks.flags import account_flags, price_flags, result_flags
 from fox_agent.evaluation.decisions import Segment, decide_all, span
 from fox_agent.evaluation.fills import DETAILS, fills_of, round_trips_of
@@ -40,317 +27,433 @@ from fox_agent.evaluation.metrics import (
     monthly_returns,
 )
 from fox_agent.evaluation.splits import Period
-from fox_agent.evaluation.verdict import judge
+from fox_agent.evaluation.verdict import Verdict, judge
 
-Orders = Mapping[int, Mapping[str, np.ndarray]]
-
-_STRESSES = {"zero_costs": 0.0, "double_costs": 2.0}
-_OPEN_BARS = Doubt("open_bars", "the targets may have seen longer bars that had not closed")
+_OPEN_BARS = DataIssue("open_bars", "the targets may have seen longer bars that had not closed")
 _HIGHEST_FEE = 0.1
-# No market is traded for less than this share of the value: a twentieth of a basis point.
-_TOKEN_COST = 5e-6
+# No real market costs less than this share of the traded value: 0.05 basis points.
+_NEGLIGIBLE_COST = 5e-6
+
+
+class Metrics(TypedDict):
+    """The content of metrics.json for a test on prices. docs/report.md defines the figures."""
+
+    verdict: Verdict
+    test: dict[str, Any]
+    costs: dict[str, float]
+    terms: dict[str, Any]
+    portfolio: bool
+    initial_capital: float
+    agent: dict[str, Any]
+    buy_and_hold: dict[str, Any]
+    flat: dict[str, float]
+    zero_costs: dict[str, dict[str, Any]]
+    double_costs: dict[str, dict[str, Any]]
+    delayed: dict[str, dict[str, Any]]
+    break_even_fee: float | None
+    round_trips: dict[str, float | None]
+    seeds: list[dict[str, float]]
+    folds: list[dict[str, Any]]
+    series: dict[str, dict[str, Any]]
+    months: list[dict[str, Any]]
+    flags: dict[str, str]
+    # Added by the caller, which knows where the orders came from.
+    kind: NotRequired[str]
+    best_seed: NotRequired[int]
+    calibration: NotRequired[dict[str, Any] | None]
+    cvar: NotRequired[float | None]
+    counterfactual: NotRequired[bool]
+    learned_validation: NotRequired[bool]
+    data_warnings: NotRequired[list[str]]
 
 
 @dataclass(frozen=True)
 class Assessment:
-    """
+    """The results of one test on prices.
+
     Attributes:
         metrics: The content of metrics.json.
         trades: The content of trades.csv.
         round_trips: The content of round_trips.csv.
         agent: Each seed's account, all series together.
-        buy_and_hold: The baseline's account.
+        buy_and_hold: The benchmark's account.
         records: The ledger's record by seed and series.
-        actions: The agents' actions by seed and series. A backtest has none.
+        actions: The agents' actions by seed and series. Empty for a user's strategy.
         flat: The account of staying flat, if cash earns interest.
     """
 
-    metrics: dict[str, Any]
+    metrics: Metrics
     trades: pd.DataFrame
     round_trips: pd.DataFrame
     agent: dict[int, pd.DataFrame]
     buy_and_hold: pd.DataFrame
-    records: dict[int, dict[str, pd.DataFrame]]
-    actions: Orders = field(default_factory=dict)
+    records: dict[int, Records]
+    actions: Mapping[int, Mapping[str, np.ndarray]] = field(default_factory=dict)
     flat: pd.DataFrame | None = None
 
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """The CSV files' tables, by the stem of the file's name."""
+        return {
+            "equity": self._equity_table(),
+            "positions": self._positions_table(),
+            "trades": self.trades,
+            "round_trips": self.round_trips,
+        }
 
-def assess(market: Market, segments: Mapping[int, Sequence[Segment]], **terms: Any) -> Assessment:
-    """`assess_orders` for each seed's segments, which cover the same consecutive periods."""
-    market = market.within(span(next(iter(segments.values()))))
-    actions = {seed: decide_all(market, own) for seed, own in segments.items()}
+    def _equity_table(self) -> pd.DataFrame:
+        columns = {
+            "time": self.buy_and_hold.index,
+            "agent": mean_equity(list(self.agent.values())),
+            "buy_and_hold": self.buy_and_hold["equity"].to_numpy(),
+            **({} if self.flat is None else {"flat": self.flat["equity"].to_numpy()}),
+            **{f"seed_{seed}": each["equity"].to_numpy() for seed, each in self.agent.items()},
+        }
+        return pd.DataFrame(columns, copy=False)
+
+    def _positions_table(self) -> pd.DataFrame:
+        names, parts = list(self.metrics["series"]), []
+        for code, name in enumerate(names):
+            held = {f"seed_{seed}": each[name]["position"] for seed, each in self.records.items()}
+            times = next(iter(held.values())).index
+            columns = {
+                "series": pd.Categorical.from_codes([code], names).repeat(len(times)),
+                "time": times,
+                "agent": np.mean(list(held.values()), axis=0),
+                **{label: each.to_numpy() for label, each in held.items()},
+            }
+            parts.append(pd.DataFrame(columns, copy=False))
+        return pd.concat(parts, ignore_index=True)
+
+
+def assess(market: Market, segments: Mapping[int, Sequence[Segment]], **options: Any) -> Assessment:
+    """Run each seed's policies and `assess_orders`. All seeds cover the same periods."""
+    any_seed = next(iter(segments.values()))
+    market = market.within(span(any_seed))
+    actions = {seed: decide_all(market, each) for seed, each in segments.items()}
     orders = {
-        seed: {name: market.orders(each) for name, each in own.items()}
-        for seed, own in actions.items()
+        seed: {name: market.orders(each) for name, each in by_series.items()}
+        for seed, by_series in actions.items()
     }
-    periods = [segment.period for segment in next(iter(segments.values()))]
-    return replace(assess_orders(market, periods, orders, **terms), actions=actions)
+    folds = [segment.period for segment in any_seed]
+    return replace(assess_orders(market, folds, orders, **options), actions=actions)
 
 
 def assess_orders(
     market: Market,
     folds: Sequence[Period],
-    orders: Orders,
+    orders: Mapping[int, Orders],
     *,
     confidence: float,
-    unfair: str | None = None,
-    tries: int = 1,
-    own_costs: Mapping[str, float] | None = None,
-    cautious: Mapping[str, np.ndarray] | None = None,
+    in_sample: str | None = None,
+    trials: int = 1,
+    original_costs: Mapping[str, float] | None = None,
+    lagged_orders: Orders | None = None,
 ) -> Assessment:
-    """Judge orders, by seed and series, that cover consecutive periods in one account.
+    """Backtest each seed's orders, and compare the result with the baselines.
 
-    ``own_costs`` are those of the run's own test, so that the verdict can say if these are lower.
-    An edge must also hold with the ``cautious`` orders, which wait for every bar that had started.
-    `judge` describes the other keywords.
+    Args:
+        market: What is traded.
+        folds: Consecutive test periods, through which each seed keeps its accounts.
+        orders: By seed.
+        confidence: Of the intervals and the verdict.
+        in_sample: As for `judge`.
+        trials: As for `judge`.
+        original_costs: The costs of the run's first test. The verdict says if these are lower.
+        lagged_orders: The orders if each waits for every bar that had started by its time to
+            close. An edge must hold with them too.
     """
     period = Period(folds[0].first, folds[-1].last)
     market = market.within(period)
-    keys = (*RECORDED, *DETAILS, *["trade_return"] * market.observes_trade)
-    carries = bool(market.terms.keys() & {"cash_rate", "funding"})
-    keys += ("carry",) * carries
-    records = {seed: settle_all(market, period, own, keys) for seed, own in orders.items()}
-    agent = {seed: total_account(market, period, own) for seed, own in records.items()}
-    holdings, cash = holding(market, period), cash_records(market, period)
-    held = total_account(market, period, holdings)
-    flat = None if cash is None else total_account(market, period, cash)
-    clock = Clock.of(market.timeline(period), held, flat)
-    per_year, riskless = clock.per_year, clock.riskless
-    logs, (held_logs,) = clock.logs(list(agent.values())), clock.logs([held])
-    by_seed = {seed: clock.figures_of(each) for seed, each in agent.items()}
-    overall, baseline = clock.average(list(by_seed.values())), clock.measure([held])
-    trades = _joined(lambda record: fills_of(record, market.multiplier), records)
-    turns = overall["turnover"] * clock.periods / per_year
-    break_even_fee = _break_even_fee(market, period, orders, turns, float(np.sum(riskless)))
-
-    def again(other: Market, change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-        changed = ({name: change(each) for name, each in own.items()} for own in orders.values())
-        group = [total_account(other, period, settle_all(other, period, own)) for own in changed]
-        intervals = figure_intervals(clock.logs(group), per_year, confidence, riskless)
-        return clock.measure(group) | {"intervals": intervals}
-
-    def stressed(other: Market) -> dict[str, Any]:
-        account = total_account(other, period, holding(other, period))
-        return {"agent": again(other, np.asarray), "buy_and_hold": clock.measure([account])}
-
-    def by_series() -> dict[str, Any]:
-        if market.portfolio:
-            sides = (contributions(each, market.capital) for each in (records, {0: holdings}))
-            ours, theirs = sides
-            return {name: {"agent": ours[name], "buy_and_hold": theirs[name]} for name in ours}
-        if len(market.series) == 1:
-            return {name: {"agent": overall, "buy_and_hold": baseline} for name in market.series}
-        found = {}
-        for name, record in holdings.items():
-            alone = Clock.of(market.only(name).timeline(period), record, cash and cash[name])
-            found[name] = {
-                "agent": alone.measure([account_of(own[name]) for own in records.values()]),
-                "buy_and_hold": alone.measure([account_of(record)]),
-            }
-        return found
-
-    doubts = {
-        name: list(
-            doubts_about(
-                market.test_bars(name, period), market.ledger(name, period), brackets=market.bracket
-            )
-        )
-        for name in market.series
-    }
-    fixed = np.stack(
-        [fixed_exposure(market, period, clock, own, holdings, cash) for own in records.values()]
-    )
-    gains, held_gains = logs - riskless, held_logs - riskless
-    verdict_on = functools.partial(
+    test = _Backtest(accounts_of(market, period), orders, confidence)
+    trades = _stacked(lambda record: fills_of(record, market.multiplier), test.records)
+    round_trips = _stacked(round_trips_of, test.records)
+    issues = {name: test.data_issues(name) for name in market.series}
+    agent = test.agent_metrics()
+    break_even_fee = test.break_even_fee(agent["turnover"])
+    verdict_of = functools.partial(
         judge,
-        per_year=per_year,
+        per_year=test.clock.per_year,
         confidence=confidence,
-        unfair=unfair,
-        tries=tries,
-        relaxed=_relaxed(market, own_costs or market.costs, trades),
+        in_sample=in_sample,
+        trials=trials,
+        relaxed=_relaxed_costs(market.costs, original_costs or market.costs, trades),
         break_even_fee=break_even_fee,
         labels=formatting.baselines(market.portfolio),
     )
-    verdict, failed = verdict_on(gains, held_gains, fixed), None
-
-    def is_edge(own: np.ndarray, kept: np.ndarray | bool = True) -> bool:
-        return verdict_on((own - riskless) * kept, held_gains * kept, fixed * kept)["edge"]
-
-    if verdict["edge"]:
-        failed = _first_failed(market, period, clock, orders, doubts, is_edge)
-    if verdict["edge"] and not failed and cautious:
-        account = total_account(market, period, settle_all(market, period, cautious))
-        failed = None if is_edge(clock.logs([account])) else _OPEN_BARS
-    if failed:
-        verdict = verdict_on(gains, held_gains, fixed, unproven=failed.reason)
-
-    round_trips = _joined(round_trips_of, records)
-    traded = [
-        (each["filled"].to_numpy() != 0)[1:] | (each["exit_reason"].to_numpy() != 0)[1:]
-        for own in records.values()
-        for each in own.values()
-    ]
-    by_row, held_by_row = np.stack([*map(log_returns, agent.values())]), log_returns(held)
-    metrics: dict[str, Any] = {
-        "verdict": verdict | {"unproven": failed and failed.name},
-        "test": period.to_dict() | {"bars": clock.periods, "bars_per_year": per_year},
-        "costs": market.costs,
-        "terms": market.terms,
-        "portfolio": bool(market.portfolio),
-        "initial_capital": market.capital,
-        "agent": {
-            **overall,
-            "intervals": figure_intervals(logs, per_year, confidence, riskless),
-            "share_of_bars_traded": float(np.concatenate(traded).mean()),
-            "beta": beta(logs, held_logs),
-            **(
-                {"carry": float(np.mean([carry_of(market, own) for own in records.values()]))}
-                if carries
-                else {}
-            ),
-        },
-        "buy_and_hold": {
-            **baseline,
-            "intervals": figure_intervals(held_logs[None], per_year, confidence, riskless),
-            "beta": beta(held_logs[None], held_logs),
-        },
-        "flat": dict.fromkeys([*baseline, "beta"], 0.0)
-        | ({} if flat is None else clock.measure([flat])),
-        **{label: stressed(market.at_costs(multiple)) for label, multiple in _STRESSES.items()},
-        "delayed": {"agent": again(market, delayed)},
-        "break_even_fee": break_even_fee,
-        "round_trips": _summary(round_trips, len(orders)),
-        "seeds": [{"seed": seed, **clock.average([each])} for seed, each in by_seed.items()],
-        "folds": [_fold(fold, held.index, list(agent), by_row, held_by_row) for fold in folds],
-        "series": by_series(),
-        "months": monthly_returns(held.index, agent=by_row.mean(axis=0), buy_and_hold=held_by_row),
-    }
-    ruined = [
-        seed
-        for seed, own in records.items()
-        if any(record["equity"].iloc[-1] <= 0 for record in own.values())
-    ]
-    volume = {name: market.unlimited().ledger(name, period).traded[1:] for name in market.series}
-    metrics["flags"] = (
-        price_flags(doubts, volume)
-        | result_flags(metrics, logs.mean(axis=0), ruined)
-        | account_flags(market, period, orders, records, trades)
+    metrics = Metrics(
+        verdict=test.verdict(verdict_of, issues, lagged_orders),
+        test=period.to_dict() | {"bars": test.clock.periods, "bars_per_year": test.clock.per_year},
+        costs=market.costs,
+        terms=market.terms,
+        portfolio=bool(market.portfolio),
+        initial_capital=market.capital,
+        agent=agent,
+        buy_and_hold=test.benchmark_metrics(),
+        flat=test.flat_metrics(),
+        zero_costs=test.at_costs(0.0),
+        double_costs=test.at_costs(2.0),
+        delayed={"agent": test.rerun(test.accounts, delayed)},
+        break_even_fee=break_even_fee,
+        round_trips=_round_trip_metrics(round_trips, len(orders)),
+        seeds=[{"seed": seed, **test.clock.average([row])} for seed, row in test.by_seed.items()],
+        folds=[test.fold_metrics(fold) for fold in folds],
+        series=test.accounts.by_series([*test.records.values()], test.benchmark_records, test.cash),
+        months=test.monthly_returns(),
+        flags={},
     )
-    return Assessment(metrics, trades, round_trips, agent, held, records, flat=flat)
+    has_volume = {n: market.unconstrained().ledger(n, period).traded[1:] for n in market.series}
+    metrics["flags"] = (
+        price_flags(issues, has_volume)
+        | result_flags(metrics, test.returns.mean(axis=0), test.ruined_seeds())
+        | account_flags(market, period, orders, test.records, trades)
+    )
+    return Assessment(
+        metrics, trades, round_trips, test.agent, test.benchmark, test.records, flat=test.flat
+    )
 
 
-def _relaxed(market: Market, own: Mapping[str, float], trades: pd.DataFrame) -> list[str]:
-    costs = market.costs
+class _Backtest:
+    """Every seed's backtest and the baselines', with a method for each group of metrics.
+
+    Attributes:
+        records: The ledger's records by seed.
+        agent: The total account by seed.
+        benchmark: Buy-and-hold's total account, from ``benchmark_records``.
+        flat: The total account of staying flat, from ``cash``. Both are None without interest.
+        returns: The agent's log returns, (seeds, periods of ``clock``).
+        benchmark_returns: Buy-and-hold's, (periods,).
+        by_seed: Each seed's `Clock.statistics`.
+    """
+
+    def __init__(self, accounts: Accounts, orders: Mapping[int, Orders], confidence: float) -> None:
+        self.accounts, self._orders, self._confidence = accounts, orders, confidence
+        self._market, self._period = market, period = accounts.market, accounts.period
+        self._has_carry = bool(market.terms.keys() & {"cash_rate", "funding"})
+        keys = [*RECORDED, *DETAILS]
+        keys += ["trade_return"] * market.observes_trade + ["carry"] * self._has_carry
+        self.records = {seed: accounts.backtest(each, keys) for seed, each in orders.items()}
+        self.agent = {seed: accounts.total(each) for seed, each in self.records.items()}
+        self.benchmark_records, self.cash = accounts.buy_and_hold(), accounts.cash()
+        self.benchmark = accounts.total(self.benchmark_records)
+        self.flat = None if self.cash is None else accounts.total(self.cash)
+        self.clock = Clock.of(market.timeline(period), self.benchmark, self.flat)
+        self.returns = self.clock.log_returns(list(self.agent.values()))
+        self.benchmark_returns = self.clock.log_returns([self.benchmark])[0]
+        self.by_seed = {seed: self.clock.statistics(each) for seed, each in self.agent.items()}
+        # The same returns for each row of the accounts, where a period may span several rows.
+        self._row_returns = np.stack([*map(log_returns, self.agent.values())])
+        self._benchmark_row_returns = log_returns(self.benchmark)
+
+    def agent_metrics(self) -> dict[str, Any]:
+        traded = [
+            (record["filled"].to_numpy() != 0)[1:] | (record["exit_reason"].to_numpy() != 0)[1:]
+            for records in self.records.values()
+            for record in records.values()
+        ]
+        metrics = {
+            **self.clock.average(list(self.by_seed.values())),
+            "intervals": self._intervals(self.returns),
+            "share_of_bars_traded": float(np.concatenate(traded).mean()),
+            "beta": beta(self.returns, self.benchmark_returns),
+        }
+        if self._has_carry:
+            metrics["carry"] = float(np.mean([*map(self.accounts.carry, self.records.values())]))
+        return metrics
+
+    def benchmark_metrics(self) -> dict[str, Any]:
+        returns = self.benchmark_returns
+        return {
+            **self.clock.measure([self.benchmark]),
+            "intervals": self._intervals(returns[None]),
+            "beta": beta(returns[None], returns),
+        }
+
+    def flat_metrics(self) -> dict[str, float]:
+        if self.flat is not None:
+            return self.clock.measure([self.flat]) | {"beta": 0.0}
+        return dict.fromkeys([*self.clock.average(list(self.by_seed.values())), "beta"], 0.0)
+
+    def at_costs(self, multiple: float) -> dict[str, dict[str, Any]]:
+        """The agent's and the benchmark's metrics with every cost times ``multiple``."""
+        accounts = accounts_of(self._market.at_costs(multiple), self._period)
+        benchmark = self.clock.measure([accounts.total(accounts.buy_and_hold())])
+        return {"agent": self.rerun(accounts), "buy_and_hold": benchmark}
+
+    def rerun(
+        self, accounts: Accounts, transform: Callable[[np.ndarray], np.ndarray] = np.asarray
+    ) -> dict[str, Any]:
+        """The agent's metrics in other ``accounts``, with each series' orders transformed."""
+        totals = [
+            accounts.total(accounts.backtest({n: transform(each) for n, each in orders.items()}))
+            for orders in self._orders.values()
+        ]
+        intervals = self._intervals(self.clock.log_returns(totals))
+        return self.clock.measure(totals) | {"intervals": intervals}
+
+    def fold_metrics(self, fold: Period) -> dict[str, Any]:
+        rows = fold.rows(self.benchmark.index)
+        bars = slice(rows.start - 1, rows.stop - 1)
+        # An account that was ruined in an earlier fold has nothing left to gain or lose.
+        growth = self._row_returns[:, bars].sum(axis=1)
+        returns = zip(self.agent, np.expm1(growth).tolist(), strict=True)
+        return {
+            "test": fold.to_dict(),
+            "agent_return": float(np.expm1(growth.mean())),
+            "buy_and_hold_return": float(np.expm1(self._benchmark_row_returns[bars].sum())),
+            "seeds": [{"seed": seed, "return": value} for seed, value in returns],
+        }
+
+    def monthly_returns(self) -> list[dict[str, Any]]:
+        agent, benchmark = self._row_returns.mean(axis=0), self._benchmark_row_returns
+        return monthly_returns(self.benchmark.index, agent=agent, buy_and_hold=benchmark)
+
+    def ruined_seeds(self) -> list[int]:
+        return [
+            seed
+            for seed, records in self.records.items()
+            if any(record["equity"].iloc[-1] <= 0 for record in records.values())
+        ]
+
+    def break_even_fee(self, annual_turnover: float) -> float | None:
+        """The fee at which the same orders only match cash, with the other costs unchanged.
+
+        None if they do not beat cash even with no fee, or still do at the highest fee allowed.
+        """
+        market, risk_free = self._market, float(np.sum(self.clock.risk_free))
+
+        def excess_growth(fee: float) -> float:
+            accounts = accounts_of(market.with_costs(market.costs | {"fee": fee}), self._period)
+            ends = map(accounts.final_equity, self._orders.values())
+            return float(np.mean([log_growth(market.capital, end) for end in ends])) - risk_free
+
+        turnover = annual_turnover * self.clock.periods / self.clock.per_year
+        if turnover == 0 or (gain := excess_growth(0.0)) <= 0:
+            return None
+        # The secant method. Each step backtests every seed, but growth falls by about the fee
+        # times the turnover, so the first guess is close.
+        low, at_low, fee = 0.0, gain, min(gain / turnover, _HIGHEST_FEE)
+        for _ in range(20):
+            at_fee = excess_growth(fee)
+            if abs(at_fee) < 1e-6 * gain or at_fee == at_low:
+                break
+            if at_fee > 0 and fee == _HIGHEST_FEE:
+                return None
+            step = at_fee * (fee - low) / (at_low - at_fee)
+            if at_fee > 0:
+                low, at_low = fee, at_fee
+            fee = float(np.clip(fee + step, 0, _HIGHEST_FEE))
+            if abs(step) < 1e-3 * fee:
+                break
+        return fee
+
+    def data_issues(self, name: str) -> list[DataIssue]:
+        market, period = self._market, self._period
+        bars, ledger = market.test_bars(name, period), market.ledger(name, period)
+        return list(find_issues(bars, ledger, brackets=market.bracket))
+
+    def verdict(
+        self,
+        verdict_of: Callable[..., Verdict],
+        issues: Mapping[str, list[DataIssue]],
+        lagged_orders: Orders | None,
+    ) -> Verdict:
+        """``verdict_of`` these returns, with no edge unless it survives the data-quality checks."""
+        clock, accounts = self.clock, self.accounts
+        excess, benchmark = self.returns - clock.risk_free, self.benchmark_returns - clock.risk_free
+        fixed = np.stack(
+            [
+                accounts.fixed_exposure(clock, records, self.benchmark_records, self.cash)
+                for records in self.records.values()
+            ]
+        )
+
+        def is_edge(totals: Sequence[pd.DataFrame], counted: np.ndarray | bool = True) -> bool:
+            agent = clock.log_returns(totals) - clock.risk_free
+            return verdict_of(agent * counted, benchmark * counted, fixed * counted)["edge"]
+
+        verdict, failed = verdict_of(excess, benchmark, fixed), None
+        if verdict["edge"]:
+            failed = self._first_failed_check(issues, is_edge)
+            if not failed and lagged_orders:
+                lagged = accounts.total(accounts.backtest(lagged_orders))
+                failed = None if is_edge([lagged]) else _OPEN_BARS
+        if failed:
+            verdict = verdict_of(excess, benchmark, fixed, unproven=failed.reason)
+        verdict["unproven"] = failed.name if failed else None
+        return verdict
+
+    def _first_failed_check(
+        self,
+        issues: Mapping[str, list[DataIssue]],
+        is_edge: Callable[[Sequence[pd.DataFrame], np.ndarray], bool],
+    ) -> DataIssue | None:
+        """Allow for one more kind of issue at a time, and return the one that removes the edge.
+
+        ``is_edge`` takes each seed's total account, and a mask of the periods that count.
+        """
+        clock, accounts, timeline = self.clock, self.accounts, self._market.timeline(self._period)
+        kinds = {issue.name: issue for each in issues.values() for issue in each}
+        for count, issue in enumerate(kinds.values(), 1):
+            if issue.fatal:
+                return issue
+            so_far = list(kinds)[:count]
+            active = {n: [i for i in each if i.name in so_far] for n, each in issues.items()}
+            at_close = {n for n, each in active.items() if any(i.exits_at_close for i in each)}
+            totals = []
+            for orders in self._orders.values():
+                strict = {n: conservative_orders(orders[n], each) for n, each in active.items()}
+                totals.append(accounts.total(accounts.backtest(strict, exits_at_close=at_close)))
+            counted = np.ones(clock.periods, bool)
+            for closes, each in zip(timeline.closes, active.values(), strict=True):
+                for excluded in (i.excluded for i in each if i.excluded is not None):
+                    rows = closes[1:][excluded] - timeline.first
+                    counted[clock.rows.searchsorted(rows) - 1] = False
+            if not is_edge(totals, counted):
+                return issue
+        return None
+
+    def _intervals(self, returns: np.ndarray) -> dict[str, list[float]]:
+        clock = self.clock
+        return figure_intervals(returns, clock.per_year, self._confidence, clock.risk_free)
+
+
+def _relaxed_costs(
+    costs: Mapping[str, float], original: Mapping[str, float], trades: pd.DataFrame
+) -> list[str]:
+    """How ``costs`` are unrealistically low or below the ``original``, worded for the headline."""
     if not any(costs.values()):
         return ["no costs"]
     if not any(cost for name, cost in costs.items() if name != "borrow_rate"):
         return ["no cost to trade"]
     paid, value = trades["cost"].sum(), trades["value"].abs().sum()
-    if paid < _TOKEN_COST * value * (1 - 1e-9):
+    if paid < _NEGLIGIBLE_COST * value * (1 - 1e-9):
         return ["next to no cost to trade"]
-    lower = {name: costs.get(name, 0) for name in own if costs.get(name, 0) < own[name]}
-    return [f"{n.replace('_', ' ')} {cost:g} in place of {own[n]:g}" for n, cost in lower.items()]
+    return [
+        f"{name.replace('_', ' ')} {costs.get(name, 0):g} in place of {cost:g}"
+        for name, cost in original.items()
+        if costs.get(name, 0) < cost
+    ]
 
 
-def _first_failed(
-    market: Market,
-    period: Period,
-    clock: Clock,
-    orders: Orders,
-    doubts: Mapping[str, list[Doubt]],
-    is_edge: Callable[[np.ndarray, np.ndarray], bool],
-) -> Doubt | None:
-    """The doubt under which, with those before it, the edge is gone.
-
-    ``is_edge`` takes log returns (seeds, bars), and which of the bars count.
-    """
-    kinds = {doubt.name: doubt for own in doubts.values() for doubt in own}
-    for count, doubt in enumerate(kinds.values(), 1):
-        if doubt.fatal:
-            return doubt
-        raised = {n: [d for d in own if d.name in list(kinds)[:count]] for n, own in doubts.items()}
-        at_close = {n for n, these in raised.items() if any(d.exits_at_close for d in these)}
-        accounts = []
-        for own in orders.values():
-            strict = {name: stricter(own[name], these) for name, these in raised.items()}
-            records = settle_all(market, period, strict, exits_at_close=at_close)
-            accounts.append(total_account(market, period, records))
-        kept, timeline = np.ones(clock.periods, bool), market.timeline(period)
-        for closes, these in zip(timeline.closes, raised.values(), strict=True):
-            for ignored in (each.ignored for each in these if each.ignored is not None):
-                kept[clock.rows.searchsorted(closes[1:][ignored] - timeline.first) - 1] = False
-        if not is_edge(clock.logs(accounts), kept):
-            return doubt
-    return None
-
-
-def _break_even_fee(
-    market: Market, period: Period, orders: Orders, turnover: float, riskless: float
-) -> float | None:
-    """The fee at which the same orders gain nothing over cash, with the other costs as they are.
-
-    None if they gain nothing even without a fee, or still gain at the highest that can be set.
-    """
-
-    def growth(fee: float) -> float:
-        other = market.with_costs(market.costs | {"fee": fee})
-        ends = [final_equity(other, period, own) for own in orders.values()]
-        return float(np.mean([log_growth(market.capital, end) for end in ends])) - riskless
-
-    if turnover == 0 or (gain := growth(0.0)) <= 0:
-        return None
-    # Growth falls by about the fee for each turn of the equity, so a few secants find its root.
-    low, at_low, fee = 0.0, gain, min(gain / turnover, _HIGHEST_FEE)
-    for _ in range(20):
-        at_fee = growth(fee)
-        if abs(at_fee) < 1e-6 * gain or at_fee == at_low:
-            break
-        if at_fee > 0 and fee == _HIGHEST_FEE:
-            return None
-        step = at_fee * (fee - low) / (at_low - at_fee)
-        if at_fee > 0:
-            low, at_low = fee, at_fee
-        fee = float(np.clip(fee + step, 0, _HIGHEST_FEE))
-        if abs(step) < 1e-3 * fee:
-            break
-    return fee
-
-
-def _fold(
-    period: Period, index: pd.DatetimeIndex, seeds: list[int], logs: np.ndarray, held: np.ndarray
-) -> dict[str, Any]:
-    rows = period.rows(index)
-    bars = slice(rows.start - 1, rows.stop - 1)
-    # An account that was ruined in an earlier fold has nothing left to gain or lose.
-    growth = logs[:, bars].sum(axis=1)
-    returns = zip(seeds, np.expm1(growth).tolist(), strict=True)
-    return {
-        "test": period.to_dict(),
-        "agent_return": float(np.expm1(growth.mean())),
-        "buy_and_hold_return": float(np.expm1(held[bars].sum())),
-        "seeds": [{"seed": seed, "return": value} for seed, value in returns],
-    }
-
-
-def _joined(
+def _stacked(
     table_of: Callable[[pd.DataFrame], pd.DataFrame], records: Mapping[int, Records]
 ) -> pd.DataFrame:
+    """``table_of`` every record, concatenated, with "seed" and "series" columns in front."""
     tables = []
-    for seed, own in records.items():
-        for code, record in enumerate(own.values()):
+    for seed, by_series in records.items():
+        for code, record in enumerate(by_series.values()):
             table = table_of(record)
+            series = pd.Categorical.from_codes([code], list(by_series)).repeat(len(table))
             table.insert(0, "seed", seed)
-            table.insert(
-                1, "series", pd.Categorical.from_codes([code], list(own)).repeat(len(table))
-            )
+            table.insert(1, "series", series)
             tables.append(table)
     return pd.concat(tables, ignore_index=True)
 
 
-def _summary(round_trips: pd.DataFrame, seeds: int) -> dict[str, Any]:
-    """The count is a seed's mean. The rest is over all seeds' round trips, and None without any."""
+def _round_trip_metrics(round_trips: pd.DataFrame, seeds: int) -> dict[str, float | None]:
+    """The count is the mean per seed. The rest pool all seeds, and are None with no round trip."""
     profit, returns = round_trips["profit"], round_trips["return"]
-    figures = {
+    pooled = {
         "won": (profit > 0).mean(),
         "mean_profit": profit.mean(),
         "mean_return": returns.mean(),
@@ -359,40 +462,5 @@ def _summary(round_trips: pd.DataFrame, seeds: int) -> dict[str, Any]:
         "median_bars": round_trips["bars"].median(),
         "median_days": round_trips["days"].median(),
     }
-    known = {name: float(value) if len(profit) else None for name, value in figures.items()}
+    known = {name: float(value) if len(profit) else None for name, value in pooled.items()}
     return {"count": len(profit) / seeds, **known}
-
-
-def tables(found: Assessment) -> dict[str, pd.DataFrame]:
-    return {
-        "equity": _equity_table(found),
-        "positions": _positions_table(found),
-        "trades": found.trades,
-        "round_trips": found.round_trips,
-    }
-
-
-def _equity_table(found: Assessment) -> pd.DataFrame:
-    columns = {
-        "time": found.buy_and_hold.index,
-        "agent": mean_equity(list(found.agent.values())),
-        "buy_and_hold": found.buy_and_hold["equity"].to_numpy(),
-        **({} if found.flat is None else {"flat": found.flat["equity"].to_numpy()}),
-        **{f"seed_{seed}": account["equity"].to_numpy() for seed, account in found.agent.items()},
-    }
-    return pd.DataFrame(columns, copy=False)
-
-
-def _positions_table(found: Assessment) -> pd.DataFrame:
-    names, parts = list(found.metrics["series"]), []
-    for code, name in enumerate(names):
-        held = {f"seed_{seed}": own[name]["position"] for seed, own in found.records.items()}
-        times = next(iter(held.values())).index
-        columns = {
-            "series": pd.Categorical.from_codes([code], names).repeat(len(times)),
-            "time": times,
-            "agent": np.mean(list(held.values()), axis=0),
-            **{label: each.to_numpy() for label, each in held.items()},
-        }
-        parts.append(pd.DataFrame(columns, copy=False))
-    return pd.concat(parts, ignore_index=True)

@@ -1,4 +1,4 @@
-"""Intervals that count both kinds of luck: which bars came, and which seeds were run."""
+"""Block-bootstrap confidence intervals that resample both the bars and the seeds."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from scipy import stats
 
 from fox_agent.evaluation.metrics import is_ruined, moments, ratios
 
-# On fewer bars, no interval keeps its promise.
+# On fewer bars, the intervals fall short of their nominal coverage.
 MIN_BARS = 60
 
 _REPLICATES = 2_000
-# Longer series are first summed over runs of consecutive bars, which bounds the time taken and
-# keeps more of their dependence, not less.
+# Longer series are first summed over chunks of consecutive bars. That bounds the time taken, and
+# preserves more of the serial dependence.
 _MAX_CHUNKS = 2_000
 
 
@@ -31,48 +31,54 @@ def mean_interval(differences: np.ndarray, confidence: float) -> Interval:
     starts = _chunk_starts(differences.shape[1])
     sums = np.add.reduceat(differences, starts, axis=1)
     counts = np.broadcast_to(np.diff(starts, append=differences.shape[1]), sums.shape)
-    draws = _Draws(np.stack([counts, sums], -1), differences)
-    means = draws.sums[..., 1] / draws.sums[..., 0]
-    return draws.interval(float(differences.mean()), means, confidence)
+    resamples = _Resamples(np.stack([counts, sums], -1), differences)
+    means = resamples.sums[..., 1] / resamples.sums[..., 0]
+    return resamples.interval(float(differences.mean()), means, confidence)
 
 
 def figure_intervals(
-    logs: np.ndarray, per_year: float, confidence: float, riskless: np.ndarray | float = 0.0
+    logs: np.ndarray, per_year: float, confidence: float, risk_free: np.ndarray | float = 0.0
 ) -> dict[str, list[float]]:
-    """Intervals for the return and ratios of log returns (seeds, bars).
+    """Intervals for the total return, Sharpe and Sortino of log returns (seeds, bars).
 
-    The ratios' are withheld on few bars and after ruin, when the return's is its range over seeds.
+    The two ratios are left out below `MIN_BARS` and after ruin. After ruin, the return's interval
+    is its range over seeds.
     """
     if is_ruined(logs):
         returns = np.expm1(logs.sum(axis=1))
         return {"return": [float(returns.min()), float(returns.max())]}
-    logs = logs - riskless
+    logs = logs - risk_free
     chunks = moments(logs, _chunk_starts(logs.shape[1]))
-    draws = _Draws(chunks, logs)
-    own, drawn = ratios(chunks.sum(axis=1), per_year), ratios(draws.sums, per_year)
+    resamples = _Resamples(chunks, logs)
+    observed, drawn = ratios(chunks.sum(axis=1), per_year), ratios(resamples.sums, per_year)
 
     def bounds(name: str) -> np.ndarray:
-        return np.array(draws.interval(float(own[name].mean()), drawn[name], confidence)[1:])
+        return np.array(
+            resamples.interval(float(observed[name].mean()), drawn[name], confidence)[1:]
+        )
 
     with np.errstate(over="ignore"):
-        found = {
-            "return": np.expm1((bounds("growth") + np.mean(riskless)) * logs.shape[1]).tolist()
+        intervals = {
+            "return": np.expm1((bounds("growth") + np.mean(risk_free)) * logs.shape[1]).tolist()
         }
     if logs.shape[1] >= MIN_BARS:
-        # A ratio has no value in a resample that gains without risk, as one of few trades may.
+        # A ratio is NaN in a resample that gains with no risk, as one with few trades may.
         spans = {name: bounds(name) for name in ("sharpe", "sortino")}
-        found |= {name: span.tolist() for name, span in spans.items() if np.isfinite(span).all()}
-    return found
+        intervals |= {
+            name: span.tolist() for name, span in spans.items() if np.isfinite(span).all()
+        }
+    return intervals
 
 
-class _Draws:
-    """Resamples of ``chunks`` (seeds, chunks, k), whose term 1 sums ``series`` (seeds, bars).
+class _Resamples:
+    """Bootstrap replicates of ``chunks`` (seeds, chunks, k).
 
-    All seeds traded the same bars, so a replicate gives them the same blocks (Politis and
-    Romano's stationary bootstrap): ten seeds are not ten times the history.
+    ``chunks[..., 1]`` must be the chunk sums of ``series`` (seeds, bars). All seeds traded the same
+    bars, so a replicate gives them the same blocks (Politis and Romano's stationary bootstrap): ten
+    seeds are not ten times the history.
 
     Attributes:
-        sums: Over time, (replicates, seeds, k).
+        sums: Each replicate's sums over time, (replicates, seeds, k).
     """
 
     def __init__(self, chunks: np.ndarray, series: np.ndarray) -> None:
@@ -83,18 +89,18 @@ class _Draws:
         self._weights = drawn / seeds
         self._blocks = max(size / block, 2.0)
         # The stationary bootstrap's variance is as noisy as that of half as many blocks.
-        self._freedom = min(self._blocks / 2, _freedom_of_variance(series.mean(axis=0)))
+        self._dof = min(self._blocks / 2, _variance_dof(series.mean(axis=0)))
 
     def interval(self, estimate: float, drawn: np.ndarray, confidence: float) -> Interval:
-        """``drawn`` is the figure for each replicate and seed.
+        """The interval around ``estimate``, from the statistic's values (replicates, seeds).
 
-        The interval spans both the percentile interval, which follows skew, and Student's interval
-        on the bootstrap's standard error. Alone, the first is too narrow on few bars, and for an
-        agent that made a few trades and happened to win them all.
+        It is the union of the percentile interval, which follows skew, and Student's t interval on
+        the bootstrap standard error. The first alone is too narrow on few bars, and for an agent
+        that made a few trades and happened to win them all.
         """
         means, tail = (drawn * self._weights).sum(axis=1), (1 - confidence) / 2
         error = means.std() * np.sqrt(self._blocks / (self._blocks - 1))
-        margin = stats.t.isf(tail, self._freedom) * error
+        margin = stats.t.isf(tail, self._dof) * error
         low, high = np.quantile(means, [tail, 1 - tail])
         return Interval(
             estimate, float(min(low, estimate - margin)), float(max(high, estimate + margin))
@@ -110,11 +116,11 @@ def _chunk_starts(bars: int) -> np.ndarray:
 def _counts(size: int, block: int, replicates: int) -> np.ndarray:
     """How often each replicate draws each chunk."""
     bootstrap = StationaryBootstrap(block, np.arange(size), seed=np.random.default_rng(0))
-    draws = (bootstrap.update_indices() for _ in range(replicates))
-    return np.array([np.bincount(each, minlength=size) for each in draws], float)
+    resamples = (bootstrap.update_indices() for _ in range(replicates))
+    return np.array([np.bincount(each, minlength=size) for each in resamples], float)
 
 
-def _freedom_of_variance(series: np.ndarray) -> float:
+def _variance_dof(series: np.ndarray) -> float:
     """Satterthwaite's degrees of freedom: few when a few bars hold most of the variance."""
     squares = (series - series.mean()) ** 2
     spread = squares.var()
@@ -122,10 +128,10 @@ def _freedom_of_variance(series: np.ndarray) -> float:
 
 
 def _block_length(series: np.ndarray) -> float:
-    """Twice Politis and White's estimate, and at least the cube root of the length.
+    """Twice Politis and White's optimal block length, and at least the cube root of the length.
 
-    Theirs minimises the error of the variance, which leaves intervals too narrow, and it misses
-    a drift that is small beside the noise.
+    Theirs minimises the mean squared error of the variance, which leaves intervals too narrow, and
+    it misses a drift that is small beside the noise.
     """
     floor = len(series) ** (1 / 3)
     if len(series) < 20 or np.ptp(series) == 0:

@@ -1,4 +1,4 @@
-"""Whether predicted returns can be believed: their means, and their lower tail."""
+"""Calibration of the predicted return distributions: of their means, and of their lower tail."""
 
 from __future__ import annotations
 
@@ -20,26 +20,29 @@ _BINS = 10
 # Predictions that vary by less than this share of the outcomes' spread are constant.
 _CONSTANT = 1e-5
 
-# A distribution costs several times an action, and this many bars pin both figures down.
+# A distribution costs several times as much as an action, and this many bars are enough.
 BARS_SCORED = 20_000
-# A bar is not scored if more than this share of its return lies beyond the end of the test.
-_UNSEEN = 0.01
+# A bar is not scored if more than this share of its discount weight lies beyond the test.
+_MAX_TRUNCATION = 0.01
 _RUINED = -0.99  # keeps the log finite where leverage would lose everything
 _KEYS = ("equity", "position", "trade_return", "log_return", "closed_return")
 
 
 def quantile_of(atoms: np.ndarray, probabilities: np.ndarray, level: float = TAIL) -> np.ndarray:
-    """(..., atoms) -> (...). Each atom's mass is spread halfway to each of its neighbours."""
+    """The ``level`` quantile of categorical distributions: (..., atoms) -> (...).
+
+    Each atom's mass is spread evenly, halfway to each of its neighbours.
+    """
     atoms = np.broadcast_to(atoms, probabilities.shape)
     middles = (atoms[..., 1:] + atoms[..., :-1]) / 2
     edges = np.concatenate([atoms[..., :1], middles, atoms[..., -1:]], axis=-1)
     below = probabilities.cumsum(axis=-1)
     at = (below >= level).argmax(axis=-1)[..., None]
-    low, high, mass, through = (
+    low, high, mass, cumulative = (
         np.take_along_axis(values, place, axis=-1)[..., 0]
         for values, place in ((edges, at), (edges, at + 1), (probabilities, at), (below, at))
     )
-    return high - (high - low) * (through - level) / mass
+    return high - (high - low) * (cumulative - level) / mass
 
 
 def calibrate(
@@ -60,41 +63,41 @@ def calibrate(
         means: Predicted mean returns.
         quantiles: Predicted `TAIL` quantiles.
         realised: The returns that followed.
-        horizon: What was predicted, to follow "Predicted and realised".
+        horizon: Describes what was predicted. The report puts it after "Predicted and realised".
         confidence: Of the intervals.
     """
     table = np.stack([np.c_[np.asarray(each, float)] for each in (means, quantiles, realised)])
     scored = np.isfinite(table).all(axis=0)
     bars = scored.any(axis=1)
     scored = scored[bars]
-    found: dict[str, Any] = {"horizon": horizon, "bars": len(scored), "quantile": TAIL, "bins": []}
-    found |= dict.fromkeys(["slope", "slope_interval", "breached", "breached_interval"])
+    result: dict[str, Any] = {"horizon": horizon, "bars": len(scored), "quantile": TAIL, "bins": []}
+    result |= dict.fromkeys(["slope", "slope_interval", "breached", "breached_interval"])
     if len(scored) < MIN_BARS:
-        return found
+        return result
     predicted, tails, outcomes = table[:, bars][:, scored]
     bar_of = np.nonzero(scored)[0]
 
-    def around(estimate: float, influence: np.ndarray) -> list[float]:
-        """The interval of an estimate whose error is the sum of each prediction's influence."""
+    def interval_of(estimate: float, influence: np.ndarray) -> list[float]:
+        """A bootstrap interval for ``estimate``, from each prediction's influence function."""
         interval = mean_interval(np.bincount(bar_of, influence)[None] * len(scored), confidence)
         return [estimate + interval.low, estimate + interval.high]
 
     breaches = outcomes < tails
-    found["breached"] = share = float(breaches.mean())
+    result["breached"] = share = float(breaches.mean())
     if 0 < share < 1:
-        bounds = around(share, (breaches - share) / len(breaches))
-        found["breached_interval"] = np.clip(bounds, 0, 1).tolist()
+        bounds = interval_of(share, (breaches - share) / len(breaches))
+        result["breached_interval"] = np.clip(bounds, 0, 1).tolist()
     if predicted.std() > _CONSTANT * outcomes.std() > 0:
         x, y = predicted - predicted.mean(), outcomes - outcomes.mean()
-        found["slope"] = slope = float(x @ y / (x @ x))
-        found["slope_interval"] = around(slope, x * (y - slope * x) / (x @ x))
+        result["slope"] = slope = float(x @ y / (x @ x))
+        result["slope_interval"] = interval_of(slope, x * (y - slope * x) / (x @ x))
         edges = np.quantile(predicted, np.arange(1, _BINS) / _BINS)
         bins = np.searchsorted(edges, predicted)
-        found["bins"] = [
+        result["bins"] = [
             {"predicted": float(predicted[rows].mean()), "realised": float(outcomes[rows].mean())}
             for rows in (bins == each for each in np.unique(bins))
         ]
-    return found
+    return result
 
 
 def discounted_forecasts(
@@ -105,17 +108,19 @@ def discounted_forecasts(
     actions: np.ndarray,
     gamma: float,
 ) -> pd.DataFrame:
-    """The predicted "mean" and "quantile" and the "realised" discounted reward, by bar.
+    """The predicted "mean" and "quantile" of the discounted return, and the "realised", by bar.
 
-    ``distributions`` has each segment's `return_distribution`. With bracket orders, the prediction
-    is that of the direction taken.
+    ``distributions`` has the `return_distribution` method of each segment's agent. With bracket
+    orders, the prediction is that of the direction taken.
     """
-    record = settle(market, name, span(segments), market.own_orders(actions), _KEYS)
+    record = settle(market, name, span(segments), market.single_asset_orders(actions), _KEYS)
     rewards = Ledger.rewards(record, market.reward)[1:]
     realised = signal.lfilter([1.0], [1.0, -gamma], rewards[::-1])[::-1]
     bars = np.arange(0, len(actions), -(-len(actions) // BARS_SCORED))
     solvent = record["equity"].to_numpy() > 0
-    bars = bars[solvent[bars] & ((gamma ** (len(actions) - bars) <= _UNSEEN) | ~solvent[-1])]
+    bars = bars[
+        solvent[bars] & ((gamma ** (len(actions) - bars) <= _MAX_TRUNCATION) | ~solvent[-1])
+    ]
     accounts = market.account_columns(*(record[key].to_numpy()[bars] for key in _KEYS[1:3]))
     predicted, first = np.zeros((len(bars), 2)), 0
     for segment, distribution in zip(segments, distributions, strict=True):
@@ -142,12 +147,13 @@ def one_bar_forecasts(
     forecasts: Sequence[Callable[[np.ndarray], Any]],
     action: int,
 ) -> pd.DataFrame:
-    """The same columns for one position's return from each fill to the next, taken or not.
+    """Like `discounted_forecasts`, for the return of ``action`` from one fill to the next.
 
-    ``forecasts`` has each segment's `forecast`.
+    Every bar is scored, whichever action was taken. ``forecasts`` has the `forecast` method of each
+    segment's agent.
     """
     period = span(segments)
-    bars, position = market.test_bars(name, period)[1:], market.menu["positions"][action]
+    bars, position = market.test_bars(name, period)[1:], market.choices["positions"][action]
     fills, gains = market.ledger(name, period).gains(position, market.share, **market.rates)
     # The opening bar is not the test's, and the last fill has no next one.
     fills, gains = fills[fills > 0][:-1] - 1, gains[fills > 0][:-1]
@@ -156,10 +162,10 @@ def one_bar_forecasts(
     predicted, first = [np.zeros((0, 2))], 0
     for segment, forecast in zip(segments, forecasts, strict=True):
         rows = market.feature_rows(name, segment.period, segment.features)
-        own = scored[(scored >= first) & (scored < first + len(rows))] - first
-        for at in range(0, len(own), BATCH):
-            seen = np.pad(rows[own[at : at + BATCH]], [(0, 0), (0, 1)])
-            atoms, masses = (each[:, action] for each in forecast(seen))
+        in_segment = scored[(scored >= first) & (scored < first + len(rows))] - first
+        for at in range(0, len(in_segment), BATCH):
+            observations = np.pad(rows[in_segment[at : at + BATCH]], [(0, 0), (0, 1)])
+            atoms, masses = (each[:, action] for each in forecast(observations))
             predicted.append(np.c_[(atoms * masses).sum(axis=1), quantile_of(atoms, masses)])
         first += len(rows)
     table = np.c_[np.concatenate(predicted), np.log1p(gains.clip(_RUINED))]

@@ -1,7 +1,11 @@
-"""A policy's action on every bar of a period, asked for in batches.
+"""Roll a policy out over a period, with batched inference.
 
-An action depends on the position that the last one left, so a plain loop would ask about one bar
-at a time. Each method here gives exactly that loop's actions.
+Each action depends on the position that the previous one left, so a plain loop would call the
+policy once per bar. Three methods give exactly that loop's actions from a few large calls:
+
+    _ActionTable          the account's state is just the last action
+    _by_speculation       the state depends on the whole path
+    _with_shared_limits   a portfolio's assets constrain each other
 """
 
 from __future__ import annotations
@@ -19,15 +23,15 @@ from fox_envs import Features, Ledger
 Policy = Callable[[np.ndarray], Any]
 
 BATCH = 4_096
-# Shorter lanes would start from a wrong guess so often that asking about everything is as quick.
-_SHORTEST_LANE, _GUESSES = 8, 3
+# Shorter chunks start from a wrong guess so often that evaluating every state is as fast.
+_SHORTEST_CHUNK, _GUESSES = 8, 3
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 16_384
-_SEEN = ("position", "trade_return")
+_ACCOUNT_STATE = ("position", "trade_return")
 
 
 @dataclass(frozen=True)
 class Segment:
-    """A period, and the one policy that trades it. ``policy`` maps observations to actions."""
+    """A period and the policy that trades it, which maps a batch of observations to actions."""
 
     period: Period
     features: Features
@@ -35,18 +39,19 @@ class Segment:
 
 
 def span(segments: Sequence[Segment]) -> Period:
+    """The period that consecutive segments cover."""
     return Period(segments[0].period.first, segments[-1].period.last)
 
 
 def decide_all(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
     """`decide` for each series."""
     if market.shares_limits:
-        return _within_limits(market, segments)
+        return _with_shared_limits(market, segments)
     return {name: decide(market, name, segments) for name in market.series}
 
 
 def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray:
-    """The action for each bar of consecutive segments, each inheriting the last one's position."""
+    """The action on each bar of consecutive segments. Each inherits the previous one's position."""
     ledger, account = market.ledger(name, span(segments)), Ledger.account(market.share)
     first, held, parts = 1, 0.0, []
     for segment in segments:
@@ -54,106 +59,112 @@ def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray
         if not len(rows):
             continue
         if market.observes_trade or not market.follows_orders:
-            parts.append(_by_revising(market, ledger, account, first, rows, segment.policy))
+            parts.append(_by_speculation(market, ledger, account, first, rows, segment.policy))
         else:
             traded = ledger.traded[first : first + len(rows)]
-            table = _Table(rows, traded, market.menu["positions"], segment.policy)
-            actions, held = table.chained(held)
+            table = _ActionTable(rows, traded, market.choices["positions"], segment.policy)
+            actions, held = table.roll_out(held)
             parts.append(actions)
         first += len(rows)
     return np.concatenate(parts)
 
 
-def _ask(policy: Policy, observations: np.ndarray) -> np.ndarray:
+def _predict(policy: Policy, observations: np.ndarray) -> np.ndarray:
     batches = np.split(observations, range(BATCH, len(observations), BATCH))
     return np.concatenate([policy(batch) for batch in batches])
 
 
-def _within_limits(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
-    """Actions where a limit cuts a portfolio's orders, so that no asset can be decided alone.
+def _with_shared_limits(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
+    """Each asset's actions in a portfolio with a gross or net limit.
 
-    Each sees the position nearest to what the account holds, which is all that `predict` is told.
+    The policy is evaluated for every bar, asset and position, and the ledger then steps through the
+    bars. Each asset observes the target nearest to its actual weight, as it does in `predict`.
     """
-    period, menu = span(segments), np.array(market.menu["positions"], float)
+    period, choices = span(segments), np.array(market.choices["positions"], float)
     ledger, timeline = market.shared_ledger(period), market.timeline(period)
-    states, assets = np.union1d(menu, 0.0), np.arange(len(market.series))
+    states, assets = np.union1d(choices, 0.0), np.arange(len(market.series))
     rows = [opens[1:] - timeline.first for opens in timeline.opens]
 
-    def answers_of(name: str, state: float) -> np.ndarray:
+    def outputs_for(name: str, state: float) -> np.ndarray:
         parts = [(each, market.feature_rows(name, each.period, each.features)) for each in segments]
         column = [(0, 0), (0, 1)]
         return np.concatenate(
-            [_ask(s.policy, np.pad(x, column, constant_values=state)) for s, x in parts if len(x)]
+            [
+                _predict(s.policy, np.pad(x, column, constant_values=state))
+                for s, x in parts
+                if len(x)
+            ]
         )
 
-    answers = np.zeros((len(ledger.timeline), len(assets), len(states)), np.int16)
-    for place, name in enumerate(market.series):
-        answers[rows[place], place] = np.column_stack([answers_of(name, each) for each in states])
-    actions = answers[:, :, states.searchsorted(0.0)].astype(np.int64)
+    outputs = np.zeros((len(ledger.timeline), len(assets), len(states)), np.int16)
+    for asset, name in enumerate(market.series):
+        outputs[rows[asset], asset] = np.column_stack([outputs_for(name, each) for each in states])
+    actions = outputs[:, :, states.searchsorted(0.0)].astype(np.int64)
 
     def targets(row: int, weights: np.ndarray) -> np.ndarray:
-        seen = states.searchsorted(market.nearest_positions(weights * market.portfolio))
-        actions[row] = answers[row, assets, seen]
-        return menu[actions[row]] / market.portfolio
+        observed = states.searchsorted(market.nearest_positions(weights * market.position_scale))
+        actions[row] = outputs[row, assets, observed]
+        return choices[actions[row]] / market.position_scale
 
     ledger.follow(market.capital, targets, **market.shared_rates)
-    return {name: actions[rows[place], place] for place, name in enumerate(market.series)}
+    return {name: actions[rows[asset], asset] for asset, name in enumerate(market.series)}
 
 
-class _Table:
-    """A policy's answers by bar and position held, each asked for only when it is needed.
+class _ActionTable:
+    """A lazily filled table of the policy's action by bar and current position.
 
-    The bars are cut into lanes that are walked side by side, each from a guess of the position
-    that it inherits. A lane whose guess was wrong is walked again, and soon meets its first path.
+    The bars are split into chunks that are rolled out in parallel, each from a guess of its
+    starting position. A chunk whose guess was wrong is rolled out again. That soon rejoins its
+    first path, whose actions are already in the table.
     """
 
     def __init__(
         self, rows: np.ndarray, traded: np.ndarray, positions: Sequence[float], policy: Policy
     ) -> None:
         self._rows, self._traded, self._policy = rows, traded, policy
-        # Numbered so that action i leads to state i. An account opens flat, whatever the menu.
+        # Action i leads to state i. An account opens flat, even if no action is flat.
         self._states = [*positions] if 0 in positions else [*positions, 0.0]
-        self._length = max(-(-len(rows) // BATCH), _SHORTEST_LANE)
+        self._length = max(-(-len(rows) // BATCH), _SHORTEST_CHUNK)
         self._firsts = np.arange(0, len(rows), self._length)
-        self._answers = np.full((len(rows), len(self._states)), -1, np.int32)
+        self._outputs = np.full((len(rows), len(self._states)), -1, np.int32)
         self._actions = np.zeros(len(rows), np.int64)
 
-    def chained(self, held: float) -> tuple[np.ndarray, float]:
-        """The actions that follow from holding ``held``, and the position that they leave."""
-        lanes, opening = np.arange(len(self._firsts)), self._states.index(held)
-        ends = np.full((len(lanes), len(self._states)), -1)
-        starts, walked = np.full(len(lanes), opening), np.full(len(lanes), -1)
+    def roll_out(self, held: float) -> tuple[np.ndarray, float]:
+        """The actions when starting from the position ``held``, and the final position."""
+        chunks, opening = np.arange(len(self._firsts)), self._states.index(held)
+        ends = np.full((len(chunks), len(self._states)), -1)
+        starts, tried = np.full(len(chunks), opening), np.full(len(chunks), -1)
         guesses = _GUESSES if len(self._rows) > BATCH else 0
-        while (wrong := lanes[starts != walked]).size:
-            if guesses == 0:  # Every start is tried, and then the right ones are walked.
+        while (wrong := chunks[starts != tried]).size:
+            if guesses == 0:  # Try every starting state, then roll out the right ones.
                 unknown = np.nonzero(ends < 0)
-                ends[unknown] = self._walk(*unknown)
-                starts, wrong = _inherited(ends, opening), lanes
-            ends[wrong, starts[wrong]] = self._walk(wrong, starts[wrong])
-            walked, starts, guesses = starts, _inherited(ends, opening), guesses - 1
+                ends[unknown] = self._roll_out_chunks(*unknown)
+                starts, wrong = _starting_states(ends, opening), chunks
+            ends[wrong, starts[wrong]] = self._roll_out_chunks(wrong, starts[wrong])
+            tried, starts, guesses = starts, _starting_states(ends, opening), guesses - 1
         return self._actions, self._states[ends[-1, starts[-1]]]
 
-    def _walk(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """The state in which each lane, of a rising list, ends. Notes the actions on the way."""
+    def _roll_out_chunks(self, chunks: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Roll out ``chunks``, which are sorted, recording the actions. Returns the end states."""
         states, held = starts.copy(), np.array(self._states, np.float32)
         for step in range(self._length):
-            bars = self._firsts[lanes] + step
+            bars = self._firsts[chunks] + step
             bars = bars[bars < len(self._rows)]
             now = states[: len(bars)]
-            actions = self._answers[bars, now]
+            actions = self._outputs[bars, now]
             if (new := np.flatnonzero(actions < 0)).size:
-                seen = np.column_stack([self._rows[bars[new]], held[now[new]]])
-                actions[new] = self._answers[bars[new], now[new]] = _ask(self._policy, seen)
+                observed = np.column_stack([self._rows[bars[new]], held[now[new]]])
+                actions[new] = self._outputs[bars[new], now[new]] = _predict(self._policy, observed)
             self._actions[bars] = actions
             now[:] = np.where(self._traded[bars], actions, now)
         return states
 
 
-def _inherited(ends: np.ndarray, state: int) -> np.ndarray:
-    """The state in which each lane starts, given where lanes end by their starts (-1: unknown).
+def _starting_states(ends: np.ndarray, state: int) -> np.ndarray:
+    """Each chunk's starting state, given ``ends`` (chunks, starting states), with -1 if unknown.
 
-    A lane not yet walked from its start is taken to end as it did from another, or to keep its
-    position if it kept that one.
+    An unknown end is guessed from a known one of the same chunk. If that kept its position, so does
+    the guess. Otherwise the guess is the same end state.
     """
     other = ends.argmax(axis=1)
     known = ends.max(axis=1)
@@ -165,7 +176,7 @@ def _inherited(ends: np.ndarray, state: int) -> np.ndarray:
     return np.array(starts)
 
 
-def _by_revising(
+def _by_speculation(
     market: Market,
     ledger: Ledger,
     account: np.ndarray,
@@ -173,42 +184,44 @@ def _by_revising(
     rows: np.ndarray,
     policy: Policy,
 ) -> np.ndarray:
-    """Actions where the account's state follows from the path taken, which no table can list.
+    """The actions when the account state is path-dependent, by speculative execution.
 
-    A window of guessed actions is settled, and the policy is asked wherever that shows it
-    something new. Everything up to its first disagreement is then right, and its later answers
-    are the next guess. ``account`` is taken through the bars.
+    Guess a window of actions, backtest them, and evaluate the policy on each state that changed.
+    The actions up to its first disagreement are then final, and its later outputs are the next
+    guess. ``account`` is advanced in place.
     """
     actions = np.zeros((len(rows), *market.action_shape), np.int64)
-    answers = actions.copy()
-    asked = np.full((len(rows), 1 + market.observes_trade), np.nan, np.float32)
+    outputs = actions.copy()
+    evaluated_at = np.full((len(rows), 1 + market.observes_trade), np.nan, np.float32)
 
-    def seen_after(books: np.ndarray, start: int, stop: int) -> np.ndarray:
-        orders = market.own_orders(actions[start:stop])
-        record = ledger.settle(books, orders, first=first + start, keys=_SEEN, **market.rates)
+    def states_after(scratch: np.ndarray, start: int, stop: int) -> np.ndarray:
+        orders = market.single_asset_orders(actions[start:stop])
+        record = ledger.settle(
+            scratch, orders, first=first + start, keys=_ACCOUNT_STATE, **market.rates
+        )
         return market.account_columns(*record.values())
 
     done = reached = 0
     window, opening = _SHORTEST_WINDOW, Ledger.read(account)
-    state = market.account_columns(*(np.array([opening[key]]) for key in _SEEN))
+    state = market.account_columns(*(np.array([opening[key]]) for key in _ACCOUNT_STATE))
     while done < len(rows):
         stop = min(done + window, len(rows))
         actions[reached:stop] = actions[reached - 1]
         reached = max(reached, stop)
-        seen = np.concatenate([state, seen_after(account.copy(), done, stop - 1)])
-        if (new := np.flatnonzero((seen != asked[done:stop]).any(axis=1))).size:
-            asked[done + new] = seen[new]
-            answers[done + new] = _ask(policy, np.hstack([rows[done + new], seen[new]]))
-        guess, answer = actions[done:stop], answers[done:stop]
-        differs = _differ(guess, answer)
-        right = int(differs.argmax()) + 1 if differs.any() else len(guess)
-        # An answer that repeats the action before it is taken to follow that action's revision.
-        fresh = np.r_[True, _differ(answer[1:], guess[:-1])]
-        guess[:] = answer[np.maximum.accumulate(np.arange(len(answer)) * fresh)]
-        state = seen_after(account, done, done + right)[-1:]
-        done += right
-        # Asking about many bars pays only while most answers last.
-        wasteful = len(new) > 16 * right + BATCH // 8
+        observed = np.concatenate([state, states_after(account.copy(), done, stop - 1)])
+        if (new := np.flatnonzero((observed != evaluated_at[done:stop]).any(axis=1))).size:
+            evaluated_at[done + new] = observed[new]
+            outputs[done + new] = _predict(policy, np.hstack([rows[done + new], observed[new]]))
+        guess, output = actions[done:stop], outputs[done:stop]
+        differs = _differ(guess, output)
+        final = int(differs.argmax()) + 1 if differs.any() else len(guess)
+        # Where the policy only repeats the previous action, guess that it repeats the revised one.
+        fresh = np.r_[True, _differ(output[1:], guess[:-1])]
+        guess[:] = output[np.maximum.accumulate(np.arange(len(output)) * fresh)]
+        state = states_after(account, done, done + final)[-1:]
+        done += final
+        # A long window pays only while most of its actions turn out to be final.
+        wasteful = len(new) > 16 * final + BATCH // 8
         window = (
             max(window // 2, _SHORTEST_WINDOW) if wasteful else min(2 * window, _LONGEST_WINDOW)
         )

@@ -1,4 +1,4 @@
-"""The fills and the round trips in a ledger's record."""
+"""Extract the fills and the round trips from a ledger's record."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import pandas as pd
 from fox_envs import Ledger
 
 DETAILS = ("fill_cost", "exit_cost", "fill_reason", "released")
-"""What these tables need of the ledger, beyond what an account does."""
+"""The ledger columns that these tables need besides `accounts.RECORDED`."""
 REASONS = (*Ledger.REASONS, "still open")
 
 
@@ -38,10 +38,10 @@ def fills_of(record: pd.DataFrame, multiplier: float = 1.0) -> pd.DataFrame:
 
 
 def round_trips_of(record: pd.DataFrame) -> pd.DataFrame:
-    """One row for each stay on one side of the market, whatever its changes of size.
+    """One row per round trip: from opening a position to closing or reversing it.
 
-    One that is still open is marked at the last close, so the profits add up to the account's,
-    but for interest that belongs to no trade. In a portfolio, a return is on the whole account.
+    An open one is marked to the last close, so the profits sum to the account's, apart from
+    interest that belongs to no trade. In a portfolio, returns are on the whole account's equity.
     """
     equity, units, close, opening, filled, exit_price, released = (
         record[key].to_numpy()
@@ -60,8 +60,8 @@ def round_trips_of(record: pd.DataFrame) -> pd.DataFrame:
         np.full(len(unfinished), len(REASONS) - 1),
     ][order]
     is_shared = "profit" in record
-    worth = record["profit"].to_numpy() if is_shared else equity
-    profit = np.r_[released[at_open], worth[within], worth[unfinished]][order] - released[entries]
+    value = record["profit"].to_numpy() if is_shared else equity
+    profit = np.r_[released[at_open], value[within], value[unfinished]][order] - released[entries]
     ends, times = ends[order], _times(record)
     columns = {
         "side": pd.Categorical.from_codes((after[entering] > 0).astype(int), ["short", "long"]),
@@ -79,11 +79,11 @@ def round_trips_of(record: pd.DataFrame) -> pd.DataFrame:
 
 
 def _times(record: pd.DataFrame) -> pd.DatetimeIndex:
-    """The start of the bar that each row books."""
+    """The start time of the bar that each row records."""
     return pd.DatetimeIndex(record["time"]) if "time" in record else record.index
 
 
 def exits(record: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
-    """The bars on which a holding is sold after the open, and the units traded."""
+    """The rows on which a position is closed after the open, as by a stop, and the units traded."""
     bars = np.flatnonzero(record["exit_reason"].to_numpy())
     return bars, -record["units"].to_numpy()[bars - 1] - record["filled"].to_numpy()[bars]

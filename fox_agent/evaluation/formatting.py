@@ -1,4 +1,4 @@
-"""Figures as text, the same on the terminal and in the report."""
+"""Format metrics as text, the same way for the terminal and the report."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 BASELINES = {"buy_and_hold": "buy-and-hold", "flat": "staying flat"}
 
-# Each figure's label and format.
+# Each metric's label and format specification.
 FIGURES = {
     "return": ("Return", "+,.1%"),
     "annual_return": ("Return a year", "+,.1%"),
@@ -31,14 +31,17 @@ STRESSES = {
 
 
 def baselines(portfolio: Any) -> dict[str, str]:
+    """The baselines' names in a sentence, by their keys in the metrics."""
     return BASELINES | {"buy_and_hold": "equal weight"} if portfolio else BASELINES
 
 
-def holding_label(metrics: Mapping[str, Any]) -> str:
+def benchmark_label(metrics: Mapping[str, Any]) -> str:
+    """The buy-and-hold baseline's name as a heading."""
     return baselines(metrics.get("portfolio"))["buy_and_hold"].capitalize()
 
 
 def figure(value: float | None, name: str = "return") -> str:
+    """Format ``value`` as the metric ``name`` is shown."""
     if value is None or not math.isfinite(value):
         return "n/a"
     style = FIGURES[name][1] if value else FIGURES[name][1].lstrip("+")
@@ -52,23 +55,26 @@ def interval(bounds: list[float], name: str = "return") -> str:
 
 
 def dates(period: Mapping[str, Any]) -> str:
+    """A stored period's range of dates, with the times if it lies within one day."""
     first, last = period["first"], period["last"]
     length = 16 if first[:10] == last[:10] else 10
     return f"{first[:length]} to {last[:length]}".replace("T", " ")
 
 
 def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A header, and a row per figure: the agent's, its interval, and each baseline's."""
+    """The header, and a row per metric: the agent's value, its interval, and the baselines'."""
 
     def row(label: str, name: str, of: Mapping[str, Any]) -> list[str]:
         bounds = of["agent"]["intervals"].get(name)
-        held = figure(of["buy_and_hold"][name], name) if name in of.get("buy_and_hold", ()) else ""
+        benchmark = (
+            figure(of["buy_and_hold"][name], name) if name in of.get("buy_and_hold", ()) else ""
+        )
         spread = interval(bounds, name) if bounds else ""
         flat = figure(metrics["flat"][name], name) if name in metrics["flat"] else ""
-        return [label, figure(of["agent"][name], name), spread, held, flat]
+        return [label, figure(of["agent"][name], name), spread, benchmark, flat]
 
     level = f"{metrics['verdict']['confidence'] * 100:g}% interval"
-    # The results of an earlier release lack some figures.
+    # Stored results may lack metrics that were added later.
     rows = [row(label, n, metrics) for n, (label, _) in FIGURES.items() if n in metrics["agent"]]
     rows += [row(label, "return", metrics[k]) for k, label in STRESSES.items() if k in metrics]
     if "break_even_fee" in metrics:
@@ -76,27 +82,28 @@ def summary_table(metrics: Mapping[str, Any]) -> tuple[list[str], list[list[str]
         rows.append(
             ["Break-even fee", "n/a" if fee is None else f"{fee * 1e4:,.2f} bp", "", "", ""]
         )
-    return ["", "Agent", level, holding_label(metrics), "Flat"], rows
+    return ["", "Agent", level, benchmark_label(metrics), "Flat"], rows
 
 
-def evidence(verdict: Mapping[str, Any], rival: str) -> str:
+def evidence(verdict: Mapping[str, Any], baseline: str) -> str:
+    """The agent's difference from one baseline, with its confidence interval."""
     if verdict.get("ruined"):
         return "an account lost everything"
-    comparison = verdict["against"][rival]
-    risk = " at equal risk" if rival == "buy_and_hold" and "tries" in verdict else ""
+    comparison = verdict["against"][baseline]
+    risk = " at equal risk" if baseline == "buy_and_hold" and "tries" in verdict else ""
     return (
         f"{figure(comparison['annual_log_return_difference'])} a year in log return{risk} "
         f"({verdict['interval_level'] * 100:.6g}% interval {interval(comparison['interval'])})"
     )
 
 
-def grouped(warnings: Iterable[str], series: Iterable[str]) -> list[list[str]]:
-    """Warnings together that differ only in their series, quoted names and numbers."""
+def group_warnings(warnings: Iterable[str], series: Iterable[str]) -> list[list[str]]:
+    """Group warnings that differ only in their series, quoted names and numbers."""
     prefixes = [re.escape(name) + ": " for name in series]
-    particulars = re.compile(rf"^({'|'.join(prefixes)})|'[^']*'|\(.*?\)|[-+]?\d[\d,.:+-]*|s\b")
+    details = re.compile(rf"^({'|'.join(prefixes)})|'[^']*'|\(.*?\)|[-+]?\d[\d,.:+-]*|s\b")
     groups: dict[str, list[str]] = {}
     for warning in dict.fromkeys(warnings):
-        groups.setdefault(particulars.sub("", warning), []).append(warning)
+        groups.setdefault(details.sub("", warning), []).append(warning)
     return list(groups.values())
 
 

@@ -1,4 +1,4 @@
-"""Price series with the terms on which they are traded, and the envs over any part of them."""
+"""Price series with their costs and trading rules, and the ledgers and envs built on them."""
 
 from __future__ import annotations
 
@@ -25,63 +25,67 @@ from fox_envs import (
 COSTS = ("fee", "spread", "slippage", "borrow_rate")
 TERMS = ("contract", "session", "funding", "cash_rate", "max_leverage", "max_gross", "max_net")
 DIRECTIONS = (-1, 0, 1)
-_OBSERVED_PERCENT = 10
-# A holding below this share of the smallest position is flat.
+_MAX_TRADE_PERCENT = 10  # An observation clips the open trade's return to this.
+# A position below this fraction of the smallest nonzero target counts as flat.
 _DUST = 0.01
 
 
 @dataclass(frozen=True)
 class Market:
-    """Each series has an account with an equal share of the capital, or a portfolio one for all.
+    """What is traded, at what costs, and with which actions.
+
+    Each series has its own account with an equal share of the capital, unless they form a
+    portfolio, which has one account.
 
     Attributes:
         series: Bars by name.
-        costs: The envs' keywords in `COSTS`, and any "impact" and contract's "commission".
+        costs: The env keywords in `COSTS`, and "impact" and "commission" where they are set.
         capital: Opening equity of all accounts together.
-        menu: The envs' keywords that list the orders: ``positions``, or those of the bracket env.
-        reward: The envs' keyword.
-        terms: Those of the envs' keywords in `TERMS` that are in use.
-        portfolio: If they share one account, among how many assets it is divided. Otherwise 0.
+        choices: The env keywords that define the actions: ``positions``, or for bracket orders
+            ``sizes``, ``stop_losses`` and ``take_profits``.
+        reward: The env's reward, by name.
+        terms: The env keywords in `TERMS` that are in use.
+        portfolio: The number of assets that share one account, or 0 for separate accounts.
     """
 
     series: dict[str, pd.DataFrame]
     costs: dict[str, float]
     capital: float
-    menu: dict[str, tuple[float, ...]]
+    choices: dict[str, tuple[float, ...]]
     reward: str = "log_return"
     terms: dict[str, Any] = field(default_factory=dict)
     portfolio: int = 0
-    _kept: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    _cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
     def bracket(self) -> bool:
-        return "positions" not in self.menu
+        return "positions" not in self.choices
 
     @property
     def observes_trade(self) -> bool:
-        """Whether observations hold the open trade's return, and so depend on the path taken."""
+        """Whether observations include the open trade's return, which is path-dependent."""
         return self.bracket or self.reward == "shaped"
 
     @property
     def follows_orders(self) -> bool:
         """Whether the position held is always the last one that was ordered on a traded bar."""
-        return not (self.cuts_contracts or self.terms.get("session", {}).get("flat"))
+        return not (self.caps_contracts or self.terms.get("session", {}).get("flat"))
 
     @property
-    def cuts_contracts(self) -> bool:
-        """Whether a margin or a cap can leave fewer contracts than were ordered."""
+    def caps_contracts(self) -> bool:
+        """Whether margin or a leverage cap can leave fewer contracts than were ordered."""
         return bool(self.contract and (self.contract.get("margin") or "max_leverage" in self.terms))
 
     @property
     def shares_limits(self) -> bool:
-        """Whether one asset's order can cut another's."""
+        """Whether a gross or net limit lets one asset's order reduce another's."""
         return bool(self.terms.keys() & {"max_gross", "max_net"})
 
     @property
     def contract(self) -> dict[str, float]:
-        """Empty if positions are shares of equity."""
-        own = {"commission": self.costs["commission"]} if "commission" in self.costs else {}
-        return self.terms.get("contract", {}) | own
+        """The contract's specification. Empty if positions are fractions of equity."""
+        commission = {"commission": self.costs["commission"]} if "commission" in self.costs else {}
+        return self.terms.get("contract", {}) | commission
 
     @property
     def multiplier(self) -> float:
@@ -89,26 +93,28 @@ class Market:
 
     @property
     def branches(self) -> dict[str, tuple[float, ...]]:
-        """What each entry of an action chooses, and from which values."""
+        """The values that each branch of an action chooses from."""
         if not self.bracket:
-            return {"position": self.menu["positions"]}
+            return {"position": self.choices["positions"]}
         return {
             "direction": DIRECTIONS,
-            "size": self.menu["sizes"],
-            "stop_loss": self.menu["stop_losses"],
-            "take_profit": self.menu["take_profits"],
+            "size": self.choices["sizes"],
+            "stop_loss": self.choices["stop_losses"],
+            "take_profit": self.choices["take_profits"],
         }
 
     @property
     def positions(self) -> np.ndarray:
-        """Those that can be ordered, other than flat."""
-        sizes = self.menu.get("sizes", ())
-        menu = np.array(self.menu.get("positions") or [*(-size for size in sizes), *sizes], float)
-        return menu[menu != 0]
+        """The nonzero target positions."""
+        sizes = self.choices.get("sizes", ())
+        choices = np.array(
+            self.choices.get("positions") or [*(-size for size in sizes), *sizes], float
+        )
+        return choices[choices != 0]
 
     @property
     def dust(self) -> float:
-        """The largest holding that counts as flat."""
+        """The largest position that counts as flat."""
         return _DUST * float(np.abs(self.positions).min())
 
     @property
@@ -121,62 +127,68 @@ class Market:
         return self.capital / (self.portfolio or len(self.series))
 
     @property
+    def position_scale(self) -> int:
+        """The agent's position is this many times the weight in the account: N in a portfolio."""
+        return self.portfolio or 1
+
+    @property
     def cost_rate(self) -> float:
         return self.costs["fee"] + self.costs["spread"] + self.costs["slippage"]
 
     @property
     def rates(self) -> dict[str, Any]:
-        """The keywords of `Ledger.settle`."""
+        """The cost and limit keywords of `Ledger.settle`."""
         return self._rates("max_leverage") | {"contract": self.contract}
 
     @property
     def shared_rates(self) -> dict[str, Any]:
-        """Those of `PortfolioLedger.settle`."""
+        """The cost and limit keywords of `PortfolioLedger.settle`."""
         return self._rates("max_gross", "max_net")
 
     def with_costs(self, costs: dict[str, float]) -> Market:
-        return self._like(costs=costs)
+        return self._replace(costs=costs)
 
-    def unlimited(self) -> Market:
-        """With no hours, margin or limit, as a baseline that only holds has none."""
+    def unconstrained(self) -> Market:
+        """A copy with no session, margin or position limit, for the buy-and-hold benchmark."""
         terms = {
             name: term for name, term in self.terms.items() if name in ("funding", "cash_rate")
         }
         if self.contract:
             terms["contract"] = self.terms["contract"] | {"margin": 0, "maintenance": None}
-        return self._like(terms=terms)
+        return self._replace(terms=terms)
 
     def within(self, period: Period) -> Market:
-        """A portfolio without the assets that cannot be traded in ``period``."""
+        """A copy without the portfolio's assets that cannot be traded in ``period``."""
         if not self.portfolio:
             return self
-        return self._like(
+        return self._replace(
             series={n: b for n, b in self.series.items() if self.filled_rows(n, period)}
         )
 
     def closed_by(self, last: pd.Timestamp) -> Market:
-        """Without the bars that are still open when the first one after ``last`` starts."""
+        """A copy without the bars that are still open when the first bar after ``last`` starts."""
         timeline = self.timeline()
         row = timeline.times.searchsorted(last, side="right")
         pairs = zip(self.series.items(), timeline.closes, strict=True)
         series = {name: bars.iloc[: closes.searchsorted(row)] for (name, bars), closes in pairs}
-        if (key := ("closed", last)) not in self._kept:
-            self._kept[key] = {}
+        if (key := ("closed", last)) not in self._cache:
+            self._cache[key] = {}
         other = dataclasses.replace(self, series={n: b for n, b in series.items() if len(b)})
-        object.__setattr__(other, "_kept", self._kept[key])
+        object.__setattr__(other, "_kept", self._cache[key])
         return other
 
     def at_costs(self, multiple: float) -> Market:
+        """A copy with every cost times ``multiple``."""
         return self.with_costs({name: cost * multiple for name, cost in self.costs.items()})
 
     def orders(self, actions: np.ndarray) -> np.ndarray:
-        """What the ledger is asked for by each of the envs' actions."""
-        return self.own_orders(actions) / (self.portfolio or 1)
+        """Convert env actions to ledger orders. A portfolio's are weights of the one account."""
+        return self.single_asset_orders(actions) / self.position_scale
 
-    def own_orders(self, actions: np.ndarray) -> np.ndarray:
-        """The same in an account of the series' own, which is what a portfolio's agent sees."""
+    def single_asset_orders(self, actions: np.ndarray) -> np.ndarray:
+        """Convert env actions to orders for a single-asset account, as the agent sees them."""
         if not self.bracket:
-            return np.array(self.menu["positions"], float)[actions]
+            return np.array(self.choices["positions"], float)[actions]
         side, size, stop, take = (
             np.array(values, float)[actions[:, branch]]
             for branch, values in enumerate(self.branches.values())
@@ -184,65 +196,68 @@ class Market:
         return np.column_stack([side * size, stop, take])
 
     def nearest_positions(self, held: np.ndarray) -> np.ndarray:
-        """The position on offer that each holding has drifted or been cut from, by their ratio.
+        """The target position nearest to each of ``held``, by ratio.
 
-        It is 0 for dust, and where none is on the same side.
+        A position drifts with the price, and a limit may reduce it. The result is 0 for dust, and
+        where no target is on the same side.
         """
-        menu = self.positions
-        ratios = np.where(np.abs(held) > self.dust, held, 0.0)[:, None] / menu
+        choices = self.positions
+        ratios = np.where(np.abs(held) > self.dust, held, 0.0)[:, None] / choices
         factors = np.divide(1, ratios, out=np.full(ratios.shape, np.inf), where=ratios > 0)
         factors = np.maximum(factors, ratios)
-        return np.where(factors.min(axis=1) < np.inf, menu[factors.argmin(axis=1)], 0.0)
+        return np.where(factors.min(axis=1) < np.inf, choices[factors.argmin(axis=1)], 0.0)
 
     def account_columns(self, position: np.ndarray, trade_return: np.ndarray) -> np.ndarray:
-        """What follows the features in the envs' observations, for accounts in these states."""
-        percent = np.clip(100 * trade_return, -_OBSERVED_PERCENT, _OBSERVED_PERCENT)
+        """The account state that follows the features in an observation, (rows, 1 or 2)."""
+        percent = np.clip(100 * trade_return, -_MAX_TRADE_PERCENT, _MAX_TRADE_PERCENT)
         return np.column_stack([position, percent][: 1 + self.observes_trade]).astype(np.float32)
 
     def test_bars(self, name: str, period: Period) -> pd.DataFrame:
-        """The series' bars in ``period``, after the one at whose close trading starts."""
+        """The series' bars in ``period``, preceded by the bar at whose close trading starts."""
         return self.series[name].iloc[self._test_rows(name, period)]
 
     def timeline(self, period: Period | None = None) -> Timeline:
-        """Of all the bars, or of each series' `test_bars`."""
-        if (key := ("timeline", period, *self.series)) not in self._kept:
+        """The shared timeline of all the bars, or of each series' `test_bars` in ``period``."""
+        if (key := ("timeline", period, *self.series)) not in self._cache:
             rows = None if period is None else [self._test_rows(n, period) for n in self.series]
-            self._kept[key] = Timeline([bars.index for bars in self.series.values()], rows)
-        return self._kept[key]
+            self._cache[key] = Timeline([bars.index for bars in self.series.values()], rows)
+        return self._cache[key]
 
     def only(self, name: str) -> Market:
-        return self._like(series={name: self.series[name]}, capital=self.share)
+        """A market of one series, with its share of the capital."""
+        return self._replace(series={name: self.series[name]}, capital=self.share)
 
     def ledger(self, name: str, period: Period) -> Ledger:
         """The ledger of `test_bars`."""
-        if (key := (name, period, "session" in self.terms)) not in self._kept:
-            self._kept[key] = Ledger(
+        if (key := (name, period, "session" in self.terms)) not in self._cache:
+            self._cache[key] = Ledger(
                 self.series[name], self._test_rows(name, period), **self._timing
             )
-        return self._kept[key]
+        return self._cache[key]
 
     def shared_ledger(self, period: Period) -> PortfolioLedger:
-        if (key := (period, "session" in self.terms, *self.series)) not in self._kept:
+        """The portfolio's ledger of every series' `test_bars`."""
+        if (key := (period, "session" in self.terms, *self.series)) not in self._cache:
             rows = [self._test_rows(name, period) for name in self.series]
-            self._kept[key] = PortfolioLedger(self.series, rows, **self._timing)
-        return self._kept[key]
+            self._cache[key] = PortfolioLedger(self.series, rows, **self._timing)
+        return self._cache[key]
 
     def feature_rows(self, name: str, period: Period, features: Features) -> np.ndarray:
         """The features on which the order for each bar of ``period`` is decided."""
         if not self.filled_rows(name, period):
             return np.zeros((0, len(features.names)), np.float32)
-        if (key := (name, period, id(features))) not in self._kept:
+        if (key := (name, period, id(features))) not in self._cache:
             bars, start = self.window(name, period, features)
-            # Keeping the features too stops another object from taking their id.
-            self._kept[key] = features.transform(bars)[start:-1], features
-        return self._kept[key][0]
+            # Caching the features too stops another object from reusing their id.
+            self._cache[key] = features.transform(bars)[start:-1], features
+        return self._cache[key][0]
 
     def check(self, fold: Fold, bars_needed: int) -> None:
         """Refuse a fold in which some series has too few bars."""
         for label, period in fold.periods().items():
             needed = MIN_PERIOD_BARS + (bars_needed if label == "train" else 0)
             counts = {name: len(period.rows(bars.index)) for name, bars in self.series.items()}
-            # A portfolio's assets come and go, so it is enough that one is there.
+            # A portfolio's assets list and delist, so one with enough bars will do.
             name = (max if self.portfolio else min)(counts, key=counts.__getitem__)
             if counts[name] < needed:
                 raise InvalidInputError(
@@ -252,7 +267,10 @@ class Market:
                 )
 
     def bars_in(self, period: Period, lookback: int = 0) -> list[pd.DataFrame]:
-        """Those that close within it. Of a portfolio, only if enough follow ``lookback``."""
+        """Each series' bars that close within ``period``.
+
+        A portfolio leaves out the assets that have too few after the first ``lookback``.
+        """
         closed = self.closed_by(period.last).series
         parts = [bars.iloc[period.rows(bars.index)] for bars in closed.values()]
         return [
@@ -264,7 +282,7 @@ class Market:
     ) -> tuple[str, dict[str, Any]]:
         """The id and keywords of an env that holds no bar from outside ``period``."""
         name = "FoxBracketTrading-v0" if self.bracket else "FoxTrading-v0"
-        keywords = self._keywords(
+        keywords = self._env_keywords(
             self.bars_in(period, features.lookback), features, features.lookback
         )
         return f"fox_envs:{name}", keywords | {"episode_length": episode_length}
@@ -280,12 +298,12 @@ class Market:
         """An env whose one episode has a step for each of the series' bars in ``period``."""
         bars, start = self.window(name, period, features)
         kind = BracketTradingEnv if self.bracket else TradingEnv
-        return kind(**self._keywords(bars, features, start))
+        return kind(**self._env_keywords(bars, features, start))
 
     def observe(
         self, name: str, features: Features, position: float, trade_return: float
     ) -> np.ndarray:
-        """What the agent sees at the close of the series' last bar."""
+        """The observation at the close of the series' last bar."""
         seen = trade_return if self.observes_trade else None
         latest = self.series[name].iloc[-features.bars_needed :]
         return latest_observation(latest, features, position, seen)
@@ -295,17 +313,18 @@ class Market:
         return {name: self.terms.get(name) for name in ("session", "funding")}
 
     def _rates(self, *limits: str) -> dict[str, Any]:
-        own = {name: self.terms[name] for name in ("cash_rate", *limits) if name in self.terms}
+        terms = {name: self.terms[name] for name in ("cash_rate", *limits) if name in self.terms}
         costs = {name: self.costs.get(name, 0.0) for name in ("borrow_rate", "impact")}
-        return {"cost_rate": self.cost_rate, **costs, **own}
+        return {"cost_rate": self.cost_rate, **costs, **terms}
 
-    def _like(self, **changes: Any) -> Market:
+    def _replace(self, **changes: Any) -> Market:
+        """A modified copy that shares this one's cache of timelines, ledgers and features."""
         other = dataclasses.replace(self, **changes)
-        object.__setattr__(other, "_kept", self._kept)
+        object.__setattr__(other, "_kept", self._cache)
         return other
 
     def filled_rows(self, name: str, period: Period) -> range:
-        """The series' rows in ``period`` on which orders are filled. Its first bar only decides."""
+        """The series' rows in ``period`` on which orders can fill: never its very first."""
         rows = period.rows(self.series[name].index)
         return range(max(rows.start, 1), rows.stop)
 
@@ -313,7 +332,7 @@ class Market:
         rows = self.filled_rows(name, period)
         return slice(rows.start - 1, rows.stop)
 
-    def _keywords(self, bars: Any, features: Features, start: int) -> dict[str, Any]:
+    def _env_keywords(self, bars: Any, features: Features, start: int) -> dict[str, Any]:
         return {
             "bars": bars,
             "features": features,
@@ -327,5 +346,5 @@ class Market:
                 if name not in ("max_gross", "max_net")
             },
             **({"contract": self.contract} if self.contract else {}),
-            **self.menu,
+            **self.choices,
         }

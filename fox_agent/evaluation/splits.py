@@ -19,7 +19,7 @@ MIN_PERIOD_BARS = 20
 
 @dataclass(frozen=True)
 class Period:
-    """The bars from ``first`` to ``last``, both included, whose returns count."""
+    """A span of bars, from ``first`` to ``last`` inclusive."""
 
     first: pd.Timestamp
     last: pd.Timestamp
@@ -38,7 +38,7 @@ class Period:
 
 @dataclass(frozen=True)
 class Fold:
-    """Weights are fitted on ``train``, chosen on ``validation`` and judged on ``test``."""
+    """One split: fit on ``train``, select the checkpoint on ``validation``, score on ``test``."""
 
     train: Period
     validation: Period
@@ -56,10 +56,10 @@ class Fold:
 
 
 def shared_timeline(series: Iterable[pd.DataFrame]) -> pd.DatetimeIndex:
-    """Every time at which any series has a bar.
+    """The union of all the series' bar times.
 
-    Several series are cut at the same dates. Cut by their own lengths, one's training period
-    could overlap the test period of another that moves with it.
+    All series are split at the same dates. If each were split by its own length, one's training
+    period could overlap the test period of a correlated one.
     """
     return reduce(pd.DatetimeIndex.union, (bars.index for bars in series))
 
@@ -93,10 +93,10 @@ def make_folds(
     validation_start: str | None = None,
     test_start: str | None = None,
 ) -> list[Fold]:
-    """Cut ``timeline`` into folds whose test periods tile its end.
+    """Split ``timeline`` into walk-forward folds, with consecutive test periods up to its end.
 
-    The first fold is placed by the fractions, or by the dates where given. Each later one keeps
-    the length of its validation period, and with ``rolling`` that of its training period too.
+    The fractions place the first fold, unless dates are given. Later folds keep the length of its
+    validation period, and with ``rolling`` that of its training period too.
     """
     size = len(timeline)
     if test_start is None:

@@ -1,9 +1,9 @@
-"""Whether the agent did better than each baseline, and whether that amounts to an edge."""
+"""Significance tests of the agent against each baseline, and whether they amount to an edge."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
@@ -18,6 +18,35 @@ USUAL_CONFIDENCE = 0.95
 _NEGLIGIBLE = 1e-12
 
 
+class Comparison(TypedDict):
+    """The agent's log return minus one baseline's, annualised, with its confidence interval."""
+
+    result: str
+    annual_log_return_difference: float
+    interval: list[float]
+
+
+class Verdict(TypedDict):
+    """The "verdict" of metrics.json.
+
+    Attributes:
+        interval_level: The confidence of each comparison, after the Bonferroni correction.
+        tries: The number of trials that the correction allows for.
+        unproven: The name of the data-quality check that the edge failed, if any.
+    """
+
+    edge: bool
+    headline: str
+    statements: list[str]
+    confidence: float
+    interval_level: float
+    tries: int
+    relaxed: list[str]
+    ruined: bool
+    against: dict[str, Comparison]
+    unproven: NotRequired[str | None]
+
+
 def judge(
     agent: np.ndarray,
     buy_and_hold: np.ndarray,
@@ -25,52 +54,53 @@ def judge(
     *,
     per_year: float,
     confidence: float,
-    unfair: str | None = None,
-    tries: int = 1,
+    in_sample: str | None = None,
+    trials: int = 1,
     relaxed: Sequence[str] = (),
     break_even_fee: float | None = None,
     unproven: str | None = None,
     labels: Mapping[str, str] = BASELINES,
-) -> dict[str, Any]:
-    """Compare log returns after costs, and beyond those of staying flat, bar by bar.
+) -> Verdict:
+    """Compare the agent's excess log returns after costs with each baseline's, bar by bar.
 
-    The two baselines and all tries share the error rate (Bonferroni), so their statements hold
-    together at ``confidence``, however alike the tries were. An edge is claimed only if the agent
-    beats both, and also beats a fixed position of its own average size: a permanent short in a
-    falling market beats both baselines with no skill at timing. Requiring all three can only
-    lower the rate of false claims, so the third needs no share of its own.
+    The error rate is divided among the two baselines and all trials (Bonferroni), so the statements
+    hold together at ``confidence``, however correlated the trials were. An edge is claimed only if
+    the agent beats both, and also a fixed position of its own mean exposure: a permanent short in a
+    falling market beats both baselines with no skill at timing. Requiring all three can only lower
+    the false positive rate, so the third needs no correction of its own.
 
     Args:
         agent: (seeds, bars).
-        buy_and_hold: (bars,). It is sized to each seed's risk before it is compared.
+        buy_and_hold: (bars,). It is scaled to each seed's volatility before it is compared.
         fixed_exposure: (seeds, bars), each seed's average exposure held throughout.
         per_year: Bars per year.
-        confidence: Of the verdicts together.
-        unfair: Why the test proves nothing, such as that the agent was trained on these bars.
-        tries: How many recipes have been tested on these bars, this one included.
+        confidence: The family-wise confidence of the statements.
+        in_sample: Why the test is not out-of-sample, if it is not: the agent was trained on these
+            bars, or an input leaks the future.
+        trials: How many configurations have been tested on these bars, this one included.
         relaxed: The ways in which the costs are easier than usual.
-        break_even_fee: The fee at which the gain is gone, which a relaxed headline gives.
+        break_even_fee: The fee at which the gain is gone. A headline on relaxed terms quotes it.
         unproven: Why a gain that passes these comparisons is still no edge.
         labels: What the baselines are called.
     """
-    level = 1 - (1 - confidence) / len(BASELINES) / tries
-    rivals = {
-        "buy_and_hold": _at_risk_of(agent, buy_and_hold),
+    level = 1 - (1 - confidence) / len(BASELINES) / trials
+    baselines = {
+        "buy_and_hold": _volatility_matched(agent, buy_and_hold),
         "flat": 0.0,
         "fixed_exposure": fixed_exposure,
     }
     ruined = is_ruined(agent)
     against = {
-        name: _compare(agent - logs, per_year, level, ruined) for name, logs in rivals.items()
+        name: _compare(agent - logs, per_year, level, ruined) for name, logs in baselines.items()
     }
     results = {name: comparison["result"] for name, comparison in against.items()}
     beats_all = all(result == BETTER for result in results.values())
-    edge = beats_all and not unfair and not unproven
+    edge = beats_all and not in_sample and not unproven
 
     relaxed = [*relaxed, *[f"{confidence * 100:g}% confidence"] * (confidence < USUAL_CONFIDENCE)]
     terms = f"on relaxed terms ({', '.join(relaxed)})" if relaxed else "after costs"
-    if unfair:
-        headline = f"Not a fair test: {unfair}"
+    if in_sample:
+        headline = f"Not a fair test: {in_sample}"
     elif ruined:
         headline = "No edge: the account is wiped out"
     elif agent.shape[1] < MIN_BARS:
@@ -87,9 +117,9 @@ def judge(
         headline = f"No edge shown {terms}"
     if relaxed and terms not in headline:
         headline += f", {terms}"
-    if tries > 1 and not unfair:
-        headline += f", allowing for {tries:,} tries"
-    if relaxed and break_even_fee is not None and not unfair:
+    if trials > 1 and not in_sample:
+        headline += f", allowing for {trials:,} trials"
+    if relaxed and break_even_fee is not None and not in_sample:
         headline += f". It breaks even at a fee of {break_even_fee * 1e4:,.3g} bp"
     statements = [
         f"{results[name].capitalize()} {'from' if results[name] == UNCLEAR else 'than'} {label}"
@@ -101,30 +131,30 @@ def judge(
         "statements": statements,
         "confidence": confidence,
         "interval_level": level,
-        "tries": tries,
+        "tries": trials,
         "relaxed": relaxed,
         "ruined": ruined,
         "against": against,
     }
 
 
-def _at_risk_of(agent: np.ndarray, rival: np.ndarray) -> np.ndarray:
-    """The rival's log returns, held in the size that gives each seed's volatility.
+def _volatility_matched(agent: np.ndarray, benchmark: np.ndarray) -> np.ndarray:
+    """The benchmark's log returns, levered to each seed's volatility.
 
-    A seed that never moves has no risk to match, and a ruined one no size that means anything.
+    It is left unscaled for a seed that never moves, and after ruin.
     """
-    simple = np.expm1(rival)
-    risks, own = np.expm1(agent).std(axis=1, keepdims=True), simple.std()
-    if own == 0 or is_ruined(agent):
-        return rival
-    return np.log1p(np.maximum(np.where(risks > 0, risks / own, 1.0) * simple, RUIN_SHARE - 1))
+    simple = np.expm1(benchmark)
+    risks, benchmark_risk = np.expm1(agent).std(axis=1, keepdims=True), simple.std()
+    if benchmark_risk == 0 or is_ruined(agent):
+        return benchmark
+    return np.log1p(
+        np.maximum(np.where(risks > 0, risks / benchmark_risk, 1.0) * simple, RUIN_SHARE - 1)
+    )
 
 
-def _compare(
-    differences: np.ndarray, per_year: float, level: float, ruined: bool
-) -> dict[str, Any]:
+def _compare(differences: np.ndarray, per_year: float, level: float, ruined: bool) -> Comparison:
     if ruined:
-        # Ruin is final, and no draw that a resample might leave out. The range is over seeds.
+        # Ruin is absorbing, so a resample must not leave it out. Use the range over seeds.
         means = differences.mean(axis=1)
         estimate, low, high = float(means.mean()), float(means.min()), float(means.max())
         result = WORSE if estimate < -_NEGLIGIBLE else UNCLEAR

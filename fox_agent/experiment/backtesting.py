@@ -1,4 +1,4 @@
-"""`backtest`: a strategy of the user's own, through the agents' ledger, verdict and report."""
+"""`backtest`: test a user's strategy with the same ledger, verdict and report as an agent."""
 
 from __future__ import annotations
 
@@ -13,24 +13,24 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
-from fox_agent.evaluation.assessment import assess_orders, tables
+from fox_agent.evaluation.assessment import assess_orders
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.report.page import render_report
 from fox_agent.experiment.config.resolution import Config, names_function, resolve
-from fox_agent.experiment.config.schema import BACKTEST_SETTINGS, checked, convert
+from fox_agent.experiment.config.schema import BACKTEST_SETTINGS, convert, parse_settings
 from fox_agent.experiment.data import user_code
-from fox_agent.experiment.data.dataset import leaks_in, market_of, save_bars, warn_of
+from fox_agent.experiment.data.dataset import leaks_in, market_of, save_bars, warn_all
 from fox_agent.experiment.data.reading import read_series
-from fox_agent.experiment.data.sources import PathLike, Source, SourceLike, layered
+from fox_agent.experiment.data.sources import PathLike, RunSource, SourceLike, merge_arguments
 from fox_agent.experiment.data.strategy import Strategy, prepare
 from fox_agent.experiment.execution.progress import Reporter
-from fox_agent.experiment.messages import Message, option
+from fox_agent.experiment.messages import Message, option, public_call
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.store import owner
 from fox_agent.experiment.store.folder import RunFolder
 from fox_agent.experiment.store.layout import TARGETS
-from fox_agent.experiment.store.multiple_testing import Try
-from fox_agent.experiment.store.owner import Outcome
+from fox_agent.experiment.store.multiple_testing import Trial
+from fox_agent.experiment.store.owner import ResultFiles
 from fox_agent.io import checksums
 from fox_agent.io.atomic import replacing
 from fox_agent.io.files import write_json
@@ -39,6 +39,7 @@ from fox_envs import Note
 _SPLIT = ("test_fraction", "test_start", "folds", "window")
 
 
+@public_call
 def backtest(
     bars: SourceLike = None,
     positions: Any = None,
@@ -66,66 +67,67 @@ def backtest(
         progress: Whether to show how the bars were read.
         settings: Those of ``fox-agent backtest --help``, such as ``fee``, ``folds`` and ``out``.
     """
-    reporter, source = Reporter(progress), Source.of([bars] if isinstance(bars, str) else bars)
+    reporter, source = Reporter(progress), RunSource.of([bars] if isinstance(bars, str) else bars)
     source = dataclasses.replace(source, trust=convert("trust", bool, trust))
-    keywords = checked(settings, BACKTEST_SETTINGS, "is no setting of backtest. These are")
+    keywords = parse_settings(settings, BACKTEST_SETTINGS, "is no setting of backtest. These are")
     if positions is not None:
         if keywords.get("strategy"):
             raise InvalidInputError("give the strategy as positions or as strategy, not both")
         keywords["strategy"] = _name_of(positions)
-    # A config file may be shared with `train`, whose other settings are passed over.
-    terms = _terms(layered(config, keywords, source, BACKTEST_SETTINGS))
-    out = Path(terms.run.out) if terms.run.out else None
+    # A config file may be shared with `train`, whose other settings are ignored.
+    resolved = _backtest_config(merge_arguments(config, keywords, source, BACKTEST_SETTINGS))
+    out = Path(resolved.run.out) if resolved.run.out else None
     if out is not None:
         owner.check_unused(out, overwrite)
 
-    reading = read_series(terms, source, for_agent=False)
+    loaded = read_series(resolved, source, for_agent=False)
     is_named = positions is None or isinstance(positions, str | os.PathLike)
     if is_named:
-        positions = _found(str(terms.run.strategy), reading.series, source.trust)
+        positions = _load_strategy(str(resolved.run.strategy), loaded.series, source.trust)
     if not callable(positions) and (split := keywords.keys() & _SPLIT):
         raise InvalidInputError(
-            Message(option(min(split)), " needs a function: the test spans ready-made positions")
+            Message(option(min(split)), " needs a function: the test spans precomputed positions")
         )
-    strategy = prepare(reading.series, positions, terms)
-    if leaks := leaks_in(reading.series) if callable(positions) else []:
+    strategy = prepare(loaded.series, positions, resolved)
+    if leaks := leaks_in(loaded.series) if callable(positions) else []:
         strategy = dataclasses.replace(strategy, leak=strategy.leak or leaks[0])
-    cautions = reading.cautions + [Note((text,)) for text in leaks]
-    reporter.note(*reading.notes, *strategy.notes)
-    warn_of(cautions)
+    warnings = loaded.warnings + [Note((text,)) for text in leaks]
+    reporter.note(*loaded.notes, *strategy.notes)
+    warn_all(warnings)
 
-    this = Try.of(_recipe(strategy), reading.series, strategy.period)
-    outcome = _evaluate(
+    trial = Trial.of(_recipe(strategy), loaded.series, strategy.period)
+    results = _evaluate(
         strategy,
-        market_of(terms, reading.series),
-        terms,
-        tries=this.count(*filter(None, [out])),
-        notes=reading.notes,
-        data_warnings=[note.render(flags=True) for note in cautions],
+        market_of(resolved, loaded.series),
+        resolved,
+        trials=trial.count(*filter(None, [out])),
+        notes=loaded.notes,
+        data_warnings=[note.render(flags=True) for note in warnings],
     )
-    path = out or owner.new_folder(owner.stem_of(terms, source.names.get(0)))
-    # What has no name by which to find it again is kept as the targets that it gave.
-    if (
-        is_kept := not is_named
-        or Path(str(terms.run.strategy)).resolve() == (path / TARGETS).resolve()
-    ):
-        terms = resolve(terms.values() | {"strategy": str(path / TARGETS)})
+    path = out or owner.new_folder(owner.stem_of(resolved, source.names.get(0)))
+    # A strategy that cannot be found again by name is stored as its targets.
+    stores_targets = (
+        not is_named or Path(str(resolved.run.strategy)).resolve() == (path / TARGETS).resolve()
+    )
+    if stores_targets:
+        resolved = resolve(resolved.values() | {"strategy": str(path / TARGETS)})
 
     def fill(run: RunFolder) -> None:
-        _keep(run.path, reading.series, strategy if is_kept else None)
-        this.record(path)
-        owner.write_results(outcome, run.path)
+        _store_inputs(run.path, loaded.series, strategy if stores_targets else None)
+        trial.record(path)
+        results.write(run.path)
 
-    terms = source.kept_in(path, terms, len(reading.series))
-    with owner.creating(path, terms, overwrite, fill) as run:
+    resolved = source.with_stored_paths(path, resolved, len(loaded.series))
+    with owner.creating(path, resolved, overwrite, fill) as run:
         return Run(run)
 
 
 def _name_of(positions: Any) -> str:
+    """The ``strategy`` setting for ``positions``: its own name, or the file that will store it."""
     return os.fspath(positions) if isinstance(positions, str | os.PathLike) else TARGETS
 
 
-def _terms(given: dict[str, Any]) -> Config:
+def _backtest_config(given: dict[str, Any]) -> Config:
     if not given.get("strategy"):
         wanted = "a file of positions, or a function as file.py:function"
         raise InvalidInputError(
@@ -141,7 +143,8 @@ def _terms(given: dict[str, Any]) -> Config:
     return resolve(given, walk_forward=True)
 
 
-def _found(name: str, series: Mapping[str, pd.DataFrame], trust: bool) -> Any:
+def _load_strategy(name: str, series: Mapping[str, pd.DataFrame], trust: bool) -> Any:
+    """Import the function, or read the file of targets, that ``name`` refers to."""
     if names_function(name):
         return user_code.find(name, trust)
     table = _read_targets(Path(name), next(iter(series.values())).index.tz)
@@ -161,7 +164,7 @@ def _found(name: str, series: Mapping[str, pd.DataFrame], trust: bool) -> Any:
 
 
 def _read_targets(path: Path, zone: Any) -> pd.DataFrame:
-    """Times with no offset are read on the bars' clock."""
+    """Read a CSV or Parquet file of targets. Times with no offset are in the bars' ``zone``."""
     if not path.is_file():
         raise MissingFileError(
             f"there is no file of positions {path}. A function is named as file.py:function"
@@ -170,15 +173,19 @@ def _read_targets(path: Path, zone: Any) -> pd.DataFrame:
         is_parquet = path.suffix.lower() in (".parquet", ".pq")
         table = pd.read_parquet(checksums.verified(path)) if is_parquet else pd.read_csv(path)
         if not isinstance(table.index, pd.DatetimeIndex):
-            times = table.pop(table.columns[0]).astype(str)
-            has_offsets = pd.Timestamp(times.iloc[0]).tz is not None
-            table.index = pd.DatetimeIndex(pd.to_datetime(times, format="ISO8601", utc=has_offsets))
+            cells = table.pop(table.columns[0])
+            texts = cells.astype(str)
+            has_offsets = pd.Timestamp(texts.iloc[0]).tz is not None
+            times = pd.to_datetime(texts, format="ISO8601", utc=has_offsets, errors="coerce")
+            if (unparsed := times.isna() & cells.notna()).any():
+                raise ValueError(f"{texts[unparsed].iloc[0]!r} is not an ISO 8601 time")
+            table.index = pd.DatetimeIndex(times)
         if zone is not None and table.index.tz is None:
             table = table.tz_localize(zone, ambiguous="infer", nonexistent="shift_forward")
     except Refusal:
         raise
     except Exception as error:  # pandas lets through the errors of pytz, Arrow and each codec.
-        reason = str(error).partition("\n")[0].removesuffix(" You might want to try:")
+        reason = str(error).partition("\n")[0]
         raise InvalidInputError(
             f"{path} must be a CSV or Parquet file with times such as 2021-06-30 09:30 in its "
             f"first column, and a column of targets for each series: {reason}"
@@ -187,12 +194,15 @@ def _read_targets(path: Path, zone: Any) -> pd.DataFrame:
 
 
 def _recipe(strategy: Strategy) -> dict[str, Any]:
-    """The same targets at other costs are no new try."""
+    """Identify a trial by its targets, so the same targets at other costs are not a new one."""
     values = (np.ascontiguousarray(each) for each in strategy.targets.values())
     return {"targets": [hashlib.sha256(each.data).hexdigest() for each in values]}
 
 
-def _keep(folder: Path, series: Mapping[str, pd.DataFrame], strategy: Strategy | None) -> None:
+def _store_inputs(
+    folder: Path, series: Mapping[str, pd.DataFrame], strategy: Strategy | None
+) -> None:
+    """Store the bars, and the targets of ``strategy`` if it is given."""
     save_bars(folder, series)
     with checksums.rewriting(folder, [TARGETS, "data.json"]):
         if strategy is not None:
@@ -206,47 +216,46 @@ def _evaluate(
     market: Market,
     config: Config,
     *,
-    tries: int = 1,
+    trials: int = 1,
     notes: Sequence[str] = (),
     data_warnings: Sequence[str] = (),
-    own_costs: Mapping[str, float] | None = None,
-) -> Outcome:
+) -> ResultFiles:
     """The strategy's results, in which it is the agent with seed 0."""
     market = market.within(strategy.period)
-    orders, cautious = (
+    orders, lagged_orders = (
         {n: each[n][market.filled_rows(n, strategy.period)] for n in market.series if each}
-        for each in (strategy.orders, strategy.cautious)
+        for each in (strategy.orders, strategy.lagged_orders)
     )
-    for own in orders.values():
-        largest = np.abs(own[:, 0]).max()
+    for series_orders in orders.values():
+        largest = np.abs(series_orders[:, 0]).max()
         if largest * market.cost_rate >= 1 and not market.contract:
             raise InvalidInputError(
                 f"at a position of {largest:g}, costs of {market.cost_rate:g} would take all "
                 "equity in one trade: costs are shares of traded value (5 basis points are 0.0005)"
             )
-    found = assess_orders(
+    assessment = assess_orders(
         market,
         strategy.tests,
         {0: orders},
         confidence=config.evaluation.confidence,
-        unfair=strategy.leak and "the positions seem to know the future",
-        tries=tries,
-        own_costs=own_costs,
-        cautious=cautious,
+        in_sample=strategy.leak and "the positions seem to know the future",
+        trials=trials,
+        lagged_orders=lagged_orders,
     )
-    for fold, periods in zip(found.metrics["folds"], strategy.folds, strict=True):
+    for fold, periods in zip(assessment.metrics["folds"], strategy.folds, strict=True):
         fold |= periods
     if strategy.leak:
-        found.metrics["flags"] = {"leak": strategy.leak, **found.metrics["flags"]}
+        assessment.metrics["flags"] = {"leak": strategy.leak, **assessment.metrics["flags"]}
     # Only a function has training periods, and only a function can be run on fewer bars.
-    if found.metrics["verdict"]["edge"] and "train" not in strategy.folds[0]:
-        found.metrics["flags"]["unchecked"] = (
+    if assessment.metrics["verdict"]["edge"] and "train" not in strategy.folds[0]:
+        assessment.metrics["flags"]["unchecked"] = (
             "The positions came ready-made, so only a strong leak would show. A model that was "
             "fitted on these bars gives a false edge. Give the strategy as a function to have it "
             "walked forward and checked for looking ahead."
         )
-    found.metrics.update(
-        kind="backtest", best_seed=0, cvar=None, calibration=None, data_warnings=list(data_warnings)
+    assessment.metrics.update(
+        {"kind": "backtest", "best_seed": 0, "cvar": None, "calibration": None}
     )
-    report = render_report(found, market, notes=[*notes, *strategy.notes])
-    return Outcome(found.metrics, report, tables(found))
+    assessment.metrics["data_warnings"] = list(data_warnings)
+    report = render_report(assessment, market, notes=[*notes, *strategy.notes])
+    return ResultFiles(assessment.metrics, report, assessment.tables())

@@ -1,4 +1,4 @@
-"""Test a run, count the test among those on the same bars, and write its results."""
+"""`Run.evaluate`: test a trained run again, with other settings or on other data."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from fox_agent.errors import InvalidInputError, OccupiedError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
 from fox_agent.experiment.config.schema import convert
-from fox_agent.experiment.data.sources import Source
-from fox_agent.experiment.execution.holdout import evaluate_as_trial, judge_on_env
+from fox_agent.experiment.data.sources import RunSource
+from fox_agent.experiment.execution.holdout import evaluate_as_trial, evaluate_on_env
 from fox_agent.experiment.execution.progress import Reporter
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.store import owner, staging
 from fox_agent.experiment.store.folder import RunFolder, is_run
-from fox_agent.experiment.store.multiple_testing import Try
-from fox_agent.experiment.store.owner import Outcome
+from fox_agent.experiment.store.multiple_testing import Trial
+from fox_agent.experiment.store.owner import ResultFiles
 
 if TYPE_CHECKING:
     from fox_agent.evaluation.splits import Period
@@ -24,37 +24,44 @@ if TYPE_CHECKING:
 
 def evaluate(
     run: RunFolder,
-    source: Source,
+    source: RunSource,
     settings: dict[str, Any],
     seed: int | None,
     out: Path | None,
     overwrite: bool,
     reporter: Reporter,
 ) -> tuple[Path, Any]:
-    """The test only reads the run, so several can go on at once."""
+    """Test ``run`` and store the results. Returns their folder, and the dtype of their times.
+
+    The test itself only reads the run, so several can be in progress at once.
+    """
     changed = bool(settings or source.settings) or seed is not None
     out = out if changed else out or run.home
 
-    def tested() -> tuple[Outcome, Try | None]:
-        now = run.reopened().with_agents()
-        config, episode_seed = _terms(now, source, settings, seed)
+    def run_test() -> tuple[ResultFiles, Trial | None]:
+        current = run.reopened().with_agents()
+        config, episode_seed = _test_config(current, source, settings, seed)
         if out and is_run(out) and (changed or not out.samefile(run.home)):
             problem = " would replace the results of the run that is there"
             raise OccupiedError(Message(option("out", str(out)), problem))
-        owner.check_can_publish(now, out, overwrite)
+        owner.check_can_publish(current, out, overwrite)
         if not config.trades:
-            return judge_on_env(now, config, episode_seed), None
-        bars = _to_test(now, config, source, settings | source.settings, reporter)
-        return evaluate_as_trial(now, config, *bars, out)
+            return evaluate_on_env(current, config, episode_seed), None
+        bars = _test_data(current, config, source, settings | source.settings, reporter)
+        return evaluate_as_trial(current, config, *bars, out)
 
-    outcome, test = staging.consistently(run.home, tested)
-    folder, equity = owner.publish(run, outcome, test, out, overwrite), outcome.tables.get("equity")
+    results, trial = staging.consistently(run.home, run_test)
+    folder, equity = (
+        owner.publish(run, results, trial, out, overwrite),
+        results.tables.get("equity"),
+    )
     return folder, None if equity is None else equity["time"].dtype
 
 
-def _terms(
-    run: RunFolder, source: Source, settings: dict[str, Any], seed: int | None
+def _test_config(
+    run: RunFolder, source: RunSource, settings: dict[str, Any], seed: int | None
 ) -> tuple[Config, int]:
+    """Check the requested changes, and return the test's config and its episode seed."""
     for job in run.jobs:
         run.training(job)
     if source.settings and ("prices" in source.settings) != run.config.trades:
@@ -78,15 +85,16 @@ def _terms(
     return config, seed or 0
 
 
-def _to_test(
-    run: RunFolder, config: Config, source: Source, changes: dict[str, Any], reporter: Reporter
+def _test_data(
+    run: RunFolder, config: Config, source: RunSource, changes: dict[str, Any], reporter: Reporter
 ) -> tuple[Dataset, Period | None]:
+    """The dataset to test on, and the period, which is None for the run's own test periods."""
     from fox_agent.evaluation.splits import row_at, shared_timeline
     from fox_agent.experiment.data.dataset import Dataset
 
     dataset = Dataset.load(RunFolder(run.path, config))
     if "prices" in changes:
-        dataset = dataset.with_source(config, source).screened(config)
+        dataset = dataset.with_source(config, source).with_leak_warnings(config)
         reporter.note(*dataset.notes)
         dataset.warn()
     elif config.loading != run.config.loading:

@@ -1,15 +1,18 @@
-"""How training says that it was stopped."""
+"""The exceptions that stop training on Ctrl-C or SIGTERM."""
 
 import signal as signals
 from pathlib import Path
 
 
 class Stopped(Exception):
-    """A fit was asked to stop, and has saved. Lightning would make a KeyboardInterrupt an exit."""
+    """Unwinds a fit that has saved after a stop request.
+
+    It is no `KeyboardInterrupt`, which Lightning would turn into `SystemExit`.
+    """
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM stopped training, which has been saved. The message says how to go on.
+    """Ctrl-C or SIGTERM stopped training, which has been saved. The message says how to resume.
 
     Attributes:
         folder: The run's folder, for ``train(resume=folder)``.

@@ -1,22 +1,29 @@
-"""Messages whose advice can be followed from Python and from the command line alike."""
+"""Error and warning messages with two wordings: one for Python, and one for the command line."""
 
 from __future__ import annotations
 
+import functools
 import sys
 import traceback
 import warnings
-from typing import Any, Self
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, ParamSpec, Self, TypeVar
 
 from fox_agent.errors import Refusal, printable
 
-# contextlib runs this package's context managers.
-_OWN_FRAMES = (f"{__package__}.", "contextlib")
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The frame that made the public call in progress.
+_CALLER: ContextVar[FrameType | None] = ContextVar("caller", default=None)
 
 
 class Message(str):
-    """Text in Python's words, to be an error's or a warning's. `command` is the command line's.
+    """A message worded for Python, with the command line's wording in `command`.
 
-    Both are safe to print, whatever names they quote.
+    Control characters are escaped in both, since they may quote names from files.
 
     Args:
         parts: Plain text, and other messages, in order.
@@ -33,7 +40,7 @@ class Message(str):
 
 
 def option(name: str, value: Any = None) -> Message:
-    """An argument that a message names: ``resume=True`` is ``--resume``."""
+    """The name of an argument in both wordings: ``resume=True`` and ``--resume``."""
     flag = "--" + name.replace("_", "-")
     if value is None:
         return Message(name, command=flag)
@@ -41,7 +48,7 @@ def option(name: str, value: Any = None) -> Message:
 
 
 def message_of(raised: BaseException) -> Message:
-    """What an error or a warning says, in both wordings."""
+    """The message of an error or a warning, in both wordings."""
     if len(raised.args) == 1 and isinstance(raised.args[0], Message):
         return raised.args[0]
     render = getattr(raised, "render", None) if is_from_envs(raised) else None
@@ -49,21 +56,37 @@ def message_of(raised: BaseException) -> Message:
 
 
 def is_from_envs(raised: BaseException) -> bool:
-    """Whether it is one of `fox_envs`' refusals or warnings, which needs them to be loaded."""
+    """Whether `fox_envs` raised it on purpose. Does not import `fox_envs`, which is slow."""
     envs = sys.modules.get("fox_envs")
     return envs is not None and isinstance(raised, envs.Refusal | envs.BarsWarning)
 
 
-def caution(warning: Warning) -> None:
-    """Warn at the line of the user's code that called into this package."""
-    level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(warning, stacklevel=level)
+def public_call(function: Callable[P, T]) -> Callable[P, T]:
+    """Attribute each `warn` inside ``function`` to the line that called it."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        token = _CALLER.set(sys._getframe(1))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _CALLER.reset(token)
+
+    return call
+
+
+def warn(warning: Warning) -> None:
+    """Issue ``warning`` at the caller of the `public_call` in progress, if there is one."""
+    if (caller := _CALLER.get()) is None:
+        warnings.warn(warning, stacklevel=2)
+        return
+    file, line, names = caller.f_code.co_filename, caller.f_lineno, caller.f_globals
+    module, registry = names.get("__name__", file), names.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(warning, type(warning), file, line, module, registry)
 
 
 def describe(error: BaseException) -> Message:
-    """A refusal speaks for itself. Other errors, such as an env's, say where they arose."""
+    """An error on one line. Unless it is a `Refusal`, that includes its type and origin."""
     if isinstance(error, Refusal) or is_from_envs(error):
         return message_of(error)
     if isinstance(error, OSError) and error.strerror and error.filename:

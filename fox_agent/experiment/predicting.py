@@ -1,10 +1,9 @@
-"""The position to take at the next bar's open."""
+"""`Run.predict`: the position to take at the next bar's open."""
 
 from __future__ import annotations
 
 import dataclasses
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,158 +12,220 @@ import pandas as pd
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.market import Market
 from fox_agent.experiment.config.resolution import merge, resolve
-from fox_agent.experiment.data.dataset import Dataset, warn_of
+from fox_agent.experiment.config.schema import convert
+from fox_agent.experiment.data.dataset import Dataset, warn_all
 from fox_agent.experiment.data.new_bars import (
-    apart,
+    SeriesWarning,
     gap_warnings,
     is_sparse,
-    joined,
+    relative_difference,
     spacing_of,
     staleness_warnings,
+    with_history,
 )
-from fox_agent.experiment.data.sources import Source
-from fox_agent.experiment.isolation import isolated, quiet
+from fox_agent.experiment.data.sources import RunSource
+from fox_agent.experiment.isolation import isolated
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.store.checkpoints import load_best
 from fox_agent.experiment.store.folder import Job, RunFolder
 from fox_agent.io import checksums
 from fox_envs import Features, Ledger, Note, PortfolioLedger
 
-# The tail that is shown when the policy acts on the mean.
-_SHOWN_CVAR = 0.05
+# The CVaR level that is reported when the policy acts on the mean.
+_DEFAULT_CVAR = 0.05
 # Two feeds of one instrument differ by less than this share of the price.
-_OTHER_PRICES = 0.1
-# Prices move a position by less than this factor.
+_OTHER_INSTRUMENT = 0.1
+# A position drifts from its target by less than this factor.
 _DRIFT = 2.0
-# A file that is no further behind the others is taken to be late, and its asset still listed.
-_LONGEST_OUTAGE = pd.Timedelta(days=7)
+# An asset whose bars end no further behind the others' is taken to be late, not delisted.
+_MAX_OUTAGE = pd.Timedelta(days=7)
 
 
 @dataclasses.dataclass(frozen=True)
-class Question:
-    """The latest bars of one series, or of a whole portfolio, and the state of the account.
+class _Query:
+    """The latest bars of one account, which has one series or a whole portfolio.
 
     Attributes:
-        states: Gives, for the names of the series read, each one's position and trade's return.
+        states: Maps the names of the loaded series to each one's position and open trade's return.
     """
 
-    source: Source
+    source: RunSource
     states: Callable[[Sequence[str]], Sequence[tuple[float, float | None]]]
 
 
 def predict(
-    run: RunFolder, questions: Sequence[Question], settings: dict[str, Any], seed: int | None
+    run: RunFolder,
+    bars: Any,
+    position: Any,
+    trade_return: Any,
+    seed: int | None,
+    code: dict[str, Any],
+    settings: dict[str, Any],
+) -> Any:
+    """One prediction per series, in a container like ``bars``. ``code`` has `RunSource` fields."""
+
+    def states(keys: Collection[Any]) -> list[tuple[float, float | None]]:
+        positions = _broadcast("position", float, position, keys)
+        returns = _broadcast("trade_return", float | None, trade_return, keys)
+        return [(positions[key], returns[key]) for key in keys]
+
+    def source_of(given: Any) -> RunSource:
+        return dataclasses.replace(RunSource.of(given), **code)
+
+    def query_of(given: Any, state: tuple[float, float | None]) -> _Query:
+        return _Query(source_of(given), lambda names: [state])
+
+    is_dict, is_list = isinstance(bars, Mapping), isinstance(bars, list | tuple)
+    if run.config.trading.portfolio:
+        predictions = _predict_all(run, [_Query(source_of(bars), states)], settings, seed)
+        return predictions if is_list else {each["series"]: each for each in predictions}
+    series = dict(bars) if is_dict else dict(enumerate(bars if is_list else [bars]))
+    RunSource.of(series)  # Refuses an empty one.
+    queries = [
+        query_of({key: each} if is_dict else [each], state)
+        for (key, each), state in zip(series.items(), states(series), strict=True)
+    ]
+    predictions = _predict_all(run, queries, settings, seed)
+    if is_dict:
+        return dict(zip(series, predictions, strict=True))
+    return predictions if is_list else predictions[0]
+
+
+def _broadcast(name: str, hint: Any, given: Any, keys: Collection[Any]) -> dict[Any, Any]:
+    """A value for each of ``keys``, from one for all, or one for each by name or in order."""
+    if hasattr(given, "keys"):
+        values = {key: given[key] for key in given.keys()}  # noqa: SIM118  A Series iterates values.
+    elif isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0:
+        values = dict(zip(keys, given, strict=True)) if len(given) == len(keys) else {}
+    else:
+        values = dict.fromkeys(keys, given)
+    if values.keys() != set(keys):
+        raise InvalidInputError(
+            f"{name} must be one number, or one for each of the {len(keys)} series, not {given!r}"
+        )
+    return {key: convert(name, hint, value) for key, value in values.items()}
+
+
+def _predict_all(
+    run: RunFolder, queries: Sequence[_Query], settings: dict[str, Any], seed: int | None
 ) -> list[dict[str, Any]]:
-    job, own = run.choose(seed), Dataset.load(run)
+    job, original = run.choose(seed), Dataset.load(run)
     # Every file is read, and may be refused, before the agents are loaded.
-    seen = [each for question in questions for each in _observe(run, own, job, question, settings)]
+    observed = [each for query in queries for each in _observe(run, original, job, query, settings)]
     config = resolve(merge(run.config.values(), settings))
 
     from fox_agent.agent.checkpoint.inference import StoredAgent
 
-    level, market, answers = config.agent.cvar or _SHOWN_CVAR, own.market, []
+    level, market, predictions = config.agent.cvar or _DEFAULT_CVAR, original.market, []
     with isolated(config.run.threads):
         agents = {n: load_best(StoredAgent, run, Job(job.fold, n), config) for n in config.seeds}
         orders = {
-            n: [_order(market, agent, each) for each, _ in seen] for n, agent in agents.items()
+            n: [_order(market, agent, each) for each, _ in observed] for n, agent in agents.items()
         }
         if market.portfolio:
-            listed = np.array([facts["listed"] for _, facts in seen])
+            listed = np.array([fields["listed"] for _, fields in observed])
             orders = {n: _as_weights(market, each, listed) for n, each in orders.items()}
-        for place, (observation, facts) in enumerate(seen):
-            answers.append(
+        for index, (observation, fields) in enumerate(observed):
+            predictions.append(
                 {
-                    **facts,
-                    **orders[job.seed][place],
+                    **fields,
+                    **orders[job.seed][index],
                     "seed": job.seed,
                     "acts_on": "cvar" if config.agent.cvar else "mean",
                     "cvar_level": level,
                     "gamma": config.agent.gamma,
                     "actions": _action_values(market, agents[job.seed], observation, level),
-                    "seeds": [{"seed": n, **each[place]} for n, each in orders.items()],
+                    "seeds": [{"seed": n, **each[index]} for n, each in orders.items()],
                     **_verdict(run),
                 }
             )
-    return answers
+    return predictions
 
 
 def _observe(
-    run: RunFolder, own: Dataset, job: Job, question: Question, settings: dict[str, Any]
+    run: RunFolder, original: Dataset, job: Job, query: _Query, settings: dict[str, Any]
 ) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-    config = resolve(merge(run.config.values(), settings | question.source.settings))
-    latest, features = own.with_source(config, question.source), own.features[job.fold]
+    """For each series of ``query``: its observation, and its fields of the prediction."""
+    config = resolve(merge(run.config.values(), settings | query.source.settings))
+    latest, features = original.with_source(config, query.source), original.features[job.fold]
     market, names = latest.market, list(latest.market.series)
-    assets = max(market.portfolio, own.market.portfolio)
-    shared = latest.cautions
-    if market.portfolio < own.market.portfolio:
-        text = f"the run has {assets} assets, and the standings here are among only {len(names)}"
+    assets = max(market.position_scale, original.market.position_scale)
+    shared = latest.warnings
+    if market.portfolio < original.market.portfolio:
+        text = f"the run has {assets} assets, and the ranks here are among only {len(names)}"
         shared = [*shared, Note((text,))]
-    warn_of(shared)
-    doubts = {name: _all_doubts(name, market.series[name], own.market, features) for name in names}
-    warn_of(_once_each(doubts))
+    warn_all(shared)
+    warnings = {n: _series_warnings(n, market.series[n], original.market, features) for n in names}
+    warn_all(_merged(warnings))
     timeline = market.timeline()
     delisted = {
-        name: ends and timeline.times[-1] - market.series[name].index[-1] > _LONGEST_OUTAGE
+        name: ends and timeline.times[-1] - market.series[name].index[-1] > _MAX_OUTAGE
         for name, ends in zip(names, timeline.delisted, strict=True)
     }
-    for name, (position, trade_return) in zip(names, question.states(names), strict=True):
+    for name, (position, trade_return) in zip(names, query.states(names), strict=True):
         bars = market.series[name]
-        held = _undrifted(market, position * (assets or 1))
+        held = _target_before_drift(market, position * assets)
         trade_return = _checked_trade(market, held, trade_return)
-        with quiet:
-            observation = market.observe(name, features, held, trade_return)
+        texts = [note.render(flags=True) for note in shared]
+        texts += [warning.about(name) for warning in warnings[name]]
         yield (
-            observation,
+            market.observe(name, features, held, trade_return),
             {
                 "series": name,
                 "time": bars.index[-1].isoformat(),
                 "close": float(bars["close"].iloc[-1]),
                 "current_position": position,
-                "treated_as": held / (assets or 1),
+                "treated_as": held / assets,
                 **({"listed": not delisted[name]} if market.portfolio else {}),
-                "warnings": [note.render(flags=True) for note in shared] + doubts[name],
+                "warnings": texts,
             },
         )
 
 
-def _once_each(doubts: dict[str, list[str]]) -> list[Note]:
-    """One note for the doubts that differ only in the name of their series."""
-    alike: dict[str, tuple[str, list[str]]] = {}
-    for name, own in doubts.items():
-        for doubt in own:
-            nameless = re.sub(rf"(?<!\S){re.escape(name)}(?!\S)", "", doubt, count=1)
-            alike.setdefault(nameless, (doubt, []))[1].append(name)
+def _merged(warnings: Mapping[str, list[SeriesWarning]]) -> list[Note]:
+    """One note for each distinct warning, which names every series that has it."""
+    series: dict[SeriesWarning, list[str]] = {}
+    for name, found in warnings.items():
+        for warning in found:
+            series.setdefault(warning, []).append(name)
     return [
-        Note((f"{doubt} (the same for {', '.join(others)})" if others else doubt,))
-        for doubt, (_, *others) in alike.values()
+        Note((warning.about(first) + (f" (the same for {', '.join(others)})" if others else ""),))
+        for warning, (first, *others) in series.items()
     ]
 
 
-def _all_doubts(name: str, bars: pd.DataFrame, own: Market, features: Features) -> list[str]:
-    history = own.series[name] if name in own.series else max(own.series.values(), key=len)
-    doubts = [
-        *_missing(name, bars, history, features.columns),
-        *_doubts(name, bars, own),
-        *staleness_warnings(name, bars.index[-1], history.index),
-        *gap_warnings(name, bars.index[-features.lookback - 1 :], history.index),
+def _series_warnings(
+    name: str, bars: pd.DataFrame, original: Market, features: Features
+) -> list[SeriesWarning]:
+    """Check the latest ``bars`` of one series against the run's ``original`` market."""
+    history = (
+        original.series[name] if name in original.series else max(original.series.values(), key=len)
+    )
+    warnings = [
+        *_missing_features(name, bars, history, features.columns),
+        *_mismatches(bars, original),
+        *staleness_warnings(bars.index[-1], history.index),
+        *gap_warnings(bars.index[-features.lookback - 1 :], history.index),
     ]
     if len(bars) < features.bars_needed:
-        doubts.append(
-            f"{name} has {len(bars)} bars, and the features look back over {features.bars_needed}: "
+        text = (
+            f"has {len(bars)} bars, and the features look back over {features.bars_needed}: "
             "their longest horizons are cut short"
         )
-    if session := own.terms.get("session"):
+        warnings.append(SeriesWarning("", text))
+    if session := original.terms.get("session"):
         following = bars.iloc[-1:].shift(freq=spacing_of(history.index))
         if not Ledger(pd.concat([bars, following]).assign(volume=1), session=session).traded[-1]:
             flat = ", and the account should be flat until then" * session.get("flat", False)
-            doubts.append(f"the session of {name} is closed: ask again before it opens{flat}")
-    return doubts
+            text = f"is closed: ask again before it opens{flat}"
+            warnings.append(SeriesWarning("the session of ", text))
+    return warnings
 
 
 def _as_weights(
     market: Market, orders: list[dict[str, float]], listed: np.ndarray
 ) -> list[dict[str, float]]:
-    """Each asset's position as a share of the one account, within its limits."""
+    """Convert each asset's target to a weight of the one account, within its limits."""
     levels = np.where(listed, [order["target_position"] for order in orders], 0.0)
     limits = {name: market.terms.get(name) for name in ("max_gross", "max_net")}
     weights = PortfolioLedger.limited(levels / max(market.portfolio, len(levels)), **limits)
@@ -179,44 +240,44 @@ def _verdict(run: RunFolder) -> dict[str, Any]:
         return {"edge": verdict["edge"], "verdict": verdict["headline"], "refit": run.is_refit}
 
 
-def _missing(
+def _missing_features(
     name: str, bars: pd.DataFrame, history: pd.DataFrame, columns: Sequence[str]
-) -> list[str]:
-    """Refuse a feature that the last bar lacks, which the agent would take to be its average."""
-    doubts = []
+) -> Iterator[SeriesWarning]:
+    """Refuse a feature that the last bar lacks, which the agent would impute with its mean.
+
+    A feature that was often missing in training only gets a warning.
+    """
     for column in (each for each in columns if not np.isfinite(bars[each].iloc[-1])):
-        problem = f"{name} has no value of {column!r} on its last bar ({bars.index[-1]})"
+        problem = f"has no value of {column!r} on its last bar ({bars.index[-1]})"
         if not is_sparse(history[column]):
             raise InvalidInputError(
-                f"{problem}, and the agent decides by it: fill it in, or give the history that it "
-                "is computed from"
+                f"{name} {problem}, and the agent decides by it: fill it in, or give the history "
+                "that it is computed from"
             )
-        doubts.append(f"{problem}, as many of the run's own bars have none")
-    return doubts
+        yield SeriesWarning("", f"{problem}, as many of the run's own bars have none")
 
 
-def _doubts(name: str, bars: pd.DataFrame, own: Market) -> list[str]:
-    """Signs that the file is not the latest bars of something that the run was trained on."""
-    doubts, close, known = [], bars["close"], [each["close"] for each in own.series.values()]
-    if close.index[-1] < (end := min(each.index[-1] for each in known)):
-        doubts.append(f"{name} is stale: it ends at {close.index[-1]}, and the run's bars at {end}")
-    gaps = [apart(close, each.reindex(close.index)) for each in known]
-    differs = all(len(gap) and gap.median() > _OTHER_PRICES for gap in gaps)
-    if differs and all(joined(each, bars) is None for each in own.series.values()):
-        doubts.append(f"{name} may be another instrument: its prices differ from the run's")
-    return doubts
+def _mismatches(bars: pd.DataFrame, original: Market) -> Iterator[SeriesWarning]:
+    """Warn if ``bars`` end before the run's, or seem to be of another instrument."""
+    close, known = bars["close"], [each["close"] for each in original.series.values()]
+    if (last := close.index[-1]) < (end := min(each.index[-1] for each in known)):
+        yield SeriesWarning("", f"is stale: it ends at {last}, and the run's bars at {end}")
+    gaps = [relative_difference(close, each.reindex(close.index)) for each in known]
+    differs = all(len(gap) and gap.median() > _OTHER_INSTRUMENT for gap in gaps)
+    if differs and all(with_history(each, bars) is None for each in original.series.values()):
+        yield SeriesWarning("", "may be another instrument: its prices differ from the run's")
 
 
-def _undrifted(market: Market, position: float) -> float:
+def _target_before_drift(market: Market, position: float) -> float:
     """The target that ``position`` has drifted from, which is what the agent saw in training."""
     held = float(market.nearest_positions(np.array([position]))[0])
     if market.contract and position % 1:
         raise InvalidInputError(
             Message(option("position"), f" is a whole number of contracts, not {position:g}")
         )
-    menu = market.positions
-    # The test showed the agent the contracts that its margin or cap had left it.
-    if market.cuts_contracts and menu.min(initial=0) <= position <= menu.max(initial=0):
+    targets = market.positions
+    # In the test, the agent observed the contracts that its margin or cap had left it.
+    if market.caps_contracts and targets.min(initial=0) <= position <= targets.max(initial=0):
         return position
     # A limit may have cut a position to any size.
     is_limited = market.contract or market.shares_limits
@@ -224,7 +285,7 @@ def _undrifted(market: Market, position: float) -> float:
         return held
     if abs(position) <= market.dust:
         return 0.0
-    known = ", ".join(f"{each:g}" for each in sorted({0.0, *menu}))
+    known = ", ".join(f"{each:g}" for each in sorted({0.0, *targets}))
     raise InvalidInputError(
         Message(
             option("position"),
@@ -235,6 +296,7 @@ def _undrifted(market: Market, position: float) -> float:
 
 
 def _checked_trade(market: Market, position: float, trade_return: float | None) -> float:
+    """Require ``trade_return`` exactly when the agent observes it."""
     if trade_return and not (market.observes_trade and position):
         raise InvalidInputError(
             Message(
@@ -254,6 +316,7 @@ def _checked_trade(market: Market, position: float, trade_return: float | None) 
 
 
 def _order(market: Market, agent: Any, observation: np.ndarray) -> dict[str, float]:
+    """The agent's target position, and for a bracket order its stop-loss and take-profit."""
     values = agent.q_values(observation)
     if not np.isfinite(np.concatenate(values) if market.bracket else values).all():
         raise InvalidInputError(
@@ -272,6 +335,8 @@ def _order(market: Market, agent: Any, observation: np.ndarray) -> dict[str, flo
 def _action_values(
     market: Market, agent: Any, observation: np.ndarray, level: float
 ) -> list[dict[str, Any]]:
+    """A row for each choice of each action branch, with its Q-value and CVaR."""
+
     def per_branch(values: Any) -> list[Any]:
         return values if market.bracket else [values]
 

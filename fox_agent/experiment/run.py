@@ -1,4 +1,4 @@
-"""A test's results: how they are written to a folder, and read back as pandas objects."""
+"""`Results` and `Run`: a results folder as pandas objects, and what a trained run can do."""
 
 from __future__ import annotations
 
@@ -18,12 +18,14 @@ from fox_agent.experiment.config.schema import (
     EVALUATE_SETTINGS,
     PREDICT_SETTINGS,
     REFIT_SETTINGS,
-    checked,
     convert,
+    parse_settings,
 )
 from fox_agent.experiment.data import user_code
-from fox_agent.experiment.data.sources import Bars, Source, SourceLike
+from fox_agent.experiment.data.sources import Bars, RunSource, SourceLike
 from fox_agent.experiment.execution.progress import Callback, Reporter
+from fox_agent.experiment.isolation import filtered_warnings
+from fox_agent.experiment.messages import public_call
 from fox_agent.experiment.store import staging
 from fox_agent.experiment.store.folder import RunFolder, read_metrics
 from fox_agent.experiment.store.layout import METRICS, SEARCH
@@ -40,7 +42,7 @@ Reader = TypeVar("Reader", bound="Results")
 
 
 def consistent(read: Callable[[Reader], T]) -> Callable[[Reader], T]:
-    """A method whose files all come from one run, though another is being swapped in."""
+    """Make a method read all its files from one run, even while another is being swapped in."""
 
     @functools.wraps(read)
     def method(self: Reader) -> T:
@@ -50,7 +52,7 @@ def consistent(read: Callable[[Reader], T]) -> Callable[[Reader], T]:
 
 
 class Results:
-    """What one test found. Each property reads its file, and gives a new object."""
+    """The results of one test. Each property reads its file, and returns a new object."""
 
     def __init__(self, path: Path, time_dtype: Any = None) -> None:
         self._given, self._absolute, self._time_dtype = path, path.absolute(), time_dtype
@@ -109,7 +111,7 @@ class Results:
     @property
     @consistent
     def round_trips(self) -> pd.DataFrame:
-        """One row for each stay on a side of the market, with its profit and holding time."""
+        """One row for each round trip, from entry to exit, with its profit and holding time."""
         return self._table("round_trips")
 
     @property
@@ -178,15 +180,15 @@ class Run(Results):
         """The run that this object was made for."""
         return dataclasses.replace(self._first, path=self.path)
 
-    def _reading(self, read: Callable[[RunFolder], T]) -> T:
-        """``read`` the folder as it is now, and again if another run is swapped in meanwhile."""
+    def _read(self, read: Callable[[RunFolder], T]) -> T:
+        """Call ``read`` on the folder as it is now, and again if a swap came in between."""
         attempts = itertools.count()
 
         def attempt() -> T:
             is_first, folder = not next(attempts), RunFolder.read(self.path)
             # A notebook may hold this object while a cell trains again.
             if is_first and folder.config.values() != self._first.config.values():
-                raise self._opened.replaced()
+                raise self._opened.replaced_error()
             return read(folder.unedited())
 
         return staging.consistently(self.path, attempt)
@@ -203,7 +205,7 @@ class Run(Results):
     @property
     def settings(self) -> dict[str, Any]:
         """Every setting that applies to the run, resolved."""
-        return self._reading(lambda folder: folder.config.values())
+        return self._read(lambda folder: folder.config.values())
 
     @property
     @consistent
@@ -214,7 +216,7 @@ class Run(Results):
         if not (self._files / SEARCH).exists():
             raise InvalidInputError(f"only a search has trials, and {self.path} is not one")
         rows = [
-            checked(trial["settings"]) | {"validation_return": trial["validation_return"]}
+            parse_settings(trial["settings"]) | {"validation_return": trial["validation_return"]}
             for trial in checksums.read_signed(self._files / SEARCH)["trials"]
         ]
         return pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="trial"))
@@ -242,8 +244,9 @@ class Run(Results):
 
             return load_agent(folder, job, config, **env)
 
-        return self._reading(load)
+        return self._read(load)
 
+    @public_call
     def predict(
         self,
         bars: Bars | Sequence[Bars] | Mapping[str, Bars],
@@ -266,52 +269,19 @@ class Run(Results):
             trust: Run the stored features, though you did not store them.
             settings: ``cvar``, ``features``, and those that say how the bars are read.
         """
-        code, changes = self._changes(settings, PREDICT_SETTINGS, trust)
-        return self._reading(
-            lambda folder: self._predict(folder, bars, position, trade_return, seed, code, changes)
-        )
+        code, changes = self._parse(settings, PREDICT_SETTINGS, trust)
 
-    def _predict(
-        self,
-        folder: RunFolder,
-        bars: Bars | Sequence[Bars] | Mapping[str, Bars],
-        position: Any,
-        trade_return: Any,
-        seed: int | None,
-        code: dict[str, Any],
-        changes: dict[str, Any],
-    ) -> Any:
-        _on_prices(folder, "predict", ". In Python: Run.open(folder).agent().predict(obs)")
+        def read(folder: RunFolder) -> Any:
+            _require_prices(folder, "predict", ". In Python: Run.open(folder).agent().predict(obs)")
 
-        from fox_agent.experiment.predicting import Question, predict
+            from fox_agent.experiment.predicting import predict
 
-        def states(keys: Collection[Any]) -> list[tuple[Any, Any]]:
-            positions = _for_each("position", float, position, keys)
-            returns = _for_each("trade_return", float | None, trade_return, keys)
-            return [(positions[key], returns[key]) for key in keys]
+            with filtered_warnings:
+                return predict(folder, bars, position, trade_return, seed, code, changes)
 
-        if folder.config.trading.portfolio:
-            source = dataclasses.replace(Source.of(bars), **code)
-            answers = predict(folder, [Question(source, states)], changes, seed)
-            by_name = {answer["series"]: answer for answer in answers}
-            return answers if isinstance(bars, list | tuple) else by_name
-        several = isinstance(bars, Mapping | list | tuple)
-        named: dict[Any, Any] = (
-            dict(bars)
-            if isinstance(bars, Mapping)
-            else dict(enumerate(bars if several else [bars]))  # type: ignore[arg-type]
-        )
-        Source.of(named)  # Refuses an empty one.
-        questions = []
-        for (key, each), state in zip(named.items(), states(named), strict=True):
-            source = Source.of({key: each} if isinstance(bars, Mapping) else [each])
-            source = dataclasses.replace(source, **code)
-            questions.append(Question(source, functools.partial(_always, [state])))
-        answers = predict(folder, questions, changes, seed)
-        if isinstance(bars, Mapping):
-            return dict(zip(bars, answers, strict=True))
-        return answers if several else answers[0]
+        return self._read(read)
 
+    @public_call
     def refit(
         self,
         bars: SourceLike = None,
@@ -326,25 +296,29 @@ class Run(Results):
 
         Args:
             bars: Newer bars for each of the run's series, which overlap its own.
-            overwrite: Replace the run in ``out``, which serves until the new one is whole.
+            overwrite: Replace the run in ``out``, which stays usable until the new one is complete.
             trust: As for `predict`. The new run's copy of the features is then yours.
             progress: As for `train`.
             executor: As for `train`.
             settings: Those of ``fox-agent refit --help``, such as ``out`` and ``jobs``.
         """
-        (code, changes), reporter = (
-            self._changes(settings, REFIT_SETTINGS, trust),
-            Reporter(progress),
+        code, changes = self._parse(settings, REFIT_SETTINGS, trust)
+        reporter = Reporter(progress)
+        source = dataclasses.replace(
+            RunSource.of([bars] if isinstance(bars, str) else bars), **code
         )
-        source = dataclasses.replace(Source.of([bars] if isinstance(bars, str) else bars), **code)
 
         from fox_agent.experiment.refitting import plan_refit, refit
 
-        recipe = self._reading(
-            lambda folder: plan_refit(_on_prices(folder, "refit"), source, changes, overwrite)
-        )
-        return Run(refit(recipe, overwrite, reporter, executor))
+        with filtered_warnings:
+            recipe = self._read(
+                lambda folder: plan_refit(
+                    _require_prices(folder, "refit"), source, changes, overwrite
+                )
+            )
+            return Run(refit(recipe, overwrite, reporter, executor))
 
+    @public_call
     def evaluate(
         self,
         source: SourceLike = None,
@@ -367,74 +341,58 @@ class Run(Results):
             progress: Whether to show how other prices were read.
             settings: Those of ``fox-agent evaluate --help``, such as ``fee`` and ``cvar``.
         """
-        code, changes = self._changes(settings, EVALUATE_SETTINGS, trust)
+        code, changes = self._parse(settings, EVALUATE_SETTINGS, trust)
         reporter, target = Reporter(progress), Path(out) if out else None
 
         from fox_agent.experiment.evaluating import evaluate
 
-        other = dataclasses.replace(Source.of(source), **code)
-        return Results(*evaluate(self._opened, other, changes, seed, target, overwrite, reporter))
+        other = dataclasses.replace(RunSource.of(source), **code)
+        with filtered_warnings:
+            written = evaluate(self._opened, other, changes, seed, target, overwrite, reporter)
+        return Results(*written)
 
     def _trusts(self, trust: bool) -> bool:
         return convert("trust", bool, trust) or self._trust
 
-    def _changes(
+    def _parse(
         self, settings: Mapping[str, Any], known: Collection[str], trust: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """A `Source`'s fields that say which code runs, and the other settings, checked."""
-        source, settings = Source(trust=self._trusts(trust)).taking_functions(settings)
-        changes = checked(settings, known)
+        """Parse ``settings``. Returns the `RunSource` fields that concern code, and the rest."""
+        source, settings = RunSource(trust=self._trusts(trust)).extract_functions(settings)
+        changes = parse_settings(settings, known)
         functions = user_code.gather(changes.pop("features", {}), source)
         return {"functions": functions, "trust": source.trust}, changes
 
     def _why_no_results(self) -> str:
-        return self._reading(lambda folder: folder.why_no_results)
+        return self._read(lambda folder: folder.why_no_results)
 
     def _table(self, name: str) -> pd.DataFrame:
         self._series(name)
         if (self._files / f"{name}.csv").exists():
             return super()._table(name)
-        return self._traded_again[name].copy()
+        return self._recomputed_tables[name].copy()
 
     @functools.cached_property
-    def _traded_again(self) -> Mapping[str, pd.DataFrame]:
-        """The tables of a folder that lacks them, as the first release's do. It stays as it is."""
+    def _recomputed_tables(self) -> Mapping[str, pd.DataFrame]:
+        """Recompute, in memory, the tables that a folder of version 0.1.0 lacks."""
         from fox_agent.experiment.execution.holdout import tables_of
 
-        if self._reading(lambda folder: folder.is_refit):
+        if self._read(lambda folder: folder.is_refit):
             origin = self.metrics["refit"]["of"]
             raise InvalidInputError(f"{self.path} is a refit, and lacks that table: see {origin}")
-        return self._reading(lambda folder: tables_of(folder.with_agents()))
+        return self._read(lambda folder: tables_of(folder.with_agents()))
 
     def _times(self) -> Any:
         from fox_agent.experiment.data.dataset import time_dtype
 
-        return self._reading(time_dtype)
+        return self._read(time_dtype)
 
 
-def _on_prices(folder: RunFolder, verb: str, advice: str = "") -> RunFolder:
+def _require_prices(folder: RunFolder, verb: str, advice: str = "") -> RunFolder:
+    """Return ``folder``, unless it has no agent that was trained on prices."""
     if not folder.with_agents().config.trades:
         raise InvalidInputError(
             f"{verb} needs a run on prices, and {folder.home} was trained on "
             f"{folder.config.run.env}{advice}"
         )
     return folder
-
-
-def _always(answer: Any, question: Any) -> Any:
-    return answer
-
-
-def _for_each(name: str, hint: Any, given: Any, keys: Collection[Any]) -> dict[Any, Any]:
-    """One value for all series, or one for each, by name or in order."""
-    if hasattr(given, "keys"):
-        values = {key: given[key] for key in given.keys()}  # noqa: SIM118  A Series iterates values.
-    elif isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0:
-        values = dict(zip(keys, given, strict=True)) if len(given) == len(keys) else {}
-    else:
-        values = dict.fromkeys(keys, given)
-    if values.keys() != set(keys):
-        raise InvalidInputError(
-            f"{name} must be one number, or one for each of the {len(keys)} series, not {given!r}"
-        )
-    return {key: convert(name, hint, value) for key, value in values.items()}

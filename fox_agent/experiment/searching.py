@@ -1,4 +1,4 @@
-"""`search`: try settings on the validation period, and test the winner once."""
+"""`search`: tune hyperparameters on the validation period with Optuna, and test the winner once."""
 
 from __future__ import annotations
 
@@ -16,14 +16,27 @@ import yaml
 from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError, SettingTypeError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
-from fox_agent.experiment.config.schema import SETTINGS, checked, convert, read_yaml, required_type
-from fox_agent.experiment.config.settings import PRICE_AGENT_DEFAULTS, TABLE_AGENT_DEFAULTS
+from fox_agent.experiment.config.schema import (
+    SETTINGS,
+    convert,
+    parse_settings,
+    read_yaml,
+    required_type,
+)
+from fox_agent.experiment.config.settings import COUNTERFACTUAL_DEFAULTS, EXPLORING_DEFAULTS
 from fox_agent.experiment.data.sources import PathLike, SourceLike
-from fox_agent.experiment.execution.parallel import Workers, unfinished
-from fox_agent.experiment.execution.pipeline import Request, announce, finish, resumed, started
+from fox_agent.experiment.execution.parallel import JobRunner, unfinished
+from fox_agent.experiment.execution.pipeline import (
+    Request,
+    announce,
+    new_run,
+    resumed_run,
+    train_and_test,
+)
 from fox_agent.experiment.execution.progress import Callback, Reporter
 from fox_agent.experiment.execution.remote import connected
-from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.experiment.isolation import filtered_warnings
+from fox_agent.experiment.messages import Message, option, public_call, warn
 from fox_agent.experiment.run import Run
 from fox_agent.experiment.store.folder import RunFolder
 from fox_agent.experiment.store.layout import SEARCH, TRIALS
@@ -34,21 +47,21 @@ from fox_agent.ranges import Range
 if TYPE_CHECKING:
     from fox_agent.experiment.data.dataset import Dataset
 
-_TRIALS, _USUAL_TRIALS = Range(at_least=1, at_most=10_000), 20
+_TRIALS, _DEFAULT_TRIALS = Range(at_least=1, at_most=10_000), 20
 # Trials are proposed in rounds of a fixed size, so that the number of workers changes nothing.
-_ROUND = 4
+_ROUND_SIZE = 4
 
 # By setting: {"choices": [...]}, or {"low": ..., "high": ..., "log": ...}.
 Space: TypeAlias = dict[str, dict[str, Any]]
 
-# The costs, the bars and the split are the terms of the test, and a seed is luck.
+# The costs, the bars and the split define the test, and searching seeds would select noise.
 SEARCHABLE = (
     *("steps", "gradient_clip_val", "reward", "lookback", "episode_length"),
     *("positions", "sizes", "stop_losses", "take_profits"),
     *(name for name, each in SETTINGS.items() if each.section == "agent" and name != "seed"),
 )
-# What is searched when no space is given. On prices, each of these matters both to the agent that
-# learns from counterfactuals and to the one that explores.
+# The default search spaces. On prices, each setting matters to both the counterfactual and the
+# exploring agent.
 PRICE_SPACE = {
     "lookback": [16, 32, 64, 128],
     "gamma": [0.5, 0.7, 0.9, 0.97],
@@ -61,12 +74,13 @@ ENV_SPACE = {
     "n_steps": [1, 3, 5],
     "hidden_sizes": [[64, 64], [128, 128], [256, 256]],
 }
-MOST_VALUES = 10_000
+MAX_VALUES = 10_000
 RANDOM_TRIALS = 8
-_LOG_SCALE_FROM, _DRAWS = 10, 300
+_LOG_SCALE_FROM, _MAX_DRAWS = 10, 300
 _FORMS = "a list of values, or a range: (low, high), or low..high on the command line"
 
 
+@public_call
 def search(
     source: SourceLike = None,
     space: Mapping[str, Any] | None = None,
@@ -104,23 +118,26 @@ def search(
         state = _state_of(request.old, asked, trials)
         given = {n: value for n, value in request.given.items() if n not in state["space"]}
         request = dataclasses.replace(request, given=given)
-        opened = resumed(request, may_grow=False, mark=mark)
+        opened = resumed_run(request, may_grow=False, mark=mark)
     else:
         asked = asked or default_space(request.given)
         _check_space(request.given, asked)
-        state = {"space": asked, "wanted": trials or _USUAL_TRIALS, "trials": [], "winner": None}
-        opened = started(request, mark)
-    with connected(executor, request.given.get("cluster")) as executor, opened as (run, dataset):
+        state = {"space": asked, "wanted": trials or _DEFAULT_TRIALS, "trials": [], "winner": None}
+        opened = new_run(request, mark)
+    cluster = request.given.get("cluster")
+    with filtered_warnings, connected(executor, cluster) as executor, opened as (run, dataset):
         announce(run, dataset, request.reporter)
         if state["winner"] is None:
             _run_trials(run, dataset, state, request.reporter, executor)
-            shutil.rmtree(run.path / TRIALS, ignore_errors=True)  # What a kill left of them.
+            # A killed search may have left some.
+            shutil.rmtree(run.path / TRIALS, ignore_errors=True)
             run, dataset = _adopt_winner(run, dataset, state, request.reporter)
-        finish(run, dataset, request.reporter, executor)
+        train_and_test(run, dataset, request.reporter, executor)
         return Run(run)
 
 
 def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[str, Any]:
+    """Read the search.json of a search to resume, and check the arguments against it."""
     if not (run.path / SEARCH).exists():
         raise InvalidInputError(Message(f"{run.home} is not a search: ", run.how_to_resume))
     state = checksums.read_signed(run.path / SEARCH)
@@ -138,7 +155,7 @@ def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[s
 
 
 def _check_space(given: dict[str, Any], space: Space) -> None:
-    """Refuse a value that no trial could use. One that only clashes with others costs its trial."""
+    """Refuse a value that no trial could use. One that only clashes with others skips its trial."""
     configs = [resolve(given)]
     for alone in extremes(space):
         try:
@@ -149,15 +166,15 @@ def _check_space(given: dict[str, Any], space: Space) -> None:
     idle = {name for config in configs for name in idle_with_counterfactuals(config.agent)}
     if all(config.counterfactual for config in configs) and (wasted := idle & space.keys()):
         text = f"learning from counterfactuals has no use for {', '.join(sorted(wasted))}"
-        caution(UserWarning(f"{text}, so searching there changes nothing"))
+        warn(UserWarning(f"{text}, so searching there changes nothing"))
 
 
-def _varied(config: Config, values: dict[str, Any]) -> Config:
-    """``config`` with ``values``. If they call for the other price agent, it gets its defaults."""
-    usual = {name: SETTINGS[name].default for name in PRICE_AGENT_DEFAULTS}
-    usual |= TABLE_AGENT_DEFAULTS if config.counterfactual else PRICE_AGENT_DEFAULTS
-    usual = usual if config.trades else {}
-    chosen = {n: v for n, v in config.values().items() if n not in usual or v != usual[n]}
+def _with_values(config: Config, values: dict[str, Any]) -> Config:
+    """``config`` with ``values``. If they switch the algorithm on prices, its defaults follow."""
+    defaults = {name: SETTINGS[name].default for name in EXPLORING_DEFAULTS}
+    defaults |= COUNTERFACTUAL_DEFAULTS if config.counterfactual else EXPLORING_DEFAULTS
+    defaults = defaults if config.trades else {}
+    chosen = {n: v for n, v in config.values().items() if n not in defaults or v != defaults[n]}
     return resolve(merge(chosen, values))
 
 
@@ -168,20 +185,21 @@ def _run_trials(
     reporter: Reporter,
     executor: Executor | None,
 ) -> None:
+    """Train and score rounds of trials, saving ``state`` after each round."""
     from fox_agent.agent.seeding import derived_seed
 
     space, trials = state["space"], state["trials"]
-    with Workers(run, reporter, executor) as workers:
+    with JobRunner(run, reporter, executor) as workers:
         while (done := len(trials)) < state["wanted"]:
-            first = 0 if done < RANDOM_TRIALS else done - done % _ROUND
-            stop = min(first + (_ROUND if first else RANDOM_TRIALS), state["wanted"])
+            first = 0 if done < RANDOM_TRIALS else done - done % _ROUND_SIZE
+            stop = min(first + (_ROUND_SIZE if first else RANDOM_TRIALS), state["wanted"])
             seeds = [derived_seed(run.config.seeds[0], "trial", n) for n in range(first, stop)]
             points = propose(space, trials[:first], seeds)[done - first :]
             if not points:
                 reporter.note(f"All {done} combinations have been tried")
                 break
             folders = [
-                _trial(run, dataset, number, values_of(space, point))
+                _trial_folder(run, dataset, number, values_of(space, point))
                 for number, point in enumerate(points, done + 1)
             ]
             workers.train([task for each in folders if each for task in unfinished(each)])
@@ -193,16 +211,16 @@ def _run_trials(
             shutil.rmtree(run.path / TRIALS, ignore_errors=True)
 
 
-def _trial(
+def _trial_folder(
     run: RunFolder, dataset: Dataset | None, number: int, values: dict[str, Any]
 ) -> RunFolder | None:
-    """A folder whose bars end where the first test period begins, or None if ``values`` clash."""
-    blind = {"folds": 1, "learn_validation": False} if dataset else {}
+    """The folder of one trial, with no bar of any test period. None if ``values`` conflict."""
+    holdout = {"folds": 1, "learn_validation": False} if dataset else {}
     try:
-        config = _varied(run.config, values | blind)
-        visible = dataset.refolded(config, dataset.folds[0]) if dataset else None
+        config = _with_values(run.config, values | holdout)
+        visible = dataset.with_single_fold(config, dataset.folds[0]) if dataset else None
     except InvalidInputError as error:
-        caution(UserWarning(f"trial {number} was left out: {error}"))
+        warn(UserWarning(f"trial {number} was left out: {error}"))
         return None
     trial = RunFolder(run.path / TRIALS / f"trial-{number}", config, f"trial {number}, ")
     if visible is not None and not visible.is_saved(trial):
@@ -232,12 +250,12 @@ def _adopt_winner(
             "every trial scored the same on validation, so the first is taken: either the agents "
             f"found nothing to act on, or they do not use {', '.join(state['space'])}"
         )
-        caution(UserWarning(text))
+        warn(UserWarning(text))
     reporter.note(f"Trial {number} wins: {_describe_trial(best)}")
-    config = _varied(run.config, values_of(state["space"], best["point"]))
+    config = _with_values(run.config, values_of(state["space"], best["point"]))
     winner = dataclasses.replace(run, config=config)
-    if config.values() != run.config.values():  # A longer search may unseat a tested winner.
-        run.forget_agents()
+    if config.values() != run.config.values():  # A resumed search may find a new winner.
+        run.delete_agents()
     winner.write_config()
     if dataset is not None:
         dataset = dataset.refitted(config, dataset.folds)
@@ -257,14 +275,15 @@ def _describe_trial(trial: dict[str, Any]) -> str:
 
 def default_space(given: Mapping[str, Any]) -> Space:
     """The usual space for the source in ``given``, less the settings that are fixed there."""
-    usual = ENV_SPACE if given.get("env") else PRICE_SPACE
-    if not (free := {name: values for name, values in usual.items() if name not in given}):
-        problem = f"{', '.join(usual)} are all set, which leaves nothing to search: give "
+    defaults = ENV_SPACE if given.get("env") else PRICE_SPACE
+    if not (free := {name: values for name, values in defaults.items() if name not in given}):
+        problem = f"{', '.join(defaults)} are all set, which leaves nothing to search: give "
         raise InvalidInputError(Message(problem, option("space")))
     return read_space(free)
 
 
 def read_space(given: Any) -> Space:
+    """Parse and validate the ``space`` argument."""
     if not isinstance(given, Mapping) or not given:
         wanted = 'the values to try by setting, such as {"gamma": [0.7, 0.9]}'
         raise SettingTypeError("space", given, wanted)
@@ -272,22 +291,22 @@ def read_space(given: Any) -> Space:
     for key, values in given.items():
         name = str(key).replace("-", "_")
         if name not in SEARCHABLE:
-            checked({key: None}, SEARCHABLE, "cannot be searched. These can")
+            parse_settings({key: None}, SEARCHABLE, "cannot be searched. These can")
         space[name] = _dimension(name, values)
     return as_stored(space)
 
 
 def extremes(space: Space) -> Iterator[dict[str, Any]]:
-    """Each listed value and each end of a range, by itself."""
+    """Each listed value and each end of a range, as a dict of one setting."""
     for name, each in space.items():
         for value in each.get("choices") or (each["low"], each["high"]):
-            yield checked({name: value})
+            yield parse_settings({name: value})
 
 
 def values_of(space: Space, point: Mapping[str, Any]) -> dict[str, Any]:
-    """A point gives a listed value by its place, since Optuna cannot hold a list of numbers."""
+    """The settings at ``point``, which gives a choice by its index: Optuna's cannot be lists."""
     listed = {n: each["choices"][point[n]] for n, each in space.items() if "choices" in each}
-    return checked({name: listed.get(name, point[name]) for name in space})
+    return parse_settings({name: listed.get(name, point[name]) for name in space})
 
 
 def propose(
@@ -306,7 +325,7 @@ def propose(
 
     shapes = {name: distribution(name, each) for name, each in space.items()}
     seen = [trial["point"] for trial in scored]
-    with _quiet():
+    with _quiet_optuna():
         study = optuna.create_study(direction="maximize")
         for trial in scored:
             if (score := trial["validation_return"]) is not None:
@@ -317,7 +336,7 @@ def propose(
                 n_startup_trials=RANDOM_TRIALS, seed=seed, constant_liar=True
             )
             at_random = samplers.RandomSampler(seed)
-            for _ in range(_DRAWS):
+            for _ in range(_MAX_DRAWS):
                 if (asked := study.ask(shapes)).params not in seen:
                     seen.append(asked.params)
                     break
@@ -328,7 +347,7 @@ def propose(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet_optuna() -> Iterator[None]:
     logger = logging.getLogger("optuna")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -339,6 +358,7 @@ def _quiet() -> Iterator[None]:
 
 
 def _dimension(name: str, values: Any) -> dict[str, Any]:
+    """Parse one setting's choices or range."""
     kind = required_type(SETTINGS[name].hint)
     if isinstance(values, str):
         values = _from_text(name, values, is_list=get_origin(kind) is tuple)
@@ -347,7 +367,7 @@ def _dimension(name: str, values: Any) -> dict[str, Any]:
     if isinstance(values, Mapping):
         if kind not in (int, float) or values.keys() - {"log"} != {"low", "high"}:
             raise SettingError(f"the space of {name}", values, _FORMS)
-        low, high = (checked({name: values[end]})[name] for end in ("low", "high"))
+        low, high = (parse_settings({name: values[end]})[name] for end in ("low", "high"))
         if not (isinstance(low, int | float) and isinstance(high, int | float) and low < high):
             raise SettingError(f"the range of {name}", (low, high), "two rising numbers")
         log = bool(values.get("log", low > 0 and high >= _LOG_SCALE_FROM * low))
@@ -356,12 +376,12 @@ def _dimension(name: str, values: Any) -> dict[str, Any]:
         return {"low": low, "high": high, "log": log}
     if not hasattr(values, "__len__") or not len(values):
         raise SettingError(f"the space of {name}", values, _FORMS)
-    if len(values) > MOST_VALUES:
-        raise SettingError(
-            f"the number of {name}'s values", len(values), f"at most {MOST_VALUES:,}"
-        )
+    if len(values) > MAX_VALUES:
+        raise SettingError(f"the number of {name}'s values", len(values), f"at most {MAX_VALUES:,}")
     ordered = sorted(values, key=repr) if isinstance(values, set | frozenset) else values
-    return {"choices": list(dict.fromkeys(checked({name: value})[name] for value in ordered))}
+    return {
+        "choices": list(dict.fromkeys(parse_settings({name: value})[name] for value in ordered))
+    }
 
 
 def _from_text(name: str, text: str, is_list: bool) -> Any:

@@ -1,6 +1,7 @@
 import contextlib
 import io
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,8 +43,10 @@ def run_command(*words):
 
 @pytest.fixture
 def fox(tmp_path, monkeypatch):
-    """The command, run in an empty folder."""
+    """The command, run in an empty folder. It draws no charts: `planted_run` has real ones."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("fox_agent.evaluation.report.charts.svg", lambda *arguments: "<svg></svg>")
+    monkeypatch.setattr("fox_agent.evaluation.bootstrap._REPLICATES", 200)
     return run_command
 
 
@@ -56,11 +59,19 @@ def tiny():
     )
 
 
-@pytest.fixture
-def cartpole(fox, tiny):
-    """The arguments of a run that has been made in the folder `run`."""
+@pytest.fixture(scope="session")
+def _trained_cartpole(tmp_path_factory, tiny):
     words = f"train CartPole-v1 {tiny} --epochs 2 --episodes 3 --eval-episodes 2 --out run"
-    assert fox(words).status == 0
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("cartpole")):
+        assert run_command(words).status == 0
+    return words, folder / "run"
+
+
+@pytest.fixture
+def cartpole(fox, _trained_cartpole):
+    """The arguments of a run that has been made in the folder `run`."""
+    words, run = _trained_cartpole
+    shutil.copytree(run, "run")
     return words
 
 

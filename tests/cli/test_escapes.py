@@ -28,7 +28,6 @@ def test_only_what_a_terminal_acts_on_is_escaped():
 @pytest.mark.parametrize("kind", ["", "--portfolio"])
 def test_a_name_is_shown_as_text_by_every_command(fox, tiny, kind, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.setattr("fox_agent.evaluation.report.charts.svg", lambda *arguments: "<svg></svg>")
     files, out = [Path(f"{NAME}.csv"), Path("b.csv")], Path(NAME)
     for seed, path in enumerate(files):
         make_bars(300, seed=seed).to_csv(path)

@@ -40,6 +40,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.filterwarnings("ignore:An evaluation episode had not ended")
 @pytest.mark.parametrize(("number", "at_step"), [(signal.SIGTERM, 161), (signal.SIGINT, 320)])
 def test_a_signal_saves_and_the_resumed_run_ends_with_the_same_weights(
     fox, tiny, monkeypatch, number, at_step

@@ -107,7 +107,7 @@ def test_rarer_trades_are_churn_too_if_their_costs_are_heavy():
 
 @pytest.mark.parametrize("reward", ["log_return", "shaped"])
 def test_ruin_ends_the_account_for_all_later_folds(reward):
-    market = dataclasses.replace(MARKET, menu={"positions": (0.0, 90.0)}, reward=reward)
+    market = dataclasses.replace(MARKET, choices={"positions": (0.0, 90.0)}, reward=reward)
     metrics = judged([segment(always(1), 100, 249), segment(always(1), 250, 399)], market).metrics
     assert "ruin" in metrics["flags"]
     assert metrics["agent"]["return"] == pytest.approx(-1, abs=1e-5)
@@ -116,7 +116,7 @@ def test_ruin_ends_the_account_for_all_later_folds(reward):
 
 
 def test_stops_and_targets_are_counted_as_fills():
-    market = dataclasses.replace(MARKET, menu=BRACKETS)
+    market = dataclasses.replace(MARKET, choices=BRACKETS)
     found = judged([segment(lambda seen: np.tile([2, 0, 0, 0], (len(seen), 1)))], market)
     trades, agent = found.trades, found.metrics["agent"]
     assert {"signal", "stop or target"} <= set(trades["reason"])
@@ -133,13 +133,13 @@ def test_several_series_share_the_capital_equally():
     assert metrics["agent"]["costs"] == pytest.approx(1000 * 1e-3 / 1.001)
 
 
-@pytest.mark.parametrize("menu", [{"positions": (-1.0, 0.5, 1.0)}, BRACKETS])
-def test_round_trips_and_months_add_up_to_the_result(menu):
+@pytest.mark.parametrize("choices", [{"positions": (-1.0, 0.5, 1.0)}, BRACKETS])
+def test_round_trips_and_months_add_up_to_the_result(choices):
     def policy(seen):
         sides = np.where(np.abs(seen[:, 0]) > 0.5, np.sign(seen[:, 0]), 0).astype(int) + 1
-        return sides if "positions" in menu else np.c_[sides, np.zeros((len(seen), 3), int)]
+        return sides if "positions" in choices else np.c_[sides, np.zeros((len(seen), 3), int)]
 
-    market = dataclasses.replace(MARKET, menu=menu, costs=COSTS | {"borrow_rate": 0.1})
+    market = dataclasses.replace(MARKET, choices=choices, costs=COSTS | {"borrow_rate": 0.1})
     found = judged([segment(policy)], market)
     gain = found.metrics["agent"]["return"]
     assert found.round_trips["profit"].sum() == pytest.approx(1000 * gain)
@@ -157,7 +157,7 @@ def test_a_round_trip_has_its_prices_and_holding_time():
 
 
 def test_beta_is_the_share_of_the_market_that_is_held():
-    market = dataclasses.replace(MARKET, menu={"positions": (0.0, -0.5)})
+    market = dataclasses.replace(MARKET, choices={"positions": (0.0, -0.5)})
     metrics = judged([segment(always(1), 100, 130)], market).metrics
     assert metrics["agent"]["beta"] == pytest.approx(-0.5, abs=0.06)
     assert metrics["buy_and_hold"]["beta"] == pytest.approx(1)

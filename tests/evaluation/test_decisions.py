@@ -36,7 +36,7 @@ def policy_for(market, side):
         actions = SIDES[side](x).astype(int)
         if market.bracket:
             return np.c_[actions, x[:, 1] > 0, x[:, -1] > 0.5, 0 * actions]
-        return actions % len(market.menu["positions"])
+        return actions % len(market.choices["positions"])
 
     return policy
 
@@ -47,7 +47,7 @@ def between(first, last):
 
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize(
-    ("menu", "reward", "batch"),
+    ("choices", "reward", "batch"),
     [
         (POSITIONS, "log_return", 4096),
         (POSITIONS, "log_return", 64),
@@ -56,9 +56,9 @@ def between(first, last):
         (BRACKETS, "log_return", 4096),
     ],
 )
-def test_batches_give_the_actions_of_stepping_the_env(menu, reward, batch, side, monkeypatch):
+def test_batches_give_the_actions_of_stepping_the_env(choices, reward, batch, side, monkeypatch):
     monkeypatch.setattr(decisions, "BATCH", batch)
-    market = Market({"a": BARS}, COSTS, 1000.0, menu, reward)
+    market = Market({"a": BARS}, COSTS, 1000.0, choices, reward)
     policy, env = policy_for(market, side), market.env("a", between(300, 1399), FEATURES)
     stepped, observation = [], env.reset()[0]
     for _ in range(1100):
@@ -68,10 +68,10 @@ def test_batches_give_the_actions_of_stepping_the_env(menu, reward, batch, side,
     np.testing.assert_array_equal(decide(market, "a", segments), stepped)
 
 
-@pytest.mark.parametrize(("menu", "rows_a_bar"), [(POSITIONS, 1.5), (BRACKETS, 8)])
-def test_the_policy_is_asked_seldom_and_about_few_states(menu, rows_a_bar):
+@pytest.mark.parametrize(("choices", "rows_a_bar"), [(POSITIONS, 1.5), (BRACKETS, 8)])
+def test_the_policy_is_asked_seldom_and_about_few_states(choices, rows_a_bar):
     bars, sizes = make_bars(40_000, freq="h"), []
-    market = Market({"a": bars}, COSTS | {"fee": 0.0}, 1000.0, menu)
+    market = Market({"a": bars}, COSTS | {"fee": 0.0}, 1000.0, choices)
     policy = policy_for(market, "quick")
     period = Period(bars.index[300], bars.index[-1])
     decide(market, "a", [Segment(period, FEATURES, lambda x: sizes.append(len(x)) or policy(x))])

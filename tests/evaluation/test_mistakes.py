@@ -27,8 +27,8 @@ def few_replicates(monkeypatch):
 def judged(bars, targets, fee=2e-4, confidence=0.95, **terms):
     """Each row of `targets` is decided at its bar's close."""
     orders = np.nan_to_num(np.asarray(targets, float))[:-1]
-    menu = BRACKETS if orders.ndim == 2 else {"positions": (-1.0, 0.0, 1.0)}
-    market = Market({"a": bars}, COSTS | {"fee": fee}, 1000.0, menu)
+    choices = BRACKETS if orders.ndim == 2 else {"positions": (-1.0, 0.0, 1.0)}
+    market = Market({"a": bars}, COSTS | {"fee": fee}, 1000.0, choices)
     period = Period(bars.index[1], bars.index[-1])
     return assess_orders(market, [period], {0: {"a": orders}}, confidence=confidence, **terms)
 
@@ -179,7 +179,7 @@ def test_a_wiped_out_account_is_worse_than_flat_and_its_fills_add_up(bars, targe
     ("terms", "named"),
     [
         ({"fee": 0.0, "confidence": 0.5}, "no costs, 50% confidence"),
-        ({"fee": 1e-4, "own_costs": COSTS}, "fee 0.0001 in place of 0.0002"),
+        ({"fee": 1e-4, "original_costs": COSTS}, "fee 0.0001 in place of 0.0002"),
         ({"fee": 1e-12}, "next to no cost to trade"),
         ({"confidence": 0.9}, "90% confidence"),
     ],
@@ -195,8 +195,8 @@ def test_the_headline_says_what_was_relaxed(terms, named):
 def test_a_gain_that_is_enough_for_one_try_is_not_for_the_best_of_many():
     bars = make_bars(COUNT, seed=2, momentum=0.12)
     assert verdict(bars, follow(bars))["edge"]
-    found = verdict(bars, follow(bars), tries=1000)
-    assert found["headline"] == "No edge shown after costs, allowing for 1,000 tries"
+    found = verdict(bars, follow(bars), trials=1000)
+    assert found["headline"] == "No edge shown after costs, allowing for 1,000 trials"
 
 
 def test_the_late_result_and_the_break_even_fee_are_those_of_trading_so():

@@ -45,7 +45,7 @@ def test_one_lucky_seed_in_five_is_no_edge(market):
 
 def test_foresight_is_no_edge_on_too_few_bars_or_on_bars_it_was_trained_on(market):
     assert not verdict(np.sign(market[:40]), market[:40])["edge"]
-    assert not verdict(np.sign(market), market, unfair="it was trained on these bars")["edge"]
+    assert not verdict(np.sign(market), market, in_sample="it was trained on these bars")["edge"]
 
 
 def test_repeating_a_seed_does_not_narrow_the_interval(market):

@@ -18,6 +18,21 @@ TINY = {
 }
 
 
+def expecting(message):
+    """A mark for a test that provokes this `BarsWarning` along the way."""
+    return pytest.mark.filterwarnings(f"ignore:{message}:fox_envs.BarsWarning")
+
+
+# What `predict` rightly says of the tests' bars, which are years old, short and synthetic.
+OLD_BARS = expecting(".* is old. it ends at")
+STALE_BARS = expecting(".* is stale. it ends at")
+SHORT_HISTORY = expecting(r".* has \d+ bars, and the features look back over")
+OTHER_INSTRUMENT = expecting(".* may be another instrument")
+
+
+CLOSES_ONLY = expecting("bars. took each of .* for an asset's closes")
+
+
 def hourly_bars(seed=0):
     """Their test period holds the night on which New York's clocks go back."""
     bars = make_bars(400, seed=seed, momentum=-0.6, freq="h", start="2021-10-23")

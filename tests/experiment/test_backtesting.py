@@ -52,6 +52,7 @@ def test_a_backtest_from_python_is_repeated_from_its_config_even_when_moved():
         ("a.csv --strategy none.csv", "no file of positions"),
         ("a.csv --strategy rules.py:other", "has no function other"),
         ("a.csv --strategy rules.py", "rules.py must be a CSV or Parquet file"),
+        ("a.csv --strategy typo.csv", "'2021-13-01' is not an ISO 8601 time"),
         ("a.csv --strategy a.csv", "a column"),
         ("a.csv --strategy p.csv --folds 2", "--folds needs a function"),
         ("a.csv --strategy p.csv --gamma 0.5", "no setting --gamma"),
@@ -60,6 +61,7 @@ def test_a_backtest_from_python_is_repeated_from_its_config_even_when_moved():
 def test_what_cannot_be_tested_is_refused_and_leaves_no_folder(words, message):
     BARS.to_csv("a.csv")
     TARGETS.to_csv("p.csv")
+    Path("typo.csv").write_text("time,target\n2021-11-01,1\n2021-13-01,0\n")
     Path("rules.py").write_text(RULE)
     assert message in run_command("backtest", words).error
     assert not Path("runs").exists()

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation.accounts import settle_all
+from fox_agent.evaluation.accounts import accounts_of
 from fox_agent.evaluation.fills import DETAILS, fills_of
 from fox_agent.evaluation.market import COSTS, Market
 from fox_agent.experiment import backtest, train
@@ -14,8 +14,9 @@ from fox_envs import PortfolioEnv, Timeline, load_assets, load_bars, with_standi
 from fox_envs._internal import check_stamps, standing_names
 from tests.envs.markets import Listing, cut, paths, random_listings
 from tests.envs.samples import random_walk
+from tests.experiment.conftest import OLD_BARS, STALE_BARS
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 KEYS = ("equity", "position", "units", "price", "fill_price", "filled", "exit_price", "exit_reason")
 # Their correlation is too weak to refuse them for.
@@ -53,7 +54,7 @@ def by_function(assets):
     costs = dict.fromkeys(COSTS, 1e-4)
     market = Market(assets, costs, 1e4, {}, terms={"cash_rate": 0.1}, portfolio=len(assets))
     orders = {n: strategy.orders[n][market.filled_rows(n, strategy.period)] for n in assets}
-    records = settle_all(market, strategy.period, orders, (*KEYS, *DETAILS))
+    records = accounts_of(market, strategy.period).backtest(orders, (*KEYS, *DETAILS))
     return {name: fills_of(record) for name, record in records.items()}
 
 
@@ -204,6 +205,7 @@ def test_ready_made_targets_that_saw_an_open_bar_show_no_edge():
     assert run.metrics["verdict"]["unproven"] == "open_bars"
 
 
+@STALE_BARS
 def test_a_run_on_two_bar_lengths_predicts_and_takes_a_late_file_for_listed():
     fast = cut(paths(np.random.default_rng(7), 1, days=70)[0], Listing("1h"))[0]
     assets = {"fast": fast, "slow": load_bars(fast, resample="4h")}

@@ -12,8 +12,9 @@ from fox_envs import BarsWarning
 from tests.envs.samples import random_walk
 from tests.envs.test_instruments import ES, assert_exactly, bars_of, level
 from tests.envs.test_portfolio import ragged
+from tests.experiment.conftest import CLOSES_ONLY, OLD_BARS, SHORT_HISTORY, STALE_BARS, expecting
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 QUICK = {"steps": 600, "steps_per_epoch": 300, "lookback": 16, "progress": False, "jobs": 1}
 
@@ -100,6 +101,8 @@ def test_the_command_line_takes_a_session_as_typed(capsys):
 
 
 @pytest.mark.parametrize("counterfactual", [None, False])
+@STALE_BARS
+@expecting("the session of bars is closed")
 def test_an_agent_trades_contracts_in_a_session_and_predicts(counterfactual):
     bars = hourly()
     bars[["open", "high", "low", "close"]] -= bars["close"].median()
@@ -134,6 +137,8 @@ def test_a_portfolios_contributions_add_up_to_its_return():
     assert "Contribution of each asset" in run.report.read_text()
 
 
+@CLOSES_ONLY
+@expecting("(bars, )?[AB]. the price jumps from")
 def test_a_portfolios_baseline_is_equal_weight_and_its_table_is_kept():
     closes = pd.DataFrame({"A": level(10, 10, 20, 20)["close"], "B": level(5, 5, 5, 4)["close"]})
     run = backtested(closes, 0 * closes + [1, 0], portfolio=True, fee=0, out="first")
@@ -157,6 +162,7 @@ def test_a_portfolios_function_sees_all_the_assets_and_may_not_look_ahead():
         backtested(assets, lambda bars: rule(bars, -1), portfolio=True)
 
 
+@SHORT_HISTORY
 def test_a_portfolio_is_trained_from_a_panel_with_assets_that_come_and_go(capsys):
     assets = ragged(500)
     assets |= {"newest": random_walk(500, seed=7)[440:], "oldest": random_walk(500, seed=8)[:200]}

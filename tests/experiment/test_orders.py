@@ -9,11 +9,18 @@ import pytest
 from fox_agent.experiment import backtest, train
 from fox_envs import Ledger, TradingEnv, load_bars
 from tests.envs.samples import random_walk
-from tests.envs.test_instruments import ES, assert_exactly, bars_of, level, settled
+from tests.envs.test_instruments import (
+    ES,
+    assert_exactly,
+    bars_of,
+    level,
+)
+from tests.envs.test_instruments import backtest as ledger_record
 from tests.envs.test_portfolio import shared
 from tests.evaluation.prices import make_bars
+from tests.experiment.conftest import CLOSES_ONLY, OLD_BARS
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 
 @pytest.fixture(autouse=True)
@@ -54,14 +61,14 @@ def test_storage_noise_moves_no_fill(tick, stored):
     exact.iloc[:, :4] = (exact.iloc[:, :4] / tick).round() / (1 / tick)
     noisy = pd.DataFrame(stored(exact.to_numpy()), exact.index, exact.columns, float)
     orders, contract = np.arange(199) % 3 - 1, {"multiplier": 10, "tick": tick}
-    ours, theirs = (settled(each, orders, contract=contract) for each in (noisy, exact))
+    ours, theirs = (ledger_record(each, orders, contract=contract) for each in (noisy, exact))
     np.testing.assert_array_equal(ours["fill_price"], theirs["fill_price"])
     np.testing.assert_array_equal(ours["fill_price"], exact["open"][1:])
 
 
 def test_a_low_that_is_stored_just_above_its_stop_still_touches_it():
     bars = bars_of((75.5,) * 4, (75.5, 76, float(np.float32(73.99)) + 5e-6, 75))
-    assert settled(bars, [[1, 0.02, 0]])["position"].tolist() == [0]
+    assert ledger_record(bars, [[1, 0.02, 0]])["position"].tolist() == [0]
 
 
 @pytest.mark.parametrize(
@@ -83,8 +90,8 @@ def test_a_wick_ruins_only_a_book_that_is_not_hedged(second, weight, ruined):
 def test_a_position_on_all_its_margin_is_kept_down_to_the_maintenance_margin():
     bars = bars_of((100,) * 4, (100, 101, 99, 99), (98, 99, 95, 96), (96, 97, 70, 90))
     contract = {"multiplier": 50, "margin": 5_000}
-    assert settled(bars, [2, 2, 2], contract=contract)["position"][0] == 0
-    record = settled(bars, [2, 3, 2], contract=contract | {"maintenance": 4_000})
+    assert ledger_record(bars, [2, 2, 2], contract=contract)["position"][0] == 0
+    record = ledger_record(bars, [2, 3, 2], contract=contract | {"maintenance": 4_000})
     assert record["position"].tolist() == [2, 2, 0]
     assert_exactly([record["exit_price"][2], record["equity"][2]], [80, 8_000])
     with pytest.raises(ValueError, match="at most its initial margin"):
@@ -108,13 +115,14 @@ def test_nothing_is_sold_at_a_close_with_no_volume():
     )
     bars = level(100, 100, 100, 110, 110, 110, index=times, volume=[1, 1, 0, 1, 1, 1])
     session = {"open": "09:00", "close": "12:00", "flat": True}
-    assert settled(bars, [1] * 5, session=session)["position"].tolist() == [1, 1, 1, 1, 0]
+    assert ledger_record(bars, [1] * 5, session=session)["position"].tolist() == [1, 1, 1, 1, 0]
     both = shared({"a": bars, "b": bars}, np.tile([1.0, 0], (5, 1)), session=session)
     assert both["position"][1:, 1].tolist() == [1, 1, 1, 1, 0]
     table = TradingEnv(bars, fee=0, session=session).counterfactuals()
     assert table["rewards"][:, 2].sum() == pytest.approx(np.log(1.1))
 
 
+@CLOSES_ONLY
 def test_a_market_neutral_book_holds_exact_zeros():
     closes = pd.DataFrame({str(seed): random_walk(300, seed)["close"] for seed in range(4)})
     weights = np.sign(closes.pct_change(10)).fillna(0) / 4

@@ -7,7 +7,7 @@ import pytest
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment import Run, train
 from tests.cli.conftest import run_command
-from tests.experiment.conftest import hourly_bars
+from tests.experiment.conftest import OLD_BARS, hourly_bars
 
 LATEST = hourly_bars().rename(columns={"close": "c_mid"})
 
@@ -69,6 +69,7 @@ def test_a_run_shows_its_verdict_and_figures(run):
     assert run.report.is_file()
 
 
+@OLD_BARS
 def test_a_run_made_from_a_dataframe_serves_the_command_even_when_moved(run):
     shutil.copytree(run.path, "moved")
     assert Run.open("moved").settings["prices"] == (str(Path("moved/bars-0.parquet").absolute()),)

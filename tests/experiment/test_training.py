@@ -20,7 +20,7 @@ from fox_envs import BarsError, BarsWarning
 from tests.cli.checkpoints import same, weights
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY, hourly_bars
+from tests.experiment.conftest import OLD_BARS, TINY, hourly_bars
 
 FLAGS = " ".join(f"--{name} {value}" for name, value in TINY.items())
 
@@ -49,6 +49,7 @@ def global_state():
     }
 
 
+@OLD_BARS
 def test_a_call_prints_nothing_and_changes_neither_the_bars_nor_the_process(run, capfd, caplog):
     bars = make_bars(400).rename(columns=str.title).iloc[::-1]
     bars.iloc[100, 3] = np.nan

@@ -1,4 +1,7 @@
-"""Signs that a file's prices could not have been traded, and the stricter test that each sets."""
+"""Data-quality checks: signs that a file's prices could not have been traded.
+
+Each issue comes with a conservative way to backtest again, under which an edge must still hold.
+"""
 
 from __future__ import annotations
 
@@ -13,40 +16,40 @@ from fox_agent.evaluation.accounts import delayed
 from fox_envs import Ledger
 from fox_envs._internal import above_zero
 
-# Two prices are the same if they differ by less than this share of a bar's usual move.
-_SAME = 0.01
+# Two prices are equal if they differ by less than this fraction of the mean absolute return.
+_PRICE_TOLERANCE = 0.01
 # By chance, a coarse tick makes some opens equal the last close.
 _COPIED_SHARE = 0.2
-# Opens that were made from the closes in some other way are so on nearly every bar.
+# Opens that were derived from the closes in another way match them on nearly every bar.
 _ALTERED_SHARE, _DECIMALS = 0.8, 6
-# A trace of a fault is tested for, but not worth a reader's attention.
-_NOTED_SHARE = 0.01
+# An issue on fewer bars than this is still allowed for, but gets no flag.
+_FLAGGED_SHARE = 0.01
 # Traded prices have autocorrelations near 0. Averaging two bars gives 0.5.
 _SMOOTHED, _SMOOTHED_GAPS, _PERSISTENT = 0.4, 0.25, 0.75
-# Bid-ask bounce undoes at most half of a bar at the next open, and a Heikin-Ashi open all of it.
-_UNDONE = -0.65
+# Bid-ask bounce reverses at most half of a bar at the next open, and a Heikin-Ashi open all.
+_REVERSAL = -0.65
 _JUMP, _JUMP_IN_MOVES = np.log(1.2), 12
-# A gain from bounce that is significant needs trades that lean on it far more than this.
-_FADING_ERRORS = 2.5
-_FEWEST_BARS, _BARS_CORRELATED = 60, 50_000
+# In standard errors. A significant gain from bounce needs far more contrarian trades than this.
+_CONTRARIAN_Z = 2.5
+_MIN_BARS, _MAX_SAMPLE = 60, 50_000
 
 
 @dataclass(frozen=True)
-class Doubt:
-    """What is wrong with one series. Each mask has a row for each bar after the opening one.
+class DataIssue:
+    """A data-quality issue in one series. Each mask has a row per bar after the opening one.
 
     Attributes:
         name: The key of its flag.
-        reason: Ends the headline, if an edge does not survive the stricter test.
-        note: The flag's text, or "" if it is too slight to mention by itself.
-        fatal: No test can tell what could have been earned.
-        late: Bars on which the order before is filled in place of their own.
-        rises: (measures, bars), how far the close that decides each order has just risen. If
-            given, ``late`` binds only a strategy that buys falls and sells rises.
-        closed: Bars on which nothing is filled.
-        informed: Bars whose orders were decided on a bar made from later ones.
-        ignored: Bars whose returns do not count.
-        exits_at_close: Whether stops and targets fill at the close.
+        reason: Ends the headline, if an edge does not survive the conservative backtest.
+        note: The flag's text, or "" if the issue is too rare to mention.
+        fatal: No backtest can tell what could have been earned.
+        late: Bars on which the previous order is filled in place of their own.
+        last_moves: (measures, bars), the latest price move when each order was decided. If given,
+            ``late`` applies only to a contrarian strategy, which buys falls and sells rises.
+        untradable: Bars on which nothing is filled.
+        leaked: Bars whose orders were decided on a bar that was interpolated from later ones.
+        excluded: Bars whose returns do not count.
+        exits_at_close: Whether stops and take-profits fill at the close.
     """
 
     name: str
@@ -54,29 +57,33 @@ class Doubt:
     note: str = ""
     fatal: bool = False
     late: np.ndarray | None = None
-    rises: np.ndarray | None = None
-    closed: np.ndarray | None = None
-    informed: np.ndarray | None = None
-    ignored: np.ndarray | None = None
+    last_moves: np.ndarray | None = None
+    untradable: np.ndarray | None = None
+    leaked: np.ndarray | None = None
+    excluded: np.ndarray | None = None
     exits_at_close: bool = False
 
 
-def stricter(orders: np.ndarray, doubts: list[Doubt]) -> np.ndarray:
-    """``orders`` as they could have been filled if all of ``doubts`` hold."""
-    doubts = [each for each in doubts if each.rises is None or _fades(orders, each.rises)]
+def conservative_orders(orders: np.ndarray, issues: list[DataIssue]) -> np.ndarray:
+    """``orders`` as they could have been filled, given all of ``issues``."""
+    issues = [
+        each
+        for each in issues
+        if each.last_moves is None or _is_contrarian(orders, each.last_moves)
+    ]
 
     def mask(field: str) -> np.ndarray:
-        masks = [each for doubt in doubts if (each := getattr(doubt, field)) is not None]
+        masks = [each for issue in issues if (each := getattr(issue, field)) is not None]
         return np.logical_or.reduce([np.zeros(len(orders), bool), *masks])
 
     # Orders are counted from 1 here, and order 0 is to stay flat.
     source = np.arange(1, len(orders) + 1) - mask("late")
-    source[mask("closed") | np.r_[False, mask("informed")][source]] = 0
+    source[mask("untradable") | np.r_[False, mask("leaked")][source]] = 0
     return np.concatenate([delayed(orders[:1]), orders])[np.maximum.accumulate(source)]
 
 
-def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Iterator[Doubt]:
-    """``bars`` are those of the test, from the opening one on, and ``ledger`` holds the same."""
+def find_issues(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Iterator[DataIssue]:
+    """Check one series' test bars, from the opening one on. ``ledger`` has the same bars."""
     bars = above_zero(bars)
     prices = [bars[name].to_numpy() for name in ("open", "high", "low", "close")]
     opening, close = np.log(prices[0]), np.log(prices[3])
@@ -84,12 +91,12 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
     if not (moving := np.count_nonzero(moves)):
         return
     sizes = np.abs(moves)
-    usual = sizes.sum() / moving
-    copied = _copied(prices[0][1:], prices[3][:-1], gaps, _SAME * usual)
+    mean_move = sizes.sum() / moving
+    copied = _copied_opens(prices[0][1:], prices[3][:-1], gaps, _PRICE_TOLERANCE * mean_move)
     copied_share = np.count_nonzero(copied & (moves != 0)) / moving
 
-    if _computed(moves, gaps, (close - opening)[:-1], copied_share):
-        yield Doubt(
+    if _is_smoothed(moves, gaps, (close - opening)[:-1], copied_share):
+        yield DataIssue(
             "smoothed",
             "the prices look averaged, so they never traded",
             "The prices look averaged or computed from earlier ones, as a moving average or "
@@ -103,20 +110,22 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
             "fill at a price that never traded. Stops and targets there are filled at the close."
         )
         reason = "the gain needs stops to fill at prices that may never have traded"
-        yield Doubt("no_range", reason, note * int(share >= _NOTED_SHARE), exits_at_close=True)
+        yield DataIssue(
+            "no_range", reason, note * int(share >= _FLAGGED_SHARE), exits_at_close=True
+        )
     repeated, interpolated = _repeated(prices), _interpolated(prices)
     if (padded := repeated | interpolated[1:]).any():
-        yield Doubt(
+        yield DataIssue(
             "padded",
             "the gain rests on bars that were filled in",
-            int(padded.mean() >= _NOTED_SHARE)
+            int(padded.mean() >= _FLAGGED_SHARE)
             * (
                 f"{padded.mean():.0%} of bars repeat the one before or lie on a line between their "
                 "neighbours, as stale, forward-filled or interpolated bars do. An edge must hold "
                 "without trading on them."
             ),
-            closed=padded,
-            informed=interpolated[:-1],
+            untradable=padded,
+            leaked=interpolated[:-1],
         )
     one_price = prices[1][1:] == prices[2][1:]
     # Where most bars are so, the file just has no highs and lows.
@@ -126,13 +135,15 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
             "limit or hardly trades. An edge must hold without trading on them."
         )
         reason = "the gain needs fills on bars that were locked at one price"
-        yield Doubt("locked", reason, note * int(locked.mean() >= _NOTED_SHARE), closed=locked)
+        yield DataIssue(
+            "locked", reason, note * int(locked.mean() >= _FLAGGED_SHARE), untradable=locked
+        )
     if copied_share > _COPIED_SHARE:
         # A market that never shuts does open at about its last close, give or take the bounce.
         # Without highs and lows, nothing shows that it traded between the closes at all.
         continuous = ledger.ranged[1:][moves != 0].mean() > 0.5
         in_range = 2 * close - np.log(prices[1]) - np.log(prices[2])
-        yield Doubt(
+        yield DataIssue(
             "copied_opens",
             "each open is just the last close, and one bar's delay removes the gain",
             f"On {copied_share:.0%} of bars the open is just the last close, which is gone once it "
@@ -140,22 +151,24 @@ def doubts_about(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Itera
             f"{'that buys falls and sells rises ' * int(continuous)}must hold with one bar's "
             "delay on those bars.",
             late=copied,
-            rises=np.stack([np.r_[0, moves[:-1]], in_range[:-1]]) if continuous else None,
+            last_moves=np.stack([np.r_[0, moves[:-1]], in_range[:-1]]) if continuous else None,
         )
-    jumped = sizes > max(_JUMP, _JUMP_IN_MOVES * usual)
+    jumped = sizes > max(_JUMP, _JUMP_IN_MOVES * mean_move)
     if len(jumps := bars.index[1:][jumped]):
-        yield Doubt(
+        yield DataIssue(
             "jumps",
             "the gain rests on jumps that may be splits or bad prices",
             f"The price jumps by over 20% on {len(jumps):,} of the bars, first at {jumps[0]}. That "
             "may be an unadjusted split or a bad price, so an edge must hold without those bars.",
-            ignored=jumped,
+            excluded=jumped,
         )
 
 
-def _copied(opens: np.ndarray, closes: np.ndarray, gaps: np.ndarray, same: float) -> np.ndarray:
-    """Which ``opens`` are the ``closes`` before them: as they are, rounded, or plus a spread."""
-    plain, sample = np.abs(gaps) <= same, slice(None, None, -(-len(gaps) // _BARS_CORRELATED))
+def _copied_opens(
+    opens: np.ndarray, closes: np.ndarray, gaps: np.ndarray, same: float
+) -> np.ndarray:
+    """A mask of the ``opens`` that copy the previous ``closes``: exactly, rounded or offset."""
+    plain, sample = np.abs(gaps) <= same, slice(None, None, -(-len(gaps) // _MAX_SAMPLE))
     if plain.mean() > 0.5:
         return plain
     ratio, spread = np.median(gaps[sample]), np.median(opens[sample] - closes[sample])
@@ -175,20 +188,20 @@ def _copied(opens: np.ndarray, closes: np.ndarray, gaps: np.ndarray, same: float
     return plain | matches(slice(None), copies)
 
 
-def _fades(orders: np.ndarray, rises: np.ndarray) -> bool:
-    """Whether the trades go against the latest move, by any measure, more than chance allows."""
+def _is_contrarian(orders: np.ndarray, last_moves: np.ndarray) -> bool:
+    """Whether the trades go against the latest move significantly often, by any measure."""
     trades = np.diff(orders if orders.ndim == 1 else orders[:, 0], prepend=0.0)
     # A bracket order that repeats the last one enters afresh if that was stopped out.
-    wagers = [trades, orders[:, 0]] if orders.shape[1:] == (3,) else [trades]
-    along = np.concatenate([np.sign(rises) * each for each in wagers])
-    return bool((along.sum(axis=1) < -_FADING_ERRORS * np.linalg.norm(along, axis=1)).any())
+    bets = [trades, orders[:, 0]] if orders.shape[1:] == (3,) else [trades]
+    along = np.concatenate([np.sign(last_moves) * each for each in bets])
+    return bool((along.sum(axis=1) < -_CONTRARIAN_Z * np.linalg.norm(along, axis=1)).any())
 
 
-def _computed(moves: np.ndarray, gaps: np.ndarray, bodies: np.ndarray, copied: float) -> bool:
-    """Whether the prices are averages. Momentum alone is no sign of it where opens are real."""
-    if np.count_nonzero(moves) < _FEWEST_BARS:
+def _is_smoothed(moves: np.ndarray, gaps: np.ndarray, bodies: np.ndarray, copied: float) -> bool:
+    """Whether the prices are averages. Where opens are real, momentum alone is no evidence."""
+    if np.count_nonzero(moves) < _MIN_BARS:
         return False
-    if copied < 0.5 and _correlation(gaps, bodies) < _UNDONE:
+    if copied < 0.5 and _correlation(gaps, bodies) < _REVERSAL:
         return True
     first, second = (_correlation(moves[lag:], moves[:-lag]) for lag in (1, 2))
     if copied < 0.5 and np.count_nonzero(bodies) > len(bodies) / 2:
@@ -198,8 +211,8 @@ def _computed(moves: np.ndarray, gaps: np.ndarray, bodies: np.ndarray, copied: f
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """Of ranks, or 0 if it is within four standard errors of that."""
-    stride = -(-len(first) // _BARS_CORRELATED)
+    """Spearman's rank correlation, or 0 if it is within four standard errors of 0."""
+    stride = -(-len(first) // _MAX_SAMPLE)
     ranks = [pd.Series(each[::stride]).rank() for each in (first, second)]
     if min(each.std() for each in ranks) == 0:
         return 0.0
@@ -208,7 +221,7 @@ def _correlation(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _repeated(prices: list[np.ndarray]) -> np.ndarray:
-    """Bars that copy the one before, or never leave its close."""
+    """A mask of the stale bars, which copy the previous bar or never leave its close."""
     copies = np.logical_and.reduce([each[1:] == each[:-1] for each in prices])
     return copies | np.logical_and.reduce([each[1:] == prices[3][:-1] for each in prices])
 
@@ -218,12 +231,12 @@ def _interpolated(prices: list[np.ndarray]) -> np.ndarray:
 
     def halfway(price: np.ndarray, bars: np.ndarray) -> np.ndarray:
         before, after = price[bars] - price[bars - 1], price[bars + 1] - price[bars]
-        return bars[np.abs(after - before) < 2 * _SAME * np.abs(before)]
+        return bars[np.abs(after - before) < 2 * _PRICE_TOLERANCE * np.abs(before)]
 
     found = np.zeros(len(prices[3]), bool)
     bars = halfway(prices[3], np.arange(1, len(found) - 1))
     found[np.r_[halfway(prices[0], bars), halfway(prices[1], bars)]] = True
     # Where only the closes were interpolated, far more of them lie halfway than chance allows.
-    if len(bars) > 3 * _SAME * len(found):
+    if len(bars) > 3 * _PRICE_TOLERANCE * len(found):
         found[bars] = True
     return found

@@ -1,4 +1,4 @@
-"""What a reader of the verdict should also know, each by a short name."""
+"""Warning flags that accompany a verdict, each as a short key and a sentence."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fox_agent.evaluation.checks.data_quality import Doubt
+from fox_agent.evaluation.checks.data_quality import DataIssue
 from fox_agent.evaluation.formatting import figure
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.splits import Period
@@ -16,15 +16,15 @@ from fox_envs import Ledger
 
 # An agent that trades on more than this share of bars holds a position for four bars or fewer.
 CHURN_SHARE = 0.25
-# On short bars far fewer trades will do the harm: costs of this much, in all and in a year.
+# On short bars, far fewer trades are churn too: costs of this share of equity, in all and a year.
 CHURN_COSTS = 0.1
 IDLE_SHARE = 0.01
-# Exposure has run far past its target at this multiple of it, if it is also this much more.
-DRIFT, LEAST_DRIFT = 2.0, 0.25
+# Exposure is flagged at this multiple of its target, if it also exceeds the target by this much.
+DRIFT, MIN_DRIFT = 2.0, 0.25
 
 
 def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]) -> dict[str, str]:
-    """``logs`` is the mean log return of each bar, and ``ruined`` lists seeds."""
+    """Flags from the metrics. ``logs`` are the bars' mean log returns, and ``ruined`` are seeds."""
     agent, flags = metrics["agent"], {}
     free, double, late = (
         metrics[label]["agent"]["return"] for label in ("zero_costs", "double_costs", "delayed")
@@ -51,9 +51,9 @@ def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]
         flags["ruin"] = f"An account lost everything, with seed {', '.join(map(str, ruined))}."
     if not (cost_rate or costs.get("commission") or costs.get("impact")):
         flags["no_costs"] = "Trading was free in this test, which it is nowhere else."
-    if (tries := metrics["verdict"]["tries"]) > 1:
+    if (trials := metrics["verdict"]["tries"]) > 1:
         flags["tries"] = (
-            f"{tries:,} recipes have been tested on these bars. The best of many looks good by "
+            f"{trials:,} recipes have been tested on these bars. The best of many looks good by "
             "luck, so the verdict's intervals are widened to allow for them all."
         )
     return flags
@@ -66,9 +66,9 @@ def account_flags(
     records: Mapping[int, Mapping[str, pd.DataFrame]],
     trades: pd.DataFrame,
 ) -> dict[str, str]:
-    """Where the account did not hold what was ordered."""
+    """Flags for an account that did not hold what was ordered."""
     flags = {}
-    drifts = [_drift(n, each) for own in records.values() for n, each in own.items()]
+    drifts = [_drift(n, each) for by_series in records.values() for n, each in by_series.items()]
     if not market.contract and (worst := max(drifts))[0] > DRIFT:
         cap = "max_gross" if market.portfolio else "max_leverage"
         flags["exposure"] = f"{worst[1]} An unchanged target makes no trade: {cap} caps the drift."
@@ -79,9 +79,9 @@ def account_flags(
         )
     if market.contract:
         cut = sum(
-            _cut(orders[seed][name], record, market.ledger(name, period).traded[1:])
-            for seed, own in records.items()
-            for name, record in own.items()
+            _bars_underfilled(orders[seed][name], record, market.ledger(name, period).traded[1:])
+            for seed, by_series in records.items()
+            for name, record in by_series.items()
         )
         if cut:
             flags["cut"] = (
@@ -102,11 +102,11 @@ def account_flags(
 
 
 def _drift(name: str, record: pd.DataFrame) -> tuple[float, str]:
-    """The largest multiple of its target that a holding reached, and that in words."""
+    """The largest ratio of exposure to its target, and a sentence that describes it."""
     equity, target = record["equity"].to_numpy(), record["position"].to_numpy()
     held = record["units"].to_numpy() * record["price"].to_numpy()
     is_filled = np.asarray(record.get("pending", 0)) == 0
-    far = np.flatnonzero(is_filled & (np.abs(held) > (np.abs(target) + LEAST_DRIFT) * equity))
+    far = np.flatnonzero(is_filled & (np.abs(held) > (np.abs(target) + MIN_DRIFT) * equity))
     if not len(far):
         return 0.0, ""
     exposure = held[far] / equity[far]
@@ -117,8 +117,8 @@ def _drift(name: str, record: pd.DataFrame) -> tuple[float, str]:
     )
 
 
-def _cut(orders: np.ndarray, record: pd.DataFrame, traded: np.ndarray) -> int:
-    """The bars that end with fewer contracts than were ordered, though none was sold on a level."""
+def _bars_underfilled(orders: np.ndarray, record: pd.DataFrame, traded: np.ndarray) -> int:
+    """Count the bars that end with fewer contracts than were ordered, other than after an exit."""
     wanted, rows = orders if orders.ndim == 1 else orders[:, 0], record.iloc[1:]
     by_signal = np.isin(rows["fill_reason"], [0, Ledger.REASONS.index("limit")])
     is_plain = traded & by_signal & (rows["exit_reason"] == 0) & (rows["equity"] > 0)
@@ -126,10 +126,13 @@ def _cut(orders: np.ndarray, record: pd.DataFrame, traded: np.ndarray) -> int:
 
 
 def price_flags(
-    doubts: Mapping[str, list[Doubt]], traded: Mapping[str, np.ndarray]
+    issues: Mapping[str, list[DataIssue]], traded: Mapping[str, np.ndarray]
 ) -> dict[str, str]:
-    """Both are by series. With several, a flag has the first one's figures and all their names."""
-    notes = [(each.name, name, each.note) for name, own in doubts.items() for each in own]
+    """Flags from each series' data-quality issues and its mask of bars with volume.
+
+    A flag that several series raise has the first one's text, and the others' names.
+    """
+    notes = [(each.name, name, each.note) for name, found in issues.items() for each in found]
     for name, has_volume in traded.items():
         if (share := 1 - has_volume.mean()) >= IDLE_SHARE:
             text = f"{share:.0%} of bars have no volume. Orders wait for a bar that has some."
@@ -139,5 +142,5 @@ def price_flags(
     for flag, rows in table.groupby("flag", sort=False):
         first, *others = rows["series"]
         text = rows["note"].iloc[0] + (f" Likewise {', '.join(others)}." if others else "")
-        flags[flag] = f"{first}: {text}" if len(doubts) > 1 else text
+        flags[flag] = f"{first}: {text}" if len(issues) > 1 else text
     return flags

@@ -1,4 +1,4 @@
-"""Whether a function of bars looks ahead: on fewer bars, it must give the same past values."""
+"""Detect look-ahead bias: on truncated bars, a causal function gives the same past values."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import pandas as pd
 
 from fox_agent.errors import InvalidInputError
 
-# Most cuts lie within this many bars of the function's first move, where a call costs little.
+# Most truncation points lie within this many bars of the first change in the function's value,
+# where a call is cheap.
 _NEAR = 4_000
 _NEAR_CUTS, _FAR_CUTS = 12, 1
 # Matrix products round differently in batches of different sizes.
@@ -20,10 +21,10 @@ _ROUNDING = 1e-6
 class LookAheadError(InvalidInputError):
     """The value that `name` gave for the bar at `time` changed when later bars were removed."""
 
-    def __init__(self, name: str, time: Any, whole: float, last: Any, cut: float) -> None:
+    def __init__(self, name: str, time: Any, full: float, last: Any, truncated: float) -> None:
         super().__init__(
-            f"{name} looks ahead: its value at {time} is {whole:.6g} on all the bars, and "
-            f"{cut:.6g} on those up to {last}. Look for a negative shift, a centred window, "
+            f"{name} looks ahead: its value at {time} is {full:.6g} on all the bars, and "
+            f"{truncated:.6g} on those up to {last}. Look for a negative shift, a centred window, "
             "bfill or interpolate, a resample that is not shifted, or a mean, scale or rank "
             "taken over all bars"
         )
@@ -39,7 +40,8 @@ def checked_values(
         function: Gives a Series or DataFrame on the bars' times, or an array with a row per bar.
         bars: Each call gets a copy of them.
         name: What to call the function in a message, such as "the feature 'stretch'".
-        focus: The first row whose value will be used. Some cuts are made from there on.
+        focus: The first row whose value will be used. Some truncation points are drawn from there
+            on.
 
     Returns:
         float64 (bars, columns), with NaN for a bar that the function left out.
@@ -47,54 +49,56 @@ def checked_values(
     Raises:
         LookAheadError: If a past value depends on later bars.
     """
-    whole = _rows(function(bars.copy()), bars.index, name)
+    full = _rows(function(bars.copy()), bars.index, name)
     failures = []
-    cuts = _cuts(whole, bars, focus)
+    cuts = _cuts(full, bars, focus)
     for last in cuts:
         part = bars.iloc[: last + 1]
         try:
-            answer = function(part.copy())
+            output = function(part.copy())
         except Exception as error:  # It may need more history than an early cut leaves.
             failures.append(error)
             continue
-        if 2 * last < len(bars) and _reaches(answer, bars.index[-1]):
+        if 2 * last < len(bars) and _reaches(output, bars.index[-1]):
             raise InvalidInputError(
                 f"{name} gives values for bars that it was not given, so it cannot be checked for "
                 "looking ahead: compute it from its argument, not from a table outside it"
             )
-        cut = _rows(answer, part.index, name)
-        if (place := _first_difference(whole[: last + 1], cut)) is None:
+        truncated = _rows(output, part.index, name)
+        if (cell := _first_difference(full[: last + 1], truncated)) is None:
             continue
-        if _first_difference(cut, _rows(function(part.copy()), part.index, name)) is not None:
+        if _first_difference(truncated, _rows(function(part.copy()), part.index, name)) is not None:
             raise InvalidInputError(
                 f"{name} gives different values each time on the same bars, so it cannot be "
                 "checked for looking ahead: seed what is random, and keep no state between calls"
             )
-        seen = cut[place] if cut.shape[1] == whole.shape[1] else np.nan
-        raise LookAheadError(name, bars.index[place[0]], whole[place], part.index[-1], seen)
+        seen = truncated[cell] if truncated.shape[1] == full.shape[1] else np.nan
+        raise LookAheadError(name, bars.index[cell[0]], full[cell], part.index[-1], seen)
     if cuts and len(failures) == len(cuts):
         raise InvalidInputError(
             f"{name} fails when later bars are removed ({failures[-1]!r}), so it cannot be "
             "checked for looking ahead: compute it from the bars that it is given"
         ) from failures[-1]
-    return whole
+    return full
 
 
-def _reaches(answer: Any, time: pd.Timestamp) -> bool:
-    index = getattr(answer, "index", None)
+def _reaches(output: Any, time: pd.Timestamp) -> bool:
+    """Whether ``output`` has a value at ``time``."""
+    index = getattr(output, "index", None)
     return isinstance(index, pd.DatetimeIndex) and time in index
 
 
-def _rows(answer: Any, index: pd.DatetimeIndex, name: str) -> np.ndarray:
-    timed = isinstance(getattr(answer, "index", None), pd.DatetimeIndex)
+def _rows(output: Any, index: pd.DatetimeIndex, name: str) -> np.ndarray:
+    """Convert a function's output to a float array (bars, columns) aligned with ``index``."""
+    timed = isinstance(getattr(output, "index", None), pd.DatetimeIndex)
     try:
-        if timed and not answer.index.equals(index):
-            if len(answer) and not answer.index.isin(index).any():
+        if timed and not output.index.equals(index):
+            if len(output) and not output.index.isin(index).any():
                 raise ValueError("none of its times is a bar's")
-            answer = answer.reindex(index)
-        if isinstance(answer, pd.Series | pd.DataFrame):
-            answer = answer.to_numpy(float, na_value=np.nan)
-        values = np.asarray(answer, float)
+            output = output.reindex(index)
+        if isinstance(output, pd.Series | pd.DataFrame):
+            output = output.to_numpy(float, na_value=np.nan)
+        values = np.asarray(output, float)
         if values.ndim not in (1, 2) or len(values) != len(index):
             raise ValueError(f"it has shape {values.shape}, for {len(index):,} bars")
     except (TypeError, ValueError) as error:
@@ -105,40 +109,41 @@ def _rows(answer: Any, index: pd.DatetimeIndex, name: str) -> np.ndarray:
 
 
 def _cuts(values: np.ndarray, bars: pd.DataFrame, focus: int) -> list[int]:
-    """The last rows of the truncated calls.
+    """Choose the rows at which to truncate the bars.
 
-    A leak shows at the last row, and often only where it has just moved the value, as a rare
-    signal or a coarser period's does, or where an input is missing. So cuts go there first.
+    A leak shows in the last row of a truncated call. Often it shows only where the value has just
+    changed, as with a rare signal or a resampled one, or where an input is missing. So such rows
+    are sampled separately.
     """
     same = (values[1:] == values[:-1]) | (np.isnan(values[1:]) & np.isnan(values[:-1]))
-    moves = np.flatnonzero(~same.all(axis=1)) + 1
-    near = (moves[0] if len(moves) else 0) + _NEAR
+    changes = np.flatnonzero(~same.all(axis=1)) + 1
+    near = (changes[0] if len(changes) else 0) + _NEAR
     holes = np.flatnonzero(bars.iloc[:near].isna().any(axis=1))
     groups = [
-        (moves[moves < near], _NEAR_CUTS),
-        (moves[moves < near] - 1, _NEAR_CUTS // 2),
+        (changes[changes < near], _NEAR_CUTS),
+        (changes[changes < near] - 1, _NEAR_CUTS // 2),
         (holes, _NEAR_CUTS // 2),
         (np.arange(min(near, len(bars))), _NEAR_CUTS // 2),
-        (moves[moves >= near], _FAR_CUTS),
-        (moves[moves >= focus], _NEAR_CUTS // 2 if focus else 0),
+        (changes[changes >= near], _FAR_CUTS),
+        (changes[changes >= focus], _NEAR_CUTS // 2 if focus else 0),
     ]
-    # A column that seldom moves would otherwise be lost among those that always do.
+    # Sample each column too, or one that seldom changes would be swamped by the others.
     if values.shape[1] > 1:
         groups += [(np.flatnonzero(~column[:near]) + 1, 2) for column in same.T]
     generator = np.random.default_rng(0)
-    cuts = {1, *moves[:1].tolist()}
+    cuts = {1, *changes[:1].tolist()}
     for rows, count in groups:
         cuts.update(generator.choice(rows, min(count, len(rows)), replace=False).tolist())
     return sorted(row for row in cuts if row < len(bars) - 1)
 
 
-def _first_difference(whole: np.ndarray, cut: np.ndarray) -> tuple[int, int] | None:
-    if whole.shape != cut.shape:
-        return len(whole) - 1, 0
-    if np.array_equal(whole, cut, equal_nan=True):
+def _first_difference(full: np.ndarray, truncated: np.ndarray) -> tuple[int, int] | None:
+    if full.shape != truncated.shape:
+        return len(full) - 1, 0
+    if np.array_equal(full, truncated, equal_nan=True):
         return None
-    size = np.abs(np.where(np.isfinite(whole), whole, 0.0)).mean(axis=0)
-    differs = ~np.isclose(cut, whole, rtol=_ROUNDING, atol=_ROUNDING * size, equal_nan=True)
+    size = np.abs(np.where(np.isfinite(full), full, 0.0)).mean(axis=0)
+    differs = ~np.isclose(truncated, full, rtol=_ROUNDING, atol=_ROUNDING * size, equal_nan=True)
     if not differs.any():
         return None
-    return divmod(int(differs.argmax()), whole.shape[1])
+    return divmod(int(differs.argmax()), full.shape[1])

@@ -19,9 +19,9 @@ AGENT, BASELINE, INK, GRID = "#d9590b", "#3a6ea5", "#5b6470", "#e6e8eb"
 LONG, SHORT = "#1f9d6b", "#d64550"
 WIDE, HALF, NARROW = (10.0, 2.9), (4.85, 2.9), (4.0, 2.8)
 _POINTS = 1_200
-_HOLDING = "Buy-and-hold"
+_BENCHMARK = "Buy-and-hold"
 _LOG_RATIO = 8
-# Where a ruined account is drawn, since a log axis has no 0.
+# A ruined account is drawn at this level, since a log axis has no 0.
 _LOWEST = 1e-3
 
 _STYLE: dict[Any, Any] = {
@@ -53,37 +53,37 @@ _STYLE: dict[Any, Any] = {
 
 
 def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -> str:
-    """Call ``draw(axes, *arguments)`` on a new figure."""
+    """Call ``draw(axes, *arguments)`` on a new figure, and return it as an SVG element."""
     with style.context(["default", _STYLE]):
         figure = Figure(size)
         axes = figure.subplots()
         draw(axes, *arguments)
         entries, columns = axes.get_legend_handles_labels()[0], {HALF: 4, NARROW: 2}.get(size, 5)
-        _leave_margins(axes, size, legend_rows=-(-len(entries) // columns))
+        _set_margins(axes, size, legend_rows=-(-len(entries) // columns))
         if entries:
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.1)
         text = io.StringIO()
-        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(text, format="svg", transparent=True, metadata=unsigned)
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     return "<svg" + text.getvalue().split("<svg", 1)[1]
 
 
 def equity(
     axes: Axes,
     agent: Sequence[pd.DataFrame],
-    held: pd.DataFrame,
+    benchmark: pd.DataFrame,
     folds: Sequence[pd.Timestamp],
-    label: str = _HOLDING,
+    label: str = _BENCHMARK,
     flat: pd.DataFrame | None = None,
 ) -> None:
-    """Growth as a return, on a log axis where a plain one would hide most of it."""
-    start = held["equity"].iloc[0]
+    """Cumulative return, on a log axis if its range is wide."""
+    start = benchmark["equity"].iloc[0]
 
     def growth(values: Any) -> pd.Series:
-        return (_thin(held.index, np.asarray(values)) / start).clip(lower=_LOWEST)
+        return (_downsample(benchmark.index, np.asarray(values)) / start).clip(lower=_LOWEST)
 
-    seeds, baseline = [growth(each["equity"]) for each in agent], growth(held["equity"])
-    _against_baseline(axes, seeds, growth(metrics.mean_equity(agent)))
+    seeds, baseline = [growth(each["equity"]) for each in agent], growth(benchmark["equity"])
+    _plot_agent(axes, seeds, growth(metrics.mean_equity(agent)))
     axes.plot(baseline, c=BASELINE, label=label)
     cash = 0 * baseline + 1 if flat is None else growth(flat["equity"])
     axes.plot(cash, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
@@ -94,28 +94,28 @@ def equity(
 
 
 def drawdown(
-    axes: Axes, agent: Sequence[pd.DataFrame], held: pd.DataFrame, label: str = _HOLDING
+    axes: Axes, agent: Sequence[pd.DataFrame], benchmark: pd.DataFrame, label: str = _BENCHMARK
 ) -> None:
     each = [metrics.drawdown(account) for account in agent]
-    mean = _thin(held.index, np.mean(each, axis=0))
-    _against_baseline(axes, [_thin(held.index, line) for line in each], mean)
-    baseline = _thin(held.index, metrics.drawdown(held))
+    mean = _downsample(benchmark.index, np.mean(each, axis=0))
+    _plot_agent(axes, [_downsample(benchmark.index, line) for line in each], mean)
+    baseline = _downsample(benchmark.index, metrics.drawdown(benchmark))
     axes.plot(baseline, color=BASELINE, lw=1.1, label=label)
     _percent_axis(axes.yaxis)
 
 
 def positions(axes: Axes, close: pd.Series, exposure: pd.Series) -> None:
     """The price, over a band that is green where the agent was long and red where short."""
-    line = _thin(close.index, close.to_numpy())
+    line = _downsample(close.index, close.to_numpy())
     axes.plot(line, color="#1c2330", lw=1.0, label="Close")
     _log_if_wide(axes, line)
     axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.8g}"))
     size = min(len(exposure) - 1, _POINTS // 2)
     starts = np.arange(size) * (len(exposure) - 1) // size
-    held = exposure.to_numpy()[1:]
-    mean = np.add.reduceat(held, starts) / np.diff(starts, append=len(held))
+    values = exposure.to_numpy()[1:]
+    mean = np.add.reduceat(values, starts) / np.diff(starts, append=len(values))
     edges = np.maximum.accumulate(dates.date2num(exposure.index[[*starts, -1]].tz_localize(None)))
-    scale = max(float(np.abs(held).max()), 1e-9)
+    scale = max(float(np.abs(values).max()), 1e-9)
     colours = LinearSegmentedColormap.from_list("side", [SHORT, "white", LONG])
     low, high = axes.get_ylim()
     band = mean[None] / scale
@@ -141,7 +141,7 @@ def calibration(axes: Axes, bins: Sequence[Mapping[str, float]]) -> None:
     _percent_axis(axes.yaxis)
 
 
-def spread(axes: Axes, folds: Sequence[Mapping[str, Any]], label: str = _HOLDING) -> None:
+def spread(axes: Axes, folds: Sequence[Mapping[str, Any]], label: str = _BENCHMARK) -> None:
     """Each seed's return in each fold, beside buy-and-hold's."""
     agent = "Each seed" if len(folds[0]["seeds"]) > 1 else "Agent"
     for place, fold in enumerate(folds):
@@ -149,8 +149,8 @@ def spread(axes: Axes, folds: Sequence[Mapping[str, Any]], label: str = _HOLDING
         offsets = np.linspace(-0.22, 0.22, len(returns) + 2)[1:-1]
         dots, bar = (agent, label) if place == 0 else ("", "")
         axes.scatter(place + offsets, returns, s=30, color=AGENT, zorder=3, label=dots)
-        held = fold["buy_and_hold_return"]
-        axes.hlines(held, place - 0.32, place + 0.32, color=BASELINE, lw=2, label=bar)
+        benchmark = fold["buy_and_hold_return"]
+        axes.hlines(benchmark, place - 0.32, place + 0.32, color=BASELINE, lw=2, label=bar)
     axes.axhline(0, color=INK, lw=0.8, ls=(0, (4, 3)), label="Flat")
     shown = range(0, len(folds), -(-len(folds) // 5))
     axes.set_xticks(
@@ -161,7 +161,7 @@ def spread(axes: Axes, folds: Sequence[Mapping[str, Any]], label: str = _HOLDING
 
 
 def learning(axes: Axes, trainings: Sequence[Mapping[str, Any]], key: str) -> None:
-    """A curve for each agent. On validation, a dot marks the checkpoint that was chosen."""
+    """Each agent's learning curve. On validation, a dot marks the selected checkpoint."""
     alpha = max(0.3, len(trainings) ** -0.5)
     for number, training in enumerate(trainings):
         points = [point for point in training["curve"] if point.get(key) is not None]
@@ -182,7 +182,7 @@ def learning(axes: Axes, trainings: Sequence[Mapping[str, Any]], key: str) -> No
 def distribution(
     axes: Axes, branch: str, values: Sequence[float], atoms: np.ndarray, probabilities: np.ndarray
 ) -> None:
-    """Each action's cumulative probability, which unlike a histogram needs no even spacing."""
+    """Each action's return CDF, which unlike a histogram needs no evenly spaced atoms."""
     colours = LinearSegmentedColormap.from_list("side", [SHORT, "#8a929c", LONG])
     reach = max(map(abs, values))
     cumulative = probabilities.cumsum(axis=1)
@@ -200,8 +200,8 @@ def distribution(
     _percent_axis(axes.yaxis)
 
 
-def _leave_margins(axes: Axes, size: tuple[float, float], legend_rows: int) -> None:
-    """In inches, from the lengths of the labels. A layout engine would draw everything twice."""
+def _set_margins(axes: Axes, size: tuple[float, float], legend_rows: int) -> None:
+    """Size the margins in inches from the labels. A layout engine would draw everything twice."""
     labels = axes.yaxis.get_major_formatter().format_ticks(list(axes.get_yticks()))
     left = 0.15 + 0.08 * max([4, *map(len, labels)]) + 0.2 * bool(axes.get_ylabel())
     top = min(0.1 + 0.2 * legend_rows, size[1] / 2)
@@ -210,7 +210,8 @@ def _leave_margins(axes: Axes, size: tuple[float, float], legend_rows: int) -> N
     )
 
 
-def _against_baseline(axes: Axes, seeds: Sequence[pd.Series], average: pd.Series) -> None:
+def _plot_agent(axes: Axes, seeds: Sequence[pd.Series], average: pd.Series) -> None:
+    """Plot the agent's average line, and a faint line for each seed."""
     several = len(seeds) > 1
     label = f"Agent, average of {len(seeds)} seeds" if several else "Agent"
     axes.plot(average, color=AGENT, lw=1.7, zorder=4, label=label)
@@ -219,18 +220,18 @@ def _against_baseline(axes: Axes, seeds: Sequence[pd.Series], average: pd.Series
     _date_axis(axes)
 
 
-def _thin(index: pd.DatetimeIndex, values: np.ndarray) -> pd.Series:
-    """The ends, and each stretch's lowest and highest point, so that no crash is smoothed away.
+def _downsample(index: pd.DatetimeIndex, values: np.ndarray) -> pd.Series:
+    """Downsample to the ends and each bucket's minimum and maximum, so that no crash is lost.
 
-    Its times are the bars' own clock, since Matplotlib would show UTC.
+    The result is indexed by the bars' local time, since Matplotlib would show UTC.
     """
     length = -(-2 * len(values) // _POINTS)
     starts = np.arange(len(values) // length) * length
-    stretches, rest = np.split(values, [len(starts) * length])
-    stretches = stretches.reshape(-1, length)
-    extremes = [starts + stretches.argmin(axis=1), starts + stretches.argmax(axis=1)]
+    buckets, rest = np.split(values, [len(starts) * length])
+    buckets = buckets.reshape(-1, length)
+    extremes = [starts + buckets.argmin(axis=1), starts + buckets.argmax(axis=1)]
     if len(rest):
-        extremes.append(stretches.size + np.array([rest.argmin(), rest.argmax()]))
+        extremes.append(buckets.size + np.array([rest.argmin(), rest.argmax()]))
     kept = np.unique(np.concatenate([[0, len(values) - 1], *extremes]))
     return pd.Series(values[kept], index[kept].tz_localize(None))
 

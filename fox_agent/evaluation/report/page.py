@@ -21,9 +21,22 @@ from fox_agent.evaluation.report.charts import HALF, NARROW, WIDE
 _SERIES_DRAWN = 6
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
+_TEMPLATES = Environment(
+    loader=PackageLoader(__package__, "."),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {
+    "figure": formatting.figure,
+    "dates": formatting.dates,
+    "interval": formatting.interval,
+}
+
 
 def render_report(
-    found: Assessment,
+    assessment: Assessment,
     market: Market,
     *,
     curves: Sequence[Mapping[str, Any]] = (),
@@ -31,28 +44,30 @@ def render_report(
     notes: Sequence[str] = (),
     settings: str = "",
 ) -> str:
-    """
+    """The report as HTML.
+
     Args:
-        found: The results, whose metrics name the ``best_seed`` and each fold's periods.
+        assessment: The results, whose metrics name the ``best_seed`` and each fold's periods.
         market: What was traded.
         curves: Each agent's training.json. A backtest has none.
-        distribution: The atoms, and the probabilities of each choice in the first action branch.
+        distribution: The atoms, and the probabilities of each choice in the first action branch, at
+            the last bar.
         notes: What the loader inferred.
         settings: The run's config.
     """
-    metrics, accounts = found.metrics, list(found.agent.values())
+    metrics, accounts = assessment.metrics, list(assessment.agent.values())
 
     def chart(draw: Any, size: tuple[float, float], *arguments: Any) -> Markup:
         return Markup(charts.svg(draw, size, *arguments))  # Holds none of the user's text.
 
     def over_time(draw: Any, height: float, *arguments: Any) -> Markup:
-        """Drawn for a desktop and for a phone, so that either shows the whole period."""
+        """A time series chart, drawn at a desktop's width and at a phone's."""
         both = Markup('<div class="wide">{}</div><div class="narrow">{}</div>')
         return both.format(*(chart(draw, size, *arguments) for size in ((WIDE[0], height), NARROW)))
 
     starts = [pd.Timestamp(fold["test"]["first"]) for fold in metrics["folds"]]
-    records = list(found.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
-    label = formatting.holding_label(metrics)
+    records = list(assessment.records[metrics["best_seed"]].items())[:_SERIES_DRAWN]
+    label = formatting.benchmark_label(metrics)
     branch = next(iter(market.branches.items()))
     if curves:
         spread = chart(charts.spread, HALF, metrics["folds"], label)
@@ -61,9 +76,15 @@ def render_report(
     bins = (metrics["calibration"] or {}).get("bins")
     drawn = {
         "equity": over_time(
-            charts.equity, WIDE[1], accounts, found.buy_and_hold, starts, label, found.flat
+            charts.equity,
+            WIDE[1],
+            accounts,
+            assessment.buy_and_hold,
+            starts,
+            label,
+            assessment.flat,
         ),
-        "drawdown": over_time(charts.drawdown, 2.0, accounts, found.buy_and_hold, label),
+        "drawdown": over_time(charts.drawdown, 2.0, accounts, assessment.buy_and_hold, label),
         "positions": {
             name: over_time(
                 charts.positions,
@@ -79,20 +100,8 @@ def render_report(
         "distribution": distribution and chart(charts.distribution, HALF, *branch, *distribution),
         "calibration": bins and chart(charts.calibration, HALF, bins),
     }
-    templates = Environment(
-        loader=PackageLoader(__package__, "."),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {
-        "figure": formatting.figure,
-        "dates": formatting.dates,
-        "interval": formatting.interval,
-    }
     header, rows = formatting.summary_table(metrics)
-    return templates.get_template("page.html.j2").render(
+    return _TEMPLATES.get_template("page.html.j2").render(
         m=metrics,
         charts=drawn,
         header=header,
@@ -100,7 +109,7 @@ def render_report(
         baselines=formatting.BASELINES,
         holding=label,
         evidence=formatting.evidence,
-        warnings=formatting.grouped(metrics["data_warnings"], market.series),
+        warnings=formatting.group_warnings(metrics["data_warnings"], market.series),
         years=_by_year(metrics["months"]),
         month_names=_MONTHS,
         notes=notes,
@@ -114,7 +123,7 @@ def _by_year(months: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
     table = pd.DataFrame(months)
     years = {}
     for year, rows in table.groupby(table["month"].str[:4]):
-        own = dict(zip(rows["month"].str[5:].astype(int), rows["agent"], strict=True))
+        by_month = dict(zip(rows["month"].str[5:].astype(int), rows["agent"], strict=True))
         totals = (1 + rows[["agent", "buy_and_hold"]]).prod() - 1
-        years[year] = {"months": [own.get(month) for month in range(1, 13)], **totals}
+        years[year] = {"months": [by_month.get(month) for month in range(1, 13)], **totals}
     return years

@@ -1,4 +1,4 @@
-"""Every setting of a run: defaults, then a config file, then keywords or flags."""
+"""Resolve a run's settings from layers: defaults, then config files, then keywords or flags."""
 
 import dataclasses
 import math
@@ -24,16 +24,16 @@ from fox_agent.experiment.config.schema import (
     PRICE_SECTIONS,
     SECTIONS,
     SETTINGS,
-    checked,
+    parse_settings,
     read_yaml,
     suggestion,
 )
 from fox_agent.experiment.config.settings import (
+    COUNTERFACTUAL_DEFAULTS,
     ENV_STEPS,
-    MOST_AGENTS,
-    PRICE_AGENT_DEFAULTS,
+    EXPLORING_DEFAULTS,
+    MAX_AGENTS,
     PRICE_STEPS,
-    TABLE_AGENT_DEFAULTS,
     EvaluationSettings,
     LoadingSettings,
     RunSettings,
@@ -44,7 +44,8 @@ from fox_agent.experiment.messages import Message, option
 FORMAT_VERSION = 1
 CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 
-# Settings that say the same thing in different ways. A later layer's choice replaces them all.
+# Mutually exclusive settings. A layer that sets one of a group drops earlier layers' values for all
+# of it.
 _ALTERNATIVES = (
     {"env", "prices", "demo"},
     {"steps", "epochs"},
@@ -61,13 +62,14 @@ _ENV_ONLY = (
     "history",
     "grid_reach",
 )
-_BUILT_IN_FEATURES, _STANDINGS = 31, 10  # written out, so that reading settings imports no env
+# Feature counts, written out so that resolving settings does not import `fox_envs`.
+_BUILT_IN_FEATURES, _CROSS_SECTIONAL_FEATURES = 31, 10
 _BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
 
 
 @dataclass(frozen=True)
 class Config:
-    """Checked settings in which nothing is left to decide."""
+    """A run's settings by section, validated and with every default filled in."""
 
     run: RunSettings
     trading: TradingSettings
@@ -77,19 +79,20 @@ class Config:
 
     @property
     def trades(self) -> bool:
+        """Whether the run is on prices, as opposed to an env id."""
         return self.run.env is None
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """Those that are read beside the prices. An agent sees them all."""
+        """The extra columns that are read besides OHLCV. All are features."""
         return tuple(dict.fromkeys([*self.loading.extra, *filter(None, [self.trading.funding])]))
 
     @property
     def counterfactual(self) -> bool:
-        """Whether a run on prices learns from every position's return at every bar."""
+        """Whether the run uses the counterfactual algorithm, on every position's return."""
         trading = self.trading
         entries = _BUILT_IN_FEATURES + len(self.columns) + len(trading.features)
-        entries += (_STANDINGS + len(self.columns)) * trading.portfolio
+        entries += (_CROSS_SECTIONAL_FEATURES + len(self.columns)) * trading.portfolio
         return (
             self.trades
             and self.agent.counterfactual is not False
@@ -102,6 +105,7 @@ class Config:
 
     @property
     def learns_validation(self) -> bool:
+        """Whether the validation period is trained on too, under cross-validation."""
         return self.counterfactual and self.evaluation.learn_validation
 
     @property
@@ -119,7 +123,7 @@ class Config:
         return self.epochs * self.agent.steps_per_epoch
 
     def values(self) -> dict[str, Any]:
-        """The settings that apply to this run, such that `resolve` gives it back."""
+        """The settings that apply to this run, as a flat dict that `resolve` accepts."""
         unused = {"out", "epochs", "cluster", *_inapplicable(self.trades, self.trading.bracket)}
         unused |= SETTINGS.keys() - BACKTEST_SETTINGS if self.run.strategy else {"strategy"}
         return {
@@ -138,7 +142,8 @@ class Config:
 def read_config(path: Path) -> dict[str, Any]:
     """The settings in a TOML or YAML file, whether at its top level or under their sections.
 
-    A run's own config gets the released value of each agent setting that it is too old to hold.
+    In a run's config.yaml, an agent setting that was added later gets the value that keeps the
+    run's behaviour.
     """
     if not path.is_file():
         raise MissingFileError(f"there is no config file {path}")
@@ -147,20 +152,22 @@ def read_config(path: Path) -> dict[str, Any]:
     try:
         text = path.read_text(encoding="utf-8-sig")
         document = tomllib.loads(text) if path.suffix.lower() == ".toml" else read_yaml(text)
-        values = checked(_flatten({} if document is None else document))
+        values = parse_settings(_flatten({} if document is None else document))
     except (ValueError, yaml.YAMLError) as error:
         raise InvalidInputError(f"{path}: {' '.join(str(error).split())}") from None
     if "prices" in values:
-        values["prices"] = tuple(_beside(path, name) for name in values["prices"])
+        values["prices"] = tuple(_relative_to_config(path, name) for name in values["prices"])
     if values.get("strategy"):
-        values["strategy"] = _beside(path, values["strategy"])
+        values["strategy"] = _relative_to_config(path, values["strategy"])
     if "features" in values:
-        values["features"] = {n: _beside(path, str(s)) for n, s in values["features"].items()}
+        values["features"] = {
+            n: _relative_to_config(path, str(s)) for n, s in values["features"].items()
+        }
     return values
 
 
-def _beside(config: Path, name: str) -> str:
-    """A file, or a file:function, is looked for beside the config first."""
+def _relative_to_config(config: Path, name: str) -> str:
+    """Resolve a file, or a file:function, against the config's folder if it exists there."""
     near = (config.parent / file for file in (name, name.rpartition(":")[0]))
     return str(config.parent / name) if any(each.is_file() for each in near) else name
 
@@ -170,12 +177,13 @@ def names_function(text: str) -> bool:
 
 
 def _absolute(spec: Any) -> Any:
-    """A file:function that can be found from any folder. A module:function stays as it is."""
+    """Make the path in a file:function absolute. A module:function is unchanged."""
     file = str(spec).rpartition(":")[0]
     return str(Path(spec).absolute()) if file.endswith((".py", ".pkl")) else spec
 
 
 def _flatten(document: Any) -> dict[str, Any]:
+    """Merge a config document's sections into one dict, and migrate a stored run's settings."""
     if not isinstance(document, dict):
         raise InvalidInputError(
             "expected settings and their values, such as `steps: 10000` in YAML"
@@ -209,7 +217,7 @@ def _flatten(document: Any) -> dict[str, Any]:
 
 
 def merge(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Lay each set of checked values over the ones before it."""
+    """Merge dicts of parsed settings. Later layers win."""
     values: dict[str, Any] = {}
     for layer in layers:
         for names in _ALTERNATIVES:
@@ -257,7 +265,7 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
             values[name] = default
     config = _config_of(values)
     if trades:
-        defaults = TABLE_AGENT_DEFAULTS if config.counterfactual else PRICE_AGENT_DEFAULTS
+        defaults = COUNTERFACTUAL_DEFAULTS if config.counterfactual else EXPLORING_DEFAULTS
         config = _config_of(defaults | values)
     if trades and config.agent.counterfactual and not config.counterfactual:
         raise InvalidInputError(
@@ -265,8 +273,8 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
             f"bracket, and at most {MOST_TABLE_ACTIONS} positions and {MOST_TABLE_ENTRIES} "
             "features: leave counterfactual out"
         )
-    if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MOST_AGENTS:
-        raise SettingError("seeds times folds", agents, f"at most {MOST_AGENTS:,}")
+    if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MAX_AGENTS:
+        raise SettingError("seeds times folds", agents, f"at most {MAX_AGENTS:,}")
     return _with_budget(config)
 
 

@@ -1,4 +1,8 @@
-"""Every setting of a run: defaults, then a config file, then keywords or flags."""
+"""The table of all settings, read from their dataclasses, and the parsing of their values.
+
+`parse_settings` converts text, lists and NumPy values to each setting's declared type. The
+dataclass then checks the range, when `resolution.resolve` builds it.
+"""
 
 import configparser
 import datetime
@@ -36,11 +40,13 @@ SECTIONS: dict[str, type] = {
 }
 PRICE_SECTIONS = ("trading", "evaluation", "loading")
 
-TRUTHS = configparser.ConfigParser.BOOLEAN_STATES
+BOOLEANS = configparser.ConfigParser.BOOLEAN_STATES
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One field of a settings dataclass. ``hint`` is its annotation."""
+
     name: str
     section: str
     hint: Any
@@ -49,8 +55,8 @@ class Setting:
 
 
 def _settings_of(section: str, owner: type) -> Iterable[Setting]:
-    described = docstring_parser.parse(owner.__doc__ or "", docstring_parser.Style.GOOGLE).params
-    helps = {each.arg_name: " ".join((each.description or "").split()) for each in described}
+    parameters = docstring_parser.parse(owner.__doc__ or "", docstring_parser.Style.GOOGLE).params
+    helps = {each.arg_name: " ".join((each.description or "").split()) for each in parameters}
     defaults = owner()
     for name, hint in get_type_hints(owner).items():
         yield Setting(name, section, hint, getattr(defaults, name), helps.get(name, ""))
@@ -58,7 +64,7 @@ def _settings_of(section: str, owner: type) -> Iterable[Setting]:
 
 SETTINGS = {each.name: each for item in SECTIONS.items() for each in _settings_of(*item)}
 
-# What may differ from the run's own settings when it is tested again, or asked to predict.
+# The settings that each command other than `train` accepts.
 _READING = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]
 EVALUATE_SETTINGS = (
     *(
@@ -76,9 +82,9 @@ EVALUATE_SETTINGS = (
 )
 PREDICT_SETTINGS = ("cvar", "features", *_READING)
 # Settings that say where and how a run is made, and change none of its results.
-_PLACE = ("out", "jobs", "threads", "accelerator", "checkpoint_seconds", "cluster")
-INCIDENTAL = (*_PLACE, "prices", "max_bytes")
-REFIT_SETTINGS = (*_PLACE, "features", *_READING)
+_EXECUTION = ("out", "jobs", "threads", "accelerator", "checkpoint_seconds", "cluster")
+INCIDENTAL = (*_EXECUTION, "prices", "max_bytes")
+REFIT_SETTINGS = (*_EXECUTION, "features", *_READING)
 BACKTEST_SETTINGS = (
     *("prices", "demo", "out", "strategy"),
     *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
@@ -89,12 +95,15 @@ BACKTEST_SETTINGS = (
 )
 
 
-def checked(
+def parse_settings(
     values: Mapping[str, Any],
     known: Collection[str] = SETTINGS,
     otherwise: str = "is fixed once a run is trained. These can change",
 ) -> dict[str, Any]:
-    """``values`` under their proper names and with their declared types."""
+    """Normalise the names in ``values``, and convert each value to its declared type.
+
+    A setting that is not in ``known`` is refused, with ``otherwise`` as the reason.
+    """
     result = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")
@@ -107,6 +116,7 @@ def checked(
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Advice for an unknown name: that it was removed, or the nearest of ``known``."""
     if name in REMOVED_SETTINGS:
         return "It has been removed: leave it out."
     near = difflib.get_close_matches(name, list(known), n=1)
@@ -138,15 +148,15 @@ def required_type(hint: Any) -> Any:
     return hint
 
 
-def words_of(hint: Any) -> tuple[str, ...]:
-    """The words that a hint such as ``int | Literal["auto"]`` takes in place of its first type."""
+def keywords_of(hint: Any) -> tuple[str, ...]:
+    """The keywords that a hint such as ``int | Literal["auto"]`` allows besides its first type."""
     others = [each for each in get_args(hint) if each is not required_type(hint)]
     return tuple(word for each in others if get_origin(each) is Literal for word in get_args(each))
 
 
 def convert(name: str, hint: Any, value: Any) -> Any:
     """Convert ``value``, which may be text, or raise a `SettingError` that names the setting."""
-    kind, words = required_type(hint), words_of(hint)
+    kind, words = required_type(hint), keywords_of(hint)
     # A flag that takes several values gives a list, even of one word.
     word = value[0] if words and isinstance(value, list) and len(value) == 1 else value
     text = word.strip().lower() if isinstance(word, str) else None
@@ -163,7 +173,7 @@ def convert(name: str, hint: Any, value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """Paths, and NumPy's and pandas' values and containers, as Python's own."""
+    """Convert paths, and NumPy's and pandas' values and containers, to built-in types."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if type(value).__name__ == "datetime64":  # Its `tolist` may give a count of nanoseconds.
@@ -196,7 +206,7 @@ def _convert(kind: Any, value: Any) -> Any:
     if origin is Literal:
         return {option: option for option in get_args(kind)}[value]
     if kind is bool:
-        return TRUTHS[str(value).lower()]
+        return BOOLEANS[str(value).lower()]
     if kind is str:
         if not isinstance(value, str | int | datetime.date):
             raise TypeError(value)
@@ -209,6 +219,7 @@ def _convert(kind: Any, value: Any) -> Any:
 
 
 def _mapping(value: Any) -> dict[str, Any]:
+    """Parse a dict, a YAML mapping, or a list of ``name=value`` words."""
     if isinstance(value, dict):
         # Only plain values, which the config can keep. A key may have been read as a date.
         return json.loads(json.dumps({str(key): item for key, item in value.items()}))

@@ -1,6 +1,7 @@
-"""An experiment's own settings. The agent's are in `C51Settings`.
+"""The settings of an experiment. The agent's are in `C51Settings`.
 
-Each field is a keyword, a flag and a key of the config file. Its entry under ``Args`` is its help.
+These dataclasses are the one schema. Each field is a keyword, a flag and a config key. Its
+annotation and `ranged` bounds validate it, and its entry under ``Args`` is its help text.
 """
 
 import math
@@ -14,15 +15,15 @@ from fox_agent.ranges import check_fields, ranged
 ENV_STEPS = 50_000
 PRICE_STEPS = 40_000
 PRICE_EPOCHS = 20
-_ENOUGH_UPDATES, _LARGEST_BATCH = 1_000, 4_096
-MOST_AGENTS = 10_000
-MOST_CHOICES = 1_000
+_TARGET_UPDATES, _MAX_BATCH = 1_000, 4_096
+MAX_AGENTS = 10_000
+MAX_CHOICES = 1_000
 
-# The defaults of an agent that learns prices from counterfactuals, whose networks only correct.
-TABLE_AGENT_DEFAULTS: dict[str, Any] = {"hidden_sizes": (32, 32)}
-# Those of one that has to step through them, chosen on synthetic series with weak signals. A
-# history is short and nearly all noise, which the defaults for games learn by heart and trade.
-PRICE_AGENT_DEFAULTS: dict[str, Any] = {
+# The counterfactual agent's defaults on prices. Its networks only learn a correction.
+COUNTERFACTUAL_DEFAULTS: dict[str, Any] = {"hidden_sizes": (32, 32)}
+# The exploring agent's defaults on prices, tuned on synthetic series with weak signals. A price
+# history is short and nearly all noise, which the defaults for games overfit.
+EXPLORING_DEFAULTS: dict[str, Any] = {
     # A position can be changed at the next bar, so a longer horizon adds little but noise.
     "gamma": 0.7,
     "n_steps": 1,
@@ -41,14 +42,14 @@ PRICE_AGENT_DEFAULTS: dict[str, Any] = {
 
 
 def price_budget(bars: int, steps_per_epoch: int, counterfactual: bool) -> dict[str, int]:
-    """The default budget on prices: a step for each of the ``bars`` that are learned from."""
+    """The default training budget on prices: one env step for each of ``bars`` training bars."""
     steps = max(PRICE_STEPS, bars)
     budget = {
         "steps": steps,
         "steps_per_epoch": max(steps_per_epoch, math.ceil(steps / PRICE_EPOCHS)),
     }
-    if counterfactual and (batch_size := steps // _ENOUGH_UPDATES) > C51Settings.batch_size:
-        budget["batch_size"] = min(batch_size, _LARGEST_BATCH)
+    if counterfactual and (batch_size := steps // _TARGET_UPDATES) > C51Settings.batch_size:
+        budget["batch_size"] = min(batch_size, _MAX_BATCH)
     return budget
 
 
@@ -113,7 +114,7 @@ class RunSettings:
 
 @dataclass(frozen=True)
 class TradingSettings:
-    """The market that prices are traded in.
+    """The costs, trading rules, actions and features of a run on prices.
 
     Args:
         fee: Commission, as a share of traded value: 0.0005 is 5 basis points.
@@ -141,8 +142,8 @@ class TradingSettings:
         cash_rate: Yearly interest on cash. Staying flat earns it, and the ratios are beyond it.
         max_leverage: Rebalance a position once it is more than this many times equity.
         impact: Slippage of an order as large as the bar's volume. It goes by the square root.
-        portfolio: Trade all the series in one account, with each one's standing among them as
-            features. A position of 1 is then an asset's equal share. One table may hold them all.
+        portfolio: Trade all the series in one account, with cross-sectional features. A position
+            of 1 is then an asset's equal share. One table may hold them all.
         max_gross: In a portfolio, the most that the holdings' sizes add up to, in times equity.
         max_net: In a portfolio, the most by which longs and shorts differ, in times equity.
     """
@@ -186,8 +187,8 @@ class TradingSettings:
         if len(set(self.positions)) < 2:
             raise SettingError("positions", self.positions, "two or more positions")
         for name in ("positions", "sizes", "stop_losses", "take_profits", "features"):
-            if (count := len(getattr(self, name))) > MOST_CHOICES:
-                raise SettingError(f"the number of {name}", count, f"at most {MOST_CHOICES:,}")
+            if (count := len(getattr(self, name))) > MAX_CHOICES:
+                raise SettingError(f"the number of {name}", count, f"at most {MAX_CHOICES:,}")
         if not all(isinstance(spec, str) and ":" in spec for spec in self.features.values()):
             wanted = "functions by name, or pairs such as rsi=indicators.py:rsi"
             raise SettingError("features", self.features, wanted)
@@ -195,7 +196,7 @@ class TradingSettings:
 
 @dataclass(frozen=True)
 class EvaluationSettings:
-    """How prices are split in time, and how sure a verdict must be.
+    """How prices are split in time, and the confidence level of the verdict.
 
     Args:
         validation_fraction: Share of the bars in a validation period. None is 0.2, or 0.1 in a

@@ -1,4 +1,4 @@
-"""A run's prices: read, split, and kept in the run folder."""
+"""A run's prices: loaded, split into folds, and stored in the run folder."""
 
 from __future__ import annotations
 
@@ -18,12 +18,11 @@ from fox_agent.experiment.config.resolution import Config
 from fox_agent.experiment.config.schema import SETTINGS
 from fox_agent.experiment.config.settings import TradingSettings, price_budget
 from fox_agent.experiment.data import user_code
-from fox_agent.experiment.data.feature_functions import Derived
-from fox_agent.experiment.data.new_bars import _check_spacing, column_warnings
-from fox_agent.experiment.data.reading import read_series, standing_columns
-from fox_agent.experiment.data.sources import Source
-from fox_agent.experiment.isolation import quiet
-from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.experiment.data.feature_functions import FeatureFunctions
+from fox_agent.experiment.data.new_bars import check_spacing, column_warnings
+from fox_agent.experiment.data.reading import cross_sectional_columns, read_series
+from fox_agent.experiment.data.sources import RunSource
+from fox_agent.experiment.messages import Message, option, warn
 from fox_agent.experiment.store.folder import RunFolder
 from fox_agent.experiment.store.layout import FUNCTIONS, bars_file
 from fox_agent.io import checksums
@@ -37,15 +36,16 @@ _OHLCV = 5
 
 @dataclass(frozen=True)
 class Dataset:
-    """
+    """The bars, periods and fitted features of a run on prices.
+
     Attributes:
-        market: The series, with the run's costs and orders.
+        market: The series, with the run's costs and actions.
         folds: The periods.
         features: One per fold, fitted on its training period alone.
         notes: What the loader inferred.
-        cautions: What it dropped, and what looks wrong.
-        leaks: Whether a feature seems to know the future.
-        derived: The functions that gave the series' last columns.
+        warnings: The loader's warnings: what it dropped, and what looks wrong.
+        leaks: Whether an extra column seems to leak the future.
+        functions: The user's feature functions, which gave the series' last columns.
         has_test: False if the bars end with validation, which then stands in for the test period.
     """
 
@@ -53,17 +53,19 @@ class Dataset:
     folds: list[Fold]
     features: list[Features]
     notes: list[str]
-    cautions: list[Note]
+    warnings: list[Note]
     leaks: bool
-    derived: Derived = dataclasses.field(default_factory=Derived)
+    functions: FeatureFunctions = dataclasses.field(default_factory=FeatureFunctions)
     has_test: bool = True
 
     @classmethod
-    def read(cls, config: Config, source: Source) -> Dataset:
+    def read(cls, config: Config, source: RunSource) -> Dataset:
         """Read and split the bars that ``config`` names."""
-        series, notes, cautions = read_series(config, source)
+        series, notes, warnings = read_series(config, source)
         check_stamps(series)
-        derived = Derived.add_to(series, user_code.gather(config.trading.features, source))
+        functions = FeatureFunctions.add_to(
+            series, user_code.gather(config.trading.features, source)
+        )
         split = config.evaluation
         folds = make_folds(
             shared_timeline(series.values()),
@@ -74,33 +76,35 @@ class Dataset:
             validation_start=split.validation_start,
             test_start=split.test_start,
         )
-        market, features = _fitted(config, series, folds)
-        return cls(market, folds, features, notes, cautions, False, derived).screened(config)
+        market, features = _market_and_features(config, series, folds)
+        return cls(market, folds, features, notes, warnings, False, functions).with_leak_warnings(
+            config
+        )
 
-    def screened(self, config: Config) -> Dataset:
-        """With any leak in these bars named. A newer file's columns may have been made anew."""
-        leaks = leaks_in(self.market.series, standing_columns(config))
-        cautions = self.cautions + [Note((text,)) for text in leaks]
-        return dataclasses.replace(self, cautions=cautions, leaks=self.leaks or any(leaks))
+    def with_leak_warnings(self, config: Config) -> Dataset:
+        """A copy with a warning for each column that seems to leak the future."""
+        leaks = leaks_in(self.market.series, cross_sectional_columns(config))
+        warnings = self.warnings + [Note((text,)) for text in leaks]
+        return dataclasses.replace(self, warnings=warnings, leaks=self.leaks or any(leaks))
 
     def refitted(self, config: Config, folds: list[Fold]) -> Dataset:
-        """The same bars under other settings."""
+        """A copy with the same bars, and the market and features of other settings."""
         series = self.market.series
-        market, features = _fitted(config, series, folds, self.market.portfolio)
+        market, features = _market_and_features(config, series, folds, self.market.portfolio)
         return dataclasses.replace(self, market=market, folds=folds, features=features)
 
-    def refolded(self, config: Config, fold: Fold) -> Dataset:
-        """One fold with no test, and none of the bars that follow its validation period."""
+    def with_single_fold(self, config: Config, fold: Fold) -> Dataset:
+        """A copy with one fold and no test period, cut off where its validation period ends."""
         series = self.market.closed_by(fold.validation.last).series
         market = dataclasses.replace(market_of(config, series), portfolio=self.market.portfolio)
         cut = dataclasses.replace(self, market=market, has_test=False)
         return cut.refitted(config, [dataclasses.replace(fold, test=fold.validation)])
 
     def without_code(self) -> Dataset:
-        return dataclasses.replace(self, derived=Derived())
+        return dataclasses.replace(self, functions=FeatureFunctions())
 
     def budget(self, config: Config) -> dict[str, int]:
-        """The default budget, for the fold that has the most bars to learn from."""
+        """The default training budget, for the fold with the most training bars."""
         learned = ["train", "validation"][: 1 + config.learns_validation]
         counts = (
             sum(len(bars) for name in learned for bars in self.market.bars_in(fold.periods()[name]))
@@ -110,20 +114,23 @@ class Dataset:
 
     @property
     def data_warnings(self) -> list[str]:
-        """The cautions as they are stored and reported, whoever started the run."""
-        return [note.render(flags=True) for note in self.cautions]
+        """The warnings as they are stored, always in the command line's wording."""
+        return [note.render(flags=True) for note in self.warnings]
 
     def warn(self) -> None:
-        warn_of(self.cautions)
+        warn_all(self.warnings)
 
-    def holds(self, config: Config, source: Source) -> bool:
-        """Whether the bars that ``config`` names are these."""
+    def has_same_bars(self, config: Config, source: RunSource) -> bool:
+        """Whether the bars that ``config`` names equal this dataset's."""
         theirs = read_series(config, source).series
-        ours = (bars.drop(columns=[*self.derived.history]) for bars in self.market.series.values())
+        ours = (
+            bars.drop(columns=[*self.functions.history]) for bars in self.market.series.values()
+        )
         pairs = zip(theirs.values(), ours, strict=True)
         return all(_in_utc(first).equals(_in_utc(second)) for first, second in pairs)
 
     def describe(self) -> list[str]:
+        """Lines for the progress display: the loader's notes and each fold's periods."""
         sizes = [f"{name}: {len(bars):,} bars" for name, bars in self.market.series.items()]
         lines = list(self.notes or sizes)
         for number, fold in enumerate(self._periods(), 1):
@@ -141,16 +148,16 @@ class Dataset:
         self.save_features(run)
         save_bars(run.path, self.market.series)
         with checksums.rewriting(run.path, [FUNCTIONS, "data.json"]):
-            if self.derived.history:
+            if self.functions.history:
                 with replacing(run.path / FUNCTIONS) as file:
-                    file.write(self.derived.packed())
+                    file.write(self.functions.packed())
             document = {
                 "series": list(self.market.series),
                 "folds": self._periods(),
                 "notes": self.notes,
                 "cautions": self.data_warnings,
                 "leaks": self.leaks,
-                "functions": self.derived.history,
+                "functions": self.functions.history,
             }
             write_json(run.path / "data.json", document)
 
@@ -166,11 +173,11 @@ class Dataset:
 
     @classmethod
     def load(cls, run: RunFolder) -> Dataset:
-        """The run's own copy, which no later change to the user's files can alter."""
+        """Load the run's own copy, which no later change to the user's files can alter."""
         paths = [run.fold_folder(fold) / "features.json" for fold in run.folds]
         features = [Features.load(checksums.verified(path)) for path in paths]
         with checksums.reading(run.path / "data.json") as saved:
-            series = read_kept(run, saved["series"])
+            series = read_stored_bars(run, saved["series"])
             zone = next(iter(series.values())).index.tz
             folds = [_in_zone({"test": each["validation"]} | each, zone) for each in saved["folds"]]
             if len(folds) != len(features):
@@ -182,44 +189,45 @@ class Dataset:
                 list(saved["notes"]),
                 [Note((text,)) for text in saved["cautions"]],
                 saved["leaks"],
-                Derived(saved.get("functions", {}), run.path / FUNCTIONS),
+                FeatureFunctions(saved.get("functions", {}), run.path / FUNCTIONS),
                 "test" in saved["folds"][0],
             )
 
-    def with_source(self, config: Config, source: Source) -> Dataset:
-        """The last fold's features on the bars that ``config`` names, with the same periods."""
-        series, notes, cautions = read_series(config, source)
+    def with_source(self, config: Config, source: RunSource) -> Dataset:
+        """A copy on the bars that ``config`` names, with the same folds and fitted features."""
+        series, notes, warnings = read_series(config, source)
         own = next(iter(self.market.series.values())).index
         had_volume = {bool(bars["volume"].any()) for bars in self.market.series.values()}
         for name, bars in series.items():
-            _check_spacing(name, bars.index, self.market.series)
+            check_spacing(name, bars.index, self.market.series)
             if (has_volume := bool(bars["volume"].any())) not in had_volume:
                 theirs, ours = ("volume", "without") if has_volume else ("no volume", "with")
-                cautions.append(
+                warnings.append(
                     Note((f"{name} has {theirs}, and the agent was trained {ours} it",))
                 )
             if (bars.index.tz is None) != (own.tz is None):
                 series[name] = bars.tz_localize("UTC" if own.tz else None)
                 notes.append(f"{name}: times without a zone are taken as UTC")
-            if own.tz and str(series[name].index.tz) == "UTC":  # as epochs are, in any market
+            # Unix times are read as UTC in any market.
+            if own.tz and str(series[name].index.tz) == "UTC":
                 series[name] = series[name].tz_convert(own.tz)
         given = config.columns
-        doubts = [
-            doubt
+        texts = [
+            text
             for name, bars in series.items()
-            for doubt in column_warnings(name, bars, self.market.series.values(), given)
+            for text in column_warnings(name, bars, self.market.series.values(), given)
         ]
-        doubts += self.derived.add_to_new(series, self.market.series, source)
-        cautions += [Note((doubt,)) for doubt in doubts]
+        texts += self.functions.add_to_new(series, self.market.series, source)
+        warnings += [Note((text,)) for text in texts]
         return dataclasses.replace(
-            self, market=market_of(config, series), notes=notes, cautions=cautions
+            self, market=market_of(config, series), notes=notes, warnings=warnings
         )
 
     def period_from(self, row: int) -> Period:
-        """From a row of the shared timeline to its end, less what the features need to warm up."""
+        """A test period from ``row`` of the shared timeline, or after the features' warm-up."""
         timeline = shared_timeline(self.market.series.values())
         needed, series = self.features[-1].lookback + 1, self.market.series
-        if self.market.portfolio:  # whose assets come and go
+        if self.market.portfolio:  # Its assets list and delist.
             series = {"the portfolio": pd.DataFrame(index=timeline)}
         for name, bars in series.items():
             if len(bars) < needed + 2:
@@ -247,7 +255,7 @@ class Dataset:
 
 
 def leaks_in(series: Mapping[str, pd.DataFrame], causal: Container[str] = ()) -> list[str]:
-    """For each extra column that seems to know the future, why."""
+    """A message for each extra column, other than the ``causal``, that seems to leak the future."""
     found = (
         next(filter(None, (suspected_leak(bars, column) for bars in series.values())), None)
         for column in next(iter(series.values())).columns[_OHLCV:]
@@ -256,13 +264,13 @@ def leaks_in(series: Mapping[str, pd.DataFrame], causal: Container[str] = ()) ->
     return list(filter(None, found))
 
 
-def warn_of(cautions: Iterable[Note]) -> None:
-    for note in cautions:
-        caution(BarsWarning(*note.parts, source=note.source))
+def warn_all(warnings: Iterable[Note]) -> None:
+    for note in warnings:
+        warn(BarsWarning(*note.parts, source=note.source))
 
 
 def save_bars(folder: Path, series: Mapping[str, pd.DataFrame]) -> None:
-    names = [bars_file(place) for place in range(len(series))]
+    names = [bars_file(index) for index in range(len(series))]
     with checksums.rewriting(folder, names):
         for name, bars in zip(names, series.values(), strict=True):
             with replacing(folder / name) as file:
@@ -270,37 +278,33 @@ def save_bars(folder: Path, series: Mapping[str, pd.DataFrame]) -> None:
                 bars.to_parquet(file, use_dictionary=False)
 
 
-def _fitted(
+def _market_and_features(
     config: Config, series: dict[str, pd.DataFrame], folds: list[Fold], assets: int = 0
 ) -> tuple[Market, list[Features]]:
+    """Build the market, and fit each fold's features on its training period."""
     market, lookback = market_of(config, series), config.trading.lookback
     market = dataclasses.replace(market, portfolio=assets or market.portfolio)
-    # A move of this many points is the whole of an account's capital, for one contract.
+    # The price move, in points, that equals an account's capital on one contract.
     points = market.share / market.multiplier if market.contract else None
     columns = list(next(iter(series.values())).columns[_OHLCV:])
     for fold in folds:
         market.check(fold, Features(lookback=lookback).bars_needed)
-    with quiet:
-        features = [
-            Features.fit(
-                market.bars_in(fold.train, lookback),
-                columns,
-                lookback,
-                config.counterfactual,
-                points,
-            )
-            for fold in folds
-        ]
-        # The env has the last word on costs and orders.
-        for name in market.within(folds[0].validation).series:
-            market.env(name, folds[0].validation, features[0])
-            if not market.terms and "impact" not in market.costs:
-                break
+    features = [
+        Features.fit(
+            market.bars_in(fold.train, lookback), columns, lookback, config.counterfactual, points
+        )
+        for fold in folds
+    ]
+    # Building an env validates the costs and the actions. Some terms depend on each series' bars.
+    for name in market.within(folds[0].validation).series:
+        market.env(name, folds[0].validation, features[0])
+        if not market.terms and "impact" not in market.costs:
+            break
     return market, features
 
 
 def _in_zone(saved: dict[str, Any], zone: Any) -> Fold:
-    """A stored time has an offset, and the bars have the zone."""
+    """Parse a stored fold, whose times have only a UTC offset, into the bars' time zone."""
     periods = Fold.from_dict(saved).periods().values()
     if zone is None:
         return Fold(*periods)
@@ -313,12 +317,12 @@ def _in_utc(bars: pd.DataFrame) -> pd.DataFrame:
 
 def market_of(config: Config, series: dict[str, pd.DataFrame]) -> Market:
     trading = config.trading
-    menu = ("sizes", "stop_losses", "take_profits") if trading.bracket else ("positions",)
+    choices = ("sizes", "stop_losses", "take_profits") if trading.bracket else ("positions",)
     return Market(
         series,
         costs=costs_of(trading),
         capital=trading.initial_capital,
-        menu={name: getattr(trading, name) for name in menu},
+        choices={name: getattr(trading, name) for name in choices},
         reward=trading.reward,
         terms={
             name: value
@@ -338,14 +342,14 @@ def costs_of(trading: TradingSettings) -> dict[str, float]:
 
 def time_dtype(run: RunFolder) -> Any:
     """The unit and the zone of the run's times, which all its series share."""
-    return _read_kept(run.path / bars_file(0), columns=[]).index.dtype
+    return _read_bars(run.path / bars_file(0), columns=[]).index.dtype
 
 
-def read_kept(run: RunFolder, names: list[str]) -> dict[str, pd.DataFrame]:
-    return {name: _read_kept(run.path / bars_file(place)) for place, name in enumerate(names)}
+def read_stored_bars(run: RunFolder, names: list[str]) -> dict[str, pd.DataFrame]:
+    return {name: _read_bars(run.path / bars_file(index)) for index, name in enumerate(names)}
 
 
-def _read_kept(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
+def _read_bars(path: Path, columns: list[str] | None = None) -> pd.DataFrame:
     with checksums.verified(path).open("rb") as file:
         try:
             return pd.read_parquet(file, columns=columns)

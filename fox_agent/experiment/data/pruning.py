@@ -1,13 +1,14 @@
-"""Copy a function without what it merely has in reach, which may be a secret.
+"""Prune a feature function's unused state before it is pickled, since that may hold secrets.
 
-Pickling ``lambda bars: bars.rolling(feed.window)`` takes all of ``feed``, its class, and whatever
-those refer to. Here each part that could hold a secret is replaced by `Withheld`, and put back
-only if the function then fails or gives other values, which is found by bisection.
+Pickling ``lambda bars: bars.rolling(feed.window)`` captures all of ``feed``, its class, and
+whatever those refer to. Here each value that could hold a secret is replaced by a `Withheld`
+placeholder. Bisection then finds those without which the function fails or changes its output, and
+they are restored.
 
-Floats and small integers always stay. So does an object or a function that the remaining code
-names, since a branch that was not taken may need it. Text stays only if it is used, or is a
-word or a date in a lookup table. No value is ever changed: where a credential is unused and cannot
-be withheld, the feature is refused.
+Floats and small integers are always kept. So is an object or a function that the remaining code
+names, since an untaken branch may need it. Text is kept only if it is used, or is a word or a date
+in a lookup table. No value is ever changed: if an unused credential cannot be withheld, the feature
+is refused.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ import numpy as np
 from fox_agent.errors import InvalidInputError
 
 _SHORT_TEXT, _SMALL_INTEGER = 3, 100_000
-# A longer sequence is a lookup table, whose other entries later bars may need.
-_LONGEST_RECORD = 6
+# A longer sequence is a lookup table, whose unused entries later bars may need.
+_MAX_RECORD_FIELDS = 6
 _WORD = "(?:[A-Z]?[a-z]{1,13}|[A-Z]{1,8})"
 _MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}"
 _YEAR = r"(?:19|20)\d\d"
@@ -54,8 +55,8 @@ _SPECIAL = (
 _USED: ContextVar[list[str] | None] = ContextVar("used", default=None)
 
 
-class _Part(NamedTuple):
-    """A value, by the attribute or key that holds it, if any, and by its text or else its type."""
+class _Candidate(NamedTuple):
+    """A value that may be withheld, identified by its attribute or key and its text or type."""
 
     name: str
     content: str | bytes | type
@@ -66,26 +67,27 @@ class _Part(NamedTuple):
 
 
 def dumps(value: Any) -> bytes:
+    """Pickle with cloudpickle, with `os.environ` by reference."""
     _Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 
 def copied(function: Any) -> Any:
-    """A whole copy, whose calls change none of the user's objects."""
-    return pickle.loads(dumps(_Copier(function, (), lambda part, is_structure: False).load()))
+    """A deep copy with nothing withheld, so that calling it changes none of the user's objects."""
+    return pickle.loads(dumps(_Copier(function, (), lambda candidate, is_structure: False).load()))
 
 
 def pruned(
     name: str, function: Any, is_same: Callable[[Any], bool], public: Collection[str]
 ) -> Any:
-    """A copy of ``function``, the feature ``name``, with no more than it needs.
+    """A copy of ``function``, the feature ``name``, with its unused state withheld.
 
     Args:
         is_same: Whether a copy gives the values that ``function`` does.
         public: Text that is no secret.
     """
-    kept: set[_Part] = set()
-    unused: set[_Part] = set()
+    kept: set[_Candidate] = set()
+    unused: set[_Candidate] = set()
 
     def works(copier: _Copier) -> bool:
         try:
@@ -93,33 +95,33 @@ def pruned(
         except (Exception, WithheldError):
             return False
 
-    def needed(parts: list[_Part]) -> list[_Part]:
-        group = {*parts}
-        if works(_Copier(function, public, lambda part, is_structure: part in group)):
+    def needed(candidates: list[_Candidate]) -> list[_Candidate]:
+        group = {*candidates}
+        if works(_Copier(function, public, lambda candidate, is_structure: candidate in group)):
             return []
-        half = len(parts) // 2
-        return needed(parts[:half]) + needed(parts[half:]) if half else parts
+        half = len(candidates) // 2
+        return needed(candidates[:half]) + needed(candidates[half:]) if half else candidates
 
     def smallest(altered: str | bytes | None = None) -> _Copier:
-        def withholds(part: _Part, is_structure: bool) -> bool:
-            return not is_structure and part not in kept
+        def withholds(candidate: _Candidate, is_structure: bool) -> bool:
+            return not is_structure and candidate not in kept
 
         return _Copier(function, public, withholds, altered)
 
     if smallest().withheld and not is_same(copied(function)):
         raise pickle.PicklingError("it does not give the same values twice")
-    # Each round opens the parts that the last one kept.
+    # Each round looks inside the values that the previous round restored.
     while True:
         copier = smallest()
         named = [p for p in copier.withheld if not p.is_text and p.name in copier.names]
         if not named and (not copier.withheld or works(copier)):
             break
-        untried = [part for part in copier.withheld if part not in unused]
+        untried = [candidate for candidate in copier.withheld if candidate not in unused]
         if not (more := named or (needed(untried))):
             raise pickle.PicklingError("what it uses cannot be told from what it does not")
         kept.update(more)
         unused.update(() if named else untried)
-    # A literal cannot be made to raise, and a key or an Enum's member is read as it is loaded.
+    # A literal, a key or an Enum member cannot be a placeholder. Alter it to see if it is used.
     for text, place in copier.credentials.items():
         if works(smallest(altered=text)):
             raise InvalidInputError(
@@ -139,33 +141,34 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Copier(_Pickler):
-    """Pickles ``function`` in memory, without the parts that are to be withheld.
+    """Pickles ``function`` in memory, with a placeholder for each value that is withheld.
 
     Args:
-        withholds: Takes a part, and whether it seems to be a name, a key or a table's entry.
-        altered: A credential to replace, in a copy that only shows whether it is used.
+        withholds: Decides from a candidate, and whether it seems to be a name, a key or a table's
+            entry.
+        altered: A credential to corrupt, in a copy that only shows whether it is used.
 
     Attributes:
-        withheld: The parts that were left out.
-        credentials: Those that stayed, and where each is.
-        names: The globals, attributes and keys that the code which stayed refers to.
+        withheld: The candidates that were left out.
+        credentials: The credentials that remain, each with a description of where it is.
+        names: The globals, attributes and keys that the remaining code refers to.
     """
 
     def __init__(
         self,
         function: Any,
         public: Collection[str],
-        withholds: Callable[[_Part, bool], bool],
+        withholds: Callable[[_Candidate, bool], bool],
         altered: str | bytes | None = None,
     ) -> None:
         self._file, self._withholds, self._altered = io.BytesIO(), withholds, altered
         super().__init__(self._file)
-        self.withheld: dict[_Part, None] = {}
+        self.withheld: dict[_Candidate, None] = {}
         self.credentials: dict[str | bytes, str] = {}
         self.names = {"__del__"}
         self._public, self._structure = {*public}, set[object]()
-        self._shared: list[Any] = []  # What the copy gets as it is.
-        self._seen: dict[int, Any] = {}  # Held, so that no other object gets the same id.
+        self._shared: list[Any] = []  # Objects that the copy gets by reference.
+        self._seen: dict[int, Any] = {}  # Referenced, so that no id is reused.
         self._entries: set[tuple[int, int]] = set()
         self._named_tuples: set[tuple[int, ...]] = set()
         self._previous: Any = None
@@ -182,22 +185,22 @@ class _Copier(_Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        # cloudpickle knows a class again by an id, and would prune the user's own as it loads.
+        # Drop cloudpickle's tracking id, or loading would prune the user's own class in place.
         if isinstance(reduced, tuple) and isinstance(value, type) and len(reduced) > 2:
             make, (*arguments, _, extra), *state = reduced
             return make, (*arguments, None, extra), *state
         return reduced
 
     def persistent_id(self, value: Any) -> int | None:
-        """Pickle asks this of every object, and of a dict's value right after its key."""
+        """Pickle calls this for every object, and for a dict's value right after its key."""
         key, self._previous = self._previous, value
-        part = self._part(key if (id(key), id(value)) in self._entries else "", value)
-        if part is not None and self._withholds(
-            part, not part.name and part.content in self._structure
+        candidate = self._candidate(key if (id(key), id(value)) in self._entries else "", value)
+        if candidate is not None and self._withholds(
+            candidate, not candidate.name and candidate.content in self._structure
         ):
-            self.withheld[part] = None
-            return self._share(Withheld(part.name or "a text"))
-        if part is not None and self._is_altered(value, "in a key, a set or an attribute"):
+            self.withheld[candidate] = None
+            return self._share(Withheld(candidate.name or "a text"))
+        if candidate is not None and self._is_altered(value, "in a key, a set or an attribute"):
             return self._share(value[1:])
         if type(value) is CodeType:
             return self._share(self._constant(value))
@@ -205,23 +208,24 @@ class _Copier(_Pickler):
             return self._share(value)
         if id(value) not in self._seen:
             self._seen[id(value)] = value
-            self._look_into(value)
+            self._inspect(value)
         return None
 
     def _share(self, value: Any) -> int:
         self._shared.append(value)
         return len(self._shared) - 1
 
-    def _part(self, name: str, value: Any) -> _Part | None:
+    def _candidate(self, name: str, value: Any) -> _Candidate | None:
         is_special = name.startswith("__") and name.endswith("__") and name != "__doc__"
         if type(value) is Withheld or (is_special and not callable(value)):
             return None
         if isinstance(value, str | bytes):
             is_public = len(value) <= _SHORT_TEXT or value in self._public
-            return None if is_public else _Part(name, value)
-        return _Part(name, type(value)) if name and not _is_numeric(value) else None
+            return None if is_public else _Candidate(name, value)
+        return _Candidate(name, type(value)) if name and not _is_numeric(value) else None
 
-    def _look_into(self, value: Any) -> None:
+    def _inspect(self, value: Any) -> None:
+        """Note the keys, table entries and names in ``value``, before pickle visits them."""
         if isinstance(value, dict):
             items = dict.values(value)
             large = sum(type(item) is int and not _is_numeric(item) for item in items)
@@ -244,7 +248,7 @@ class _Copier(_Pickler):
             self._public.add(value.__name__)
 
     def _constant(self, value: Any, function: str = "") -> Any:
-        """Code, or one of the constants of ``function``."""
+        """Scan a code object, or a constant of ``function``, for names and credentials."""
         if type(value) is CodeType:
             self.names.update(value.co_names)
             constants = (self._constant(each, value.co_name) for each in value.co_consts)
@@ -253,7 +257,7 @@ class _Copier(_Pickler):
             return type(value)(self._constant(each, function) for each in value)
         if type(value) is str:
             self.names.add(value)
-        # Not as data is altered, so that a literal no longer finds its key.
+        # Data loses its first character and a literal its last, so a lookup by it then fails.
         return value[:-1] if self._is_altered(value, f"in the code of {function}") else value
 
     def _is_altered(self, value: Any, place: str) -> bool:
@@ -264,7 +268,7 @@ class _Copier(_Pickler):
 
 
 def _is_compiled(value: Any) -> bool:
-    """Whether a library's compiled code restores it, which a pruned state could crash."""
+    """Whether compiled code unpickles ``value``. A pruned state could crash that code."""
     if type(value) is np.ndarray and value.dtype == object:  # Its items may be anything.
         return False
     return any(
@@ -283,15 +287,15 @@ def _is_numeric(value: Any, depth: int = 3) -> bool:
         return depth > 0 and not has_secret and all(_is_numeric(x, depth - 1) for x in items)
     if type(value) is np.ndarray:
         return value.dtype.kind in "biufcmM"
-    if type(value) is int:  # An account's number is not small.
+    if type(value) is int:  # A large one may be an account number.
         return abs(value) < _SMALL_INTEGER or depth < 3
     return value is None or isinstance(value, numbers.Number)
 
 
 def _is_table(rows: Collection[Any]) -> bool:
-    """Not a record, whose fields are few or of several types, and not a command line."""
+    """Whether a sequence is a lookup table: long, of one type, and not a command line."""
     return (
-        len(rows) > _LONGEST_RECORD
+        len(rows) > _MAX_RECORD_FIELDS
         and len({type(row) for row in rows} - {type(None), float}) == 1
         and not any(type(row) is str and row.startswith("-") for row in rows)
     )
@@ -318,14 +322,17 @@ def _is_credential(text: str | bytes) -> bool:
 
 
 class WithheldError(BaseException):
-    """A feature used the `Withheld` value ``args[0]``.
+    """A feature used the `Withheld` value named ``args[0]``.
 
-    It is no `Exception`, which the feature or a library might swallow and give other values.
+    It is no `Exception`, so that an ``except Exception`` in the feature cannot hide it.
     """
 
 
 class Withheld:
-    """Raises on any use, so that a feature never computes with something else in silence."""
+    """A placeholder that raises on any use, so a feature never silently computes with it.
+
+    Stored files name this class. If it moves, add its old module to `user_code._MOVED`.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -334,7 +341,7 @@ class Withheld:
         return Withheld, (self._name,)
 
     def __deepcopy__(self, memo: Any) -> Withheld:
-        """A copy, such as pandas makes of ``attrs``, is no use."""
+        """Copying, as pandas does to ``attrs``, does not count as use."""
         return self
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -344,13 +351,13 @@ class Withheld:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """`isinstance` reads it. Outside a feature it must answer, or pickling would fail."""
+        """`isinstance` reads this, which counts as use. Outside a feature, pickle needs it."""
         return Withheld if _USED.get() is None else self._refuse()
 
 
 @contextmanager
-def watching() -> Iterator[None]:
-    """For a feature's call. It raises even if the error was swallowed, as by pandas' `isin`."""
+def tracking_withheld() -> Iterator[None]:
+    """Raise if the block used a `Withheld`, even if the error was swallowed, as `isin` does."""
     token = _USED.set(used := list[str]())
     try:
         yield

@@ -1,4 +1,4 @@
-"""Tell env ids from price files and DataFrames, and name each series."""
+"""What a call runs on: an env id, price files or DataFrames, and the config files it names."""
 
 from __future__ import annotations
 
@@ -36,16 +36,16 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
-class Source:
-    """What a caller gave to train, test or predict on.
+class RunSource:
+    """The env or the prices, and the feature functions, that a caller passed.
 
     Attributes:
-        settings: The ``env`` or ``prices`` setting that it stands for. There, a DataFrame has
-            the name of the file in which a run keeps it.
-        frames: The DataFrames, by their place in ``prices``.
-        names: The names of the series that are not named after a file, by the same place.
-        functions: The features that were given as functions, and not by where to find them.
-        trust: Whether stored code may run though this user did not store it.
+        settings: The equivalent ``env`` or ``prices`` setting. A DataFrame appears there as the
+            name of the file in which the run will store it.
+        frames: The DataFrames, by their index in ``prices``.
+        names: The names of the series that are not named after a file, by the same index.
+        functions: The features that were passed as callables, by name.
+        trust: Whether to run stored code that this user has not signed.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -54,8 +54,11 @@ class Source:
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
     trust: bool = False
 
-    def taking_functions(self, keywords: Mapping[str, Any]) -> tuple[Source, dict[str, Any]]:
-        """Move functions out of ``features``, where each leaves the place at which it is kept."""
+    def extract_functions(self, keywords: Mapping[str, Any]) -> tuple[RunSource, dict[str, Any]]:
+        """Move the callables in ``features`` into a copy of this source.
+
+        In the keywords that are returned, each is replaced by its entry in functions.pkl.
+        """
         given = keywords.get("features")
         if callable(given) or (isinstance(given, list | tuple) and any(map(callable, given))):
             raise InvalidTypeError('features must be functions by name: features={"rsi": rsi}')
@@ -68,7 +71,7 @@ class Source:
         return dataclasses.replace(self, functions=functions), {**keywords, "features": specs}
 
     @classmethod
-    def of(cls, given: SourceLike) -> Source:
+    def of(cls, given: SourceLike) -> RunSource:
         if given is None:
             return cls()
         if isinstance(given, str) and not _is_file_name(given):
@@ -80,34 +83,36 @@ class Source:
         if not items:
             raise InvalidInputError("the source is empty: give one or more DataFrames or files")
         paths, frames = [], {}
-        for place, item in enumerate(items):
+        for index, item in enumerate(items):
             if isinstance(item, str | os.PathLike):
                 paths.append(_file(item))
             else:
-                paths.append(bars_file(place))
-                frames[place] = _frame(item)
-                names.setdefault(place, f"bars-{place}" if items[1:] else "bars")
+                paths.append(bars_file(index))
+                frames[index] = _frame(item)
+                names.setdefault(index, f"bars-{index}" if items[1:] else "bars")
         return cls({"prices": tuple(paths)}, frames, names)
 
-    def kept_in(self, folder: Path, config: Config, series: int = 0) -> Config:
-        """``config``, with each DataFrame and function as its file in the run at ``folder``.
+    def with_stored_paths(self, folder: Path, config: Config, series: int = 0) -> Config:
+        """Point ``config`` at the files in ``folder`` that will store the DataFrames and functions.
 
-        One DataFrame may have held several ``series``.
+        ``series`` is the number that were loaded, since one DataFrame may hold several.
         """
-        places: Container[int] = self.frames
+        indices: Container[int] = self.frames
         if self.frames and series > len(config.run.prices):
-            places = range(series)
-            config = resolve(config.values() | {"prices": [*map(bars_file, places)]})
-        return kept_in(folder, config, places, self.functions)
+            indices = range(series)
+            config = resolve(config.values() | {"prices": [*map(bars_file, indices)]})
+        return with_stored_paths(folder, config, indices, self.functions)
 
 
-def kept_in(folder: Path, config: Config, places: Container[int], names: Iterable[str]) -> Config:
-    """``config``, with the run's own copies as those of its prices and its feature functions."""
+def with_stored_paths(
+    folder: Path, config: Config, indices: Container[int], names: Iterable[str]
+) -> Config:
+    """Point ``config`` at the run's copies of the prices at ``indices`` and features ``names``."""
     values = config.values()
     if config.trades:
         paths = enumerate(values["prices"])
         values["prices"] = [
-            folder / bars_file(n) if n in places or _is_kept_in(folder, Path(path)) else path
+            folder / bars_file(n) if n in indices or _is_stored_in(folder, Path(path)) else path
             for n, path in paths
         ]
     for name in names:
@@ -115,24 +120,24 @@ def kept_in(folder: Path, config: Config, places: Container[int], names: Iterabl
     return resolve(values)
 
 
-def _is_kept_in(folder: Path, prices: Path) -> bool:
-    """Whether it is a file of the run in ``folder``, and so goes when that run is replaced."""
+def _is_stored_in(folder: Path, prices: Path) -> bool:
+    """Whether ``prices`` is a file of the run in ``folder``, and so is deleted with that run."""
     is_copy = re.fullmatch(bars_file(r"\d+"), prices.name) is not None
     return is_copy and prices.parent.resolve() == folder.resolve()
 
 
 def _is_file_name(word: str) -> bool:
-    """An id can hold a slash too, as ALE/Pong-v5 does, but it then ends with its version."""
+    """Tell a path from an env id. An id with a slash, as ALE/Pong-v5 has, ends in its version."""
     is_path = len(Path(word).parts) > 1 and not re.search(r"-v\d+$", word)
     return is_path or Path(word).exists() or word.lower().endswith(_PRICE_SUFFIXES)
 
 
 def _file(path: str | os.PathLike[str]) -> str:
     if Path(path).is_dir():
-        go_on = Message(f"give it as {option('resume')}", command="add --resume")
+        resume = Message(f"give it as {option('resume')}", command="add --resume")
         raise FolderError(
             Message(
-                f"{path} is a folder: name the price files in it, or ", go_on, " if it is a run"
+                f"{path} is a folder: name the price files in it, or ", resume, " if it is a run"
             )
         )
     return os.fspath(path)
@@ -149,15 +154,15 @@ def _frame(item: Any) -> pd.DataFrame:
     return item
 
 
-def layered(
+def merge_arguments(
     files: PathLike | Sequence[PathLike] | None,
     keywords: dict[str, Any],
-    source: Source,
+    source: RunSource,
     used: Collection[str] = SETTINGS,
 ) -> dict[str, Any]:
-    """Those ``used`` of the settings in the config files, and over them the keywords and source.
+    """Merge the config files, the keywords and the source, and keep the settings in ``used``.
 
-    What a run's config names is stored code, unless a later layer has replaced that setting.
+    Code that a run's config names must be signed, unless a later layer replaces that setting.
     """
     if source.settings.keys() & keywords.keys():
         other = Message("keyword", command="flag")
@@ -165,18 +170,18 @@ def layered(
             Message("the source is given twice: as an argument and as a ", other)
         )
     files = [files] if isinstance(files, str | os.PathLike) else files or []
-    paths = [_settled(Path(file)) for file in files]
+    paths = [_after_pending_swap(Path(file)) for file in files]
     layers = [*map(read_config, paths), keywords | source.settings]
     given = {name: value for name, value in merge(*layers).items() if name in used}
-    for place, path in enumerate(() if source.trust else paths):
+    for index, path in enumerate(() if source.trust else paths):
         if (signatures := signatures_in(path)) is not None:
-            own = given.keys() & layers[place].keys() - merge(*layers[place + 1 :]).keys()
-            check_settings({name: given[name] for name in own}, signatures, path)
+            from_file = given.keys() & layers[index].keys() - merge(*layers[index + 1 :]).keys()
+            check_settings({name: given[name] for name in from_file}, signatures, path)
     return given
 
 
-def _settled(config: Path) -> Path:
-    """A run's config is in its place once any swap that was cut short has been finished."""
+def _after_pending_swap(config: Path) -> Path:
+    """Finish any interrupted swap in the folder of a run's config, so that the file is there."""
     if config.name == CONFIG and staging.current(config.parent) != config.parent:
         with staging.locked(config.parent, briefly=True):
             pass

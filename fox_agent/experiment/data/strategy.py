@@ -1,4 +1,4 @@
-"""A strategy of the user's own: its targets, checked, and their test on the agents' ledger."""
+"""Turn a user's strategy, as precomputed targets or a function, into orders for a backtest."""
 
 from __future__ import annotations
 
@@ -14,35 +14,37 @@ from fox_agent.evaluation.checks.lookahead import checked_values
 from fox_agent.evaluation.splits import MIN_PERIOD_BARS, Period, make_folds
 from fox_agent.experiment.config.resolution import Config
 from fox_agent.experiment.config.settings import EvaluationSettings
-from fox_agent.experiment.data.user_code import naming_columns
+from fox_agent.experiment.data.user_code import missing_column_errors
 from fox_envs import Timeline, suspected_leak
 from fox_envs._internal import check_stamps
 
 MAX_LEVERAGE = 100
-# The loader may have dropped this share of the rows that the positions were computed on.
-_STRAY_SHARE = 0.05
-# A smaller position is rounding error, as is left by taking out a mean.
+# This share of the targets may have no bar, since the loader may have dropped rows.
+_MAX_UNMATCHED = 0.05
+# A smaller position is rounding error, such as demeaning leaves.
 _DUST = 1e-12
 
-# Bars are of another length, and not just of uneven lengths, from this ratio on.
-_LONGER = 1.5
+# From this ratio on, bars have a longer interval, and not just irregular lengths.
+_LONGER_RATIO = 1.5
 
 
 @dataclass(frozen=True)
 class Strategy:
-    """
+    """A strategy's targets and orders, validated.
+
     Attributes:
-        targets: By series, the share of equity wanted, at the time of the bar that decided it.
-        orders: By series, the orders that follow from them, for each of its bars.
-        cautious: For ready-made targets beside longer bars, the orders if they had seen those.
-        folds: The "test" period of each, and for a function its "train" period, as in JSON.
-        leak: Why the targets seem to know the future, if they do.
-        notes: What was inferred about them.
+        targets: By series, the target position, indexed by the bar that decided it.
+        orders: By series, the orders (bars, 2) that follow from the targets.
+        lagged_orders: The orders if each target had seen every bar that had started by its time.
+            Only for precomputed targets in a portfolio whose bars differ in length or zone.
+        folds: Each fold's "test" period, and for a function its "train" period, as in JSON.
+        leak: Why the targets seem to leak the future, if they do.
+        notes: What was inferred about the targets.
     """
 
     targets: dict[str, pd.Series]
     orders: dict[str, np.ndarray]
-    cautious: dict[str, np.ndarray]
+    lagged_orders: dict[str, np.ndarray]
     folds: list[dict[str, dict[str, str]]]
     leak: str | None
     notes: list[str]
@@ -57,51 +59,52 @@ class Strategy:
 
 
 def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) -> Strategy:
-    """Check ready-made targets, or walk a function forward to get them."""
+    """Validate precomputed targets, or walk a function forward to get them."""
     check_stamps(series)
     notes: list[str] = []
-    together, is_function = config.trading.portfolio, callable(positions)
-    accounts = [series] if together else [{name: bars} for name, bars in series.items()]
+    is_portfolio, is_function = config.trading.portfolio, callable(positions)
+    accounts = [series] if is_portfolio else [{name: bars} for name, bars in series.items()]
     timeline = Timeline([bars.index for bars in series.values()])
     if is_function:
-        targets, folds = _walked(series, positions, config.evaluation, timeline, together)
+        targets, folds = _walk_forward(series, positions, config.evaluation, timeline, is_portfolio)
         stated = {name: each.index for name, each in targets.items()}
     else:
         given, targets, stated = _by_name(positions, list(series)), {}, {}
         for name, bars in series.items():
-            index = timeline.times if together else bars.index
-            targets[name], stated[name] = _on_bars(given[name], index, notes)
+            index = timeline.times if is_portfolio else bars.index
+            targets[name], stated[name] = _align_to_bars(given[name], index, notes)
         first = min(each.index[1] for each in targets.values())
         last = max(each.index[-1] for each in targets.values())
         folds = [{"test": Period(first, last).to_dict()}]
 
-    for place, (name, own) in enumerate(targets.items()):
-        if together:
+    for asset, (name, own) in enumerate(targets.items()):
+        if is_portfolio:
             rows = timeline.closes if is_function else timeline.opens
-            own = _between_bars(own, timeline.times[rows[place]])
-        own = _checked(own, notes, bool(config.trading.contract))[stated[name]]
-        is_by_row = is_function and together and not timeline.synchronous
-        targets[name] = by_own_bars(own, timeline, place) if is_by_row else own
+            own = _between_bars(own, timeline.times[rows[asset]])
+        own = _validated(own, notes, bool(config.trading.contract))[stated[name]]
+        is_by_row = is_function and is_portfolio and not timeline.synchronous
+        targets[name] = by_own_bars(own, timeline, asset) if is_by_row else own
     orders: dict[str, np.ndarray] = {}
     for account in accounts:
         orders |= schedule(account, targets, None if is_function else notes)
-    may_leak = together and not is_function and not timeline.synchronous
-    cautious = schedule(series, targets, None, cautious=True) if may_leak else {}
+    may_leak = is_portfolio and not is_function and not timeline.synchronous
+    lagged = schedule(series, targets, None, lagged=True) if may_leak else {}
     leaks = (_leak(series[name], each, orders[name]) for name, each in targets.items())
     leak = next(filter(None, leaks), None)
-    return Strategy(targets, orders, cautious, folds, leak, list(dict.fromkeys(notes)))
+    return Strategy(targets, orders, lagged, folds, leak, list(dict.fromkeys(notes)))
 
 
-def _walked(
+def _walk_forward(
     series: Mapping[str, pd.DataFrame],
     function: Callable[[pd.DataFrame], Any],
     split: EvaluationSettings,
     timeline: Timeline,
-    together: bool,
+    is_portfolio: bool,
 ) -> tuple[dict[str, pd.Series], list[dict[str, dict[str, str]]]]:
+    """Fit ``function`` on each fold. Returns the targets by series, and the folds' periods."""
     folds = make_folds(
         timeline.times,
-        # Nothing is chosen here, so the shortest validation period is made, and trained on too.
+        # Nothing is validated, so make the shortest validation period, and train on it too.
         validation_fraction=MIN_PERIOD_BARS / len(timeline.times),
         test_fraction=split.test_fraction or 0,
         folds=split.folds or 1,
@@ -110,15 +113,15 @@ def _walked(
     )
     periods = [(Period(fold.train.first, fold.validation.last), fold.test) for fold in folds]
     targets: dict[str, Any] = {}
-    # What the function is given at once, and the series whose targets it then gives.
+    # For each call of the function: a label, its bars, and the series whose targets it gives.
     groups = [(name, bars, [name]) for name, bars in series.items()]
-    if together:
+    if is_portfolio:
         pairs = zip(series.items(), timeline.closes, strict=True)
         closed = {name: bars.set_axis(timeline.times[rows]) for (name, bars), rows in pairs}
         table = pd.concat(closed, axis=1, sort=True).reindex(timeline.times).swaplevel(axis=1)
         groups = [("the portfolio", table, list(series))]
     for name, bars, names in groups:
-        with naming_columns("the strategy", bars.columns.unique(0)):
+        with missing_column_errors("the strategy", bars.columns.unique(0)):
             parts = [_fold_targets(name, bars, function, names, *fold) for fold in periods]
         # The last close of a test period is decided by the next fold's policy.
         whole = pd.concat([*(part.iloc[:-1] for part in parts), parts[-1].iloc[-1:]])
@@ -152,10 +155,10 @@ def _fold_targets(
     first = tested.start - 1
 
     def in_order(given: pd.DataFrame) -> Any:
-        answer = policy(given)
-        if len(names) == 1 or not isinstance(answer, pd.DataFrame):
-            return answer
-        return pd.DataFrame(_by_name(answer, names))[names]
+        output = policy(given)
+        if len(names) == 1 or not isinstance(output, pd.DataFrame):
+            return output
+        return pd.DataFrame(_by_name(output, names))[names]
 
     values = checked_values(in_order, bars.iloc[: tested.stop], "the policy", focus=first)
     if values.shape[1] != len(names):
@@ -165,6 +168,7 @@ def _fold_targets(
 
 
 def _by_name(positions: Any, names: list[str]) -> Mapping[str, Any]:
+    """The positions as a mapping with an entry for each of ``names``."""
     if isinstance(positions, pd.DataFrame):
         alone = len(names) == positions.shape[1] == 1
         positions = positions.iloc[:, 0] if alone else dict(positions.items())
@@ -178,10 +182,10 @@ def _by_name(positions: Any, names: list[str]) -> Mapping[str, Any]:
     return positions
 
 
-def _on_bars(
+def _align_to_bars(
     given: Any, index: pd.DatetimeIndex, notes: list[str]
 ) -> tuple[pd.Series, pd.DatetimeIndex]:
-    """The standing target at each bar that ``given`` spans, and the bars at which it gives one."""
+    """Forward-fill ``given`` onto the bars that it spans. Also returns the bars that it labels."""
     if not isinstance(given, pd.Series) or not isinstance(given.index, pd.DatetimeIndex):
         kind = type(getattr(given, "index", None) if isinstance(given, pd.Series) else given)
         raise InvalidTypeError(
@@ -202,15 +206,16 @@ def _on_bars(
         raise InvalidInputError(f"the positions have two targets at {twice}: keep one")
     counts = np.arange(len(given))
     if not given.index.equals(index):
-        stray = given.index[~given.index.isin(index)]
-        if len(stray) > _STRAY_SHARE * len(given):
+        unmatched = given.index[~given.index.isin(index)]
+        if len(unmatched) > _MAX_UNMATCHED * len(given):
             raise InvalidInputError(
-                f"{len(stray):,} of the positions' {len(given):,} times are not those of bars, "
-                f"first {stray[0]}: label each target with the bar at whose close it is decided"
+                f"{len(unmatched):,} of the positions' {len(given):,} times are not those of bars, "
+                f"first {unmatched[0]}: label each target with the bar at whose close it is decided"
             )
-        if len(stray):
+        if len(unmatched):
             notes.append(
-                f"{len(stray):,} targets have no bar, first at {stray[0]}, and count from the next"
+                f"{len(unmatched):,} targets have no bar, first at {unmatched[0]}, and count from "
+                "the next"
             )
         index = index[(index >= given.index.min()) & (index <= given.index.max())]
         counts = given.index.searchsorted(index, side="right")
@@ -223,27 +228,29 @@ def _on_bars(
 
 
 def _between_bars(targets: pd.Series, own: pd.DatetimeIndex) -> pd.Series:
-    """An asset needs no target at a time when only the others have a bar."""
+    """Fill missing targets at times when only other assets have a bar. ``own`` are this one's."""
     if targets.isna().all():
         return targets.fillna(0.0)
     return targets.where(targets.index.isin(own), targets.ffill())
 
 
-def _checked(targets: pd.Series, notes: list[str], in_contracts: bool) -> pd.Series:
+def _validated(targets: pd.Series, notes: list[str], in_contracts: bool) -> pd.Series:
+    """Refuse missing, fractional-contract or excessive targets, and zero the warm-up and dust."""
     missing = targets.isna().to_numpy()
     warm_up = int(missing.argmin())
     if missing[warm_up:].any():
         time = targets.index[warm_up + missing[warm_up:].argmax()]
         raise InvalidInputError(
             f"the position at {time} is missing: use ffill() to keep the last one, or fillna(0) "
-            "to go flat. Ready-made targets that leave such rows out rebalance at each row given"
+            "to go flat. Targets that leave such rows out rebalance at each row given"
         )
     if warm_up:
         notes.append(f"the targets before {targets.index[warm_up]} are missing, and count as flat")
-    if in_contracts and (unfit := targets.fillna(0.0) % 1 != 0).any():
+    if in_contracts and (fractional := targets.fillna(0.0) % 1 != 0).any():
+        time = fractional.idxmax()
         raise InvalidInputError(
-            f"the position at {unfit.idxmax()} is {targets[unfit.idxmax()]:g}, but with a contract "
-            "it is a whole number of contracts: use round()"
+            f"the position at {time} is {targets[time]:g}, but with a contract it is a whole "
+            "number of contracts: use round()"
         )
     if (sizes := targets.abs()).max() > MAX_LEVERAGE and not in_contracts:
         raise InvalidInputError(
@@ -265,66 +272,69 @@ def schedule(
     series: Mapping[str, pd.DataFrame],
     targets: Mapping[str, pd.Series],
     notes: list[str] | None,
-    cautious: bool = False,
+    lagged: bool = False,
 ) -> dict[str, np.ndarray]:
-    """For each bar of the series of one account: its target, and the rebalances so far.
+    """The orders (bars, 2) of each series in one account: the target, and the rebalances so far.
 
-    A target is decided at the close of the bar that it is labelled with. Ready-made ones are given
-    ``notes``: where they may have come from another series' longer bars, they wait for those.
-    With ``cautious``, each waits for every bar that had started by its time.
+    A target is decided at the close of the bar that labels it. Pass ``notes`` for precomputed
+    targets: those that may have come from another series' longer bars then wait for these to close,
+    and a note says so. With ``lagged``, each waits for every bar that had started by its time.
     """
     timeline = Timeline([bars.index for bars in series.values()])
     labels = [timeline.times.searchsorted(targets[name].index) for name in series]
-    restated = [_restated(*each) for each in zip(labels, timeline.opens, strict=True)]
+    rebalances = [_rebalances(*each) for each in zip(labels, timeline.opens, strict=True)]
     if all(np.array_equal(each, labels[0]) for each in labels):  # A table's row is one order.
-        restated = [np.logical_or.reduce(restated)] * len(series)
+        rebalances = [np.logical_or.reduce(rebalances)] * len(series)
     latest = np.zeros(len(timeline.times), int)
     for opens, closes in zip(timeline.opens, timeline.closes, strict=True):
         latest[opens] = np.maximum(latest[opens], closes)
 
     orders = {}
-    for place, name in enumerate(series):
-        opens, values = timeline.opens[place], targets[name].to_numpy()
+    for asset, name in enumerate(series):
+        opens, values = timeline.opens[asset], targets[name].to_numpy()
         decided = np.maximum.accumulate(latest)
-        if not cautious:
+        if not lagged:
             decided = latest.copy()
-            decided[opens] = timeline.closes[place]
-        decided = decided[labels[place]]
+            decided[opens] = timeline.closes[asset]
+        decided = decided[labels[asset]]
         if notes is not None and not timeline.synchronous:
-            is_order = restated[place] | (np.diff(values, prepend=0) != 0)
-            waiting = _after_longer_bars(timeline, place, labels[place], is_order)
+            is_order = rebalances[asset] | (np.diff(values, prepend=0) != 0)
+            waiting = _after_longer_bars(timeline, asset, labels[asset], is_order)
             if (waiting > decided).any():
                 notes.append(
                     f"targets for {name} that change only as another asset's longer bar starts "
                     "count from that bar's close"
                 )
             decided = np.maximum(decided, waiting)
-        table = np.column_stack([np.r_[0, values], np.r_[0, restated[place].cumsum()]])
+        table = np.column_stack([np.r_[0, values], np.r_[0, rebalances[asset].cumsum()]])
         orders[name] = table[np.maximum.accumulate(decided).searchsorted(opens)]
     return orders
 
 
-def by_own_bars(targets: pd.Series, timeline: Timeline, place: int) -> pd.Series:
-    """Targets that were decided at the end of each row, labelled with the asset's own bars."""
-    opens = timeline.opens[place]
-    last_rows = timeline.times[np.append(opens[1:] - 1, timeline.closes[place][-1])]
+def by_own_bars(targets: pd.Series, timeline: Timeline, asset: int) -> pd.Series:
+    """Relabel targets, decided at the end of each timeline row, with the asset's own bars."""
+    opens = timeline.opens[asset]
+    last_rows = timeline.times[np.append(opens[1:] - 1, timeline.closes[asset][-1])]
     own = targets.reindex(last_rows).set_axis(timeline.times[opens])
     return own[last_rows.isin(targets.index)]
 
 
-def _restated(labels: np.ndarray, opens: np.ndarray) -> np.ndarray:
-    """Which targets follow a bar that had none."""
+def _rebalances(labels: np.ndarray, opens: np.ndarray) -> np.ndarray:
+    """A mask of the targets that follow a bar with none, and so rebalance."""
     bars = opens.searchsorted(labels, side="right")
     return np.diff(bars, prepend=bars[:1]) > 1
 
 
 def _after_longer_bars(
-    timeline: Timeline, place: int, labels: np.ndarray, is_order: np.ndarray
+    timeline: Timeline, asset: int, labels: np.ndarray, is_order: np.ndarray
 ) -> np.ndarray:
-    """The row in which a longer bar closes, for as long as every order has come as one starts."""
+    """For each target, the timeline row in which the longer bar that it may have seen closes.
+
+    That applies while every order so far has come at the start of such a bar. Elsewhere it is 0.
+    """
     waiting = np.zeros(len(labels), int)
     for other, length in enumerate(timeline.lengths):
-        if length >= _LONGER * timeline.lengths[place]:
+        if length >= _LONGER_RATIO * timeline.lengths[asset]:
             bars = timeline.opens[other].searchsorted(labels, side="right")
             is_first = np.diff(bars, prepend=-1) > 0
             follows = is_order & np.logical_and.accumulate(is_first | ~is_order)

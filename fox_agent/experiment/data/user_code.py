@@ -1,4 +1,4 @@
-"""Find a user's functions by name, and store them so that no later edit changes them."""
+"""Import a user's functions by name, and pickle them by value so later edits change nothing."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from fox_agent.errors import DamagedFileError, InvalidInputError, MissingFileError, Refusal
-from fox_agent.experiment.data.sources import Source
+from fox_agent.experiment.data.sources import RunSource
 from fox_agent.experiment.messages import Message, describe, option
 from fox_agent.experiment.store import trust
 from fox_agent.experiment.store.layout import FUNCTIONS
@@ -26,7 +26,9 @@ Function: TypeAlias = Callable[..., Any]
 
 _VERSION, _PYTHON = 1, f"{sys.version_info.major}.{sys.version_info.minor}"
 _OWN_PACKAGES = ("fox_agent", "fox_envs", "fox_callbacks", "fox_kernels")
-_BY_VALUE = threading.Lock()  # cloudpickle's list of such modules is the whole process's.
+# Modules that stored files name, and where their contents are now.
+_MOVED = {"fox_agent.experiment.withheld": "fox_agent.experiment.data.pruning"}
+_BY_VALUE = threading.Lock()  # Guards cloudpickle's process-wide by-value registry.
 
 
 def find(spec: str, trusted: bool) -> Function:
@@ -51,17 +53,19 @@ def find(spec: str, trusted: bool) -> Function:
     return names[name]
 
 
-def gather(specs: Mapping[str, str], source: Source) -> dict[str, Function]:
-    """The function for each name in ``specs``, of which the source may hold some outright."""
+def gather(specs: Mapping[str, str], source: RunSource) -> dict[str, Function]:
+    """The function for each name in ``specs``: the source's callable, or else `find`'s."""
     given = source.functions
     return {n: given[n] if n in given else find(spec, source.trust) for n, spec in specs.items()}
 
 
 def pack(functions: Mapping[str, Function], prune: Callable[[str, Function], Function]) -> bytes:
-    """A line of JSON, and a pickle that holds the code of every module that is not installed.
+    """The content of functions.pkl: a line of JSON with the signature, and then the pickle.
+
+    The code of every module that is not installed is pickled by value.
 
     Args:
-        prune: From a function's name and the function, the copy of it that is to be stored.
+        prune: Maps a function's name and the function to the copy that is stored.
     """
     import cloudpickle
 
@@ -93,7 +97,7 @@ def pack(functions: Mapping[str, Function], prune: Callable[[str, Function], Fun
 
 
 def unpack(packed: bytes, path: Path, trusted: bool) -> dict[str, Function]:
-    """Runs the code that `pack` stored, which was read from ``path``.
+    """Unpickle what `pack` wrote to ``path``. This runs its code.
 
     Unless it is ``trusted``, it must have this user's signature.
     """
@@ -114,16 +118,29 @@ def unpack(packed: bytes, path: Path, trusted: bool) -> dict[str, Function]:
         signature = str(header.get("signature"))
         trust.check(_PYTHON.encode() + code, [signature], path, "holds the code of features")
     try:
-        return pickle.load(io.BytesIO(code))
+        return _MigratingUnpickler(io.BytesIO(code)).load()
     except Exception as error:
         raise InvalidInputError(
             Message(f"{path} cannot be loaded ({error}): install what it needs, or ", again)
         ) from error
 
 
+class _MigratingUnpickler(pickle.Unpickler):
+    """Finds our own classes and functions that have moved since a file was stored."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return super().find_class(_MOVED.get(module, module), name)
+        except (ImportError, AttributeError):
+            if module.partition(".")[0] not in _OWN_PACKAGES or "." not in module:
+                raise
+            # Pickle names a public object by its private module. A parent package exports it.
+            return self.find_class(module.rpartition(".")[0], name)
+
+
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """As `python file.py` and `python -m` do, and an installed command does not."""
+    """Put ``folder`` on `sys.path`, as ``python file.py`` does and a console script does not."""
     sys.path.insert(0, entry := str(folder.absolute()))
     importlib.invalidate_caches()
     try:
@@ -133,6 +150,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 def _users_modules() -> Iterator[Any]:
+    """The imported modules that are not installed, standard or ours."""
     standard = sysconfig.get_path("stdlib")
     for name, module in list(sys.modules.items()):
         # Not getattr, which makes a lazy module import something.
@@ -151,8 +169,8 @@ def _users_modules() -> Iterator[Any]:
 
 
 @contextmanager
-def naming_columns(function: str, columns: Collection[str]) -> Iterator[None]:
-    """Explain a column that a user's function misses: the loader renames some and drops others."""
+def missing_column_errors(function: str, columns: Collection[str]) -> Iterator[None]:
+    """Explain a column that a user's function cannot find: the loader renames and drops some."""
     try:
         yield
     except (KeyError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Make a job's agent, or load the one that it ended with."""
+"""Build a job's agent, or load its selected checkpoint."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from fox_agent.agent.c51 import C51
 from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.errors import InvalidInputError
-from fox_agent.evaluation.accounts import log_return_of
+from fox_agent.evaluation.accounts import net_log_return
 from fox_agent.evaluation.decisions import Segment
 from fox_agent.evaluation.splits import Period
 from fox_agent.experiment.config.resolution import Config
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 def check_agent(config: Config, job: Job, dataset: Dataset | None) -> None:
-    """Refuse a device that is not there, and an env or settings that the agent would refuse."""
+    """Refuse a missing device, and an env or settings that the agent would refuse."""
     name = config.run.accelerator
     if name not in ("auto", "cpu") and not _has_device(name):
         raise InvalidInputError(
@@ -44,22 +44,25 @@ def _has_device(name: str) -> bool:
 
 
 def accelerator_for(agent: C51, config: Config) -> str:
-    """A network that the CPU can fuse is too small for a GPU to update sooner."""
+    """Resolve "auto" to the CPU for a network small enough to fuse: a GPU would be slower."""
     asked = config.run.accelerator
     is_small = agent.settings.counterfactual or agent.fusable(config.run.precision)
     return "cpu" if asked == "auto" and is_small else asked
 
 
 def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
-    """On prices, it validates by its log return after costs over the validation period, or if it
-    learns from that period, over the blocks that its members hold out."""
+    """A new agent for ``job``.
+
+    On prices, its validation score is its log return after costs over the validation period. If it
+    trains on that period too, the score comes from its out-of-fold blocks.
+    """
     settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
     if dataset is None:
         return C51(config.run.env or "", env_kwargs=config.run.env_kwargs, **settings)
     market, fold, features = dataset.market, dataset.folds[job.fold], dataset.features[job.fold]
 
     def validation(agent: Any) -> float:
-        return log_return_of(market, Segment(fold.validation, features, agent.predict))
+        return net_log_return(market, Segment(fold.validation, features, agent.predict))
 
     learned = (
         Period(fold.train.first, fold.validation.last) if config.learns_validation else fold.train
@@ -73,9 +76,10 @@ def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
 
 
 def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:
-    """The checkpoint that validation chose, acting as ``config`` says.
+    """Load the job's best checkpoint, with the ``cvar`` of ``config``.
 
-    It has no env but that of ``overrides``: an id in a checkpoint could import anything.
+    It has no env unless ``overrides`` give one, since an env id in a checkpoint could import
+    anything.
     """
     envs = dict.fromkeys(["env", "env_kwargs", "eval_env", "eval_env_kwargs"])
     return load_best(C51.load_from_checkpoint, run, job, config, **envs | overrides)

@@ -26,13 +26,13 @@ from fox_agent.experiment.execution.progress import Callback, Status
 from fox_agent.experiment.interrupts import Stopped
 from fox_agent.experiment.isolation import DISK_FULL, isolated, quiet_trainer
 from fox_agent.experiment.messages import Message
-from fox_agent.experiment.store.checkpoints import naming, verify_checkpoint
+from fox_agent.experiment.store.checkpoints import checkpoint_errors, verify_checkpoint
 from fox_agent.experiment.store.folder import Job, RunFolder
 from fox_agent.experiment.store.layout import JOB_FILES
 from fox_agent.io import checksums
 from fox_agent.io.files import write_json
 
-_CHOICE = "fox_agent_choice"
+_BEST_KEY = "fox_agent_choice"
 _STATUS_SECONDS = 0.25
 
 
@@ -41,25 +41,25 @@ def fit(run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool
     if must_stop():
         raise Stopped
     with isolated(run.config.run.threads), quiet_trainer:
-        _fit(run, job, _Keeper(run, job, report, must_stop))
+        _fit(run, job, _JobCallback(run, job, report, must_stop))
 
 
-def _fit(run: RunFolder, job: Job, keeper: _Keeper) -> None:
+def _fit(run: RunFolder, job: Job, callback: _JobCallback) -> None:
     config, folder, agent = run.config, run.job_folder(job), _agent(run, job)
     folder.mkdir(parents=True, exist_ok=True)
     best, last = folder / "best.ckpt", folder / "last.ckpt"
-    # best.ckpt carries its own score, since after a crash it may be newer than last.ckpt.
-    keeper.best = _checked(best, agent).get(_CHOICE) if best.exists() else None
+    # best.ckpt stores its own score, since after a crash it may be newer than last.ckpt.
+    callback.best = _read_checkpoint(best, agent).get(_BEST_KEY) if best.exists() else None
     if last.exists():
-        _checked(last, agent)
+        _read_checkpoint(last, agent)
     trainer = Trainer(
         max_epochs=config.epochs,
         accelerator=accelerator_for(agent, config),
         devices=1,
         precision=config.run.precision,
         gradient_clip_val=config.run.gradient_clip_val,
-        callbacks=[keeper],
-        plugins=[_WithNotes()],
+        callbacks=[callback],
+        plugins=[_CheckpointIOWithExtras()],
         logger=TensorBoardLogger(folder, name="", version="", default_hp_metric=False),
         limit_val_batches=0,
         enable_progress_bar=False,
@@ -67,34 +67,34 @@ def _fit(run: RunFolder, job: Job, keeper: _Keeper) -> None:
     )
     with checksums.rewriting(folder, JOB_FILES):
         try:
-            with _full_disk_named(run):
+            with _reporting_full_disk(run):
                 trainer.fit(agent, ckpt_path=last if last.exists() else None, weights_only=True)
         except SystemExit as ending:  # Lightning's answer to a second Ctrl-C, with status 1.
             if isinstance(ending.__context__, KeyboardInterrupt):
                 raise KeyboardInterrupt from None
             raise
-        agent.drop_replay()  # It would last until Python collects the agent and its Trainer.
+        agent.drop_replay()  # Free it now, not at the next garbage collection.
         summary = {
             "epochs": config.epochs,
-            "best": keeper.best,
+            "best": callback.best,
             "device": str(trainer.strategy.root_device),
             "update_path": agent.update_path,
-            **keeper.state_dict(),
+            **callback.state_dict(),
         }
         write_json(folder / "training.json", summary)
 
 
-def check_can_go_on(run: RunFolder, job: Job) -> None:
-    """Refuse a job that once finished, if either of its checkpoints is now missing or bad."""
+def check_resumable(run: RunFolder, job: Job) -> None:
+    """Refuse to extend a finished job if either of its checkpoints is missing or damaged."""
     with isolated(run.config.run.threads):
         agent = _agent(run, job)
         for name in ("best.ckpt", "last.ckpt"):
-            _checked(run.job_folder(job) / name, agent)
+            _read_checkpoint(run.job_folder(job) / name, agent)
 
 
 @contextmanager
-def _full_disk_named(run: RunFolder) -> Iterator[None]:
-    """TensorBoard's error names no file."""
+def _reporting_full_disk(run: RunFolder) -> Iterator[None]:
+    """Report a full disk with the run's path, since TensorBoard's error names no file."""
     try:
         yield
     except OSError as error:
@@ -103,18 +103,18 @@ def _full_disk_named(run: RunFolder) -> Iterator[None]:
         raise DiskFullError(
             Message(
                 f"{error.filename or run.path}: {os.strerror(error.errno)}. Earlier checkpoints "
-                "are whole. Make room, and then: ",
+                "are intact. Free some space, and then: ",
                 run.how_to_resume,
             )
         ) from error
 
 
-def _checked(path: Path, agent: Any) -> dict[str, Any]:
-    """Read a checkpoint. A bad one is refused by name, and never written over."""
-    with naming(path):
+def _read_checkpoint(path: Path, agent: Any) -> dict[str, Any]:
+    """Read and validate a checkpoint, so that a bad one is refused and never overwritten."""
+    with checkpoint_errors(path):
         checkpoint = stored.read(path)
         part = stored.agent_part(checkpoint)
-        # Without its training state, which the agent would take on.
+        # Leave out the training state, which the agent would adopt.
         agent.on_load_checkpoint(checkpoint | {stored.KEY: part | {"training": None}})
         verify_checkpoint(path)
     return checkpoint
@@ -124,8 +124,8 @@ def _agent(run: RunFolder, job: Job) -> C51:
     return make_agent(run.config, job, Dataset.load(run) if run.config.trades else None)
 
 
-class _WithNotes(WholeFiles):
-    """Adds ``storage_options`` to a checkpoint: Lightning has no hook for a weights-only one."""
+class _CheckpointIOWithExtras(WholeFiles):
+    """Merges ``storage_options`` into a checkpoint. Lightning has no hook for weights-only ones."""
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
@@ -133,8 +133,11 @@ class _WithNotes(WholeFiles):
         stored.write(checkpoint | (storage_options or {}), path)
 
 
-class _Keeper(Checkpoint):
-    """Validates, saves and reports. As a `Checkpoint`, it runs after the other callbacks."""
+class _JobCallback(Checkpoint):
+    """Validates, saves checkpoints and reports progress.
+
+    It subclasses `Checkpoint` so that Lightning runs it after the other callbacks.
+    """
 
     def __init__(
         self, run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool]
@@ -145,6 +148,11 @@ class _Keeper(Checkpoint):
         self._seconds = 0.0
         self._on_sigterm = signal.getsignal(signal.SIGTERM)
         self.best: dict[str, Any] | None = None
+
+    @property
+    def state_key(self) -> str:
+        """The key of this callback's state in stored checkpoints, which must not change."""
+        return "_Keeper"
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self._seconds, "curve": self._curve}
@@ -175,7 +183,7 @@ class _Keeper(Checkpoint):
         point = {"steps": agent.env_steps, "train_return": _train_return(trainer)}
         due = epoch % math.ceil(config.epochs / config.run.validations) == 0
         if final or (due and agent.env_steps > config.agent.learning_starts):
-            point["validation_return"] = self._choose(trainer, agent, final)
+            point["validation_return"] = self._validate(trainer, agent, final)
         self._curve.append(point)
         self._send_status(trainer, agent)
         if final:
@@ -190,11 +198,11 @@ class _Keeper(Checkpoint):
         if stopping:
             raise Stopped
 
-    def _choose(self, trainer: Any, agent: Any, final: bool) -> float | None:
-        """Keep this agent unless an earlier one did better on validation.
+    def _validate(self, trainer: Any, agent: Any, final: bool) -> float | None:
+        """Validate, and save best.ckpt unless an earlier checkpoint scored higher.
 
-        One that learns from counterfactuals is kept as it ends. It has shrunk its forecasts by its
-        held-out loss, and to choose by profit as well would only add luck.
+        A counterfactual agent keeps its final weights. Cross-validation has already shrunk its
+        forecasts, and selecting by profit as well would only add noise.
         """
         score = agent.validate()
         if score is not None:
@@ -203,7 +211,9 @@ class _Keeper(Checkpoint):
         if final if agent.settings.counterfactual else is_best:
             self.best = {"steps": agent.env_steps, "validation_return": score}
             trainer.save_checkpoint(
-                self._folder / "best.ckpt", weights_only=True, storage_options={_CHOICE: self.best}
+                self._folder / "best.ckpt",
+                weights_only=True,
+                storage_options={_BEST_KEY: self.best},
             )
         return score
 

@@ -1,4 +1,4 @@
-"""Test a run's agents on what they have not seen: at the end of training, and again on request."""
+"""Evaluate a run's agents on held-out data: at the end of training, and again on request."""
 
 from __future__ import annotations
 
@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fox_agent.experiment.config.resolution import Config
-from fox_agent.experiment.isolation import quiet
-from fox_agent.experiment.store import owner
+from fox_agent.experiment.isolation import isolated
 from fox_agent.experiment.store.folder import Job, RunFolder
-from fox_agent.experiment.store.multiple_testing import Try, recipe_of
-from fox_agent.experiment.store.owner import Outcome
+from fox_agent.experiment.store.multiple_testing import Trial, recipe_of
+from fox_agent.experiment.store.owner import ResultFiles
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,11 +25,10 @@ if TYPE_CHECKING:
     from fox_agent.experiment.data.dataset import Dataset
 
 
-def judge_on_env(run: RunFolder, config: Config, seed: int = 0) -> Outcome:
-    """Greedy episodes whose starts neither training nor validation used."""
+def evaluate_on_env(run: RunFolder, config: Config, seed: int = 0) -> ResultFiles:
+    """Run greedy episodes, with env seeds that neither training nor validation used."""
     from fox_agent.agent.seeding import derived_seed
     from fox_agent.experiment.execution.agents import load_agent
-    from fox_agent.experiment.isolation import isolated
 
     rows = []
     for job in run.jobs:
@@ -45,12 +43,14 @@ def judge_on_env(run: RunFolder, config: Config, seed: int = 0) -> Outcome:
                 eval_epsilon=config.agent.eval_epsilon,
             )
             returns = agent.evaluate(None, config.run.episodes, derived_seed(seed, "test"))
-        figures = {f"{f.__name__}_return": float(f(returns)) for f in (np.mean, np.std, min, max)}
+        statistics = {
+            f"{f.__name__}_return": float(f(returns)) for f in (np.mean, np.std, min, max)
+        }
         steps = run.training(job)["best"]["steps"]
-        rows.append({"seed": job.seed, "checkpoint_steps": steps, **figures})
+        rows.append({"seed": job.seed, "checkpoint_steps": steps, **statistics})
         rows[-1]["returns"] = returns.tolist()
     means = [row["mean_return"] for row in rows]
-    return Outcome(
+    return ResultFiles(
         {
             "env": config.run.env,
             "episodes": config.run.episodes,
@@ -61,71 +61,72 @@ def judge_on_env(run: RunFolder, config: Config, seed: int = 0) -> Outcome:
     )
 
 
-def judge_on_prices(
+def evaluate_on_prices(
     run: RunFolder,
     config: Config,
     dataset: Dataset,
     period: Period | None = None,
     *,
-    tries: int = 1,
-) -> Outcome:
-    """Each fold's agents on its test period, or the last fold's on ``period``.
+    trials: int = 1,
+) -> ResultFiles:
+    """Backtest each fold's agents on its test period, or the last fold's on ``period``.
 
-    ``tries`` counts the recipes that have been tested on these bars, this one included.
+    ``trials`` counts the recipes that have been tested on these bars, this one included.
     """
-    from fox_agent.evaluation.assessment import tables
     from fox_agent.evaluation.report.page import render_report
-    from fox_agent.experiment.isolation import isolated
 
     last = run.folds[-1]
     best = run.best_seed(last)
     with isolated(config.run.threads):
-        found, agents, segments = _assess(run, config, dataset, period, tries)
-        calibration = _calibration(found, dataset.market, segments, agents, config)
-        distribution = _last_distribution(agents[Job(last, best)], dataset, found.records[best])
+        assessment, agents, segments = _assess(run, config, dataset, period, trials)
+        calibration = _calibration(assessment, dataset.market, segments, agents, config)
+        distribution = _last_distribution(
+            agents[Job(last, best)], dataset, assessment.records[best]
+        )
     trainings = {job: run.training(job) for job in agents}
-    for number, fold in zip([last] if period else run.folds, found.metrics["folds"], strict=True):
+    numbers = [last] if period else run.folds
+    for number, fold in zip(numbers, assessment.metrics["folds"], strict=True):
         fold |= dataset.folds[number].to_dict() | {"test": fold["test"]}
         for row in fold["seeds"]:
             row["checkpoint"] = trainings[Job(number, row["seed"])]["best"]
     if len(config.seeds) == 1:
         text = "The verdict is about this one trained agent. --seeds 5 tests five."
-        found.metrics["flags"]["one_seed"] = text
-    found.metrics.update(
-        best_seed=best,
-        calibration=calibration,
-        cvar=config.agent.cvar,
-        counterfactual=config.counterfactual,
-        learned_validation=config.learns_validation,
-        data_warnings=dataset.data_warnings,
+        assessment.metrics["flags"]["one_seed"] = text
+    assessment.metrics.update(
+        {
+            "best_seed": best,
+            "calibration": calibration,
+            "cvar": config.agent.cvar,
+            "counterfactual": config.counterfactual,
+            "learned_validation": config.learns_validation,
+            "data_warnings": dataset.data_warnings,
+        }
     )
     report = render_report(
-        found,
+        assessment,
         dataset.market,
         curves=list(trainings.values()),
         distribution=distribution,
         notes=dataset.notes,
         settings=config.to_yaml(),
     )
-    return Outcome(found.metrics, report, tables(found))
+    return ResultFiles(assessment.metrics, report, assessment.tables())
 
 
 def tables_of(run: RunFolder) -> Mapping[str, pd.DataFrame]:
-    """The tables of the run's own test, traded again."""
-    from fox_agent.evaluation.assessment import tables
+    """Recompute the tables of the run's own test."""
     from fox_agent.experiment.data.dataset import Dataset
-    from fox_agent.experiment.isolation import isolated
 
     with isolated(run.config.run.threads):
-        found = tables(_assess(run, run.config, Dataset.load(run), None)[0])
+        tables = _assess(run, run.config, Dataset.load(run), None)[0].tables()
     return {
         name: table.astype(dict.fromkeys(table.select_dtypes("category"), str))
-        for name, table in found.items()
+        for name, table in tables.items()
     }
 
 
 def _assess(
-    run: RunFolder, config: Config, dataset: Dataset, period: Period | None, tries: int = 1
+    run: RunFolder, config: Config, dataset: Dataset, period: Period | None, trials: int = 1
 ) -> tuple[Assessment, dict[Job, Any], dict[int, list[Segment]]]:
     from fox_agent.evaluation.assessment import assess
     from fox_agent.evaluation.decisions import Segment
@@ -141,30 +142,30 @@ def _assess(
         ]
         for seed in config.seeds
     }
-    unfair = None
+    in_sample = None
     if dataset.leaks:
-        unfair = "a feature seems to know the future"
+        in_sample = "a feature seems to know the future"
     elif period and period.first <= dataset.folds[last].validation.last:
-        unfair = "the agent was trained or chosen on these dates, or on later ones"
-    found = assess(
+        in_sample = "the agent was trained or chosen on these dates, or on later ones"
+    assessment = assess(
         dataset.market,
         segments,
         confidence=config.evaluation.confidence,
-        unfair=unfair,
-        tries=tries,
-        own_costs=costs_of(run.config.trading),
+        in_sample=in_sample,
+        trials=trials,
+        original_costs=costs_of(run.config.trading),
     )
-    return found, agents, segments
+    return assessment, agents, segments
 
 
 def _calibration(
-    found: Assessment,
+    assessment: Assessment,
     market: Market,
     segments: Mapping[int, Sequence[Segment]],
     agents: Mapping[Job, Any],
     config: Config,
 ) -> dict[str, Any] | None:
-    """How the agents' return distributions compare with what followed, if they have any."""
+    """The calibration of the agents' return distributions, or None for a scalar head."""
     import pandas as pd
 
     from fox_agent.evaluation.calibration import calibrate, discounted_forecasts, one_bar_forecasts
@@ -173,17 +174,21 @@ def _calibration(
         return None
     gamma, forecasts = config.agent.gamma, []
     horizon = f"return of the action taken and its later ones, discounted by {gamma:g} a bar"
-    for seed, own in segments.items():
+    for seed, seed_segments in segments.items():
         folds = [agent for job, agent in agents.items() if job.seed == seed]
-        for name, actions in found.actions[seed].items():
+        for name, actions in assessment.actions[seed].items():
             if config.counterfactual:
-                menu, asks = market.menu["positions"], [agent.forecast for agent in folds]
-                largest = max(menu, key=lambda each: (abs(each), each))
+                choices, methods = market.choices["positions"], [agent.forecast for agent in folds]
+                largest = max(choices, key=lambda each: (abs(each), each))
                 horizon = f"return of a position of {largest:g} over the next bar"
-                forecasts.append(one_bar_forecasts(market, name, own, asks, menu.index(largest)))
+                forecasts.append(
+                    one_bar_forecasts(market, name, seed_segments, methods, choices.index(largest))
+                )
             else:
-                asks = [agent.return_distribution for agent in folds]
-                forecasts.append(discounted_forecasts(market, name, own, asks, actions, gamma))
+                methods = [agent.return_distribution for agent in folds]
+                forecasts.append(
+                    discounted_forecasts(market, name, seed_segments, methods, actions, gamma)
+                )
     table = pd.concat(forecasts, axis=1, sort=True)
     return calibrate(
         *(table[[column]].to_numpy() for column in ("mean", "quantile", "realised")),
@@ -205,31 +210,31 @@ def _last_distribution(
     record = records[name]
     state = record.iloc[-1]
     trade_return = state.get("trade_return", 0.0)
-    position = state.position * (dataset.market.portfolio or 1)
-    with quiet:
-        seen = dataset.market.observe(name, dataset.features[-1], position, trade_return)
-    atoms, probabilities = agent.return_distribution(seen)
+    position = state.position * dataset.market.position_scale
+    observation = dataset.market.observe(name, dataset.features[-1], position, trade_return)
+    atoms, probabilities = agent.return_distribution(observation)
     return (atoms[0], probabilities[0]) if dataset.market.bracket else (atoms, probabilities)
 
 
-def judge_own(run: RunFolder, dataset: Dataset | None) -> None:
-    """The run's own test, at the end of its training."""
+def evaluate_new_run(run: RunFolder, dataset: Dataset | None) -> None:
+    """Evaluate a run at the end of its training, and write the results into it."""
     if dataset is None:
-        outcome = judge_on_env(run, run.config)
+        results = evaluate_on_env(run, run.config)
     else:
-        outcome, test = evaluate_as_trial(run, run.config, dataset, None, run.home)
-        test.record(run.home)
-    owner.write_results(outcome, run.path)
+        results, trial = evaluate_as_trial(run, run.config, dataset, None, run.home)
+        trial.record(run.home)
+    results.write(run.path)
 
 
 def evaluate_as_trial(
     run: RunFolder, config: Config, dataset: Dataset, period: Period | None, out: Path | None
-) -> tuple[Outcome, Try]:
+) -> tuple[ResultFiles, Trial]:
+    """`evaluate_on_prices`, corrected for earlier trials. The caller records the new trial."""
     tested = period or dataclasses.replace(dataset.folds[0].test, last=dataset.folds[-1].test.last)
-    # What was fitted on the training period tells apart other training bars and other functions.
+    # The fitted feature statistics tell apart other training bars and other feature functions.
     fitted = [[f"{x:.6g}" for x in (*f.means, *f.scales)] for f in dataset.features]
-    # The same agents at other costs are no new try: the verdict says what was relaxed.
+    # The same agents at other costs are not a new trial: the verdict reports lower costs.
     recipe = recipe_of(dataclasses.replace(config, trading=run.config.trading))
-    this = Try.of(recipe | {"fitted": fitted}, dataset.market.series, tested)
-    tries = this.count(run.home, out or run.home)
-    return judge_on_prices(run, config, dataset, period, tries=tries), this
+    trial = Trial.of(recipe | {"fitted": fitted}, dataset.market.series, tested)
+    trials = trial.count(run.home, out or run.home)
+    return evaluate_on_prices(run, config, dataset, period, trials=trials), trial

@@ -23,20 +23,20 @@ from fox_agent.errors import WorkerError
 from fox_agent.experiment.execution.progress import Callback, Reporter
 from fox_agent.experiment.execution.remote import Task, register, registration, train_on
 from fox_agent.experiment.interrupts import Interrupted, Stopped
-from fox_agent.experiment.messages import Message, caution, describe, option
+from fox_agent.experiment.messages import Message, describe, option, warn
 from fox_agent.experiment.store.folder import Job, RunFolder
 
-_MOST_ON_WINDOWS = 61  # `ProcessPoolExecutor` refuses more
+_MAX_ON_WINDOWS = 61  # `ProcessPoolExecutor` refuses more
 
-# A worker's ends of the channels to its parent, which can be handed over only at its start.
+# A worker process's queue and pipe to its parent, which can be passed only at its start.
 _worker: dict[str, Any] = {}
 
 
 def train_all(run: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
     """Finish every job that is unfinished, or raise `Interrupted` with their state saved."""
     if tasks := unfinished(run):
-        run.forget_results()
-        with Workers(run, reporter, executor) as workers:
+        run.delete_results()
+        with JobRunner(run, reporter, executor) as workers:
             workers.train(tasks)
 
 
@@ -44,8 +44,8 @@ def unfinished(run: RunFolder) -> list[Task]:
     return [(run, job) for job in run.jobs if not run.is_finished(job)]
 
 
-class Workers(contextlib.ExitStack):
-    """Trains batch after batch of agents for the run ``home``, and starts its processes once."""
+class JobRunner(contextlib.ExitStack):
+    """Trains batches of jobs for the run ``home``, and reuses one process pool for them all."""
 
     def __init__(self, home: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
         super().__init__()
@@ -74,19 +74,19 @@ class Workers(contextlib.ExitStack):
             if request.is_set():
                 raise Stopped
         except Stopped:
-            message = Message("stopped. To go on: ", home.how_to_resume)
+            message = Message("stopped. To resume: ", home.how_to_resume)
             raise Interrupted(message, home.path, request.signal or signal.SIGTERM) from None
 
 
 def _process_count(wanted: int) -> int:
-    """As many as can be had here. The results do not depend on it."""
+    """``wanted``, limited to what this platform allows. The results do not depend on it."""
     if multiprocessing.current_process().daemon:  # such as a Dask worker, which may start none
         return 1
-    return min(wanted, _MOST_ON_WINDOWS) if sys.platform == "win32" else wanted
+    return min(wanted, _MAX_ON_WINDOWS) if sys.platform == "win32" else wanted
 
 
 class _Pool(contextlib.ExitStack):
-    """Processes on this machine, which report as they go and save when asked to stop."""
+    """Local worker processes, which report their progress and save when asked to stop."""
 
     def __init__(self, home: RunFolder, count: int) -> None:
         super().__init__()
@@ -97,11 +97,16 @@ class _Pool(contextlib.ExitStack):
         # runs the user's script again. Loky's processes do neither. Its pool is not used, since it
         # kills every worker when one dies, where this one lets them save.
         context = get_context("loky")
-        self._news = context.Queue()
-        # No lock guards a pipe, so a worker that is killed cannot take one with it.
-        self._stop_heard, self._stop = map(self.enter_context, context.Pipe(duplex=False))
-        lifeline, self._held = map(self.enter_context, context.Pipe(duplex=False))
-        start = (self._news, self._stop_heard, lifeline, registration(self._home.config.run.env))
+        self._messages = context.Queue()
+        # Pipes, not Events: a killed worker could die holding an Event's lock.
+        self._stop_reader, self._stop_writer = map(self.enter_context, context.Pipe(duplex=False))
+        lifeline, self._lifeline_writer = map(self.enter_context, context.Pipe(duplex=False))
+        start = (
+            self._messages,
+            self._stop_reader,
+            lifeline,
+            registration(self._home.config.run.env),
+        )
         self._others = set(multiprocessing.active_children())
         self._pool = ProcessPoolExecutor(self._count, context, _start_worker, start)
         self.enter_context(self._pool)
@@ -116,29 +121,29 @@ class _Pool(contextlib.ExitStack):
             while pending:
                 done, pending = wait(pending, timeout=0.1, return_when=FIRST_EXCEPTION)
                 failed = any(future.exception() for future in done)
-                if (request.is_set() or failed) and not self._stop_heard.poll():
-                    self._stop.send(True)
-                _relay(self._news, show, labels)
+                if (request.is_set() or failed) and not self._stop_reader.poll():
+                    self._stop_writer.send(True)
+                _relay(self._messages, show, labels)
         except BaseException:
-            self._held.close()
+            self._lifeline_writer.close()
             raise
         if errors := [error for future in futures if (error := future.exception())]:
             self._pool.shutdown()
-        _relay(self._news, show, labels)
+        _relay(self._messages, show, labels)
         # One job's failure stops the others: report the failure.
         for error in sorted(errors, key=lambda error: isinstance(error, Stopped)):
             if not isinstance(error, BrokenProcessPool):
                 raise error
-            if request.is_set():  # The signal reached a worker that was not yet listening.
+            if request.is_set():  # The signal reached a worker before it had a handler.
                 raise Stopped
-            death = _death([process.exitcode for process in processes if process.exitcode])
+            death = _cause_of_death([process.exitcode for process in processes if process.exitcode])
             raise WorkerError(
-                Message("a training process ", death, ". To go on: ", self._home.how_to_resume)
+                Message("a training process ", death, ". To resume: ", self._home.how_to_resume)
             ) from error
 
 
-def _death(codes: Sequence[int]) -> str:
-    """Once one worker has died, the pool sends SIGTERM to the rest."""
+def _cause_of_death(codes: Sequence[int]) -> str:
+    """Describe how a worker died. The pool then sends the rest SIGTERM, so that code is ignored."""
     code = next((code for code in codes if code != -signal.SIGTERM), -signal.SIGTERM)
     if code > 0:
         return f"exited with status {code}"
@@ -148,36 +153,36 @@ def _death(codes: Sequence[int]) -> str:
     return Message(cause, ", perhaps for lack of memory: lower ", option("jobs"))
 
 
-def _relay(news: Any, show: Callback, labels: set[str]) -> None:
+def _relay(messages: Any, show: Callback, labels: set[str]) -> None:
     """Pass on the workers' statuses and warnings."""
     while True:
         try:
-            item = news.get_nowait()
+            item = messages.get_nowait()
         except queue.Empty:
             return
         if isinstance(item, Warning):
-            caution(item)
-        elif item.label in labels:  # and not a late one of the batch before
+            warn(item)
+        elif item.label in labels:  # Skip late statuses from the previous batch.
             show(item)
 
 
-def _start_worker(news: Any, stop: Any, lifeline: Any, env_spec: Any) -> None:
+def _start_worker(messages: Any, stop: Any, lifeline: Any, env_spec: Any) -> None:
     def send_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
         built_in = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
-        news.put(built_in(str(message)))  # A library's own class may not unpickle.
+        messages.put(built_in(str(message)))  # A library's own class may not unpickle.
 
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers for the terminal.
-    threading.Thread(target=_end_with, args=[lifeline], daemon=True).start()
-    # Async envs share memory with their processes, which loky's way of starting them cannot do.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
+    threading.Thread(target=_exit_with_parent, args=[lifeline], daemon=True).start()
+    # Async envs share memory with their subprocesses, which loky's start method cannot do.
     multiprocessing.set_start_method("spawn", force=True)
-    news.cancel_join_thread()
-    _worker.update(news=news, stop=stop)
+    messages.cancel_join_thread()
+    _worker.update(messages=messages, stop=stop)
     warnings.showwarning = send_warning  # type: ignore[assignment]
     register(env_spec)
 
 
-def _end_with(lifeline: Any) -> None:
-    """A worker that outlived a killed parent would write into a run that is being resumed."""
+def _exit_with_parent(lifeline: Any) -> None:
+    """Exit when the parent dies. An orphan would write into a run that is being resumed."""
     with contextlib.suppress(EOFError, OSError):
         lifeline.recv()
     os._exit(1)
@@ -188,7 +193,7 @@ def _work(run: RunFolder, job: Job) -> None:
         raise Stopped
     from fox_agent.experiment.execution.fit import fit
 
-    # A scheduler sends SIGTERM to the workers too, and each should save before it goes.
+    # A cluster scheduler sends SIGTERM to the workers too, and each should save first.
     request = StopRequest()
 
     def must_stop() -> bool:
@@ -196,8 +201,8 @@ def _work(run: RunFolder, job: Job) -> None:
 
     try:
         with request.listening([signal.SIGTERM]):
-            fit(run, job, _worker["news"].put, must_stop)
+            fit(run, job, _worker["messages"].put, must_stop)
     except Stopped:
         raise
-    except Exception as error:  # Described here, since not every error can be sent.
+    except Exception as error:  # Described here, since not every error can be pickled.
         raise WorkerError(Message(f"{run.label(job)}: ", describe(error))) from error

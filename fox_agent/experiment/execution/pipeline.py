@@ -1,4 +1,8 @@
-"""`train`, and `walk_forward`, which is `train` with several folds."""
+"""The stages that `train`, `search` and `refit` share.
+
+A `Request` holds a call's parsed arguments. `new_run` or `resumed_run` opens and locks its folder,
+`announce` prints the plan, and `train_and_test` does the work.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +17,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from fox_agent.agent.settings import idle_with_counterfactuals
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
-from fox_agent.experiment.config.schema import SETTINGS, checked, convert
-from fox_agent.experiment.data.sources import PathLike, Source, SourceLike, layered
+from fox_agent.experiment.config.schema import SETTINGS, convert, parse_settings
+from fox_agent.experiment.data.sources import PathLike, RunSource, SourceLike, merge_arguments
 from fox_agent.experiment.execution.parallel import train_all
 from fox_agent.experiment.execution.progress import Callback, Reporter
-from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.experiment.messages import Message, option, warn
 from fox_agent.experiment.store import owner, staging
 from fox_agent.experiment.store.folder import Job, RunFolder, is_run
 from fox_agent.experiment.store.layout import RECIPE, RESULTS
@@ -26,7 +30,8 @@ from fox_agent.io.atomic import replacing
 
 if TYPE_CHECKING:
     from fox_agent.experiment.data.dataset import Dataset
-Opened: TypeAlias = "Iterator[tuple[RunFolder, Dataset | None]]"
+
+OpenRun: TypeAlias = "Iterator[tuple[RunFolder, Dataset | None]]"
 
 # Settings that may differ when a run is resumed: they leave what has been learned valid.
 _RESUMABLE = {
@@ -37,20 +42,21 @@ _RESUMABLE = {
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """A call's arguments, checked.
+    """The parsed arguments of a call that trains.
 
     Attributes:
         given: The settings that the caller chose.
-        old: The run to go on with, if any.
+        old: The run to resume, if any.
+        walk_forward: Whether the split has a walk forward's defaults.
         suffix: Ends the name of a new run's folder.
     """
 
-    source: Source
+    source: RunSource
     given: dict[str, Any]
     old: RunFolder | None
     overwrite: bool
     reporter: Reporter
-    walking: bool
+    walk_forward: bool
     suffix: str
 
     @classmethod
@@ -64,51 +70,49 @@ class Request:
         progress: bool | Callback | None,
         settings: Mapping[str, Any],
         *,
-        walking: bool = False,
+        walk_forward: bool = False,
         suffix: str = "",
     ) -> Request:
         reporter = Reporter(progress)
-        source, settings = Source.of(given_source).taking_functions(settings)
+        source, settings = RunSource.of(given_source).extract_functions(settings)
         source = dataclasses.replace(source, trust=convert("trust", bool, trust))
-        given = layered(files, checked(settings), source)
+        given = merge_arguments(files, parse_settings(settings), source)
         if resume and overwrite:
-            raise InvalidInputError(
-                "resume goes on with a run and overwrite replaces it: choose one"
-            )
+            raise InvalidInputError("resume continues a run and overwrite replaces it: choose one")
         if given.get("strategy"):
             raise InvalidInputError("strategy is a setting of backtest, which trains nothing")
         path = Path(resume) if resume and isinstance(resume, str | os.PathLike) else None
         if resume and path is None:
             if not given.get("out"):
-                config = resolve(given, walk_forward=walking)
+                config = resolve(given, walk_forward=walk_forward)
                 path = owner.latest_run(owner.stem_of(config, source.names.get(0)) + suffix)
             elif is_run(Path(given["out"])):
                 path = Path(given["out"])
         old = owner.to_resume(path) if path else None
-        return cls(source, given, old, overwrite, reporter, walking, suffix)
+        return cls(source, given, old, overwrite, reporter, walk_forward, suffix)
 
 
 @contextmanager
-def started(request: Request, mark: Callable[[RunFolder], None] = lambda run: None) -> Opened:
-    """A new run, locked. ``mark`` writes what must be there before the folder counts as one."""
+def new_run(request: Request, mark: Callable[[RunFolder], None] = lambda run: None) -> OpenRun:
+    """Create and lock a new run. ``mark`` writes any files that must precede its config.yaml."""
     given, source = request.given, request.source
-    config = resolve(given, walk_forward=request.walking)
+    config = resolve(given, walk_forward=request.walk_forward)
     out = Path(config.run.out) if config.run.out else None
     if out is not None:
         owner.check_unused(out, request.overwrite, resumable=True)
-    # Whatever can be refused is refused before a folder is made or changed.
-    dataset = _checked_source(config, source, replaces=out is not None and is_run(out))
+    # Validate everything before a folder is created or changed.
+    dataset = _load_and_check(config, source, replaces=out is not None and is_run(out))
     if dataset and not any(given.get(name) for name in ("steps", "epochs", "total_steps")):
         chosen = {name: value for name, value in given.items() if value is not None}
         budget = dataset.budget(config) | chosen | {"seed": config.agent.seed}
-        config = resolve(given | budget, walk_forward=request.walking)
+        config = resolve(given | budget, walk_forward=request.walk_forward)
     home = out or owner.new_folder(owner.stem_of(config, source.names.get(0)) + request.suffix)
-    config = source.kept_in(home, config, len(dataset.market.series) if dataset else 0)
-    with owner.creating(home, config, request.overwrite, _filling(dataset, mark)) as run:
+    config = source.with_stored_paths(home, config, len(dataset.market.series) if dataset else 0)
+    with owner.creating(home, config, request.overwrite, _writer(dataset, mark)) as run:
         yield run, dataset
 
 
-def _filling(
+def _writer(
     dataset: Dataset | None, mark: Callable[[RunFolder], None]
 ) -> Callable[[RunFolder], None]:
     def fill(run: RunFolder) -> None:
@@ -120,10 +124,10 @@ def _filling(
 
 
 @contextmanager
-def resumed(
+def resumed_run(
     request: Request, may_grow: bool, mark: Callable[[RunFolder], None] = lambda run: None
-) -> Opened:
-    """The old run, locked, with the settings that may change taken from the request."""
+) -> OpenRun:
+    """Lock the run to resume, and apply those of the request's settings that may change."""
     old, source = request.old, request.source
     assert old is not None
     saved = old.config.values()
@@ -134,9 +138,9 @@ def resumed(
     if changed.get("features", {}).keys() == saved.get("features", {}).keys():
         changed.pop("features", None)  # The run has their values, and their code.
     asked = resolve(merge(saved, changed))
-    free = _RESUMABLE if may_grow else _RESUMABLE - {"steps", "seeds"}
+    changeable = _RESUMABLE if may_grow else _RESUMABLE - {"steps", "seeds"}
     for name, value in asked.values().items():
-        if name not in free and value != saved.get(name, SETTINGS[name].default):
+        if name not in changeable and value != saved.get(name, SETTINGS[name].default):
             other = f". To resume the run that it would replace, delete {old.path}"
             raise InvalidInputError(
                 f"{old.path} was started with {name} {saved.get(name)!r}, not {value!r}, and a "
@@ -150,21 +154,22 @@ def resumed(
         if not source.trust:
             old.check_trusted({"env", "env_kwargs"} - request.given.keys())
         run = dataclasses.replace(old, config=asked)
-        dataset = _checked_source(asked, source, run)
+        dataset = _load_and_check(asked, source, run)
         for job in old.jobs if asked.epochs > old.config.epochs else ():
             if old.is_finished(job):
-                from fox_agent.experiment.execution.fit import check_can_go_on
+                from fox_agent.experiment.execution.fit import check_resumable
 
-                check_can_go_on(run, job)
+                check_resumable(run, job)
         where = ", on the bars as they were first read" if dataset else ""
         request.reporter.note(f"Resuming{where}")
-        with owner.amending(old, asked, _filling(dataset, mark)) as run:
+        with owner.amending(old, asked, _writer(dataset, mark)) as run:
             yield run, dataset
 
 
-def _checked_source(
-    config: Config, source: Source, saved: RunFolder | None = None, *, replaces: bool = False
+def _load_and_check(
+    config: Config, source: RunSource, saved: RunFolder | None = None, *, replaces: bool = False
 ) -> Dataset | None:
+    """Load the dataset of a run on prices, and check that the agent can be built."""
     dataset = None
     if config.trades:
         from fox_agent.experiment.data.dataset import Dataset
@@ -176,15 +181,15 @@ def _checked_source(
         else:
             dataset = Dataset.load(saved)
             if source.functions:
-                dataset.derived.functions(dataset.market.series, source)
-            if source.frames and not dataset.holds(
+                dataset.functions.load(dataset.market.series, source)
+            if source.frames and not dataset.has_same_bars(
                 resolve(config.values() | source.settings), source
             ):
                 raise InvalidInputError(
-                    f"{saved.home} was started on other bars than these. Start a new run, or go "
-                    f"on with its own: {saved.how_to_resume}"
+                    f"{saved.home} was started on other bars than these. Start a new run, or "
+                    f"resume on its own: {saved.how_to_resume}"
                 )
-    # Otherwise torch is left for the workers to import first.
+    # Otherwise skip the check, so that the workers need not wait for torch to import here.
     if replaces or not config.trades or config.run.accelerator not in ("auto", "cpu"):
         from fox_agent.experiment.execution.agents import check_agent
 
@@ -193,35 +198,36 @@ def _checked_source(
 
 
 def announce(run: RunFolder, dataset: Dataset | None, reporter: Reporter) -> None:
-    """Say what is about to be done."""
+    """Issue the data's warnings, and print the split and the run folder."""
     if dataset is not None:
         dataset.warn()
-    staged = f" (the run there serves until the one in {run.path.name} is whole)"
+    staged = f" (the run there stays until the one in {run.path.name} is complete)"
     where = f"Run folder: {run.home}" + staged * (run.path != run.home)
     reporter.note(*(dataset.describe() if dataset else []), where)
 
 
-def finish(
+def train_and_test(
     run: RunFolder, dataset: Dataset | None, reporter: Reporter, executor: Executor | None
 ) -> None:
+    """Train the unfinished jobs and test them. A refit copies its recipe's results instead."""
     config = run.config
     if config.counterfactual and (idle := idle_with_counterfactuals(config.agent)):
         text = f"learning from counterfactuals has no use for {', '.join(idle)}. To explore, add "
         advice = Message("counterfactual=False", command="--no-counterfactual")
-        caution(UserWarning(Message(text, advice)))
+        warn(UserWarning(Message(text, advice)))
     if not config.counterfactual and config.total_steps <= config.agent.learning_starts:
         text = (
             f"the agent will learn nothing in {config.total_steps:,} steps, since "
             f"learning_starts is {config.agent.learning_starts:,}: raise "
         )
-        caution(UserWarning(Message(text, option("steps"))))
+        warn(UserWarning(Message(text, option("steps"))))
     train_all(run, reporter, executor)
     if run.is_refit:
         with checksums.rewriting(run.path, RESULTS):
-            for carried in filter(Path.exists, (run.path / RECIPE / name for name in RESULTS)):
-                with replacing(run.path / carried.name) as file:
-                    file.write(checksums.verified(carried).read_bytes())
+            for result in filter(Path.exists, (run.path / RECIPE / name for name in RESULTS)):
+                with replacing(run.path / result.name) as file:
+                    file.write(checksums.verified(result).read_bytes())
     else:
-        from fox_agent.experiment.execution.holdout import judge_own
+        from fox_agent.experiment.execution.holdout import evaluate_new_run
 
-        judge_own(run, dataset)
+        evaluate_new_run(run, dataset)

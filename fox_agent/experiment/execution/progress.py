@@ -1,4 +1,4 @@
-"""How far training is: a status for a callback, and the display that is the default one."""
+"""Training progress: the `Status` that a callback gets, and the default display."""
 
 from __future__ import annotations
 
@@ -42,20 +42,20 @@ class Status:
     validation_return: float | None
 
     def __str__(self) -> str:
-        return f"{self.label}: {self.steps:,}/{self.total_steps:,} steps  {_figures(self)}"
+        return f"{self.label}: {self.steps:,}/{self.total_steps:,} steps  {_summary(self)}"
 
 
 Callback: TypeAlias = Callable[[Status], object]
 
 
-def _figures(status: Status) -> str:
+def _summary(status: Status) -> str:
     returns = {"return": status.train_return, "validation": status.validation_return}
     figures = [f"{name} {value:.4g}" for name, value in returns.items() if value is not None]
     return "  ".join([f"{status.steps_per_second:,.0f} steps/s", *figures])
 
 
 class Reporter:
-    """Where progress goes: to stderr or a notebook's cell (True), to a callback, or nowhere."""
+    """Sends progress to stderr or a notebook's cell (True), to a callback, or nowhere."""
 
     def __init__(self, progress: bool | Callback | None) -> None:
         if not callable(progress) and progress not in (True, False, None):
@@ -74,10 +74,10 @@ class Reporter:
         if not self._shown:
             yield self._callback
         elif self._console.is_jupyter:
-            with _in_notebook(_Bars(self._console, budgets)) as show:
+            with _in_notebook(_ProgressBars(self._console, budgets)) as show:
                 yield show
         elif self._console.is_terminal:
-            bars = _Bars(self._console, budgets)
+            bars = _ProgressBars(self._console, budgets)
             with bars.progress:
                 yield bars.show
         else:
@@ -93,7 +93,7 @@ class Reporter:
 
 
 @contextmanager
-def _in_notebook(bars: _Bars) -> Iterator[Callback]:
+def _in_notebook(bars: _ProgressBars) -> Iterator[Callback]:
     """Redraws one output of the cell. Rich's own live display would need ipywidgets."""
     from IPython.display import display
 
@@ -112,7 +112,7 @@ def _in_notebook(bars: _Bars) -> Iterator[Callback]:
         output.update(bars.table())
 
 
-class _Bars:
+class _ProgressBars:
     """A bar for each agent that is training, under one for them all."""
 
     def __init__(self, console: Console, budgets: Mapping[str, int]) -> None:
@@ -141,5 +141,5 @@ class _Bars:
         self._steps[label] = steps = min(status.steps, total)
         visible = steps < total or not self._several
         task = self._tasks[label]
-        progress.update(task, completed=steps, figures=_figures(status), visible=visible)
+        progress.update(task, completed=steps, figures=_summary(status), visible=visible)
         progress.update(self._overall, completed=sum(self._steps.values()))

@@ -16,7 +16,7 @@ from fox_agent import __version__
 from fox_agent.errors import InvalidInputError, SettingTypeError, WorkerError
 from fox_agent.experiment.execution.progress import Callback, Status
 from fox_agent.experiment.interrupts import Stopped
-from fox_agent.experiment.messages import Message, caution, describe, option
+from fox_agent.experiment.messages import Message, describe, option, warn
 from fox_agent.experiment.store.folder import Job, RunFolder
 from fox_agent.experiment.store.layout import JOB_FILES, bars_file
 from fox_agent.io import checksums
@@ -64,7 +64,7 @@ def train_on(
     show: Callback,
     must_stop: Callable[[], bool],
 ) -> None:
-    """Each job takes its inputs with it, and its folder is written here once it has finished."""
+    """Submit each job with its input files, and write its output files here when it finishes."""
     import cloudpickle
 
     env, futures = cloudpickle.dumps(registration(home.config.run.env)), {}
@@ -73,14 +73,14 @@ def train_on(
         for run, job in tasks:
             if run.path not in inputs:
                 inputs[run.path] = pickle.dumps(_read(run, _input_paths(run)))
-            so_far = _read(run, [run.job_folder(job) / name for name in JOB_FILES])
-            order = pickle.dumps((run.config, run.title, job, so_far))
-            futures[executor.submit(_work, __version__, env, inputs[run.path], order)] = run, job
-        watch = _WorkerWatch(executor)
+            checkpoints = _read(run, [run.job_folder(job) / name for name in JOB_FILES])
+            payload = pickle.dumps((run.config, run.title, job, checkpoints))
+            futures[executor.submit(_work, __version__, env, inputs[run.path], payload)] = run, job
+        monitor = _ClusterMonitor(executor)
         while futures:
             if must_stop():
                 raise Stopped
-            watch.check()
+            monitor.check()
             done, _ = wait(futures, timeout=0.1, return_when=FIRST_COMPLETED)
             for future in sorted(done, key=lambda f: f.cancelled() or bool(f.exception())):
                 run, job = futures.pop(future)
@@ -89,16 +89,16 @@ def train_on(
                 except Exception as error:
                     cause = _CANCELLED if future.cancelled() else describe(error)
                     stop = "" if cause.endswith(".") else "."
-                    lost = Message(f"{run.label(job)}: ", cause, stop, " To go on: ")
+                    lost = Message(f"{run.label(job)}: ", cause, stop, " To resume: ")
                     raise WorkerError(Message(lost, home.how_to_resume)) from error
-                _keep(run.job_folder(job), files)
+                _write_job_files(run.job_folder(job), files)
                 show(status)
     finally:
         for future in futures:
             future.cancel()
 
 
-class _WorkerWatch:
+class _ClusterMonitor:
     """Warns each time that a Dask cluster has no workers, since its jobs then only wait."""
 
     def __init__(self, executor: Executor) -> None:
@@ -118,7 +118,7 @@ class _WorkerWatch:
         self._next_check = time.monotonic() + _WATCH_SECONDS
         if not (has_workers or self._is_waiting):
             address = client.scheduler.address
-            caution(
+            warn(
                 UserWarning(
                     f"{address} has no workers as of {time.strftime('%X')}, and training waits "
                     f"for one: start it with `dask worker {address}`"
@@ -144,7 +144,7 @@ def register(env_spec: Any) -> None:
 
 
 def _input_paths(run: RunFolder) -> list[Path]:
-    """What `Dataset.load` reads, but for the user's functions: their values are in the bars."""
+    """The files that `Dataset.load` reads. The features' values are in the bars, so no code."""
     features = [run.fold_folder(fold) / "features.json" for fold in run.folds]
     return [run.path / "data.json", *run.path.glob(bars_file("*")), *features]
 
@@ -157,30 +157,35 @@ def _read(run: RunFolder, paths: Sequence[Path]) -> Files:
     }
 
 
-def _keep(folder: Path, files: Files) -> None:
+def _write_job_files(folder: Path, files: Files) -> None:
+    """Write the files that a worker returned into the job's folder."""
     with checksums.rewriting(folder, JOB_FILES):
-        for name in sorted(files, key=lambda name: name == "training.json"):  # It marks the end.
+        # It marks the job as finished.
+        for name in sorted(files, key=lambda name: name == "training.json"):
             with replacing(folder / os.path.basename(name)) as file:
                 file.write(files[name])
 
 
-def _work(version: str, env: bytes, inputs: bytes, order: bytes) -> tuple[Files, Status]:
-    """Takes bytes, which every executor passes on as they are."""
+def _work(version: str, env: bytes, inputs: bytes, payload: bytes) -> tuple[Files, Status]:
+    """Train one job in a temporary folder on a worker.
+
+    The arguments are pickled bytes, which every executor passes on unchanged.
+    """
     if version != __version__:
         raise WorkerError(f"a worker has fox-agent {__version__}: install {version} there")
     from fox_agent.experiment.execution.fit import fit
 
-    config, title, job, so_far = pickle.loads(order)
+    config, title, job, checkpoints = pickle.loads(payload)
     statuses: list[Status] = []
     with tempfile.TemporaryDirectory(prefix="fox-agent-") as folder:
         run = RunFolder(Path(folder), config, title)
-        for name, content in (pickle.loads(inputs) | so_far).items():
+        for name, content in (pickle.loads(inputs) | checkpoints).items():
             (run.path / name).parent.mkdir(parents=True, exist_ok=True)
             (run.path / name).write_bytes(content)
         try:
             register(pickle.loads(env))
             fit(run, job, statuses.append, lambda: False)
-        except Exception as error:  # Described here, since not every error can be sent.
+        except Exception as error:  # Described here, since not every error can be pickled.
             raise WorkerError(describe(error)) from None
         written = (path for path in run.job_folder(job).iterdir() if path.name != checksums.LIST)
         steps = config.total_steps

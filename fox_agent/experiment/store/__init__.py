@@ -1,1 +1,1 @@
-"""The run folder: its layout, its one writer, atomic replacement and code signing."""
+"""The run folder: its layout, reading and writing it, atomic replacement and code signing."""

@@ -1,4 +1,4 @@
-"""Load the checkpoint that a job ended with, and check it against its run. Needs no Lightning."""
+"""Load a job's selected checkpoint, and check it against its run. Does not import Lightning."""
 
 from __future__ import annotations
 
@@ -21,19 +21,20 @@ from fox_agent.io import checksums
 
 Agent = TypeVar("Agent")
 
-# The settings that give an agent's answers their meaning.
-_TELLING = ("head", "gamma", "hidden_sizes", "num_atoms")
+# The settings that must match between a run's config and its checkpoints.
+_MUST_MATCH = ("head", "gamma", "hidden_sizes", "num_atoms")
 
 
 def load_best(
     load: Callable[..., Agent], run: RunFolder, job: Job, config: Config, **overrides: Any
 ) -> Agent:
+    """Call ``load`` on the job's best.ckpt, and verify its checksum and settings."""
     run.training(job)  # Refuses a job that is unfinished.
     path = run.job_folder(job) / "best.ckpt"
-    with naming(path):
+    with checkpoint_errors(path):
         agent = load(path, cvar=config.agent.cvar, **overrides)
         verify_checkpoint(path)
-    _check_fits(agent, run, path)
+    _check_matches_config(agent, run, path)
     return agent
 
 
@@ -47,35 +48,36 @@ def verify_checkpoint(path: Path) -> None:
 
 
 @contextmanager
-def naming(checkpoint: Path) -> Iterator[None]:
-    """Say which of a run's checkpoints was refused, and how to go on without it."""
-    afresh = f"To train this agent afresh, delete {checkpoint.parent} and resume the run."
+def checkpoint_errors(checkpoint: Path) -> Iterator[None]:
+    """Add the checkpoint's path, and how to recover, to any error in reading it."""
+    retrain = f"To train this agent afresh, delete {checkpoint.parent} and resume the run."
     try:
         yield
     except MissingCheckpointError as error:
-        raise MissingFileError(f"{error} {afresh}") from None
-    except DamagedCheckpointError as error:  # It advises an earlier one, and a run keeps none.
-        raise CheckpointError(error.problem, afresh, checkpoint) from error
+        raise MissingFileError(f"{error} {retrain}") from None
+    # Its advice is an earlier checkpoint, and a run keeps none.
+    except DamagedCheckpointError as error:
+        raise CheckpointError(error.problem, retrain, checkpoint) from error
     except CheckpointError as error:
-        advice = f"{error.advice} {afresh}" if error.advice else afresh
+        advice = f"{error.advice} {retrain}" if error.advice else retrain
         raise CheckpointError(error.problem, advice, checkpoint) from error
 
 
-def _check_fits(agent: Any, run: RunFolder, path: Path) -> None:
-    """What shows an edited config even in a folder that has no record of its settings."""
+def _check_matches_config(agent: Any, run: RunFolder, path: Path) -> None:
+    """Refuse a config that disagrees with the checkpoint, even in a run with no checksums.json."""
     config = run.config
-    pairs = {n: (getattr(config.agent, n), getattr(agent.settings, n)) for n in _TELLING}
+    pairs = {n: (getattr(config.agent, n), getattr(agent.settings, n)) for n in _MUST_MATCH}
     if config.trades:
-        menu = (
+        choices = (
             ("sizes", "stop_losses", "take_profits") if config.trading.bracket else ("positions",)
         )
-        trained = agent._policy.layout.actions.sizes[-len(menu) :]
-        counts = tuple(len(getattr(config.trading, name)) for name in menu)
-        now, then = (", ".join(map(str, each)) for each in (counts, trained))
-        pairs[f"this many {', '.join(menu)}:"] = now, then
-    for name, (now, then) in pairs.items():
-        if now != then:
+        trained = agent._policy.layout.actions.sizes[-len(choices) :]
+        counts = tuple(len(getattr(config.trading, name)) for name in choices)
+        configured, stored = (", ".join(map(str, each)) for each in (counts, trained))
+        pairs[f"this many {', '.join(choices)}:"] = configured, stored
+    for name, (configured, stored) in pairs.items():
+        if configured != stored:
             raise InvalidInputError(
-                f"{run.path / 'config.yaml'} has {name} {now}, but {path} was trained with "
-                f"{then}: put the setting back"
+                f"{run.path / 'config.yaml'} has {name} {configured}, but {path} was trained with "
+                f"{stored}: put the setting back"
             )

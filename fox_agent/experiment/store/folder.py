@@ -1,4 +1,4 @@
-"""A run as its folder holds it: its settings, its jobs, and how far they have got."""
+"""Read a run folder: its settings, its jobs, and their progress."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ from fox_agent.io import checksums, files
 from fox_agent.io.files import write_text
 
 RUNS = Path("runs")
-# A comment, so that a copy of the file keeps it, and it is written in one piece with what it signs.
+# Signatures are a YAML comment in config.yaml, so they are copied and written atomically with it.
 _SIGNATURES = "# signatures:"
 
 
@@ -47,12 +47,13 @@ class Job:
 
 @dataclass(frozen=True)
 class RunFolder:
-    """
+    """A run's folder and its settings.
+
     Attributes:
         path: Where its files are, which may be a staging folder inside its `home`.
-        title: What its agents' labels begin with.
-        id: Tells it from a run that replaces it. Those of version 0.1.0 have none.
-        signatures: Those of the code that its config names, by the user who made it.
+        title: The prefix of its jobs' labels, such as "trial 3, ".
+        id: A random id that tells it from a run that replaces it. None for version 0.1.0.
+        signatures: The creator's signatures of the code that its config names.
     """
 
     path: Path
@@ -63,11 +64,12 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: Path) -> RunFolder:
+        """Read the run in ``path``, and refuse it if its config has been edited."""
         return staging.consistently(path, lambda: cls.read(path).unedited())
 
     @classmethod
     def read(cls, path: Path) -> RunFolder:
-        """With config.yaml as it stands, though it may have been edited."""
+        """Read the run in ``path``, without checking its config against the recorded settings."""
         if not is_run(path):
             near = [*sorted(path.glob("[!.]*"), reverse=True), *path.parents]
             advice = next((f". Did you mean {each}?" for each in near if is_run(each)), "")
@@ -75,14 +77,14 @@ class RunFolder:
             raise MissingFileError(f"{path} is not a run folder: {problem}{advice}")
         home, path = staging.home_of(path), staging.current(path)
 
-        def at_home(name: str) -> str:
+        def in_home(name: str) -> str:
             relative = name.removeprefix(f"{path}{os.sep}")
             is_there = relative != name or (home / name.rpartition(":")[0]).is_file()
             return str(home / relative) if is_there else name
 
         values = read_config(path / CONFIG)
         try:
-            config = resolve(values if path == home else values | _paths(values, at_home))
+            config = resolve(values if path == home else values | _paths(values, in_home))
         except InvalidInputError as error:
             raise InvalidInputError(Message(f"{path / CONFIG}: ", message_of(error))) from None
         return cls(
@@ -91,19 +93,20 @@ class RunFolder:
 
     @property
     def home(self) -> Path:
-        """The folder that the user knows it by."""
+        """The run's folder as the user knows it, even while its files are staged."""
         return staging.home_of(self.path)
 
     def is_same(self, other: RunFolder) -> bool:
         return (self.id, self.config.values()) == (other.id, other.config.values())
 
     def reopened(self) -> RunFolder:
-        """This run where it is now, unless another has replaced it."""
+        """Read this run again, and refuse if another has replaced it."""
         if not (now := RunFolder.read(self.home)).is_same(self):
-            raise self.replaced()
+            raise self.replaced_error()
         return now.unedited()
 
-    def replaced(self) -> InvalidInputError:
+    def replaced_error(self) -> InvalidInputError:
+        """The error for a run that has been replaced since it was opened."""
         advice = f"Use the Run that train returned, or Run.open({str(self.home)!r})"
         when = Message(f"since this Run was made. {advice}", command="meanwhile: try again")
         return InvalidInputError(Message(f"{self.home} has been trained again ", when))
@@ -112,25 +115,26 @@ class RunFolder:
         return staging.locked(self.home)
 
     def check_trusted(self, names: Collection[str]) -> None:
-        """Refuse code that these of its settings name, unless this user stored it."""
+        """Refuse code that the settings in ``names`` refer to, unless this user signed it."""
         values = {name: value for name, value in self.config.values().items() if name in names}
         trust.check_settings(values, self.signatures, self.path / CONFIG)
 
     def unedited(self) -> RunFolder:
-        """Refuse a config that no longer says how the run was made."""
-        values = checksums.as_stored(self._defining())
-        for name, then in checksums.recorded_settings(self.path).items():
-            if values.get(name) != then and name not in REMOVED_SETTINGS:
+        """Return this run, unless config.yaml differs from its recorded settings."""
+        values = checksums.as_stored(self._result_settings())
+        for name, recorded in checksums.recorded_settings(self.path).items():
+            if values.get(name) != recorded and name not in REMOVED_SETTINGS:
                 raise InvalidInputError(
                     f"{self.path / CONFIG} has {name} {values.get(name)!r}, but the run was made "
-                    f"with {then!r}: put that back. Give other settings to evaluate, or to train "
-                    "as it resumes, or start a new run from a copy of the file"
+                    f"with {recorded!r}: put that back. Give other settings to evaluate, or to "
+                    "train as it resumes, or start a new run from a copy of the file"
                 )
         return self
 
-    def _defining(self) -> dict[str, Any]:
+    def _result_settings(self) -> dict[str, Any]:
+        """The settings that determine the run's results, which checksums.json records."""
         values = {n: v for n, v in self.config.values().items() if n not in INCIDENTAL}
-        values.pop("strategy", None)  # A path, as each of the features is.
+        values.pop("strategy", None)  # A path, like each feature's value, so it may change.
         return values | {"features": list(self.config.trading.features)}
 
     @property
@@ -144,6 +148,7 @@ class RunFolder:
         return path.exists() and checksums.read_signed(path)["winner"] is None
 
     def with_agents(self) -> RunFolder:
+        """Return this run, unless it is a backtest, which has no agents."""
         if self.config.run.strategy:
             raise InvalidInputError(
                 f"{self.home} is a backtest, which has results and no agent: for other settings "
@@ -214,7 +219,7 @@ class RunFolder:
         return Job(index, self.best_seed(index) if seed is None else seed)
 
     def write_config(self) -> None:
-        """The run's own files are named without their folder, so that it can be moved."""
+        """Write config.yaml. Paths inside the run are relative, so that the folder can move."""
         folder = f"{self.home.absolute()}{os.sep}"
         own = {*map(bars_file, range(len(self.config.run.prices))), TARGETS}
         features = self.config.trading.features.values()
@@ -229,17 +234,17 @@ class RunFolder:
         text = dataclasses.replace(self.config, run=run, trading=trading).to_yaml()
         if self.signatures:
             text += " ".join([_SIGNATURES, *self.signatures]) + "\n"
-        if checksums.recorded_settings(self.path) != checksums.as_stored(self._defining()):
+        if checksums.recorded_settings(self.path) != checksums.as_stored(self._result_settings()):
             checksums.record_run(self.path, self.id, {})
         write_text(self.path / CONFIG, text)
-        checksums.record_run(self.path, self.id, self._defining())
+        checksums.record_run(self.path, self.id, self._result_settings())
 
-    def forget_results(self) -> None:
+    def delete_results(self) -> None:
         for name in reversed(RESULTS):
             (self.path / name).unlink(missing_ok=True)
 
-    def forget_agents(self) -> None:
-        self.forget_results()
+    def delete_agents(self) -> None:
+        self.delete_results()
         for folder in map(self.job_folder, self.jobs):
             if folder.exists():
                 shutil.rmtree(folder)
@@ -250,6 +255,7 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def _read_training(path: Path) -> dict[str, Any]:
+    """Read training.json. The conversions make a wrong type count as a damaged file."""
     with checksums.reading(path) as saved:
         for point in (saved["best"], *saved["curve"]):
             int(point["steps"]), float(point.get("validation_return") or 0)
@@ -273,7 +279,7 @@ def is_run(path: Path) -> bool:
 
 
 def signatures_in(config: Path) -> tuple[str, ...] | None:
-    """Those of a run's config file or of a copy of it, and None for a file that a user wrote."""
+    """The signatures in a run's config.yaml or a copy of it. None for a user's own config file."""
     text = config.read_text(encoding="utf-8", errors="replace")
     beside = (FUNCTIONS, bars_file(0), "seed-[0-9]*", "fold-[0-9]*")
     is_in_a_run = config.name.lower() == CONFIG and any(any(config.parent.glob(n)) for n in beside)

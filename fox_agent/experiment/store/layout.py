@@ -1,9 +1,9 @@
 """The names of a run folder's files. Whatever else is in the folder is the user's.
 
 config.yaml                 every setting: it is what marks a folder as a run
-bars-0.parquet ...          the prices as they were read
-functions.pkl               the code of the features
-[fold-1/]features.json      what was fitted on the training period
+bars-0.parquet ...          the prices as they were loaded
+functions.pkl               the pickled feature functions
+[fold-1/]features.json      the features' normalisation, fitted on the training period
 data.json                   series, periods and the loader's notes, written after those
 [fold-1/]seed-0/            best.ckpt, last.ckpt, TensorBoard's events and training.json
 metrics.json, equity.csv, positions.csv, trades.csv, report.html, evaluations/
@@ -11,7 +11,7 @@ search.json, trials/        a search's scores, and the trials that are training
 recipe/                     for a refit, the results of the run whose recipe it follows
 targets.parquet             for a backtest, the positions that it was given from Python
 checksums.json
-tested.json                 the tests that were made here, which outlive the run
+tested.json                 the trials made here, kept when the run is overwritten
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ SEARCH, TRIALS, RECIPE, TARGETS = "search.json", "trials", "recipe", "targets.pa
 EVALUATIONS, METRICS = "evaluations", "metrics.json"
 RESULTS = (
     *("equity.csv", "positions.csv", "trades.csv", "round_trips.csv", "report.html"),
-    METRICS,  # Written last: it marks the others as whole.
+    METRICS,  # Written last, so it marks the others as complete.
 )
 JOB_FILES = ("best.ckpt", "last.ckpt", "training.json")
 
@@ -47,13 +47,13 @@ _ENTRY = re.compile(
 _PARTIAL = re.compile(r"\.([^/]+)\.\w+\.partial$")  # What a killed `atomic.replacing` leaves.
 
 
-def bars_file(place: int | str) -> str:
-    """The name of a run's copy of the series at ``place``."""
-    return f"bars-{place}.parquet"
+def bars_file(index: int | str) -> str:
+    """The name of a run's copy of the series with this index."""
+    return f"bars-{index}.parquet"
 
 
 def run_entries(folder: Path, prefix: str = "") -> Iterator[str]:
-    """The relative paths in ``folder`` that a run writes, each folder before what it holds."""
+    """The relative paths in ``folder`` that belong to a run, each folder before its contents."""
     for entry in sorted(folder.iterdir()):
         name = prefix + entry.name
         if _FOLDER.fullmatch(name) and entry.is_dir():

@@ -1,7 +1,7 @@
-"""The one owner of run folders: every command creates, resumes and replaces them through here.
+"""The only writer of run folders: every command creates, resumes and replaces them here.
 
-A run that can answer is never changed in place. What is to replace it is built in a staging
-folder, and swapped in once it is whole.
+A finished run is never changed in place. Its replacement is built in a staging folder, and swapped
+in once it is complete.
 """
 
 from __future__ import annotations
@@ -34,11 +34,30 @@ if TYPE_CHECKING:
 _OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", option("out"))
 
 
+@dataclass(frozen=True)
+class ResultFiles:
+    """The results of a test, not yet written: its metrics, and on prices its report and tables."""
+
+    metrics: Mapping[str, Any]
+    report: str = ""
+    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        with checksums.rewriting(folder, RESULTS):
+            paths = [folder / f"{name}.csv" for name in self.tables]
+            with ThreadPoolExecutor() as writers:
+                list(writers.map(files.write_table, paths, self.tables.values()))
+            if self.report:
+                files.write_text(folder / "report.html", self.report)
+            # Written last, so it marks the others as complete.
+            files.write_json(folder / METRICS, dict(self.metrics))
+
+
 @contextmanager
 def creating(
     home: Path, config: Config, overwrite: bool, fill: Callable[[RunFolder], None]
 ) -> Iterator[RunFolder]:
-    """A new run to work on, under the lock. It replaces any old one when the block ends.
+    """Lock ``home`` and yield a new run. It replaces any old run when the block ends.
 
     Args:
         fill: Writes the files without which the run could not be resumed.
@@ -52,23 +71,23 @@ def creating(
         if not is_run(home):
             staging.swap_in(stage)
             run = dataclasses.replace(run, path=home)
-        with _finishing(run):
+        with _committing(run):
             yield run
 
 
 def to_resume(path: Path) -> RunFolder:
-    """The run that was interrupted on its way to replacing the one in ``path``, or that one."""
+    """The run to resume in ``path``: an unfinished staged replacement, or else the run itself."""
     home = staging.home_of(path)
     if is_run(home / NEXT_RUN):
         staged = RunFolder.open(home / NEXT_RUN)
-        if not staged.config.run.strategy:  # A backtest is only ever run again.
+        if not staged.config.run.strategy:  # A backtest is rerun, never resumed.
             return staged
     return RunFolder.open(home).with_agents()
 
 
 @contextmanager
 def resuming(old: RunFolder) -> Iterator[RunFolder]:
-    """Lock what `to_resume` gave, and give it as it is now. `amending` then changes it."""
+    """Lock the run that `to_resume` found, and yield it as it is now. `amending` changes it."""
     with old.locked():
         if not (now := to_resume(old.home)).is_same(old):
             raise InvalidInputError(f"another fox-agent has just changed {old.home}: try again")
@@ -79,7 +98,7 @@ def resuming(old: RunFolder) -> Iterator[RunFolder]:
 def amending(
     old: RunFolder, config: Config, fill: Callable[[RunFolder], None]
 ) -> Iterator[RunFolder]:
-    """``old`` with ``config``, to work on. If it has all its agents, that is a staged copy."""
+    """Yield ``old`` with a new ``config``. If it had finished, that is a staged copy."""
     run = dataclasses.replace(old, config=config)
     if old.path == old.home and all(map(old.is_finished, old.jobs)):
         run = dataclasses.replace(run, path=staging.empty(old.home / NEXT_RUN))
@@ -87,12 +106,13 @@ def amending(
         staging.link(old.home, run.path, names)
     fill(run)
     run.write_config()
-    with _finishing(run):
+    with _committing(run):
         yield run
 
 
 @contextmanager
-def _finishing(run: RunFolder) -> Iterator[None]:
+def _committing(run: RunFolder) -> Iterator[None]:
+    """Swap a staged run in once the block has succeeded."""
     home = run.home
     try:
         yield
@@ -107,17 +127,12 @@ def _finishing(run: RunFolder) -> Iterator[None]:
     if is_amended:  # Its evaluations stay.
         staging.link(home, run.path, (n for n in run_entries(home) if n.startswith(EVALUATIONS)))
     else:
-        multiple_testing.keep_those_of_evaluations(home)
+        multiple_testing.keep_evaluation_trials(home)
     staging.swap_in(run.path)
 
 
-def write_results(outcome: Outcome, folder: Path) -> None:
-    with checksums.rewriting(folder, RESULTS):
-        outcome.write(folder)
-
-
 def check_can_publish(run: RunFolder, out: Path | None, overwrite: bool) -> None:
-    """Refuse before a test what `publish` would refuse after it."""
+    """Refuse, before the work of a test, what `publish` would refuse after it."""
     if out is None or is_run(out):
         with staging.locked(run.home, briefly=True):
             pass
@@ -127,12 +142,12 @@ def check_can_publish(run: RunFolder, out: Path | None, overwrite: bool) -> None
 
 def publish(
     run: RunFolder,
-    outcome: Outcome,
-    test: multiple_testing.Try | None,
+    results: ResultFiles,
+    trial: multiple_testing.Trial | None,
     out: Path | None,
     overwrite: bool,
 ) -> Path:
-    """Store the results of another test of ``run``, all or none, and return their folder.
+    """Store the results of another test of ``run`` atomically, and return their folder.
 
     Args:
         out: The run's own folder, another, or None for a new one among its evaluations.
@@ -145,25 +160,27 @@ def publish(
         else:
             run.reopened()  # Refuses a run that has replaced the one that was tested.
             staging.link(home, stage, run_entries(home) if out else ())
-        write_results(outcome, stage)
-        if test is not None:
-            test.record(out or stage)
+        results.write(stage)
+        if trial is not None:
+            trial.record(out or stage)
         if out is None:
             (home / EVALUATIONS).mkdir(exist_ok=True)
-            return stage.rename(next(p for p in _names(home / EVALUATIONS) if not p.exists()))
+            return stage.rename(
+                next(p for p in _timestamped_paths(home / EVALUATIONS) if not p.exists())
+            )
         staging.swap_in(stage)
         return out
 
 
 def check_unused(path: Path, overwrite: bool, resumable: bool = False) -> None:
-    """Refuse a folder in which a new run would destroy something that was not given up."""
+    """Refuse a folder in which a new run would destroy files without ``overwrite``."""
     if is_run(path):
         if not overwrite:
-            go_on = Message(option("resume", True), " to go on with it or ")
+            resume = Message(option("resume", True), " to continue it or ")
             raise OccupiedError(
                 Message(
                     f"{path} already holds a run: add ",
-                    go_on if resumable else "",
+                    resume if resumable else "",
                     _OVERWRITE,
                     " to replace it, or ",
                     _ELSEWHERE,
@@ -181,16 +198,16 @@ def check_unused(path: Path, overwrite: bool, resumable: bool = False) -> None:
 def _how_to_finish(path: Path) -> str:
     if (staging.current(path) / METRICS).exists():
         return ""
-    return Message(". It is unfinished. To go on with it: ", RunFolder.read(path).how_to_resume)
+    return Message(". It is unfinished. To resume it: ", RunFolder.read(path).how_to_resume)
 
 
 def _check_no_results(path: Path, overwrite: bool) -> None:
-    """Refuse a folder in which an evaluation would replace a file that was not given up."""
+    """Refuse a folder in which an evaluation would destroy files without ``overwrite``."""
     if path.is_file():
         raise _not_a_folder(path)
     if is_run(path):
         raise OccupiedError(Message(f"{path} holds another run: ", _ELSEWHERE))
-    checksums.recorded_settings(path)  # Refuses a list of checksums that is the user's own.
+    checksums.recorded_settings(path)  # Refuses a checksums.json that is the user's own file.
     for name in () if overwrite else RESULTS:
         if (path / name).exists():
             raise OccupiedError(
@@ -207,7 +224,7 @@ def _not_a_folder(path: Path) -> OccupiedError:
 def new_folder(stem: str) -> Path:
     """Make a folder under runs/ that did not exist, named after ``stem`` and the time."""
     RUNS.mkdir(parents=True, exist_ok=True)
-    paths = _names(RUNS, stem)
+    paths = _timestamped_paths(RUNS, stem)
     while True:
         try:
             (path := next(paths)).mkdir()
@@ -216,13 +233,13 @@ def new_folder(stem: str) -> Path:
         return path
 
 
-def _names(parent: Path, stem: str = "") -> Iterator[Path]:
+def _timestamped_paths(parent: Path, stem: str = "") -> Iterator[Path]:
     name = f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip("-")
     return (parent / (f"{name}-{count}" if count > 1 else name) for count in itertools.count(1))
 
 
 def stem_of(config: Config, series: str | None = None) -> str:
-    """What a run's folder is named after. ``series`` is a name given to the first series."""
+    """The prefix of a new run's folder name. ``series`` is the first series' name, if given."""
     run = config.run
     source = series or run.env or ("demo" if run.demo else Path(run.prices[0]).name.split(".")[0])
     name = re.sub(r"[^\w-]+", "_", source)[:60].strip("-_") or "prices"
@@ -232,26 +249,10 @@ def stem_of(config: Config, series: str | None = None) -> str:
 
 
 def latest_run(stem: str) -> Path:
+    """The newest run under runs/ whose name is ``stem`` and a time."""
     named = re.compile(re.escape(stem) + r"-\d{8}-\d{6}(-\d+)?")
     runs = [path for path in RUNS.glob("*") if named.fullmatch(path.name) and is_run(path)]
     if not runs:
         named_run = Message("resume=folder", command="--resume RUN")
         raise MissingFileError(Message(f"{RUNS}/ has no run of {stem} to resume: give ", named_run))
     return max(runs)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A test's figures, and on prices its report and its tables by name."""
-
-    metrics: dict[str, Any]
-    report: str = ""
-    tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
-
-    def write(self, folder: Path) -> None:
-        paths = [folder / f"{name}.csv" for name in self.tables]
-        with ThreadPoolExecutor() as writers:
-            list(writers.map(files.write_table, paths, self.tables.values()))
-        if self.report:
-            files.write_text(folder / "report.html", self.report)
-        files.write_json(folder / "metrics.json", self.metrics)  # Last: it marks them as whole.

@@ -1,4 +1,4 @@
-"""Replace a folder's run with another, so that readers and crashes meet only whole runs.
+"""Replace a folder's run with another, atomically for readers and across crashes.
 
 The folder itself stays, since it may be a link, a mount point or the working directory, and may
 hold the user's files. So the new run is built in a staging folder inside it, and then:
@@ -31,11 +31,12 @@ from fox_agent.io.checksums import LIST
 
 T = TypeVar("T")
 
-# An evaluation has its own staging folder, to leave an interrupted run in the other resumable.
+# An evaluation has its own staging folder, so that an interrupted run stays resumable.
 NEXT_RUN, NEXT_RESULTS = ".fox-next", ".fox-results"
 _COMMITTED, _DISCARDED = ".fox-new", ".fox-old"
-_MARKERS = (CONFIG, METRICS)  # Each says that other files are whole: first to go, and last to come.
-_PATIENCE_SECONDS = 10 if sys.platform == "win32" else 0
+# Each marks other files as complete, so it is deleted first and linked last.
+_MARKERS = (CONFIG, METRICS)
+_RETRY_SECONDS = 10 if sys.platform == "win32" else 0
 
 
 def current(home: Path) -> Path:
@@ -63,22 +64,25 @@ def consistently(home: Path, read: Callable[[], T]) -> T:
 
 
 def _version(home: Path) -> list[tuple[int, int] | None]:
-    """Every swap brings a new list of checksums. It is looked at twice, round the commit's."""
+    """A token that changes with every swap, since each brings a new checksums.json.
 
-    def identity(path: Path) -> tuple[int, int] | None:
+    The folder's own file is read before and after the committed one, to catch a swap in between.
+    """
+
+    def fingerprint(path: Path) -> tuple[int, int] | None:
         with suppress(OSError):
             status = path.stat()
             return status.st_ino, status.st_mtime_ns
         return None
 
-    return [identity(folder / LIST) for folder in (home, home / _COMMITTED, home)]
+    return [fingerprint(folder / LIST) for folder in (home, home / _COMMITTED, home)]
 
 
 @contextmanager
 def locked(home: Path, briefly: bool = False) -> Iterator[None]:
-    """Keep other writers out of ``home``. The lock ends with the process.
+    """Keep other writers out of ``home``. The lock is released if the process dies.
 
-    Others wait for one who holds it ``briefly``, and are otherwise refused.
+    If it is held ``briefly``, other writers wait for it. Otherwise they are refused.
     """
     home.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -98,14 +102,14 @@ def locked(home: Path, briefly: bool = False) -> Iterator[None]:
 
 
 def empty(stage: Path) -> Path:
-    """Make a staging folder afresh."""
+    """Create ``stage`` as an empty folder, discarding any old one."""
     _discard(stage)
     stage.mkdir()
     return stage
 
 
 def link(source: Path, target: Path, names: Iterable[str]) -> None:
-    """Give ``target`` these entries of ``source``. No file is ever changed in place."""
+    """Hard-link these entries of ``source`` into ``target``. No run file is changed in place."""
     for name in sorted(names, key=_MARKERS.__contains__):
         if (source / name).is_dir():
             (target / name).mkdir(exist_ok=True)
@@ -118,18 +122,19 @@ def link(source: Path, target: Path, names: Iterable[str]) -> None:
 
 
 def swap_in(stage: Path) -> None:
-    """Replace the run in the folder that holds ``stage``, or its results if it is no run."""
-    _patiently(lambda: stage.rename(stage.with_name(_COMMITTED)))
+    """Commit ``stage``, replacing its parent's run, or only the results if it holds no run."""
+    _with_retries(lambda: stage.rename(stage.with_name(_COMMITTED)))
     _finish_swap(stage.parent)
 
 
 def _finish_swap(home: Path) -> None:
     if (new := current(home)) != home:
-        _patiently(lambda: _install(new, home))
+        _with_retries(lambda: _install(new, home))
     _discard(home / _COMMITTED)
 
 
 def _install(new: Path, home: Path) -> None:
+    """Delete the old files from ``home``, and link the new ones in. It is idempotent."""
     old = [*run_entries(home)] if (new / CONFIG).exists() else [*RESULTS, LIST]
     folders = []
     for name in sorted(old, key=lambda name: name not in _MARKERS):
@@ -145,12 +150,12 @@ def _install(new: Path, home: Path) -> None:
 
 
 def _discard(stage: Path) -> None:
-    """It is renamed first, so that a crash leaves no part of it under its own name."""
+    """Delete ``stage``. It is renamed first, so that a crash leaves no partial one."""
     discarded = stage.with_name(_DISCARDED)
-    _patiently(lambda: _remove(discarded))
+    _with_retries(lambda: _remove(discarded))
     if os.path.lexists(stage):
-        _patiently(lambda: stage.rename(discarded))
-        _patiently(lambda: _remove(discarded))
+        _with_retries(lambda: stage.rename(discarded))
+        _with_retries(lambda: _remove(discarded))
 
 
 def _remove(path: Path) -> None:
@@ -164,9 +169,9 @@ def _is_same(first: Path, second: Path) -> bool:
     return first.exists() and second.exists() and first.samefile(second)
 
 
-def _patiently(change: Callable[[], object]) -> None:
-    """Windows neither renames nor deletes what a reader has open."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _with_retries(change: Callable[[], object]) -> None:
+    """Retry ``change`` on Windows, which cannot rename or delete a file that a reader has open."""
+    deadline = time.monotonic() + _RETRY_SECONDS
     while time.monotonic() < deadline:
         with suppress(PermissionError):
             change()

@@ -1,7 +1,7 @@
-"""Tell the code that this user stored in a run from code that came with a folder.
+"""Sign the code that a run stores or names, so that only its creator runs it unasked.
 
-The proof is an HMAC under a key in the user's home folder. It names no run folder, so a run can be
-moved or copied, and no one can make it from a folder's contents.
+The signature is an HMAC under a key in the user's home folder. It does not cover the run's path, so
+a run can be moved or copied, and it cannot be forged from the folder's contents.
 """
 
 from __future__ import annotations
@@ -19,13 +19,13 @@ from filelock import FileLock
 
 from fox_agent.errors import UntrustedCodeError
 from fox_agent.experiment.config.resolution import names_function
-from fox_agent.experiment.messages import Message, caution, option
+from fox_agent.experiment.messages import Message, option, warn
 from fox_agent.experiment.store.layout import FUNCTIONS
 from fox_agent.io.atomic import replacing
 
 # Not under an XDG variable, which a cron job would lack.
 _KEY_FILE, _KEY_BYTES = "~/.fox-agent/signing.key", 32
-# Stands in for a key that cannot be saved, for as long as the process lives.
+# A fallback for this process, used when the key file cannot be written.
 _UNSAVED = secrets.token_bytes(_KEY_BYTES)
 
 
@@ -34,7 +34,7 @@ def sign(code: bytes) -> str:
 
 
 def check(code: bytes, signatures: Collection[str], path: Path, what: str) -> None:
-    """Refuse ``code`` unless this user signed it. ``what`` it is follows ``path`` in a message."""
+    """Refuse ``code`` unless this user signed it. The message begins with ``path`` and ``what``."""
     keys = filter(None, [_saved_key(), _unsaved_key()])
     if {_signature(key, code) for key in keys}.isdisjoint(signatures):
         raise UntrustedCodeError(
@@ -57,7 +57,7 @@ def check_settings(values: Mapping[str, Any], signatures: Collection[str], path:
 
 
 def _code_in(values: Mapping[str, Any]) -> Iterator[tuple[str, bytes]]:
-    """Each setting that can make code run: what it does in words, and what is signed for it."""
+    """For each setting that can run code: a description of it, and the bytes to sign."""
 
     def entry(what: str, *signed: Any) -> tuple[str, bytes]:
         return what, json.dumps(signed, sort_keys=True).encode()
@@ -109,5 +109,5 @@ def _new_key() -> bytes:
         return key
     except (OSError, RuntimeError) as error:
         text = f"{_KEY_FILE} cannot be written ({error}), so to run this run's code later, add "
-        caution(UserWarning(Message(text, option("trust", True))))
+        warn(UserWarning(Message(text, option("trust", True))))
         return _unsaved_key()

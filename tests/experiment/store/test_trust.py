@@ -14,9 +14,9 @@ from fox_agent.experiment import Run, backtest, search, train
 from fox_agent.io import checksums
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY
+from tests.experiment.conftest import OLD_BARS, TINY
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 BARS, NEWER = make_bars(300), make_bars(340)
 QUICK = TINY | {"epochs": 1, "progress": False}
@@ -177,7 +177,7 @@ def test_only_its_owner_can_read_the_key(become):
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="its feature is bytecode of 3.11")
 def test_a_run_of_the_last_release_needs_trust_and_then_predicts_as_it_did():
-    shutil.copytree(Path(__file__).parents[1] / "cli/run_unsigned", "run")
+    shutil.copytree(Path(__file__).parents[2] / "cli/run_unsigned", "run")
     refused("predict run run/prices.csv")
     now = run_command("predict run run/prices.csv --position 1 --json --trust").json
     then = json.loads(Path("run/prediction.json").read_text())

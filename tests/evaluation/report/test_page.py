@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation.assessment import assess_orders, tables
+from fox_agent.evaluation.assessment import assess_orders
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.report import charts
 from fox_agent.evaluation.report.page import render_report
@@ -56,12 +56,12 @@ def test_warnings_of_one_kind_are_grouped_and_none_is_lost(page):
 def test_dates_and_months_are_those_of_the_bars_own_clock(judged, page):
     assert "Tested on 2024-02-01 to 2024-05-09" in page
     assert judged[0].metrics["months"][0]["month"] == "2024-02"
-    assert charts._thin(BARS.index, np.ones(100)).index[0] == pd.Timestamp("2024-01-31")
+    assert charts._downsample(BARS.index, np.ones(100)).index[0] == pd.Timestamp("2024-01-31")
 
 
 @pytest.mark.parametrize("name", ["equity", "positions", "trades", "round_trips"])
 def test_a_table_is_read_back_as_it_was_written(judged, name, tmp_path):
-    table, path = tables(judged[0])[name], tmp_path / "table.csv"
+    table, path = judged[0].tables()[name], tmp_path / "table.csv"
     files.write_table(path, table)
     text = path.read_text()
     assert "2024-02-01 00:00:00+11:00" in text

@@ -11,9 +11,9 @@ from fox_agent.experiment import Interrupted, Run, backtest, evaluating, predict
 from fox_agent.experiment.execution import holdout
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY
+from tests.experiment.conftest import OLD_BARS, OTHER_INSTRUMENT, TINY
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 BARS, OTHER = make_bars(300, momentum=-0.6), make_bars(300, seed=1)
 QUICK = TINY | {"epochs": 1, "lookback": 16, "progress": False}
@@ -122,6 +122,7 @@ def once_after(monkeypatch, module, name, action):
     monkeypatch.setattr(module, name, hooked)
 
 
+@OTHER_INSTRUMENT
 def test_a_prediction_that_a_swap_cuts_into_is_the_new_runs_alone(old, monkeypatch):
     once_after(monkeypatch, predicting, "_observe", lambda: replace(gamma=0.5))
     assert old.predict(BARS) == Run.open("run").predict(BARS)
@@ -130,7 +131,7 @@ def test_a_prediction_that_a_swap_cuts_into_is_the_new_runs_alone(old, monkeypat
 @pytest.mark.parametrize("settings", [{}, {"fee": 0.001}, {"out": "elsewhere"}])
 def test_a_slow_evaluation_is_refused_once_its_run_has_been_replaced(old, monkeypatch, settings):
     new = []
-    once_after(monkeypatch, holdout, "judge_on_prices", lambda: new.append(replace().metrics))
+    once_after(monkeypatch, holdout, "evaluate_on_prices", lambda: new.append(replace().metrics))
     with pytest.raises(ValueError, match="has been trained again"):
         old.evaluate(**settings)
     assert Run.open("run").metrics == new[0]

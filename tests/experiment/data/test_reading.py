@@ -9,9 +9,9 @@ import yaml
 
 from fox_agent.experiment import backtest, train
 from fox_agent.experiment.config.resolution import read_config, resolve
-from fox_agent.experiment.data.new_bars import joined
+from fox_agent.experiment.data.new_bars import with_history
 from fox_agent.experiment.data.reading import read_series
-from fox_agent.experiment.data.sources import Source
+from fox_agent.experiment.data.sources import RunSource
 from fox_envs import BarsError, load_bars
 from tests.cli.conftest import run_command
 from tests.envs.samples import random_walk
@@ -31,7 +31,7 @@ def paying(bars=BARS):
 
 
 def read(source, **settings):
-    source = Source.of(source)
+    source = RunSource.of(source)
     return list(read_series(resolve(source.settings | settings), source).series.values())
 
 
@@ -51,7 +51,9 @@ def test_a_stored_config_that_says_false_reads_prices_as_written(tmp_path):
     paying().to_csv("fund.csv")
     stored = {"fox_agent_format": 1, "run": {"prices": ["fund.csv"]}, "loading": {"adjust": False}}
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(stored))
-    (bars,) = read_series(resolve(read_config(tmp_path / "config.yaml")), Source()).series.values()
+    (bars,) = read_series(
+        resolve(read_config(tmp_path / "config.yaml")), RunSource()
+    ).series.values()
     np.testing.assert_allclose(bars["close"], paying()["close"])
 
 
@@ -95,12 +97,12 @@ def test_a_run_keeps_its_splits_and_refuses_a_newer_one_until_it_is_settled():
 @pytest.mark.parametrize("first", [0, 290, 299])
 def test_a_later_download_that_rescales_the_history_is_joined(factor, shares, first):
     later = BARS.assign(**(BARS[PRICES] * factor).round(3), volume=BARS["volume"] * shares)
-    np.testing.assert_allclose(joined(BARS[:300], later[first:]), later, rtol=1e-5)
+    np.testing.assert_allclose(with_history(BARS[:300], later[first:]), later, rtol=1e-5)
 
 
 @pytest.mark.parametrize("first", [0, 290, 299])
 def test_another_instrument_is_not_taken_for_a_rescaled_one(first):
-    assert joined(BARS[:300], random_walk(400, seed=1)[first:]) is None
+    assert with_history(BARS[:300], random_walk(400, seed=1)[first:]) is None
 
 
 def test_funding_that_is_stamped_late_is_paid_or_refused():

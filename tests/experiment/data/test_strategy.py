@@ -13,7 +13,7 @@ from fox_agent.experiment import backtest
 from fox_envs import BarsWarning
 from tests.evaluation.prices import make_bars
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 BARS = make_bars(1200, momentum=0.4)
 SIDES = np.sign(BARS["close"].diff()).fillna(0.0)
 

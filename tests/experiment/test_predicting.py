@@ -4,11 +4,12 @@ import pytest
 
 from fox_agent.experiment import train
 from fox_agent.experiment.data import new_bars
+from fox_envs import BarsWarning
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY, hourly_bars
+from tests.experiment.conftest import OLD_BARS, OTHER_INSTRUMENT, TINY, hourly_bars
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is old")
+pytestmark = OLD_BARS
 
 LATEST = hourly_bars().rename(columns={"close": "c_mid"})
 
@@ -20,6 +21,18 @@ def test_a_drifted_position_is_answered_as_the_target_that_it_was(run, position,
     assert answer["actions"] == run.predict(LATEST, held)["actions"]
 
 
+def test_a_warning_that_several_assets_share_is_issued_once():
+    assets = {"a": make_bars(300), "bar": make_bars(300, seed=1)}
+    made = train(assets, portfolio=True, progress=False, **TINY | {"epochs": 1})
+    with pytest.warns(BarsWarning) as caught:
+        answers = made.predict(assets)
+    (text,) = (str(each.message) for each in caught)
+    assert text.startswith("a is old")
+    assert text.endswith("(the same for bar)")
+    assert answers["bar"]["warnings"][0].startswith("bar is old")
+
+
+@OTHER_INSTRUMENT
 def test_several_series_get_an_answer_each(run):
     other = hourly_bars(1).rename(columns={"close": "c_mid"})
     alone = [run.predict(LATEST, 1)["actions"], run.predict(other, -1)["actions"]]
@@ -51,7 +64,7 @@ SESSIONS = HOURS[(HOURS.day_of_week < 5) & (HOURS.hour >= 10) & (HOURS.hour < 16
 
 
 @pytest.mark.parametrize(
-    ("last", "now", "doubt"),
+    ("last", "now", "expected"),
     [
         ("2024-03-05 11:00", "2024-03-05 11:40", "may not have closed"),
         ("2024-03-05 11:00", "2024-03-05 12:01", None),
@@ -62,10 +75,9 @@ SESSIONS = HOURS[(HOURS.day_of_week < 5) & (HOURS.hour >= 10) & (HOURS.hour < 16
     ],
 )
 def test_the_last_bar_is_held_against_the_clock_and_the_markets_hours(
-    monkeypatch, last, now, doubt
+    monkeypatch, last, now, expected
 ):
     last, now = (pd.Timestamp(time, tz="America/New_York") for time in (last, now))
     monkeypatch.setattr(new_bars, "now", lambda: now.tz_convert("Asia/Tokyo"))
-    assert [doubt in text for text in new_bars.staleness_warnings("a", last, SESSIONS)] == [
-        True
-    ] * bool(doubt)
+    found = new_bars.staleness_warnings(last, SESSIONS)
+    assert [expected in warning.about("a") for warning in found] == [True] * bool(expected)

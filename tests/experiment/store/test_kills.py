@@ -8,9 +8,10 @@ import pytest
 
 from fox_agent.experiment.store import staging
 from fox_agent.experiment.store.layout import run_entries
-from tests.experiment import kills
+from tests.experiment.conftest import OLD_BARS
+from tests.experiment.store import kills
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = OLD_BARS
 
 
 def files_of(folder):

@@ -9,12 +9,12 @@ import pytest
 
 from fox_agent.experiment import Run, train
 from fox_agent.experiment.data import user_code
-from fox_agent.experiment.data.feature_functions import Derived
-from fox_agent.experiment.data.sources import Source
+from fox_agent.experiment.data.feature_functions import FeatureFunctions
+from fox_agent.experiment.data.sources import RunSource
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY
+from tests.experiment.conftest import OLD_BARS, TINY
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 BARS = make_bars(300)
 WORD, TOKEN = "swordfish", "sk-live-4f9a71c0be"
@@ -101,8 +101,8 @@ def defined(code, secret=WORD):
 def stored(function, bars=BARS):
     """The bytes that a run would hold, and the function that it would get back."""
     series = {"bars": bars}
-    derived = Derived.add_to(series, {"f": function})
-    return derived.packed(), derived.functions(series, Source())["f"]
+    features = FeatureFunctions.add_to(series, {"f": function})
+    return features.packed(), features.load(series, RunSource())["f"]
 
 
 @pytest.mark.parametrize("case", IN_REACH)
@@ -222,12 +222,12 @@ def test_text_that_only_later_bars_need_is_named_and_never_guessed(use):
         " except BaseException:\n  return bars.close"
     )
     own = {"bars": BARS}
-    derived = Derived.add_to(own, {"f": function})
+    features = FeatureFunctions.add_to(own, {"f": function})
     with pytest.raises(
         ValueError, match=r"'f' needs how, which was not stored.* again as features"
     ):
-        derived.add_to_new({"bars": make_bars(600)}, own, Source())
-    derived.add_to_new({"bars": make_bars(600)}, own, Source(functions={"f": function}))
+        features.add_to_new({"bars": make_bars(600)}, own, RunSource())
+    features.add_to_new({"bars": make_bars(600)}, own, RunSource(functions={"f": function}))
 
 
 def test_a_refit_stores_what_its_own_bars_need():

@@ -7,12 +7,12 @@ import pytest
 from fox_agent.experiment import train
 from fox_envs import BarsWarning
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY
+from tests.experiment.conftest import OLD_BARS, TINY
 
 ALL = make_bars(800).assign(x=lambda bars: 50 + 1000 * bars["close"].pct_change())
 OVERLAPPING, LATER = ALL[300:600], ALL[500:]
 
-pytestmark = pytest.mark.filterwarnings("ignore::fox_envs.BarsWarning")
+pytestmark = OLD_BARS
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,10 @@ def trained(tmp_path_factory):
     ],
 )
 def test_predict_warns_of_bars_that_would_change_its_answer_unseen(trained, bars, warning):
-    found = [each for each in trained.predict(bars)["warnings"] if " is old" not in each]
+    with pytest.warns(BarsWarning) as caught:
+        texts = trained.predict(bars)["warnings"]
+    assert [str(each.message) for each in caught] == texts
+    found = [each for each in texts if " is old" not in each]
     assert [warning in each for each in found] == [True] * bool(warning)
 
 

@@ -89,7 +89,7 @@ def test_the_config_may_be_edited_where_that_changes_no_result(copy):
 
 @pytest.fixture
 def released():
-    return Path(shutil.copytree(Path(__file__).parents[1] / "cli/run_v1", "old"))
+    return Path(shutil.copytree(Path(__file__).parents[2] / "cli/run_v1", "old"))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@ import multiprocessing
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -121,6 +122,25 @@ def test_a_bad_executor_or_address_is_refused_and_leaves_nothing():
         train(BARS, executor=4, **SETTINGS)
     assert "no Dask scheduler answers" in run_command("train --demo --cluster no://where").error
     assert list(Path().iterdir()) == []
+
+
+def test_filters_that_overlapping_threads_leave_behind_end_with_the_call(monkeypatch):
+    """pandas uses `catch_warnings`. Two threads in it can exit out of order, and leak a filter."""
+
+    def read(*arguments):
+        first, second = warnings.catch_warnings(), warnings.catch_warnings()
+        first.__enter__()
+        warnings.simplefilter("ignore", BytesWarning)
+        second.__enter__()
+        first.__exit__(None, None, None)
+        second.__exit__(None, None, None)
+        raise LookupError
+
+    monkeypatch.setattr("fox_agent.experiment.data.dataset.read_series", read)
+    before = list(warnings.filters)
+    with pytest.raises(LookupError):
+        train(BARS, **SETTINGS)
+    assert warnings.filters == before
 
 
 def test_two_calls_in_threads_give_their_serial_results(run):

@@ -10,7 +10,7 @@ from fox_agent.experiment.store.folder import RunFolder
 from fox_envs import BarsWarning
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY
+from tests.experiment.conftest import TINY, expecting
 
 ALL = make_bars(600, momentum=-0.6)
 
@@ -51,8 +51,8 @@ def test_a_stopped_refit_resumes_as_one(tested):
 @pytest.mark.parametrize(
     ("bars", "message"),
     [
-        (ALL[450:], "does not go on from"),
-        (make_bars(600, seed=1), "does not go on from"),
+        (ALL[450:], "does not continue"),
+        (make_bars(600, seed=1), "does not continue"),
         (ALL[:300], "before the run's own bars"),
         ([ALL, ALL], "the run has 1 series"),
     ],
@@ -64,7 +64,7 @@ def test_bars_that_do_not_continue_the_runs_are_refused(tested, bars, message):
 
 
 def test_the_default_budget_covers_the_bars_and_a_stored_run_keeps_its_own(monkeypatch):
-    monkeypatch.setattr("fox_agent.experiment.training.finish", lambda *arguments: None)
+    monkeypatch.setattr("fox_agent.experiment.training.train_and_test", lambda *arguments: None)
     series = [make_bars(40_000, seed, freq="h") for seed in (0, 1)]
     made = train(series, progress=False)
     config = RunFolder.open(made.path).config
@@ -76,6 +76,7 @@ def test_the_default_budget_covers_the_bars_and_a_stored_run_keeps_its_own(monke
     assert train(resume=made.path, progress=False).settings["steps"] == 64_000
 
 
+@expecting("bars has other values of 'x'")
 def test_a_column_that_leaks_only_in_the_newer_bars_is_named():
     moves = ALL["close"].pct_change()
     run = train(ALL.assign(x=moves)[:400], extra=["x"], progress=False, **TINY | {"epochs": 1})

@@ -11,7 +11,7 @@ from fox_agent.agent.settings import RELEASED_VALUES, C51Settings
 from fox_agent.cli.parser import parse
 from fox_agent.errors import InvalidInputError, SettingError
 from fox_agent.experiment.config.resolution import read_config, resolve
-from fox_agent.experiment.config.schema import SETTINGS, Setting, checked
+from fox_agent.experiment.config.schema import SETTINGS, Setting, parse_settings
 from fox_agent.experiment.messages import Message, describe, option
 
 
@@ -36,7 +36,7 @@ from fox_agent.experiment.messages import Message, describe, option
     ],
 )
 def test_pythons_own_values_become_plain_ones(name, given, expected):
-    assert repr(checked({name: given})[name]) == repr(expected)
+    assert repr(parse_settings({name: given})[name]) == repr(expected)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_pythons_own_values_become_plain_ones(name, given, expected):
 )
 def test_a_value_of_another_kind_is_refused_by_name(name, given):
     with pytest.raises(SettingError) as refusal:
-        checked({name: given})
+        parse_settings({name: given})
     assert refusal.value.setting == name
 
 
@@ -94,5 +94,5 @@ def test_a_refusal_keeps_both_wordings_on_its_way_from_a_worker():
 
 def test_an_error_that_is_no_refusal_says_where_it_arose():
     with pytest.raises(AttributeError) as fault:
-        checked(None)
-    assert "(in checked, " in describe(fault.value)
+        parse_settings(None)
+    assert "(in parse_settings, " in describe(fault.value)

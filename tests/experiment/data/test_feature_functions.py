@@ -1,4 +1,3 @@
-import pickle
 import subprocess
 import sys
 import threading
@@ -9,11 +8,12 @@ import pandas as pd
 import pytest
 
 from fox_agent.experiment import Run, train
+from fox_agent.experiment.data import user_code
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
-from tests.experiment.conftest import TINY
+from tests.experiment.conftest import OLD_BARS, OTHER_INSTRUMENT, SHORT_HISTORY, TINY
 
-pytestmark = pytest.mark.filterwarnings("ignore:.* is old")
+pytestmark = OLD_BARS
 
 ALL = make_bars(900, momentum=-0.3)
 BARS, QUICK = ALL[:500], TINY | {"epochs": 1, "progress": False}
@@ -28,6 +28,7 @@ def made(tmp_path_factory):
     return train(BARS, features=FUNCTIONS, out=tmp_path_factory.mktemp("own") / "run", **QUICK)
 
 
+@SHORT_HISTORY
 def test_functions_act_as_the_columns_that_they_give_even_on_a_short_file(made):
     ready = ALL.assign(**FUNCTIONS)
     plain = train(ready[:500], extra=list(FUNCTIONS), **QUICK)
@@ -44,6 +45,7 @@ def test_functions_act_as_the_columns_that_they_give_even_on_a_short_file(made):
     assert refitted.predict(ALL[540:610])["time"] == ALL.index[609].isoformat()
 
 
+@OTHER_INSTRUMENT
 def test_a_file_too_short_for_a_function_is_refused(made):
     with pytest.raises(ValueError, match=r"'slow' needs 1\d\d bars of history, and bars has 70"):
         made.predict(ALL[-70:])
@@ -54,7 +56,7 @@ def test_a_file_too_short_for_a_function_is_refused(made):
 
 
 def test_reading_a_run_runs_none_of_its_code(made, monkeypatch):
-    monkeypatch.setattr(pickle, "load", None)
+    monkeypatch.setattr(user_code, "_MigratingUnpickler", None)
     run = Run.open(made.path)
     assert len(run.equity) == len(run.positions) == 101
     assert run.metrics["verdict"]["headline"] in repr(run)
@@ -69,6 +71,7 @@ def test_other_functions_stand_in_only_if_they_give_the_same_values(made):
         made.predict(BARS, features={"slow": lambda bars: bars["close"].pct_change()})
 
 
+@SHORT_HISTORY
 def test_a_fresh_process_answers_alike_with_the_files_edited_and_no_lightning():
     Path("my_spans.py").write_text("def mean(close):\n    return close.rolling(80).mean()\n")
     Path("mine.py").write_text(

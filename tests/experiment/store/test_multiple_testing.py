@@ -9,30 +9,30 @@ from tests.experiment.conftest import TINY
 BARS = make_bars(400, freq="h")
 
 
-def tries(bars, lag, rows=slice(300, None), **settings):
+def trials(bars, lag, rows=slice(300, None), **settings):
     targets = (bars["close"].diff(lag) > 0).astype(float)[rows]
     return backtest(bars, targets, progress=False, **settings).metrics["verdict"]["tries"]
 
 
 def test_each_new_recipe_on_the_same_bars_counts_and_a_repeat_does_not():
-    assert [tries(BARS, lag, out="one", overwrite=True) for lag in (1, 2, 1)] == [1, 2, 2]
-    assert tries(BARS, 2, fee=0.001, out="two") == 2
-    assert tries(BARS, 3, slice(320, None), out="three") == 3
-    assert tries((BARS * 4).tz_localize("Asia/Tokyo"), 4, out="four") == 4
-    assert tries(BARS, 5, slice(100, 250), out="earlier") == 1
-    assert tries(make_bars(400, seed=1, freq="h"), 5, out="unrelated") == 1
+    assert [trials(BARS, lag, out="one", overwrite=True) for lag in (1, 2, 1)] == [1, 2, 2]
+    assert trials(BARS, 2, fee=0.001, out="two") == 2
+    assert trials(BARS, 3, slice(320, None), out="three") == 3
+    assert trials((BARS * 4).tz_localize("Asia/Tokyo"), 4, out="four") == 4
+    assert trials(BARS, 5, slice(100, 250), out="earlier") == 1
+    assert trials(make_bars(400, seed=1, freq="h"), 5, out="unrelated") == 1
 
 
-def test_agents_and_rules_count_together_and_other_costs_are_no_new_try():
-    assert tries(BARS, 1) == 1
+def test_agents_and_rules_count_together_and_other_costs_are_no_new_trial():
+    assert trials(BARS, 1) == 1
     made = train(BARS, progress=False, **TINY | {"epochs": 1})
-    assert made.metrics["verdict"]["headline"].endswith("allowing for 2 tries")
+    assert made.metrics["verdict"]["headline"].endswith("allowing for 2 trials")
     assert made.evaluate(fee=0.001).metrics["verdict"]["tries"] == 2
     assert made.evaluate(cvar=0.5).metrics["verdict"]["tries"] == 3
 
 
 def test_a_damaged_record_is_named_and_costs_no_other_run_its_result():
-    tries(BARS, 1, out="one")
+    trials(BARS, 1, out="one")
     Path("one/tested.json").write_text("{}")
     with pytest.warns(UserWarning, match=r"one/tested\.json is damaged"):
-        assert tries(BARS, 2, out="two") == 1
+        assert trials(BARS, 2, out="two") == 1

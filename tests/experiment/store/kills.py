@@ -1,4 +1,4 @@
-"""Kill each command at each of its writes: python -m tests.experiment.kills [SCENARIO...]
+"""Kill each command at each of its writes: python -m tests.experiment.store.kills [SCENARIO...]
 
 After a kill the folder must answer as the old run or as the new one, and the command must go on to
 the new one. test_kills.py does a part of this in the suite.
