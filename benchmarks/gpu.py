@@ -64,15 +64,15 @@ class TorchRlBuffer:
 
 
 class Bench:
-    """A rehearsal takes every step at a small size, on the emulator, and reports no time."""
+    """An emulated run takes every step at a small size, on the emulator, and reports no time."""
 
-    def __init__(self, backend, rehearsal):
-        self.backend, self.device, self.rehearsal = backend, backend.device, rehearsal
+    def __init__(self, backend, emulated):
+        self.backend, self.device, self.emulated = backend, backend.device, emulated
         # The calls span four of replay's windows and refreshes, so that their cost is included.
-        self.rounds, self.calls, self.warm_up = (1, 2, 6) if rehearsal else (7, 200, 60)
+        self.rounds, self.calls, self.warm_up = (1, 2, 6) if emulated else (7, 200, 60)
 
     def scaled(self, size):
-        return max(size // 128, 16) if self.rehearsal else size
+        return max(size // 128, 16) if self.emulated else size
 
     def time(self, *sides):
         for side in sides:
@@ -159,7 +159,7 @@ class Bench:
         small = {"num_envs": 8, "batch_size": 16, "learning_starts": 32, "steps_per_epoch": 160}
         with self._accelerator() as gpu:
             sizes = (
-                [small] * 3 if self.rehearsal else [{"steps_per_epoch": 2**n} for n in (19, 22, 19)]
+                [small] * 3 if self.emulated else [{"steps_per_epoch": 2**n} for n in (19, 22, 19)]
             )
             speeds = [
                 original_scale.steps_per_second(where, **size)
@@ -168,7 +168,7 @@ class Bench:
         return {"ms": 1e6 / speeds[1], "peer_ms": 1e6 / speeds[2]}
 
     def _accelerator(self):
-        if not self.rehearsal:
+        if not self.emulated:
             return nullcontext("gpu")
         from tests.emulator.machine import emulated_accelerator
 
@@ -232,7 +232,7 @@ def run(bench, output):
         else:
             try:
                 times = strictly(measure)
-                result |= {} if bench.rehearsal else judged(times, most_ms, least_ratio)
+                result |= {} if bench.emulated else judged(times, most_ms, least_ratio)
             except Exception:
                 result["error"] = traceback.format_exc()
         results.append(result)
@@ -269,16 +269,16 @@ def table(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output", type=Path)
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--emulate", action="store_true")
     arguments = parser.parse_args()
-    if arguments.rehearse:
+    if arguments.emulate:
         from tests.emulator.machine import emulated_machine
 
         machine = emulated_machine()
     else:
         machine = nullcontext(backend_for("cuda"))
     with machine as backend:
-        results = run(Bench(backend, arguments.rehearse), arguments.output)
+        results = run(Bench(backend, arguments.emulate), arguments.output)
     print(table(results))
     return int(any("error" in result for result in results))
 

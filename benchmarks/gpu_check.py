@@ -24,7 +24,7 @@ FORMAT_VERSION = 2
 DEADLINES = {"machine": 100, "tests": 330, "benchmark": 465}
 # The graphs and whole fits go first, since they are what a GPU alone can show.
 FIRST = ["test_update.py", "test_overlap.py", "test_front_ends.py"]
-EXCUSED = {"needs two cards", "this card has no bfloat16"}
+EXCUSED = {"needs two GPUs", "this GPU has no bfloat16"}
 GRACE = 5
 
 # In a process of its own, like the other parts: a driver that crashes still leaves a report.
@@ -49,15 +49,15 @@ with open(sys.argv[1], "w") as file:
 
 
 class Runner:
-    def __init__(self, rehearse):
-        self.start, self.problems, self._patience = time.monotonic(), [], 4 if rehearse else 1
+    def __init__(self, emulate):
+        self.start, self.problems, self._patience = time.monotonic(), [], 4 if emulate else 1
         paths = [ROOT, ROOT / "kernels", ROOT / "callbacks", ROOT / "envs"]
         paths += filter(None, [os.environ.get("PYTHONPATH")])
         self._environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(str, paths)),
             "PYTHONUNBUFFERED": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "FOX_REHEARSE": "1" if rehearse else "",
+            "FOX_EMULATE": "1" if emulate else "",
         }
 
     def python(self, part, *arguments):
@@ -96,8 +96,8 @@ def read_tests(path):
     return {"passed": passed, "skipped": dict(skipped), "failed": failed}
 
 
-def check(folder, rehearse):
-    runner = Runner(rehearse)
+def check(folder, emulate):
+    runner = Runner(emulate)
     runner.python("machine", "-c", DESCRIBE, folder / "machine.json")
     machine = read_json(folder / "machine.json", {})
     if "problem" in machine:
@@ -106,13 +106,13 @@ def check(folder, rehearse):
     options = ["-q", "--tb=short", "-p", "no:cacheprovider", f"--junitxml={folder / 'tests.xml'}"]
     options.append("--continue-on-collection-errors")
     runner.python("tests", "-m", "pytest", *(TESTS / name for name in files), *options)
-    if rehearse or "cupy" in machine:
-        flags = ["--rehearse"] if rehearse else []
+    if emulate or "cupy" in machine:
+        flags = ["--emulate"] if emulate else []
         runner.python("benchmark", "benchmarks/gpu.py", folder / "benchmark.json", *flags)
     tests, benchmark = read_tests(folder / "tests.xml"), read_json(folder / "benchmark.json", [])
     return {
         "version": FORMAT_VERSION,
-        **judged(runner.problems, machine, tests, benchmark, rehearse),
+        **judged(runner.problems, machine, tests, benchmark, emulate),
         "seconds": round(time.monotonic() - runner.start),
         "machine": machine,
         "tests": tests,
@@ -120,7 +120,7 @@ def check(folder, rehearse):
     }
 
 
-def judged(problems, machine, tests, benchmark, rehearse=False):
+def judged(problems, machine, tests, benchmark, emulate=False):
     """The status is the first of these that applies."""
     not_run = [reason for reason in tests["skipped"] if reason not in EXCUSED]
     not_run += [row["skipped"] for row in benchmark if "skipped" in row and not row["optional"]]
@@ -129,7 +129,7 @@ def judged(problems, machine, tests, benchmark, rehearse=False):
     missed = [row["work"] for row in benchmark if row.get("target_met") is False]
     reasons = {
         "failed": problems or tests["failed"],
-        "rehearsed": rehearse,
+        "emulated": emulate,
         "no GPU": not machine.get("gpu"),
         "incomplete": not_run,
         "targets missed": missed,
@@ -143,12 +143,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=ROOT / "gpu-check.json")
     parser.add_argument(
-        "--rehearse", action="store_true", help="run on the emulator (needs g++) and time nothing"
+        "--emulate", action="store_true", help="run on the emulator (needs g++) and time nothing"
     )
     arguments = parser.parse_args()
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        report = check(Path(folder), arguments.rehearse)
+        report = check(Path(folder), arguments.emulate)
     partial = arguments.output.with_name(arguments.output.name + ".tmp")
     partial.write_text(json.dumps(report, indent=1) + "\n")
     partial.replace(arguments.output)

@@ -7,7 +7,7 @@ import pytest
 
 judged = runpy.run_path(Path(__file__).parents[1] / "benchmarks/gpu_check.py")["judged"]
 
-TESTS = {"passed": 9, "skipped": {"needs two cards": 1}, "failed": {}}
+TESTS = {"passed": 9, "skipped": {"needs two GPUs": 1}, "failed": {}}
 TIMED = {"work": "sort", "target_met": True}
 
 

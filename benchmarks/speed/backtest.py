@@ -23,10 +23,10 @@ from backtesting.lib import crossover
 
 from benchmarks.shared.harness import cpu_name, publish
 from benchmarks.shared.random_walks import random_walk
-from fox_agent.evaluation.accounts import RECORDED, account_of, settle
+from fox_agent.evaluation.accounts import RECORDED, account_of, backtest_series
 from fox_agent.evaluation.fills import DETAILS, round_trips_of
 from fox_agent.evaluation.market import COSTS, Market
-from fox_agent.evaluation.metrics import Clock
+from fox_agent.evaluation.metrics import ReturnPeriods
 from fox_agent.evaluation.splits import Period
 from fox_agent.experiment import backtest
 from fox_envs import load_bars
@@ -53,8 +53,8 @@ def ours_without_verdict(bars: pd.DataFrame, targets: pd.Series, folder: Path):
     costs = dict.fromkeys(COSTS, 0.0) | {"fee": FEE}
     market = Market({"bars": load_bars(bars)}, costs, CAPITAL, {"positions": ()})
     period, orders = Period(bars.index[1], bars.index[-1]), targets.to_numpy()[:-1]
-    record = settle(market, "bars", period, orders, (*RECORDED, *DETAILS))
-    Clock.of(market.timeline(period), record).measure([account_of(record)])
+    record = backtest_series(market, "bars", period, orders, (*RECORDED, *DETAILS))
+    ReturnPeriods.of(market.timeline(period), record).measure([account_of(record)])
     round_trips = round_trips_of(record)
     return lambda: (record["equity"], round_trips["profit"].iloc[:-1])
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from fox_callbacks.driver import RefitCallback
+from fox_callbacks.base import RefitCallback
 from fox_callbacks.quantiles import blended_atoms, ranked_atoms
 from fox_callbacks.support import Support
 

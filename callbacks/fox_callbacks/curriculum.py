@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from fox_callbacks.driver import SubmoduleCallback
+from fox_callbacks.base import SubmoduleCallback
 from fox_callbacks.weighter import LossWeighter
 
 

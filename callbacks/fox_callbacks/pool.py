@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from fox_kernels import sort
 
-USUAL_CAPACITY = 65_536
+DEFAULT_CAPACITY = 65_536
 _POOLS: "WeakValueDictionary[int, Pool]" = WeakValueDictionary()
 
 
 class Pool(nn.Module):
     """A ring of the last `capacity` rows of `width` values.
 
-    A capacity of None is `USUAL_CAPACITY`, with reservoir sampling (Vitter 1985): if more rows
+    A capacity of None is `DEFAULT_CAPACITY`, with reservoir sampling (Vitter 1985): if more rows
     than that arrive between two reads, the pool holds a uniform sample of them all.
 
     The rows are extra state and not a buffer: each process collects its own, and
@@ -29,7 +29,7 @@ class Pool(nn.Module):
         if capacity is not None and capacity < 1:
             raise ValueError(f"window must be at least 1, not {capacity}.")
         self.window = capacity
-        self._capacity = capacity or USUAL_CAPACITY
+        self._capacity = capacity or DEFAULT_CAPACITY
         self._ring = torch.empty(0, width)
         self._added = 0
         self._unread = 0

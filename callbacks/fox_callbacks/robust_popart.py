@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from fox_callbacks.driver import RefitCallback
+from fox_callbacks.base import RefitCallback
 from fox_callbacks.normalizer import Normalizer
 from fox_callbacks.quantiles import ROUNDING, median_and_spread
 from fox_kernels import sort

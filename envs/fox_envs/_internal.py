@@ -1,8 +1,14 @@
 """Functions that `fox_agent` imports. They are not public API, and may change in any release."""
 
-from fox_envs._features.cross_section import standing_names
-from fox_envs._prices.bar_ends import check_stamps
-from fox_envs._prices.cleaning import above_zero
-from fox_envs._prices.times.zones import first_at, in_one_zone
+from fox_envs._features.cross_section import cross_sectional_names
+from fox_envs._prices.bar_ends import check_close_stamps
+from fox_envs._prices.cleaning import with_positive_prices
+from fox_envs._prices.times.zones import first_bar_at, to_common_zone
 
-__all__ = ["above_zero", "check_stamps", "first_at", "in_one_zone", "standing_names"]
+__all__ = [
+    "check_close_stamps",
+    "cross_sectional_names",
+    "first_bar_at",
+    "to_common_zone",
+    "with_positive_prices",
+]

@@ -16,7 +16,7 @@ import pandas as pd
 from scipy import fft, special
 
 from fox_envs._errors import LeakWarning
-from fox_envs._prices.cleaning import above_zero
+from fox_envs._prices.cleaning import with_positive_prices
 from fox_envs._prices.vocabulary import OHLCV
 
 HORIZONS = (1, 2, 3, 5, 10, 20, 50, 100, 200)
@@ -66,7 +66,7 @@ def suspected_leak(bars: pd.DataFrame, column: str) -> str | None:
     """A message that says why `column` shows look-ahead bias, or None if it does not."""
     if len(bars) < MIN_BARS:
         return None
-    bars = above_zero(bars)
+    bars = with_positive_prices(bars)
     values, opening, close = (
         np.ascontiguousarray(bars[name], float) for name in (column, "open", "close")
     )

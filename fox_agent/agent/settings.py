@@ -14,7 +14,7 @@ Init = TypeVar("Init", bound=Callable[..., None])
 MAX_EPISODES = 1_000_000
 _MAX_LAYERS, _MAX_ASYNC_ENVS = 100, 1_024
 # Limits of a counterfactual table. The search for product terms is quadratic in the features.
-MOST_TABLE_ENTRIES, MOST_TABLE_ACTIONS = 512, 256
+MAX_TABLE_ENTRIES, MAX_TABLE_ACTIONS = 512, 256
 _DQN_ONLY = (
     *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
     *("exploration_fraction", "exploration_repeat", "cut_returns", "layer_norm"),
@@ -238,7 +238,7 @@ class C51Settings:
         return cls(**keywords)
 
 
-def idle_with_counterfactuals(settings: C51Settings) -> dict[str, Any]:
+def changed_dqn_only_settings(settings: C51Settings) -> dict[str, Any]:
     """Return the DQN-only settings that differ from their defaults, each with its default."""
     defaults = {name: getattr(C51Settings, name) for name in _DQN_ONLY}
     return {name: value for name, value in defaults.items() if getattr(settings, name) != value}

@@ -28,7 +28,14 @@ import pandas as pd
 from fox_agent.evaluation.decisions import Segment, decide_all
 from fox_agent.evaluation.fills import exits
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.metrics import FLOWS, RUIN_SHARE, Clock, combine, log_growth, log_returns
+from fox_agent.evaluation.metrics import (
+    FLOWS,
+    RUIN_SHARE,
+    ReturnPeriods,
+    combine,
+    log_growth,
+    log_returns,
+)
 from fox_agent.evaluation.splits import Period
 from fox_envs import Ledger
 
@@ -77,7 +84,7 @@ class Accounts(ABC):
 
     @abstractmethod
     def fixed_exposure(
-        self, clock: Clock, agent: Records, benchmark: Records, cash: Records | None
+        self, clock: ReturnPeriods, agent: Records, benchmark: Records, cash: Records | None
     ) -> np.ndarray:
         """Excess log returns (periods,) of holding the ``agent``'s mean exposure in each series.
 
@@ -117,7 +124,9 @@ class SeparateAccounts(Accounts):
     ) -> Records:
         market, period = self.market, self.period
         return {
-            name: settle(market, name, period, each, keys, exits_at_close=name in exits_at_close)
+            name: backtest_series(
+                market, name, period, each, keys, exits_at_close=name in exits_at_close
+            )
             for name, each in orders.items()
         }
 
@@ -132,7 +141,7 @@ class SeparateAccounts(Accounts):
         return float(sum(record["carry"].sum() for record in records.values()))
 
     def fixed_exposure(
-        self, clock: Clock, agent: Records, benchmark: Records, cash: Records | None
+        self, clock: ReturnPeriods, agent: Records, benchmark: Records, cash: Records | None
     ) -> np.ndarray:
         market, accounts = self.market, []
         for name, record in benchmark.items():
@@ -155,7 +164,7 @@ class SeparateAccounts(Accounts):
         metrics = {}
         for name, record in benchmark.items():
             timeline = self.market.only(name).timeline(self.period)
-            clock = Clock.of(timeline, record, None if cash is None else cash[name])
+            clock = ReturnPeriods.of(timeline, record, None if cash is None else cash[name])
             metrics[name] = {
                 "agent": clock.measure([account_of(records[name]) for records in seeds]),
                 "buy_and_hold": clock.measure([account_of(record)]),
@@ -211,7 +220,7 @@ class SharedAccount(Accounts):
         return float(_shared_column(records, "shared_carry").sum())
 
     def fixed_exposure(
-        self, clock: Clock, agent: Records, benchmark: Records, cash: Records | None
+        self, clock: ReturnPeriods, agent: Records, benchmark: Records, cash: Records | None
     ) -> np.ndarray:
         excess, timeline = 0.0, self.market.timeline(self.period)
         payments = self.market.shared_ledger(self.period).payments
@@ -260,7 +269,7 @@ class SharedAccount(Accounts):
         return {name: 1 / listings.searchsorted(index[1:]) for name, index in times.items()}
 
 
-def settle(
+def backtest_series(
     market: Market,
     name: str,
     period: Period,

@@ -19,7 +19,7 @@ from fox_agent.evaluation.decisions import Segment, decide_all, span
 from fox_agent.evaluation.fills import DETAILS, fills_of, round_trips_of
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.metrics import (
-    Clock,
+    ReturnPeriods,
     beta,
     log_growth,
     log_returns,
@@ -222,7 +222,7 @@ class _Backtest:
         flat: The total account of staying flat, from ``cash``. Both are None without interest.
         returns: The agent's log returns, (seeds, periods of ``clock``).
         benchmark_returns: Buy-and-hold's, (periods,).
-        by_seed: Each seed's `Clock.statistics`.
+        by_seed: Each seed's `ReturnPeriods.statistics`.
     """
 
     def __init__(self, accounts: Accounts, orders: Mapping[int, Orders], confidence: float) -> None:
@@ -236,7 +236,7 @@ class _Backtest:
         self.benchmark_records, self.cash = accounts.buy_and_hold(), accounts.cash()
         self.benchmark = accounts.total(self.benchmark_records)
         self.flat = None if self.cash is None else accounts.total(self.cash)
-        self.clock = Clock.of(market.timeline(period), self.benchmark, self.flat)
+        self.clock = ReturnPeriods.of(market.timeline(period), self.benchmark, self.flat)
         self.returns = self.clock.log_returns(list(self.agent.values()))
         self.benchmark_returns = self.clock.log_returns([self.benchmark])[0]
         self.by_seed = {seed: self.clock.statistics(each) for seed, each in self.agent.items()}

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy import signal
 
-from fox_agent.evaluation.accounts import settle
+from fox_agent.evaluation.accounts import backtest_series
 from fox_agent.evaluation.bootstrap import MIN_BARS, mean_interval
 from fox_agent.evaluation.decisions import BATCH, Segment, span
 from fox_agent.evaluation.market import Market
@@ -113,7 +113,9 @@ def discounted_forecasts(
     ``distributions`` has the `return_distribution` method of each segment's agent. With bracket
     orders, the prediction is that of the direction taken.
     """
-    record = settle(market, name, span(segments), market.single_asset_orders(actions), _KEYS)
+    record = backtest_series(
+        market, name, span(segments), market.single_asset_orders(actions), _KEYS
+    )
     rewards = Ledger.rewards(record, market.reward)[1:]
     realised = signal.lfilter([1.0], [1.0, -gamma], rewards[::-1])[::-1]
     bars = np.arange(0, len(actions), -(-len(actions) // BARS_SCORED))

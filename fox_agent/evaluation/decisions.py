@@ -106,7 +106,7 @@ def _with_shared_limits(market: Market, segments: Sequence[Segment]) -> dict[str
         actions[row] = outputs[row, assets, observed]
         return choices[actions[row]] / market.position_scale
 
-    ledger.follow(market.capital, targets, **market.shared_rates)
+    ledger.run_policy(market.capital, targets, **market.shared_rates)
     return {name: actions[rows[asset], asset] for asset, name in enumerate(market.series)}
 
 

@@ -129,7 +129,7 @@ def ratios(sums: np.ndarray, per_year: float) -> dict[str, np.ndarray]:
 
 
 @dataclass(frozen=True)
-class Clock:
+class ReturnPeriods:
     """The periods over which returns are measured.
 
     Each is one bar. Where the series have bars of different lengths, it is one of the longest.
@@ -147,7 +147,7 @@ class Clock:
     @classmethod
     def of(
         cls, timeline: Timeline, benchmark: pd.DataFrame, flat: pd.DataFrame | None = None
-    ) -> Clock:
+    ) -> ReturnPeriods:
         """The periods for accounts whose rows are those of ``timeline``, from its first on.
 
         Timestamps cannot tell which bars of different time zones share a session. Bars that do are

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError
-from fox_envs._internal import first_at
+from fox_envs._internal import first_bar_at
 
 MIN_PERIOD_BARS = 20
 
@@ -80,7 +80,7 @@ def row_at(timeline: pd.DatetimeIndex, date: str, setting: str) -> int:
         raise InvalidInputError(
             f"{setting} {date} is outside the bars, which run from {timeline[0]} to {timeline[-1]}"
         )
-    return first_at(timeline, moment)
+    return first_bar_at(timeline, moment)
 
 
 def make_folds(

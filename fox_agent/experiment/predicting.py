@@ -228,7 +228,7 @@ def _as_weights(
     """Convert each asset's target to a weight of the one account, within its limits."""
     levels = np.where(listed, [order["target_position"] for order in orders], 0.0)
     limits = {name: market.terms.get(name) for name in ("max_gross", "max_net")}
-    weights = PortfolioLedger.limited(levels / max(market.portfolio, len(levels)), **limits)
+    weights = PortfolioLedger.apply_limits(levels / max(market.portfolio, len(levels)), **limits)
     return [{"target_position": weight} for weight in weights.tolist()]
 
 

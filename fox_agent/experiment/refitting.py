@@ -27,7 +27,7 @@ from fox_agent.experiment.store.layout import METRICS, RECIPE, RESULTS, bars_fil
 from fox_agent.io import checksums
 from fox_agent.io.atomic import replacing
 from fox_agent.io.files import write_json
-from fox_envs._internal import above_zero
+from fox_envs._internal import with_positive_prices
 
 # Two feeds of one instrument have returns that correlate by more than this.
 _SAME_INSTRUMENT = 0.9
@@ -155,7 +155,7 @@ def _extended(original: pd.DataFrame, bars: pd.DataFrame, name: str, given: str)
         return joined
     # A whole history may have been adjusted for a split since.
     returns = [
-        np.log(above_zero(each)["close"]).diff()
+        np.log(with_positive_prices(each)["close"]).diff()
         for each in (original, bars.reindex(original.index))
     ]
     if bars.index[0] <= original.index[0] and returns[0].corr(returns[1]) > _SAME_INSTRUMENT:

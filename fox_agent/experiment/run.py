@@ -217,7 +217,7 @@ class Run(Results):
             raise InvalidInputError(f"only a search has trials, and {self.path} is not one")
         rows = [
             parse_settings(trial["settings"]) | {"validation_return": trial["validation_return"]}
-            for trial in checksums.read_signed(self._files / SEARCH)["trials"]
+            for trial in checksums.read_with_checksum(self._files / SEARCH)["trials"]
         ]
         return pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="trial"))
 

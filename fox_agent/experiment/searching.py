@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, get_origin
 
 import yaml
 
-from fox_agent.agent.settings import idle_with_counterfactuals
+from fox_agent.agent.settings import changed_dqn_only_settings
 from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError, SettingTypeError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
 from fox_agent.experiment.config.schema import (
@@ -112,7 +112,7 @@ def search(
         raise InvalidInputError(f"{min(both)} is both set and searched: leave one out")
 
     def mark(run: RunFolder) -> None:
-        checksums.write_signed(run.path / SEARCH, state)
+        checksums.write_with_checksum(run.path / SEARCH, state)
 
     if request.old:
         state = _state_of(request.old, asked, trials)
@@ -140,7 +140,7 @@ def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[s
     """Read the search.json of a search to resume, and check the arguments against it."""
     if not (run.path / SEARCH).exists():
         raise InvalidInputError(Message(f"{run.home} is not a search: ", run.how_to_resume))
-    state = checksums.read_signed(run.path / SEARCH)
+    state = checksums.read_with_checksum(run.path / SEARCH)
     if not state["space"].keys() <= {*SEARCHABLE}:  # Other settings can name code.
         raise DamagedFileError(run.path / SEARCH)
     if space not in (None, state["space"]):
@@ -163,7 +163,7 @@ def _check_space(given: dict[str, Any], space: Space) -> None:
         except InvalidInputError as error:
             if isinstance(error, SettingError) or len(space) == 1:
                 raise
-    idle = {name for config in configs for name in idle_with_counterfactuals(config.agent)}
+    idle = {name for config in configs for name in changed_dqn_only_settings(config.agent)}
     if all(config.counterfactual for config in configs) and (wasted := idle & space.keys()):
         text = f"learning from counterfactuals has no use for {', '.join(sorted(wasted))}"
         warn(UserWarning(f"{text}, so searching there changes nothing"))
@@ -207,7 +207,7 @@ def _run_trials(
                 values, score = values_of(space, point), _score(folder) if folder else None
                 trials.append({"point": point, "settings": values, "validation_return": score})
                 reporter.note(f"Trial {len(trials)}: {_describe_trial(trials[-1])}")
-            checksums.write_signed(run.path / SEARCH, state)
+            checksums.write_with_checksum(run.path / SEARCH, state)
             shutil.rmtree(run.path / TRIALS, ignore_errors=True)
 
 
@@ -260,7 +260,7 @@ def _adopt_winner(
     if dataset is not None:
         dataset = dataset.refitted(config, dataset.folds)
         dataset.save_features(winner)
-    checksums.write_signed(run.path / SEARCH, state | {"winner": number})
+    checksums.write_with_checksum(run.path / SEARCH, state | {"winner": number})
     return winner, dataset
 
 

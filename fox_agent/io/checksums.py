@@ -16,7 +16,7 @@ from typing import Any
 from fox_agent.errors import DamagedFileError, Refusal
 from fox_agent.io.files import read_json, to_json, write_json
 
-LIST = "checksums.json"
+MANIFEST = "checksums.json"
 
 
 def verified(path: Path) -> Path:
@@ -57,13 +57,13 @@ def record_run(folder: Path, id: str | None, settings: dict[str, Any]) -> None:
     _update_manifest(folder, id=id, settings=settings)
 
 
-def write_signed(path: Path, document: dict[str, Any]) -> None:
+def write_with_checksum(path: Path, document: dict[str, Any]) -> None:
     """Write JSON that holds its own checksum, which detects damage but not tampering."""
     write_json(path, document | {"sha256": digest(document)})
 
 
-def read_signed(path: Path) -> dict[str, Any]:
-    """Invert `write_signed`, or raise DamagedFileError."""
+def read_with_checksum(path: Path) -> dict[str, Any]:
+    """Invert `write_with_checksum`, or raise DamagedFileError."""
     document = read_json(path)
     if document.pop("sha256", None) != digest(document):
         raise DamagedFileError(path)
@@ -98,10 +98,10 @@ def _file_digest(path: Path) -> str:
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / LIST
-    return read_signed(path) if path.exists() else {"files": {}, "settings": {}}
+    path = folder / MANIFEST
+    return read_with_checksum(path) if path.exists() else {"files": {}, "settings": {}}
 
 
 def _update_manifest(folder: Path, **parts: Any) -> None:
     if (before := _read_manifest(folder)) != before | parts:
-        write_signed(folder / LIST, before | parts)
+        write_with_checksum(folder / MANIFEST, before | parts)

@@ -19,7 +19,7 @@ from fox_agent.errors import InvalidInputError
 from fox_agent.replay.memory import MappedFile, require_memory
 from fox_kernels.interface import Backend
 from fox_kernels.tensors import has_memory, zeros
-from fox_kernels.transfers import Parcel, Uploads
+from fox_kernels.transfers import PendingUpload, Uploads
 
 _SMALLEST_FRAME = 128  # bytes; below this a row's other parts outweigh what could be saved
 _MAX_DEPTH = 32
@@ -192,7 +192,7 @@ class Frames:
         """Store a plan's frames. This is idempotent, and cannot fail."""
         if self._file is not None:
             self._file.touch(1, len(plan.new_frames) * self._size)
-        copies: list[Parcel] = []
+        copies: list[PendingUpload] = []
         for number, frame in plan.new_frames:
             block, place = divmod(number, self._per_block)
             if self._on_gpu:

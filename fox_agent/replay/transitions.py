@@ -34,7 +34,7 @@ from fox_agent.replay.options import (
 from fox_agent.replay.storage import Layout, Storage, host_dtype, layout_of
 from fox_kernels.interface import Backend, Column
 from fox_kernels.state import PADDING
-from fox_kernels.transfers import Parcel
+from fox_kernels.transfers import PendingUpload
 
 _OUTCOME = "<outcome>"
 
@@ -157,14 +157,14 @@ class TransitionReplay(BaseReplay):
         """
         self._add(obs, action, reward, next_obs, (terminated, truncated, valid, exploratory), ())
 
-    def _add_own(
+    def _add_with_uploads(
         self,
         obs: Any,
         action: Any,
         reward: Any,
         next_obs: Any,
         flags: StepFlags,
-        extra_uploads: Sequence[Parcel],
+        extra_uploads: Sequence[PendingUpload],
     ) -> None:
         """Like `add`, for the agent, and upload `extra_uploads` to the GPU in the same copy.
 
@@ -193,7 +193,7 @@ class TransitionReplay(BaseReplay):
         reward: Any,
         next_obs: Any,
         flags: StepFlags,
-        extra_uploads: Sequence[Parcel],
+        extra_uploads: Sequence[PendingUpload],
     ) -> None:
         with self._lock:
             if self._interrupted or self._forked:
@@ -325,7 +325,7 @@ class TransitionReplay(BaseReplay):
         obs: Arrays,
         next_obs: Arrays,
         plans: dict[str, FramePlan],
-        extra_uploads: Sequence[Parcel],
+        extra_uploads: Sequence[PendingUpload],
     ) -> bool:
         """Store the accumulator's step. Return False, with no change, if rewards are too large."""
         step = accumulator.advance(call_id, first, self._capacity)

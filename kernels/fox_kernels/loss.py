@@ -35,9 +35,6 @@ class HeadSpec(NamedTuple):
     fraction: Tensor
 
 
-Head = HeadSpec
-
-
 class Outputs(NamedTuple):
     """The last layer's outputs, each (B, D, dueling + A, N).
 

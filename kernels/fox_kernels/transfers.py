@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Parcel = tuple[NDArray[Any], Callable[[Tensor], object]]
+PendingUpload = tuple[NDArray[Any], Callable[[Tensor], object]]
 """One array of a batched host-to-device copy, and the callback that receives it on the device."""
 
 _ALIGNMENT = 16
@@ -43,9 +43,9 @@ class Uploads:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._deferred: list[Parcel] | None = None
+        self._deferred: list[PendingUpload] | None = None
 
-    def post(self, *copies: Parcel) -> None:
+    def post(self, *copies: PendingUpload) -> None:
         """Upload arrays and call their callbacks. An array must not change until it is sent."""
         if self._deferred is not None:
             self._deferred += copies
@@ -57,7 +57,7 @@ class Uploads:
     @contextmanager
     def batched(self) -> Iterator[None]:
         """Defer the block's uploads to one copy at its end. After an exception, nothing is sent."""
-        deferred: list[Parcel] = []
+        deferred: list[PendingUpload] = []
         try:
             self._deferred = deferred
             yield

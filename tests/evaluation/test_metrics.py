@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fox_agent.evaluation.metrics import Clock, bars_per_year, combine
+from fox_agent.evaluation.metrics import ReturnPeriods, bars_per_year, combine
 from fox_envs import Timeline
 
 
@@ -16,7 +16,7 @@ def measure(accounts, per_year):
     times = pd.date_range(
         "2020", periods=len(accounts[0]), freq=pd.Timedelta(days=365.25 / per_year)
     )
-    return Clock.of(Timeline([times]), accounts[0]).measure(accounts)
+    return ReturnPeriods.of(Timeline([times]), accounts[0]).measure(accounts)
 
 
 def test_figures_match_a_worked_example():

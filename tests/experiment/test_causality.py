@@ -11,7 +11,7 @@ from fox_agent.experiment import backtest, train
 from fox_agent.experiment.config.resolution import resolve
 from fox_agent.experiment.data.strategy import prepare
 from fox_envs import PortfolioEnv, Timeline, load_assets, load_bars, with_standing
-from fox_envs._internal import check_stamps, standing_names
+from fox_envs._internal import check_close_stamps, cross_sectional_names
 from tests.envs.markets import Listing, cut, paths, random_listings
 from tests.envs.samples import random_walk
 from tests.experiment.conftest import OLD_BARS, STALE_BARS
@@ -96,7 +96,9 @@ def test_changing_the_path_after_a_moment_changes_nothing_before_it(seed):
         decided = views[0].index.isin(truth.index[filled <= moment])
         np.testing.assert_array_equal(views[0][decided], views[1][decided])
         known = (filled.shift(-1) <= moment).to_numpy()
-        pd.testing.assert_frame_equal(*(each[name][standing_names()][known] for each in standings))
+        pd.testing.assert_frame_equal(
+            *(each[name][cross_sectional_names()][known] for each in standings)
+        )
 
 
 def backtested(assets, positions, **settings):
@@ -186,7 +188,7 @@ def test_bars_that_are_stamped_at_their_close_are_refused_until_named_so(rule, p
     }
     with pytest.raises(ValueError, match=r"times of slow seem to be its bars' closes.*close_time"):
         train(assets | {"slow": slow}, portfolio=portfolio, progress=False)
-    assert check_stamps(load_assets(assets | {"slow": slow.rename_axis("close_time")})) == []
+    assert check_close_stamps(load_assets(assets | {"slow": slow.rename_axis("close_time")})) == []
 
 
 def test_volume_bars_last_until_the_next():

@@ -8,7 +8,7 @@ import torch
 from fox_kernels.dispatch import backend_for
 from tests.emulator.machine import emulated_accelerator, emulated_machine
 
-EMULATED = bool(os.environ.get("FOX_REHEARSE"))  # Set by `gpu_check.py --rehearse`.
+EMULATED = bool(os.environ.get("FOX_EMULATE"))  # Set by `gpu_check.py --emulate`.
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def test_a_new_thread_can_sample(gpu):
 
 def test_a_gpu_that_is_not_the_current_one_works(gpu):
     if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
+        pytest.skip("needs two GPUs")
     other = torch.device("cuda", 1 - gpu.index % 2)
     batch = filled(other).sample(64)
     assert batch.indices.device == other

@@ -43,7 +43,7 @@ def test_without_cupy_the_network_trains_on_the_gpu_with_replay_on_the_host(
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
 def test_the_default_agent_learns_cartpole(gpu, accelerator, precision):
     if precision == "bf16-mixed" and not torch.cuda.is_bf16_supported():
-        pytest.skip("this card has no bfloat16")
+        pytest.skip("this GPU has no bfloat16")
     agent = fox_agent.C51("CartPole-v1", seed=0, eval_episodes=0)
     quiet_trainer(accelerator=accelerator, devices=1, max_epochs=10, precision=precision).fit(agent)
     assert agent.evaluate().mean() > 100  # Acting at random earns about 22.

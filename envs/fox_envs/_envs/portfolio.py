@@ -22,7 +22,7 @@ from fox_envs._envs.simulation import (
 from fox_envs._envs.trading_simulation import start_bar
 from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._features import Features
-from fox_envs._features.cross_section import standing_names, with_standing
+from fox_envs._features.cross_section import cross_sectional_names, with_standing
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._ledger import holding, multi_asset
 from fox_envs._ledger.bars import AlignedBars
@@ -86,7 +86,7 @@ class PortfolioSimulation(Simulation):
         self.timeline, self.bars = shared.times, shared.bars
         self._checksum = zlib.crc32(shared.as_saved().data)
         self._times = self.timeline.asi8.view(UNIT)
-        added = standing_names(features.columns)
+        added = cross_sectional_names(features.columns)
         self.feature_names = (*features.names, *added, "has_bar")
         self.features = np.zeros((*self.bars.shape[:2], len(self.feature_names)), np.float32)
         extended = with_standing(assets, features.columns, features.lookback)

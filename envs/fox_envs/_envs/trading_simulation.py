@@ -41,7 +41,7 @@ from fox_envs._ledger.terms import (
 )
 from fox_envs._prices.load import as_series, checked_loading
 from fox_envs._prices.times.parsing import UNIT
-from fox_envs._prices.times.zones import first_at
+from fox_envs._prices.times.zones import first_bar_at
 
 Reward = str | Callable[[dict[str, Any]], float]
 
@@ -296,7 +296,7 @@ def start_bar(index: pd.DatetimeIndex, start: Any) -> int:
             raise EnvValueError(
                 f"start must be a bar's position or a time, got {start!r}"
             ) from error
-        bar = first_at(index, time)
+        bar = first_bar_at(index, time)
     if bar > len(index) - 2:
         raise EnvValueError(
             f"start={start!r} leaves no bar to trade: there are {len(index)} bars, "

@@ -11,7 +11,7 @@ from fox_envs._prices.times.timeline import Timeline
 _HORIZONS = ("return", "short", "medium", "long")
 
 
-def standing_names(columns: Sequence[str] = ()) -> list[str]:
+def cross_sectional_names(columns: Sequence[str] = ()) -> list[str]:
     """The columns that `with_standing` adds."""
     kinds = [f"{kind}_{horizon}" for kind in ("standing", "rank") for horizon in _HORIZONS]
     return [*kinds, "market_return", "market_short", *(f"rank_of_{name}" for name in columns)]
@@ -27,7 +27,7 @@ def with_standing(
     assets, and "rank_*" its rank, scaled to [-1, 1]. "market_*" is the assets' mean return over its
     rolling volatility. Each of `columns` is ranked too. An undefined value is 0.
     """
-    names = standing_names(columns)
+    names = cross_sectional_names(columns)
     if len(set(names)) < len(names) or set(names) & set(columns):
         raise BarsError(
             f"a column's name is taken by a cross-sectional feature, which are {', '.join(names)}"

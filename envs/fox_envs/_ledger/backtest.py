@@ -190,7 +190,7 @@ class PortfolioLedger:
         multi_asset.backtest(book, targets, due, self._bars, checked, _fields(keys), record)
         return {key: record[:, field].T for field, key in enumerate(keys)}
 
-    def follow(
+    def run_policy(
         self, capital: float, policy: Callable[[int, np.ndarray], np.ndarray], **terms: Any
     ) -> None:
         """Trade to the weights `policy(row, current weights)` at each row, until ruin."""
@@ -211,7 +211,7 @@ class PortfolioLedger:
         return book, checked
 
     @staticmethod
-    def limited(weights: np.ndarray, **limits: float | None) -> np.ndarray:
+    def apply_limits(weights: np.ndarray, **limits: float | None) -> np.ndarray:
         """Scale `weights` to satisfy `max_gross` and `max_net`."""
         terms: dict[str, Any] = dict(limits)
         scaled = np.array(weights, float)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._ledger import holding
-from fox_envs._prices.bar_ends import check_stamps
+from fox_envs._prices.bar_ends import check_close_stamps
 from fox_envs._prices.funding import funding_rates
 from fox_envs._prices.options import as_zone
 from fox_envs._prices.times.timeline import Timeline, bar_closes, microseconds
@@ -75,7 +75,7 @@ class AlignedBars:
         rows = rows or [slice(None)] * len(frames)
         self.timeline = timeline = Timeline([frame.index for frame in frames], rows)
         self.times = timeline.times[timeline.first :]
-        self.stamped_at_close = check_stamps(assets)
+        self.stamped_at_close = check_close_stamps(assets)
         self._own = [
             ledger_bars(*each, session, funding) for each in zip(frames, rows, strict=True)
         ]

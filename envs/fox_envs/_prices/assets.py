@@ -31,7 +31,7 @@ from fox_envs._prices.pipeline import table_to_bars, with_time_columns
 from fox_envs._prices.table import Table
 from fox_envs._prices.times.detection import as_text, find_time_columns
 from fox_envs._prices.times.parsing import shared_dayfirst
-from fox_envs._prices.times.zones import in_one_zone
+from fox_envs._prices.times.zones import to_common_zone
 from fox_envs._prices.vocabulary import OHLCV, PRICES, SIDES, has_role, meaning
 
 MAX_ASSETS = 5_000
@@ -79,7 +79,7 @@ def _load(source: Any, options: Options, on_note: Callable[[Note], object] | Non
         except BarsError as error:
             parts = error.parts + shared.suffix
             raise BarsError(*parts, source=error.source or shared.source) from None
-    assets, zone_notes = in_one_zone(assets, portfolio=True)
+    assets, zone_notes = to_common_zone(assets, portfolio=True)
     notes += [Note((text,)) for text in zone_notes]
     for note in notes:
         if on_note is not None:

@@ -1,7 +1,7 @@
 """Bars stamped with their close time, where the ledger needs their start.
 
-`to_bar_starts` converts a time column whose name says so. `check_stamps` detects an unlabelled one
-from its lead-lag correlation with other series.
+`to_bar_starts` converts a time column whose name says so. `check_close_stamps` detects an
+unlabelled one from its lead-lag correlation with other series.
 """
 
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fox_envs._errors import BarsError
-from fox_envs._prices.cleaning import above_zero
+from fox_envs._prices.cleaning import with_positive_prices
 from fox_envs._prices.notes import Notes
 from fox_envs._prices.resampling import are_irregular
 from fox_envs._prices.table import Table
@@ -90,7 +90,7 @@ def _are_dates(times: pd.DatetimeIndex, table: Table, column: int) -> bool:
     )
 
 
-def check_stamps(series: Mapping[str, pd.DataFrame]) -> list[str]:
+def check_close_stamps(series: Mapping[str, pd.DataFrame]) -> list[str]:
     """Raise if a series is stamped at its closes, and return the names of suspect ones."""
     timeline = Timeline([bars.index for bars in series.values()])
     pairs = zip(timeline.opens, timeline.closes, strict=True)
@@ -99,7 +99,10 @@ def check_stamps(series: Mapping[str, pd.DataFrame]) -> list[str]:
     )
     if synchronous.all():
         return []
-    names, logs = list(series), [np.log(above_zero(b)[["open", "close"]]) for b in series.values()]
+    names, logs = (
+        list(series),
+        [np.log(with_positive_prices(b)[["open", "close"]]) for b in series.values()],
+    )
     longest_first = np.argsort([-len(each) for each in logs], kind="stable")
     groups = (longest_first[synchronous[longest_first] == kind] for kind in (True, False))
     known = {}  # For a sample of series: the last known log close at each row's start.

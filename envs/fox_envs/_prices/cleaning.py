@@ -238,7 +238,7 @@ def warn_of_suspect_prices(bars: pd.DataFrame, signed: bool, notes: Notes) -> No
             )
 
 
-def above_zero(bars: pd.DataFrame) -> pd.DataFrame:
+def with_positive_prices(bars: pd.DataFrame) -> pd.DataFrame:
     """Shift all prices by a constant if any is at or below zero, so that log returns exist."""
     names = [name for name in PRICES if name in bars]
     if (lowest := min(bars[name].min() for name in names)) > 0:

@@ -18,7 +18,7 @@ from fox_envs._prices.funding import distinct_payments, on_bars
 from fox_envs._prices.notes import Notes, columns_option, counted
 from fox_envs._prices.options import Options
 from fox_envs._prices.table import Table
-from fox_envs._prices.times.zones import first_at
+from fox_envs._prices.times.zones import first_bar_at
 
 # A log-likelihood ratio of this size outweighs what a vendor's column names suggest.
 DECISIVE = 4.0
@@ -184,7 +184,7 @@ def stated_splits(
     gaps, ratios, real = log_gaps(bars), {}, []
     for date, ratio in splits.items():
         day = pd.Timestamp(date).tz_localize(None).normalize()
-        first, end = (first_at(bars.index, day + pd.Timedelta(days, "D")) for days in (0, 1))
+        first, end = (first_bar_at(bars.index, day + pd.Timedelta(days, "D")) for days in (0, 1))
         rows = np.arange(max(first, 1), min(max(end, first + 1), len(bars)))
         if ratio == 1:
             real += rows.tolist()

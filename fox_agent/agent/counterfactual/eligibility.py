@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 
 from fox_agent.agent.settings import (
-    MOST_TABLE_ACTIONS,
-    MOST_TABLE_ENTRIES,
+    MAX_TABLE_ACTIONS,
+    MAX_TABLE_ENTRIES,
     C51Settings,
-    idle_with_counterfactuals,
+    changed_dqn_only_settings,
 )
 from fox_agent.errors import InvalidInputError
 
@@ -41,7 +41,7 @@ def accepts_table(settings: C51Settings, rows: int, features: int, actions: int)
     """Return whether to learn from a table of this size, and warn of ignored settings if so."""
     min_rows = _MIN_ROWS_PER_MEMBER * settings.members
     if _is_within_limits(features, actions) and rows >= min_rows:
-        if unused := idle_with_counterfactuals(settings):
+        if unused := changed_dqn_only_settings(settings):
             warnings.warn(
                 f"Learning from counterfactuals has no use for {', '.join(unused)}. Pass "
                 "counterfactual=False for an agent that explores.",
@@ -49,8 +49,8 @@ def accepts_table(settings: C51Settings, rows: int, features: int, actions: int)
             )
         return True
     problem = (
-        f"Learning from counterfactuals takes 1 to {MOST_TABLE_ENTRIES} features, at most "
-        f"{MOST_TABLE_ACTIONS} actions and at least {min_rows} steps. The env has {features}, "
+        f"Learning from counterfactuals takes 1 to {MAX_TABLE_ENTRIES} features, at most "
+        f"{MAX_TABLE_ACTIONS} actions and at least {min_rows} steps. The env has {features}, "
         f"{actions} and {rows:,}."
     )
     if settings.counterfactual:
@@ -69,4 +69,4 @@ def _conflicts(settings: C51Settings) -> list[str]:
 
 
 def _is_within_limits(features: int, actions: int) -> bool:
-    return 0 < features <= MOST_TABLE_ENTRIES and actions <= MOST_TABLE_ACTIONS
+    return 0 < features <= MAX_TABLE_ENTRIES and actions <= MAX_TABLE_ACTIONS

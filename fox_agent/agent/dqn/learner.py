@@ -100,7 +100,7 @@ class Learner(BaseLearner):
             *(each.detach().contiguous() for each in (taken, selector, target))
         )
         choice = policy.support.atoms, network.sizes, network.dueling, policy.cvar or 1.0
-        head = kernel_loss.Head(
+        head = kernel_loss.HeadSpec(
             *choice, normalizer.center, normalizer.scale, normalizer.horizon, self.weighter.fraction
         )
         outcome = batch.reward, batch.discount, batch.weights, batch.top

@@ -9,13 +9,13 @@ from lightning_fabric.plugins import TorchCheckpointIO
 
 from fox_agent.agent.checkpoint.format import check_integrity, read, write
 from fox_agent.agent.distributed import ProcessGroup
-from fox_callbacks.driver import Callback
+from fox_callbacks.base import Callback
 
 LARGE_REPLAY_BYTES = 256 * 2**20  # summed over all processes
 REPLAY_FILE = "last-with-replay.ckpt"
 
 
-class WholeFiles(TorchCheckpointIO):
+class AtomicCheckpointIO(TorchCheckpointIO):
     """Writes local checkpoints atomically, and verifies their checksums on load.
 
     Lightning's writer goes through the temporary folder, which is not atomic across file systems.

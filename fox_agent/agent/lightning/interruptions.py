@@ -7,7 +7,7 @@ from typing import Any
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.lightning.checkpoint import save_with_replay
 from fox_agent.agent.lightning.signals import StopRequest
-from fox_callbacks.driver import Callback
+from fox_callbacks.base import Callback
 
 # Lightning's ckpt_path="last" takes the newest file whose name begins with "last".
 _FILE = "last-interrupted.ckpt"

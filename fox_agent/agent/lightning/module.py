@@ -18,7 +18,7 @@ from fox_agent.agent.counterfactual.table import read_table, require_table
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.dqn.loop import fit_buffer_to_logs
 from fox_agent.agent.lightning import checks
-from fox_agent.agent.lightning.checkpoint import WholeFiles
+from fox_agent.agent.lightning.checkpoint import AtomicCheckpointIO
 from fox_agent.agent.lightning.save_load import SavedEnv, SaveLoadMixin
 from fox_agent.agent.lightning.schedule import DummyLoader, EpochSchedule, ValidationBudget
 from fox_agent.agent.lightning.trainer import (
@@ -176,7 +176,7 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
         checks.check_hparams(self)
         strategy = self.trainer.strategy
         if type(strategy.checkpoint_io).__name__ == "TorchCheckpointIO":  # of either package
-            strategy.checkpoint_io = WholeFiles()
+            strategy.checkpoint_io = AtomicCheckpointIO()
         if stage == "fit":
             checks.check_trainer(self.trainer)
             checks.check_attributes(self)

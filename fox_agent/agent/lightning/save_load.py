@@ -13,7 +13,7 @@ import torch
 from fox_agent.agent.checkpoint import format as stored
 from fox_agent.agent.counterfactual import eligibility
 from fox_agent.agent.distributed import ProcessGroup
-from fox_agent.agent.lightning.checkpoint import REPLAY_FILE, WholeFiles, omits_replay
+from fox_agent.agent.lightning.checkpoint import REPLAY_FILE, AtomicCheckpointIO, omits_replay
 from fox_agent.agent.lightning.extending import ExtensionMixin
 from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
@@ -100,7 +100,7 @@ class SaveLoadMixin(ExtensionMixin):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         is_running = self._trainer is not None and self.trainer.state.status == "running"
         path = self.trainer.ckpt_path if is_running else None
-        if path and not isinstance(self.trainer.strategy.checkpoint_io, WholeFiles):
+        if path and not isinstance(self.trainer.strategy.checkpoint_io, AtomicCheckpointIO):
             stored.check_integrity(path)
         with stored.errors_naming(path):
             self._restore_checkpoint(checkpoint)

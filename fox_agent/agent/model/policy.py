@@ -17,7 +17,7 @@ from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.agent.spaces.masks import MASK, Mask, valid_actions
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Normalizer, Support
-from fox_callbacks.pool import USUAL_CAPACITY
+from fox_callbacks.pool import DEFAULT_CAPACITY
 
 # The most rewards of an epoch that are sorted. A longer epoch is subsampled.
 _MAX_REWARD_WINDOW = 2**22
@@ -159,7 +159,7 @@ class Policy(nn.Module):
         )
         network = QNetwork(encoder, features, self.layout.actions.sizes, head.outputs, settings)
         steps = settings.steps_per_epoch
-        window = steps if USUAL_CAPACITY < steps <= _MAX_REWARD_WINDOW else None
+        window = steps if DEFAULT_CAPACITY < steps <= _MAX_REWARD_WINDOW else None
         return network, Normalizer(gamma=settings.gamma, window=window), head
 
     @torch.no_grad()

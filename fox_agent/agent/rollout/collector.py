@@ -19,7 +19,7 @@ from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
-from fox_kernels.transfers import Parcel
+from fox_kernels.transfers import PendingUpload
 
 _RECENT_EPISODES = 20
 
@@ -106,11 +106,13 @@ class Collector:
         choices: NDArray[np.int64],
         exploratory: NDArray[np.bool_] | None,
         replay: TransitionReplay,
-        extra_uploads: Sequence[Parcel] = (),
+        extra_uploads: Sequence[PendingUpload] = (),
     ) -> None:
         """Add a step to replay, and send `extra_uploads` to the GPU in the same copy."""
         flags = step.terminated, step.truncated, step.valid, exploratory
-        replay._add_own(step.obs, choices, step.reward, step.next_obs, flags, extra_uploads)
+        replay._add_with_uploads(
+            step.obs, choices, step.reward, step.next_obs, flags, extra_uploads
+        )
         self.returns.add(step)
         self._observations.append(step.obs)
         if not self._policy.tried.is_complete:

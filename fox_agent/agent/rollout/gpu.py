@@ -14,7 +14,7 @@ from fox_agent.agent.rollout.exploration import EpsilonGreedy
 from fox_agent.agent.rollout.runner import EnvRunner, Step
 from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.agent.spaces.masks import MASK
-from fox_kernels.transfers import Download, Parcel, Uploads, upload
+from fox_kernels.transfers import Download, PendingUpload, Uploads, upload
 
 Tensors = dict[str, Tensor]
 
@@ -34,10 +34,10 @@ class GpuActor:
         self._uploaded: Fields | None = None
         self._pending: tuple[Fields, Download] | None = None
 
-    def uploads_for(self, obs: Fields) -> list[Parcel]:
+    def uploads_for(self, obs: Fields) -> list[PendingUpload]:
         """Return the uploads of `obs`, for a caller to batch with its own before `start`."""
 
-        def upload_for(name: str) -> Parcel:
+        def upload_for(name: str) -> PendingUpload:
             def on_arrival(tensor: Tensor) -> None:
                 self._set_input(name, tensor)
                 self._uploaded = obs

@@ -14,7 +14,7 @@ import pandas as pd
 
 from fox_agent.evaluation.accounts import delayed
 from fox_envs import Ledger
-from fox_envs._internal import above_zero
+from fox_envs._internal import with_positive_prices
 
 # Two prices are equal if they differ by less than this fraction of the mean absolute return.
 _PRICE_TOLERANCE = 0.01
@@ -84,7 +84,7 @@ def conservative_orders(orders: np.ndarray, issues: list[DataIssue]) -> np.ndarr
 
 def find_issues(bars: pd.DataFrame, ledger: Ledger, *, brackets: bool) -> Iterator[DataIssue]:
     """Check one series' test bars, from the opening one on. ``ledger`` has the same bars."""
-    bars = above_zero(bars)
+    bars = with_positive_prices(bars)
     prices = [bars[name].to_numpy() for name in ("open", "high", "low", "close")]
     opening, close = np.log(prices[0]), np.log(prices[3])
     moves, gaps = np.diff(close), opening[1:] - close[:-1]

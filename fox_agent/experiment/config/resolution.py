@@ -12,8 +12,8 @@ from typing import Any
 import yaml
 
 from fox_agent.agent.settings import (
-    MOST_TABLE_ACTIONS,
-    MOST_TABLE_ENTRIES,
+    MAX_TABLE_ACTIONS,
+    MAX_TABLE_ENTRIES,
     RELEASED_VALUES,
     REMOVED_SETTINGS,
     C51Settings,
@@ -99,8 +99,8 @@ class Config:
             and self.agent.head == "categorical"
             and not trading.bracket
             and trading.reward == "log_return"
-            and len(trading.positions) <= MOST_TABLE_ACTIONS
-            and entries <= MOST_TABLE_ENTRIES
+            and len(trading.positions) <= MAX_TABLE_ACTIONS
+            and entries <= MAX_TABLE_ENTRIES
         )
 
     @property
@@ -270,7 +270,7 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     if trades and config.agent.counterfactual and not config.counterfactual:
         raise InvalidInputError(
             "learning from counterfactuals needs the categorical head, the log_return reward, no "
-            f"bracket, and at most {MOST_TABLE_ACTIONS} positions and {MOST_TABLE_ENTRIES} "
+            f"bracket, and at most {MAX_TABLE_ACTIONS} positions and {MAX_TABLE_ENTRIES} "
             "features: leave counterfactual out"
         )
     if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MAX_AGENTS:

@@ -29,7 +29,7 @@ from fox_agent.io import checksums
 from fox_agent.io.atomic import replacing
 from fox_agent.io.files import write_json
 from fox_envs import BarsWarning, Features, Ledger, Note, suspected_leak
-from fox_envs._internal import check_stamps
+from fox_envs._internal import check_close_stamps
 
 _OHLCV = 5
 
@@ -62,7 +62,7 @@ class Dataset:
     def read(cls, config: Config, source: RunSource) -> Dataset:
         """Read and split the bars that ``config`` names."""
         series, notes, warnings = read_series(config, source)
-        check_stamps(series)
+        check_close_stamps(series)
         functions = FeatureFunctions.add_to(
             series, user_code.gather(config.trading.features, source)
         )

@@ -15,7 +15,7 @@ from fox_agent.experiment.store.folder import RunFolder, is_run
 from fox_agent.experiment.store.layout import bars_file
 from fox_agent.io import checksums
 from fox_envs import BarsError, Note, Option, demo_bars, load_assets, load_bars, with_standing
-from fox_envs._internal import in_one_zone, standing_names
+from fox_envs._internal import cross_sectional_names, to_common_zone
 
 DEMO_NAME = "NASDAQ Composite"
 # A run has no negative_prices option: it allows them when it trades contracts.
@@ -53,7 +53,7 @@ def with_cross_sectional(
 
 
 def cross_sectional_columns(config: Config) -> list[str]:
-    return standing_names(config.columns) if config.trading.portfolio else []
+    return cross_sectional_names(config.columns) if config.trading.portfolio else []
 
 
 def _read_all(config: Config, source: RunSource) -> LoadedSeries:
@@ -88,7 +88,7 @@ def _read_all(config: Config, source: RunSource) -> LoadedSeries:
         if name in loaded.series:
             raise InvalidInputError(f"two series are named {name}: give them in a dict, by name")
         _read(source.frames.get(index, path), name, options, loaded, is_panel)
-    series, zone_notes = in_one_zone(loaded.series, config.trading.portfolio)
+    series, zone_notes = to_common_zone(loaded.series, config.trading.portfolio)
     return LoadedSeries(series, loaded.notes + zone_notes, loaded.warnings)
 
 

@@ -16,7 +16,7 @@ from fox_agent.experiment.config.resolution import Config
 from fox_agent.experiment.config.settings import EvaluationSettings
 from fox_agent.experiment.data.user_code import missing_column_errors
 from fox_envs import Timeline, suspected_leak
-from fox_envs._internal import check_stamps
+from fox_envs._internal import check_close_stamps
 
 MAX_LEVERAGE = 100
 # This share of the targets may have no bar, since the loader may have dropped rows.
@@ -60,7 +60,7 @@ class Strategy:
 
 def prepare(series: Mapping[str, pd.DataFrame], positions: Any, config: Config) -> Strategy:
     """Validate precomputed targets, or walk a function forward to get them."""
-    check_stamps(series)
+    check_close_stamps(series)
     notes: list[str] = []
     is_portfolio, is_function = config.trading.portfolio, callable(positions)
     accounts = [series] if is_portfolio else [{name: bars} for name, bars in series.items()]

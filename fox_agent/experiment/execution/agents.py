@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fox_agent.agent.c51 import C51
-from fox_agent.agent.settings import idle_with_counterfactuals
+from fox_agent.agent.settings import changed_dqn_only_settings
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.accounts import net_log_return
 from fox_agent.evaluation.decisions import Segment
@@ -70,7 +70,7 @@ def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
     env, keywords = market.training_env(learned, features, config.trading.episode_length)
     settings["counterfactual"] = config.counterfactual
     if config.counterfactual:  # The run has warned of these already.
-        settings |= idle_with_counterfactuals(config.agent)
+        settings |= changed_dqn_only_settings(config.agent)
     validates = None if config.learns_validation else validation
     return C51(env, env_kwargs=keywords, validation=validates, **settings)
 

@@ -18,7 +18,7 @@ from pytorch_lightning.loggers import TensorBoardLogger
 
 from fox_agent.agent.c51 import C51
 from fox_agent.agent.checkpoint import format as stored
-from fox_agent.agent.lightning.checkpoint import WholeFiles
+from fox_agent.agent.lightning.checkpoint import AtomicCheckpointIO
 from fox_agent.errors import DiskFullError
 from fox_agent.experiment.data.dataset import Dataset
 from fox_agent.experiment.execution.agents import accelerator_for, make_agent
@@ -124,7 +124,7 @@ def _agent(run: RunFolder, job: Job) -> C51:
     return make_agent(run.config, job, Dataset.load(run) if run.config.trades else None)
 
 
-class _CheckpointIOWithExtras(WholeFiles):
+class _CheckpointIOWithExtras(AtomicCheckpointIO):
     """Merges ``storage_options`` into a checkpoint. Lightning has no hook for weights-only ones."""
 
     def save_checkpoint(

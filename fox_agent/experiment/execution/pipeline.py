@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from fox_agent.agent.settings import idle_with_counterfactuals
+from fox_agent.agent.settings import changed_dqn_only_settings
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
 from fox_agent.experiment.config.schema import SETTINGS, convert, parse_settings
@@ -211,7 +211,7 @@ def train_and_test(
 ) -> None:
     """Train the unfinished jobs and test them. A refit copies its recipe's results instead."""
     config = run.config
-    if config.counterfactual and (idle := idle_with_counterfactuals(config.agent)):
+    if config.counterfactual and (idle := changed_dqn_only_settings(config.agent)):
         text = f"learning from counterfactuals has no use for {', '.join(idle)}. To explore, add "
         advice = Message("counterfactual=False", command="--no-counterfactual")
         warn(UserWarning(Message(text, advice)))

@@ -187,7 +187,9 @@ def _work(version: str, env: bytes, inputs: bytes, payload: bytes) -> tuple[File
             fit(run, job, statuses.append, lambda: False)
         except Exception as error:  # Described here, since not every error can be pickled.
             raise WorkerError(describe(error)) from None
-        written = (path for path in run.job_folder(job).iterdir() if path.name != checksums.LIST)
+        written = (
+            path for path in run.job_folder(job).iterdir() if path.name != checksums.MANIFEST
+        )
         steps = config.total_steps
         finished = Status(run.label(job), job.fold + 1, job.seed, steps, steps, 0.0, None, None)
         return {path.name: path.read_bytes() for path in written}, [finished, *statuses][-1]

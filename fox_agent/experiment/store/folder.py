@@ -145,7 +145,7 @@ class RunFolder:
     def is_searching(self) -> bool:
         """Whether it holds a search that has yet to choose its winner."""
         path = self.path / SEARCH
-        return path.exists() and checksums.read_signed(path)["winner"] is None
+        return path.exists() and checksums.read_with_checksum(path)["winner"] is None
 
     def with_agents(self) -> RunFolder:
         """Return this run, unless it is a backtest, which has no agents."""

@@ -20,7 +20,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from fox_agent.io.checksums import LIST
+from fox_agent.io.checksums import MANIFEST
 
 CONFIG, FUNCTIONS, TESTED = "config.yaml", "functions.pkl", "tested.json"
 SEARCH, TRIALS, RECIPE, TARGETS = "search.json", "trials", "recipe", "targets.parquet"
@@ -36,12 +36,12 @@ def _any_of(*names: str) -> str:
     return "|".join(map(re.escape, names))
 
 
-_RESULT = _any_of(*RESULTS, LIST)
-_JOB_FILE = _any_of(*JOB_FILES, LIST, "hparams.yaml") + r"|events\.out\.tfevents\..*"
+_RESULT = _any_of(*RESULTS, MANIFEST)
+_JOB_FILE = _any_of(*JOB_FILES, MANIFEST, "hparams.yaml") + r"|events\.out\.tfevents\..*"
 _FOLDER = re.compile(rf"fold-\d+|(fold-\d+/)?seed-\d+|{RECIPE}|{EVALUATIONS}(/[^/]+)?")
 _ENTRY = re.compile(
     rf"{_any_of(CONFIG, FUNCTIONS, SEARCH, TRIALS, TARGETS, 'data.json')}|bars-\d+\.parquet"
-    rf"|(fold-\d+/)?({_any_of('features.json', LIST)}|seed-\d+/({_JOB_FILE}))"
+    rf"|(fold-\d+/)?({_any_of('features.json', MANIFEST)}|seed-\d+/({_JOB_FILE}))"
     rf"|({RECIPE}/)?({_RESULT})|{EVALUATIONS}/[^/]+/({_RESULT}|{_any_of(TESTED)})"
 )
 _PARTIAL = re.compile(r"\.([^/]+)\.\w+\.partial$")  # What a killed `atomic.replacing` leaves.

@@ -68,11 +68,13 @@ class Trial:
         cls, recipe: dict[str, Any], series: Mapping[str, pd.DataFrame], period: Period
     ) -> Trial:
         """``recipe`` holds whatever determines the result, as JSON values."""
-        from fox_envs._internal import above_zero
+        from fox_envs._internal import with_positive_prices
 
         returns = []
         for bars in series.values():
-            log_returns = np.log(above_zero(bars)["close"]).diff().iloc[period.rows(bars.index)]
+            log_returns = (
+                np.log(with_positive_prices(bars)["close"]).diff().iloc[period.rows(bars.index)]
+            )
             log_returns = log_returns[log_returns.abs() > 10 * _TOLERANCE]
             returns.append(log_returns.set_axis(log_returns.index.as_unit("us").asi8 / 1e6))
         return cls(checksums.digest(recipe | {"first": period.first.timestamp()}), returns)
@@ -113,7 +115,7 @@ def keep_evaluation_trials(folder: Path) -> None:
 def _add(folder: Path, trials: list[dict[str, Any]]) -> None:
     earlier = _trials_in(folder / TESTED) if trials else []
     if new := [trial for trial in trials if trial not in earlier]:
-        checksums.write_signed(folder / TESTED, {"tests": [*earlier, *new]})
+        checksums.write_with_checksum(folder / TESTED, {"tests": [*earlier, *new]})
 
 
 def _matches(log_returns: pd.Series, times: np.ndarray, theirs: np.ndarray) -> bool:
@@ -143,7 +145,7 @@ def _nearby_trials(folders: tuple[Path, ...]) -> Iterator[dict[str, Any]]:
 
 def _trials_in(path: Path) -> list[dict[str, Any]]:
     try:
-        return checksums.read_signed(path)["tests"] if path.exists() else []
+        return checksums.read_with_checksum(path)["tests"] if path.exists() else []
     except (InvalidInputError, OSError):  # Another run's file must not fail this one.
         text = Message(f"{path} is damaged or unreadable, so its tests are not counted")
         warn(UserWarning(text))

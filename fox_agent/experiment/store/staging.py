@@ -27,7 +27,7 @@ from filelock import FileLock, Timeout
 from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.store.layout import CONFIG, METRICS, RESULTS, TRIALS, run_entries
 from fox_agent.io.atomic import replacing
-from fox_agent.io.checksums import LIST
+from fox_agent.io.checksums import MANIFEST
 
 T = TypeVar("T")
 
@@ -75,7 +75,7 @@ def _version(home: Path) -> list[tuple[int, int] | None]:
             return status.st_ino, status.st_mtime_ns
         return None
 
-    return [fingerprint(folder / LIST) for folder in (home, home / _COMMITTED, home)]
+    return [fingerprint(folder / MANIFEST) for folder in (home, home / _COMMITTED, home)]
 
 
 @contextmanager
@@ -135,7 +135,7 @@ def _finish_swap(home: Path) -> None:
 
 def _install(new: Path, home: Path) -> None:
     """Delete the old files from ``home``, and link the new ones in. It is idempotent."""
-    old = [*run_entries(home)] if (new / CONFIG).exists() else [*RESULTS, LIST]
+    old = [*run_entries(home)] if (new / CONFIG).exists() else [*RESULTS, MANIFEST]
     folders = []
     for name in sorted(old, key=lambda name: name not in _MARKERS):
         path = home / name

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from fox_envs import BarsError, BarsWarning, load_bars
-from fox_envs._prices.times.zones import first_at, shared_zone
+from fox_envs._prices.times.zones import first_bar_at, shared_zone
 from tests.envs.prices.writing import DAILY, HEADER, UTC, assert_same, lines, load
 from tests.envs.samples import random_walk
 
@@ -29,7 +29,7 @@ def test_daily_bars_with_an_offset_keep_their_dates(offset):
     bars = load(lines(HEADER, "{t}" + offset + PRICES))
     assert clock(bars) == clock(DAILY)
     assert bars.index[0] == pd.Timestamp(f"{DAILY.index[0]}{offset}")
-    assert first_at(bars.index, DAILY.index[1]) == 1
+    assert first_bar_at(bars.index, DAILY.index[1]) == 1
 
 
 @pytest.mark.parametrize(
@@ -99,11 +99,11 @@ def test_epochs_are_shown_in_a_stated_zone():
 
 def test_a_time_is_found_on_the_bars_clock_though_it_was_skipped_or_repeated():
     days = pd.bdate_range("2018-10-29", periods=10, tz="America/Sao_Paulo")
-    assert days[first_at(days, pd.Timestamp("2018-11-04"))].day == 5
-    assert first_at(days, pd.Timestamp("2019-01-01")) == 10
+    assert days[first_bar_at(days, pd.Timestamp("2018-11-04"))].day == 5
+    assert first_bar_at(days, pd.Timestamp("2019-01-01")) == 10
     night = pd.date_range("2023-11-05", periods=8, freq="30min", tz=NEW_YORK)
-    assert first_at(night, pd.Timestamp("2023-11-05 01:15")) == 3
-    assert first_at(night, pd.Timestamp("2023-11-05 01:15-05:00")) == 5
+    assert first_bar_at(night, pd.Timestamp("2023-11-05 01:15")) == 3
+    assert first_bar_at(night, pd.Timestamp("2023-11-05 01:15-05:00")) == 5
 
 
 def test_series_share_a_zone_only_if_all_keep_their_clocks():

@@ -141,7 +141,7 @@ def test_a_checkpoint_a_search_and_a_config_smuggle_in_no_env(become):
     Run.open("sent").evaluate()
     Run.open("sent").agent().evaluate(episodes=1)
     state = {"space": {"env": {"choices": ["their_env:Theirs-v0"]}}, "trials": [], "wanted": 1}
-    checksums.write_signed(Path("sent/search.json"), state | {"winner": None})
+    checksums.write_with_checksum(Path("sent/search.json"), state | {"winner": None})
     assert "search.json is damaged" in run_command("search --resume sent").error
     config, text = Path("sent/config.yaml"), Path("sent/config.yaml").read_text()
     for setting in ("env_kwargs: {env_id: 'their_env:Theirs-v0'}", "cluster: no scheduler"):

@@ -23,7 +23,7 @@ _MARKETS = (
 _PROBES = 50
 
 
-def first_at(index: pd.DatetimeIndex, time: pd.Timestamp) -> int:
+def first_bar_at(index: pd.DatetimeIndex, time: pd.Timestamp) -> int:
     """The position of the first bar at or after `time`, or `len(index)` if there is none.
 
     A naive `time` is in the bars' local time. At a DST change, a nonexistent time gives the next
@@ -46,7 +46,7 @@ def shared_zone(indexes: Iterable[pd.DatetimeIndex]) -> dt.tzinfo | None:
     return next(own, None) or _zone_of(instants, offsets)
 
 
-def in_one_zone(
+def to_common_zone(
     series: Mapping[str, pd.DataFrame], portfolio: bool
 ) -> tuple[dict[str, pd.DataFrame], list[str]]:
     """Convert the series to one zone, taking naive times as UTC. Also returns notes on that.
