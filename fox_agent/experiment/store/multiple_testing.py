@@ -33,22 +33,26 @@ _SAMPLES, _MATCHES, _TOLERANCE = 64, 3, 1e-6
 _NOT_THE_RECIPE = {*INCIDENTAL, "demo", "confidence", "initial_capital", "features"}
 _OMITTED_IF_DEFAULT = (
     *("contract", "session", "funding", "cash_rate", "max_leverage", "impact", "portfolio"),
-    *("max_gross", "max_net"),
+    *("max_gross", "max_net", "splits"),
 )
+_HASHED_LAST = (
+    *("robust_observations", "atom_source", "cut_returns", "adaptive_repeat", "per_signal"),
+    *("counterfactual", "members", "eval_time_share", "replay_save_minutes"),
+)
+_REMOVED_DEFAULTS = {"robust_observations": True, "atom_source": "targets", "adaptive_repeat": True}
 
 
 def recipe_of(config: Config) -> dict[str, Any]:
     """The settings that identify a trial.
 
-    Those in `_OMITTED_IF_DEFAULT` count only when set, so that a recipe's hash matches the one that
-    versions without them stored.
+    Their hash is stored, and depends on their names and order. If either changed, an earlier run
+    would count as a second trial against itself. So a new setting belongs in `_OMITTED_IF_DEFAULT`,
+    removed ones keep their defaults, and those that have moved keep their place in `_HASHED_LAST`.
     """
-    unused = {
-        name
-        for name in _OMITTED_IF_DEFAULT
-        if getattr(config.trading, name) == SETTINGS[name].default
-    }
-    return {n: v for n, v in config.values().items() if n not in _NOT_THE_RECIPE | unused}
+    values = config.values() | _REMOVED_DEFAULTS
+    unused = {name for name in _OMITTED_IF_DEFAULT if values[name] == SETTINGS[name].default}
+    last = {name: values.pop(name) for name in _HASHED_LAST}
+    return {n: v for n, v in values.items() if n not in _NOT_THE_RECIPE | unused} | last
 
 
 @dataclass(frozen=True)

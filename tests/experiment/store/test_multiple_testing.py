@@ -1,8 +1,9 @@
+import shutil
 from pathlib import Path
 
 import pytest
 
-from fox_agent.experiment import backtest, train
+from fox_agent.experiment import Run, backtest, train
 from tests.evaluation.prices import make_bars
 from tests.experiment.conftest import TINY
 
@@ -29,6 +30,11 @@ def test_agents_and_rules_count_together_and_other_costs_are_no_new_trial():
     assert made.metrics["verdict"]["headline"].endswith("allowing for 2 trials")
     assert made.evaluate(fee=0.001).metrics["verdict"]["tries"] == 2
     assert made.evaluate(cvar=0.5).metrics["verdict"]["tries"] == 3
+
+
+def test_a_stored_run_is_not_a_second_trial_against_itself():
+    shutil.copytree(Path(__file__).parents[2] / "cli/run_unsigned", "run")
+    assert Run.open("run").evaluate().metrics["verdict"]["tries"] == 1
 
 
 def test_a_damaged_record_is_named_and_costs_no_other_run_its_result():
