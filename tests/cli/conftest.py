@@ -87,7 +87,7 @@ def planted_file(tmp_path_factory):
 def planted_run(tmp_path_factory, planted_file) -> Path:
     """Two seeds trained on `planted_file`. Tests must leave its own files as they are."""
     folder = tmp_path_factory.mktemp("runs") / "planted"
-    budget = "--steps 4000 --steps-per-epoch 1000 --updates-per-step 4 --learning-rate 1e-3"
+    budget = "--steps 1500 --steps-per-epoch 500 --updates-per-step 4 --learning-rate 1e-3"
     outcome = run_command("train", planted_file, budget, "--seeds 2 --jobs 1 --out", folder)
     assert outcome.status == 0, outcome.err
     return folder
