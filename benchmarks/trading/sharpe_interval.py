@@ -13,7 +13,7 @@ import numpy as np
 from scipy import signal
 
 from benchmarks.shared.harness import cpu_name, publish
-from fox_agent.evaluation.bootstrap import figure_intervals
+from fox_agent.evaluation.bootstrap import metric_intervals
 
 RESULTS = Path(__file__).parents[1] / "results" / "sharpe_interval.json"
 SAMPLES, LENGTHS, LONG, PER_YEAR = 1_000, (60, 250), 2_000_000, 252
@@ -47,7 +47,7 @@ def coverage(returns: np.ndarray, bars: int) -> dict[str, float]:
     truth = returns.mean() / returns.std()
     ours, textbook = [], []
     for sample in returns[: SAMPLES * bars].reshape(SAMPLES, bars):
-        if bounds := figure_intervals(np.log1p(sample)[None], PER_YEAR, 0.95).get("sharpe"):
+        if bounds := metric_intervals(np.log1p(sample)[None], PER_YEAR, 0.95).get("sharpe"):
             ours.append(bounds[0] <= truth * PER_YEAR**0.5 <= bounds[1])
         ratio = sample.mean() / sample.std(ddof=1) if sample.any() else 0.0
         textbook.append(abs(ratio - truth) <= 1.96 * np.sqrt((1 + ratio**2 / 2) / bars))

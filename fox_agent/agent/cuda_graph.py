@@ -97,7 +97,7 @@ class GraphedFunction(Generic[T]):
             torch.cuda.set_stream(current)  # an aborted capture does not restore the stream
             cause = str(error).partition("\n")[0]
             self.disable_graph(
-                f"its capture failed ({cause}), as when an encoder reads a value back"
+                f"its capture failed ({cause}), as when an encoder calls .item() or .cpu()"
             )
         else:
             self._captured = graph, result

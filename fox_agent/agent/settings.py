@@ -14,14 +14,14 @@ Init = TypeVar("Init", bound=Callable[..., None])
 MAX_EPISODES = 1_000_000
 _MAX_LAYERS, _MAX_ASYNC_ENVS = 100, 1_024
 # Limits of a counterfactual table. The search for product terms is quadratic in the features.
-MAX_TABLE_ENTRIES, MAX_TABLE_ACTIONS = 512, 256
+MAX_TABLE_FEATURES, MAX_TABLE_ACTIONS = 512, 256
 _DQN_ONLY = (
     *("dueling", "n_steps", "double_q", "target_update_rate", "epsilon_start", "epsilon_end"),
     *("exploration_fraction", "exploration_repeat", "cut_returns", "layer_norm"),
     *("normalize_observations", "per_signal", "grid_reach"),
 )
 
-# The first release's value of each setting that was added, or whose default changed, since. A
+# For each setting added or changed since the first release, the value that reproduces it. A
 # stored file that lacks one of these settings was trained with this value.
 RELEASED_VALUES: dict[str, Any] = {
     "atom_learning_rate": 0.01,
@@ -61,7 +61,7 @@ class C51Settings:
         learning_starts: Env steps collected before the first update.
         total_steps: Env steps that the schedules span. None follows the Trainer's budget.
         action_mask: Take only the actions that the env's info["action_mask"] allows.
-        history: Latest observations that are stacked, for a partially observable env.
+        history: Frame stacking: how many of the latest observations the agent sees at once.
         head: "categorical" is C51, and "scalar" is plain DQN. `C51` also takes a `Head`.
         scalar_loss: The loss of the scalar head.
         hidden_sizes: Widths of the hidden layers.
@@ -74,8 +74,8 @@ class C51Settings:
         atom_learning_rate: Learning rate of the SGD that refines the atoms. 0 turns it off.
         gamma: Discount factor.
         n_steps: Rewards summed before bootstrapping, the n of n-step returns.
-        cut_returns: Cut an n-step return before an exploratory action, and bootstrap there. With
-            logs and no env, it is off unless given.
+        cut_returns: Cut an n-step return before an exploratory action and bootstrap there, as in
+            Watkins's Q(lambda). With logs and no env, it is off unless given.
         double_q: Use double Q-learning: the online network selects the next action, and the target
             network evaluates it.
         batch_size: Transitions in an update, in each process.
@@ -83,20 +83,22 @@ class C51Settings:
         final_learning_rate_fraction: Fraction of the learning rate left at the end of its linear
             decay.
         target_update_rate: Polyak coefficient (tau) of the target network, at each update.
-        counterfactual: Learn from every action's reward at every step, in place of exploring.
-            None does so if the env provides them, as FoxTrading-v0 does.
+        counterfactual: Learn from full-information feedback (every action's reward at every step),
+            without exploring. None does so if the env provides them, as FoxTrading-v0 does.
         members: Models in the ensemble that learns from counterfactuals.
         epsilon_start: Fraction of actions that are random at the start.
         epsilon_end: Fraction of actions that are random once epsilon has decayed.
-        exploration_fraction: Fraction of the run over which epsilon decays.
-        exploration_repeat: Most steps for which one random action is repeated. 1 is plain
-            epsilon-greedy.
+        exploration_fraction: Fraction of the run over which epsilon decays linearly. It stays at
+            `epsilon_start` until the rewards are informative.
+        exploration_repeat: Longest repeat of a random action, in temporally extended
+            epsilon-greedy. 1 is plain epsilon-greedy.
         cvar: Act on the CVaR at this level: the mean of this worst fraction of returns. None acts
             on the mean.
         buffer_size: Replay capacity in transitions, summed over all processes.
         use_per: Use prioritized replay. False samples uniformly, with no cooldown or top-K.
         per_signal: What sets a priority. "td" is the absolute TD error. "surprise" rises only once
-            that exceeds two predicted standard deviations, so expected noise does not count.
+            that exceeds two predicted standard deviations, so expected noise does not count. The
+            scalar head always uses "td".
         per_alpha: Exponent of the priorities. 0 is uniform.
         per_beta_start: Exponent of the importance weights at the start.
         per_beta_max: Exponent of the importance weights at the end.

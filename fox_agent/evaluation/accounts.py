@@ -148,13 +148,17 @@ class SeparateAccounts(Accounts):
             if market.contract:
                 funding = market.ledger(name, self.period).payments[1:]
                 points = (np.diff(record["price"].to_numpy()) - funding).cumsum()
-                equity = market.share + np.r_[0, agent[name]["units"].iloc[1:].mean() * points]
+                equity = (
+                    market.account_capital + np.r_[0, agent[name]["units"].iloc[1:].mean() * points]
+                )
                 equity *= np.minimum.accumulate(equity) > 0
             else:
                 exposure = account_of(agent[name])["exposure"].iloc[1:].mean()
                 risk_free = 0.0 if cash is None else np.expm1(log_returns(cash[name]))
                 excess = _simple_returns(record["equity"].to_numpy()) - risk_free
-                equity = np.r_[market.share, np.maximum(1 + exposure * excess, 0)].cumprod()
+                equity = np.r_[
+                    market.account_capital, np.maximum(1 + exposure * excess, 0)
+                ].cumprod()
             accounts.append(account_of(record).assign(equity=equity))
         return clock.log_returns([combine(accounts, market.timeline(self.period))])[0]
 
@@ -183,7 +187,7 @@ class SharedAccount(Accounts):
         self, orders: Orders, keys: Sequence[str] = RECORDED, exits_at_close: Container[str] = ()
     ) -> Records:
         market = self.market
-        ledger, timeline = market.shared_ledger(self.period), market.timeline(self.period)
+        ledger, timeline = market.portfolio_ledger(self.period), market.timeline(self.period)
         targets = np.zeros((len(ledger.timeline), len(market.series)))
         rebalance = np.zeros(targets.shape, bool)
         for asset, name in enumerate(market.series):
@@ -191,7 +195,11 @@ class SharedAccount(Accounts):
             targets[rows, asset], rebalance[rows, asset] = _split_orders(orders[name])
         keys = [*keys, "profit", "pending"]
         record = ledger.settle(
-            market.capital, targets, keys=keys, rebalance=rebalance, **market.shared_rates
+            market.capital,
+            targets,
+            keys=keys,
+            rebalance=rebalance,
+            **market.portfolio_ledger_keywords,
         )
         # Column 0 of each array is the account's, and the assets' follow.
         shared = {f"shared_{key}": record[key][:, 0] for key in ("cost", "carry") if key in record}
@@ -223,7 +231,7 @@ class SharedAccount(Accounts):
         self, clock: ReturnPeriods, agent: Records, benchmark: Records, cash: Records | None
     ) -> np.ndarray:
         excess, timeline = 0.0, self.market.timeline(self.period)
-        payments = self.market.shared_ledger(self.period).payments
+        payments = self.market.portfolio_ledger(self.period).payments
         paid = np.diff(payments.cumsum(axis=0)[clock.rows].T)
         for record, funding, closes in zip(agent.values(), paid, timeline.closes, strict=True):
             # The rows, and the periods, in which the asset is listed.
@@ -281,13 +289,13 @@ def backtest_series(
     """Backtest one series in an account of its own. After ruin the record is all zeros."""
     orders, rebalance = _split_orders(np.concatenate([np.zeros_like(orders[:1]), orders]))
     record = market.ledger(name, period).settle(
-        Ledger.account(market.share),
+        Ledger.account(market.account_capital),
         orders,
         rebalance=rebalance,
         first=0,
         keys=keys,
         exits_at_close=exits_at_close,
-        **market.rates,
+        **market.ledger_keywords,
     )
     return pd.DataFrame(record, market.test_bars(name, period).index, copy=False)
 

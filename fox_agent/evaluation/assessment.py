@@ -12,7 +12,7 @@ import pandas as pd
 
 from fox_agent.evaluation import formatting
 from fox_agent.evaluation.accounts import RECORDED, Accounts, Orders, Records, accounts_of, delayed
-from fox_agent.evaluation.bootstrap import figure_intervals
+from fox_agent.evaluation.bootstrap import metric_intervals
 from fox_agent.evaluation.checks.data_quality import DataIssue, conservative_orders, find_issues
 from fox_agent.evaluation.checks.flags import account_flags, price_flags, result_flags
 from fox_agent.evaluation.decisions import Segment, decide_all, span
@@ -414,7 +414,7 @@ class _Backtest:
 
     def _intervals(self, returns: np.ndarray) -> dict[str, list[float]]:
         clock = self.clock
-        return figure_intervals(returns, clock.per_year, self._confidence, clock.risk_free)
+        return metric_intervals(returns, clock.per_year, self._confidence, clock.risk_free)
 
 
 def _relaxed_costs(

@@ -36,20 +36,20 @@ def mean_interval(differences: np.ndarray, confidence: float) -> Interval:
     return resamples.interval(float(differences.mean()), means, confidence)
 
 
-def figure_intervals(
-    logs: np.ndarray, per_year: float, confidence: float, risk_free: np.ndarray | float = 0.0
+def metric_intervals(
+    log_returns: np.ndarray, per_year: float, confidence: float, risk_free: np.ndarray | float = 0.0
 ) -> dict[str, list[float]]:
     """Intervals for the total return, Sharpe and Sortino of log returns (seeds, bars).
 
     The two ratios are left out below `MIN_BARS` and after ruin. After ruin, the return's interval
     is its range over seeds.
     """
-    if is_ruined(logs):
-        returns = np.expm1(logs.sum(axis=1))
+    if is_ruined(log_returns):
+        returns = np.expm1(log_returns.sum(axis=1))
         return {"return": [float(returns.min()), float(returns.max())]}
-    logs = logs - risk_free
-    chunks = moments(logs, _chunk_starts(logs.shape[1]))
-    resamples = _Resamples(chunks, logs)
+    log_returns = log_returns - risk_free
+    chunks = moments(log_returns, _chunk_starts(log_returns.shape[1]))
+    resamples = _Resamples(chunks, log_returns)
     observed, drawn = ratios(chunks.sum(axis=1), per_year), ratios(resamples.sums, per_year)
 
     def bounds(name: str) -> np.ndarray:
@@ -59,9 +59,11 @@ def figure_intervals(
 
     with np.errstate(over="ignore"):
         intervals = {
-            "return": np.expm1((bounds("growth") + np.mean(risk_free)) * logs.shape[1]).tolist()
+            "return": np.expm1(
+                (bounds("growth") + np.mean(risk_free)) * log_returns.shape[1]
+            ).tolist()
         }
-    if logs.shape[1] >= MIN_BARS:
+    if log_returns.shape[1] >= MIN_BARS:
         # A ratio is NaN in a resample that gains with no risk, as one with few trades may.
         spans = {name: bounds(name) for name in ("sharpe", "sortino")}
         intervals |= {
@@ -99,8 +101,8 @@ class _Resamples:
         that made a few trades and happened to win them all.
         """
         means, tail = (drawn * self._weights).sum(axis=1), (1 - confidence) / 2
-        error = means.std() * np.sqrt(self._blocks / (self._blocks - 1))
-        margin = stats.t.isf(tail, self._dof) * error
+        standard_error = means.std() * np.sqrt(self._blocks / (self._blocks - 1))
+        margin = stats.t.isf(tail, self._dof) * standard_error
         low, high = np.quantile(means, [tail, 1 - tail])
         return Interval(
             estimate, float(min(low, estimate - margin)), float(max(high, estimate + margin))

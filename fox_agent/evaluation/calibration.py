@@ -156,7 +156,9 @@ def one_bar_forecasts(
     """
     period = span(segments)
     bars, position = market.test_bars(name, period)[1:], market.choices["positions"][action]
-    fills, gains = market.ledger(name, period).gains(position, market.share, **market.rates)
+    fills, gains = market.ledger(name, period).gains(
+        position, market.account_capital, **market.ledger_keywords
+    )
     # The opening bar is not the test's, and the last fill has no next one.
     fills, gains = fills[fills > 0][:-1] - 1, gains[fills > 0][:-1]
     step = max(-(-len(fills) // BARS_SCORED), 1)

@@ -45,14 +45,14 @@ def span(segments: Sequence[Segment]) -> Period:
 
 def decide_all(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
     """`decide` for each series."""
-    if market.shares_limits:
+    if market.has_exposure_limits:
         return _with_shared_limits(market, segments)
     return {name: decide(market, name, segments) for name in market.series}
 
 
 def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray:
     """The action on each bar of consecutive segments. Each inherits the previous one's position."""
-    ledger, account = market.ledger(name, span(segments)), Ledger.account(market.share)
+    ledger, account = market.ledger(name, span(segments)), Ledger.account(market.account_capital)
     first, held, parts = 1, 0.0, []
     for segment in segments:
         rows = market.feature_rows(name, segment.period, segment.features)
@@ -81,7 +81,7 @@ def _with_shared_limits(market: Market, segments: Sequence[Segment]) -> dict[str
     bars. Each asset observes the target nearest to its actual weight, as it does in `predict`.
     """
     period, choices = span(segments), np.array(market.choices["positions"], float)
-    ledger, timeline = market.shared_ledger(period), market.timeline(period)
+    ledger, timeline = market.portfolio_ledger(period), market.timeline(period)
     states, assets = np.union1d(choices, 0.0), np.arange(len(market.series))
     rows = [opens[1:] - timeline.first for opens in timeline.opens]
 
@@ -106,7 +106,7 @@ def _with_shared_limits(market: Market, segments: Sequence[Segment]) -> dict[str
         actions[row] = outputs[row, assets, observed]
         return choices[actions[row]] / market.position_scale
 
-    ledger.run_policy(market.capital, targets, **market.shared_rates)
+    ledger.run_policy(market.capital, targets, **market.portfolio_ledger_keywords)
     return {name: actions[rows[asset], asset] for asset, name in enumerate(market.series)}
 
 
@@ -197,7 +197,7 @@ def _by_speculation(
     def states_after(scratch: np.ndarray, start: int, stop: int) -> np.ndarray:
         orders = market.single_asset_orders(actions[start:stop])
         record = ledger.settle(
-            scratch, orders, first=first + start, keys=_ACCOUNT_STATE, **market.rates
+            scratch, orders, first=first + start, keys=_ACCOUNT_STATE, **market.ledger_keywords
         )
         return market.account_columns(*record.values())
 

@@ -77,7 +77,7 @@ class Market:
         return bool(self.contract and (self.contract.get("margin") or "max_leverage" in self.terms))
 
     @property
-    def shares_limits(self) -> bool:
+    def has_exposure_limits(self) -> bool:
         """Whether a gross or net limit lets one asset's order reduce another's."""
         return bool(self.terms.keys() & {"max_gross", "max_net"})
 
@@ -122,7 +122,7 @@ class Market:
         return (len(self.branches),) if self.bracket else ()
 
     @property
-    def share(self) -> float:
+    def account_capital(self) -> float:
         """Each account's opening equity."""
         return self.capital / (self.portfolio or len(self.series))
 
@@ -136,12 +136,12 @@ class Market:
         return self.costs["fee"] + self.costs["spread"] + self.costs["slippage"]
 
     @property
-    def rates(self) -> dict[str, Any]:
+    def ledger_keywords(self) -> dict[str, Any]:
         """The cost and limit keywords of `Ledger.settle`."""
         return self._rates("max_leverage") | {"contract": self.contract}
 
     @property
-    def shared_rates(self) -> dict[str, Any]:
+    def portfolio_ledger_keywords(self) -> dict[str, Any]:
         """The cost and limit keywords of `PortfolioLedger.settle`."""
         return self._rates("max_gross", "max_net")
 
@@ -174,7 +174,7 @@ class Market:
         if (key := ("closed", last)) not in self._cache:
             self._cache[key] = {}
         other = dataclasses.replace(self, series={n: b for n, b in series.items() if len(b)})
-        object.__setattr__(other, "_kept", self._cache[key])
+        object.__setattr__(other, "_cache", self._cache[key])
         return other
 
     def at_costs(self, multiple: float) -> Market:
@@ -225,7 +225,7 @@ class Market:
 
     def only(self, name: str) -> Market:
         """A market of one series, with its share of the capital."""
-        return self._replace(series={name: self.series[name]}, capital=self.share)
+        return self._replace(series={name: self.series[name]}, capital=self.account_capital)
 
     def ledger(self, name: str, period: Period) -> Ledger:
         """The ledger of `test_bars`."""
@@ -235,7 +235,7 @@ class Market:
             )
         return self._cache[key]
 
-    def shared_ledger(self, period: Period) -> PortfolioLedger:
+    def portfolio_ledger(self, period: Period) -> PortfolioLedger:
         """The portfolio's ledger of every series' `test_bars`."""
         if (key := (period, "session" in self.terms, *self.series)) not in self._cache:
             rows = [self._test_rows(name, period) for name in self.series]
@@ -320,7 +320,7 @@ class Market:
     def _replace(self, **changes: Any) -> Market:
         """A modified copy that shares this one's cache of timelines, ledgers and features."""
         other = dataclasses.replace(self, **changes)
-        object.__setattr__(other, "_kept", self._cache)
+        object.__setattr__(other, "_cache", self._cache)
         return other
 
     def filled_rows(self, name: str, period: Period) -> range:
@@ -337,7 +337,7 @@ class Market:
             "bars": bars,
             "features": features,
             "start": start,
-            "initial_capital": self.share,
+            "initial_capital": self.account_capital,
             "reward": self.reward,
             **{name: cost for name, cost in self.costs.items() if name != "commission"},
             **{

@@ -47,8 +47,8 @@ def evaluate(
         owner.check_can_publish(current, out, overwrite)
         if not config.trades:
             return evaluate_on_env(current, config, episode_seed), None
-        bars = _test_data(current, config, source, settings | source.settings, reporter)
-        return evaluate_as_trial(current, config, *bars, out)
+        dataset, period = _test_data(current, config, source, settings | source.settings, reporter)
+        return evaluate_as_trial(current, config, dataset, period, out)
 
     results, trial = staging.consistently(run.home, run_test)
     folder, equity = (
@@ -63,7 +63,7 @@ def _test_config(
 ) -> tuple[Config, int]:
     """Check the requested changes, and return the test's config and its episode seed."""
     for job in run.jobs:
-        run.training(job)
+        run.training(job)  # raises if the job has not finished
     if source.settings and ("prices" in source.settings) != run.config.trades:
         kind = "price files" if run.config.trades else "an env id"
         other = source.settings.get("env") or source.names.get(0) or source.settings["prices"][0]
@@ -79,9 +79,8 @@ def _test_config(
         run.check_trusted({"env", "env_kwargs"} - changes.keys())
     config, seed = resolve(merge(saved, changes)), convert("seed", int | None, seed)
     if seed is not None and (config.trades or seed < 0):
-        raise InvalidInputError(
-            Message(option("seed"), " seeds an env's episodes, and must be at least 0")
-        )
+        rule = "and a backtest has none" if config.trades else "and must be at least 0"
+        raise InvalidInputError(Message(option("seed"), f" seeds an env's episodes, {rule}"))
     return config, seed or 0
 
 
@@ -103,6 +102,6 @@ def _test_data(
     if changes.get("test_start"):
         return dataset, dataset.period_from(row_at(timeline, changes["test_start"], "test_start"))
     if "prices" in changes:
-        known = int((timeline <= dataset.folds[-1].validation.last).sum())
-        return dataset, dataset.period_from(known)
+        first_unseen_row = int((timeline <= dataset.folds[-1].validation.last).sum())
+        return dataset, dataset.period_from(first_unseen_row)
     return dataset, None

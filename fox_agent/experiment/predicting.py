@@ -280,7 +280,7 @@ def _target_before_drift(market: Market, position: float) -> float:
     if market.caps_contracts and targets.min(initial=0) <= position <= targets.max(initial=0):
         return position
     # A limit may have cut a position to any size.
-    is_limited = market.contract or market.shares_limits
+    is_limited = market.contract or market.has_exposure_limits
     if held and (is_limited or 1 / _DRIFT <= position / held <= _DRIFT):
         return held
     if abs(position) <= market.dust:

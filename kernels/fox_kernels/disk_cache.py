@@ -47,7 +47,7 @@ class _Cache(FunctionCache):
 def cached(dispatcher: Any) -> Any:
     """Enable disk caching for an `njit` function, in place of `cache=True`."""
     # `cache=True` lets a failed write raise from the first call, and Numba has no public way to
-    # choose another cache. A test fails if it stops reading `_cache` or `_cache_file`.
+    # choose another cache. A test fails if Numba stops reading `_cache` or `_cache_file`.
     with contextlib.suppress(RuntimeError):  # no folder is writable, so compile in every process
         dispatcher._cache = _Cache(dispatcher.py_func)
     return dispatcher

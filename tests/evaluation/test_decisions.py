@@ -77,3 +77,10 @@ def test_the_policy_is_asked_seldom_and_about_few_states(choices, rows_a_bar):
     decide(market, "a", [Segment(period, FEATURES, lambda x: sizes.append(len(x)) or policy(x))])
     assert len(sizes) < len(bars) / 30
     assert sum(sizes) < rows_a_bar * len(bars)
+
+
+def test_a_market_at_other_costs_reuses_the_ledgers_that_were_built():
+    market, period = Market({"x": BARS}, COSTS, 1e4, POSITIONS), Period(*BARS.index[[200, -1]])
+    assert market.at_costs(2).ledger("x", period) is market.ledger("x", period)
+    early, last = Period(*BARS.index[[200, 300]]), BARS.index[400]
+    assert market.closed_by(last).ledger("x", early) is market.closed_by(last).ledger("x", early)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fox_agent.evaluation.bootstrap import figure_intervals, mean_interval
+from fox_agent.evaluation.bootstrap import mean_interval, metric_intervals
 from fox_agent.evaluation.verdict import judge
 
 
@@ -79,11 +79,11 @@ def test_dependent_heavy_tailed_noise_is_rarely_called_significant(monkeypatch):
 
 
 def test_the_sharpe_interval_spans_about_two_standard_errors(market):
-    low, high = figure_intervals(market[None], 250, 0.95)["sharpe"]
+    low, high = metric_intervals(market[None], 250, 0.95)["sharpe"]
     assert high - low == pytest.approx(2 * 1.96 / 2**0.5, rel=0.2)
 
 
 def test_a_ratio_that_some_resamples_lack_has_no_interval():
     logs = np.zeros((1, 500))
     logs[0, [50, 200, 400]] = 0.02, -0.01, 0.03
-    assert list(figure_intervals(logs, 250, 0.95)) == ["return", "sharpe"]
+    assert list(metric_intervals(logs, 250, 0.95)) == ["return", "sharpe"]

@@ -21,7 +21,14 @@ from fox_envs._prices.corporate_actions import (
 from fox_envs._prices.notes import Notes, columns_option, counted
 from fox_envs._prices.options import Options
 from fox_envs._prices.table import APPLIED, Table
-from fox_envs._prices.vocabulary import ACTIONS, PRICES, VAGUE_CLOSE, is_like_action, meaning, words
+from fox_envs._prices.vocabulary import (
+    CORPORATE_ACTIONS,
+    PRICES,
+    VAGUE_CLOSE,
+    is_like_action,
+    meaning,
+    words,
+)
 
 # The `attrs` key that lists the times, in microseconds, of the jumps accepted as real moves.
 REAL_JUMPS = "real_jumps"
@@ -108,7 +115,7 @@ def adjusted(
 
 def applied_columns(table: Table, roles: dict[str, int], kept: Collection[str]) -> list[str]:
     """The kept extra columns that record corporate actions, for a later load to skip."""
-    names = {table.names[roles[role]].casefold() for role in ACTIONS if role in roles}
+    names = {table.names[roles[role]].casefold() for role in CORPORATE_ACTIONS if role in roles}
     return [name for name in kept if name.casefold() in names or is_like_action(name)]
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from fox_envs._arguments import integer
 from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._prices.resampling import BarLength, as_length
-from fox_envs._prices.vocabulary import ACTIONS
+from fox_envs._prices.vocabulary import CORPORATE_ACTIONS
 
 MAX_BYTES = 2**31
 
@@ -108,7 +108,7 @@ def _as_splits(splits: Any) -> Mapping[str, float] | str | None:
 
 def is_none(role: object, column: object) -> bool:
     """Whether `columns=` disables an optional role. On a command line, None arrives as text."""
-    return role in ("volume", "symbol", *ACTIONS) and str(column) in ("None", "null")
+    return role in ("volume", "symbol", *CORPORATE_ACTIONS) and str(column) in ("None", "null")
 
 
 def as_zone(timezone: str | dt.tzinfo | None) -> dt.tzinfo | None:

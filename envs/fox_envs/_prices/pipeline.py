@@ -20,7 +20,7 @@ from fox_envs._prices.resampling import RESAMPLE, resampled
 from fox_envs._prices.table import APPLIED, Table
 from fox_envs._prices.times.detection import assemble_time_columns
 from fox_envs._prices.times.parsing import read_times, shared_dayfirst
-from fox_envs._prices.vocabulary import ACTIONS, OHLCV, has_role, meaning
+from fox_envs._prices.vocabulary import CORPORATE_ACTIONS, OHLCV, has_role, meaning
 
 
 def table_to_bars(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
@@ -51,9 +51,9 @@ def table_to_bars(table: Table, options: Options, notes: Notes) -> pd.DataFrame:
     roles = infer_missing_roles(table, roles, time_columns, times, options, notes)
     if options.rules_out("volume"):
         roles.pop("volume", None)
-    listed = {role: roles[role] for role in ACTIONS if role in roles}
+    listed = {role: roles[role] for role in CORPORATE_ACTIONS if role in roles}
     actions = adjustment.action_roles(table, listed, options)
-    roles = {role: column for role, column in roles.items() if role not in ACTIONS}
+    roles = {role: column for role, column in roles.items() if role not in CORPORATE_ACTIONS}
     if "adj_close" in actions:  # A line may end before its empty dividend and split cells.
         roles["adj_close"] = actions["adj_close"]
     table, times = drop_untimed_rows(table, times, time_columns, roles, options.funding, notes)

@@ -43,6 +43,7 @@ _WORDS = {
         tic sym symb ric cusip sedol figi permno gvkey""",
 }
 _FILLERS = {"price", "px", "pric", "value", "rate", "kurs", "cours", "precio", "preco", "de", "gia"}
+# Words that mark a price as adjusted. Listed under "close", such a name would be the raw close.
 _ADJUSTED = {
     "adj",
     "adjusted",
@@ -66,7 +67,7 @@ _ACTIONS = {
     "adj_factor": "adjfactor adjustfactor adjustmentfactor",
     "total_return": "ret dlyret mthret",
 }
-ACTIONS = ("adj_close", *_ACTIONS)
+CORPORATE_ACTIONS = ("adj_close", *_ACTIONS)
 _LIKE_ACTION = (
     r"\b(adj(ust\w*)?|div(idend\w*|s)?|splits?|distributions?|cap\w* gains?|tot\w* ret\w*)\b"
 )

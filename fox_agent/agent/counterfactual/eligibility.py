@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from fox_agent.agent.settings import (
     MAX_TABLE_ACTIONS,
-    MAX_TABLE_ENTRIES,
+    MAX_TABLE_FEATURES,
     C51Settings,
     changed_dqn_only_settings,
 )
@@ -49,7 +49,7 @@ def accepts_table(settings: C51Settings, rows: int, features: int, actions: int)
             )
         return True
     problem = (
-        f"Learning from counterfactuals takes 1 to {MAX_TABLE_ENTRIES} features, at most "
+        f"Learning from counterfactuals takes 1 to {MAX_TABLE_FEATURES} features, at most "
         f"{MAX_TABLE_ACTIONS} actions and at least {min_rows} steps. The env has {features}, "
         f"{actions} and {rows:,}."
     )
@@ -69,4 +69,4 @@ def _conflicts(settings: C51Settings) -> list[str]:
 
 
 def _is_within_limits(features: int, actions: int) -> bool:
-    return 0 < features <= MAX_TABLE_ENTRIES and actions <= MAX_TABLE_ACTIONS
+    return 0 < features <= MAX_TABLE_FEATURES and actions <= MAX_TABLE_ACTIONS

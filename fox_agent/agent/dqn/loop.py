@@ -125,10 +125,7 @@ class DQNLoop(BaseLoop):
         self.update_path = self._updater.path
         settings, collector, replay = self._settings, self.collector, self.replay
         num_envs, updates_before = self._num_envs, self.updates
-        decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
-        if not collector.returns.informed:
-            decayed = 0.0  # the rewards so far give nothing to exploit
-        self.epsilon = (1 - decayed) * settings.epsilon_start + decayed * settings.epsilon_end
+        self.epsilon = self._scheduled_epsilon(progress)
         # Updates start at a round's start, after the callbacks have acted on the warm-up's data.
         self._learning = learning = self._learning or all(
             self._group.gather(self._warm_up_is_done())
@@ -170,6 +167,13 @@ class DQNLoop(BaseLoop):
         super().load_state_dict(state)
         self._warm_up_end = state["warm_at"]
         self.learner.replay = self._early_replay = None
+
+    def _scheduled_epsilon(self, progress: float) -> float:
+        settings = self._settings
+        decayed = min(1.0, progress / max(settings.exploration_fraction, 1e-12))
+        if not self.collector.returns.informed:
+            decayed = 0.0  # the rewards so far give nothing to exploit
+        return (1 - decayed) * settings.epsilon_start + decayed * settings.epsilon_end
 
     def _update(self, due: float) -> None:
         """Add `due`, which may be fractional, to the updates owed, and make the whole ones."""

@@ -1,4 +1,4 @@
-"""Trainer plugins for checkpoints: atomic writes, and a separate file for a large replay."""
+"""Trainer plugins for checkpoints: atomic writes, and a separate one with a large replay."""
 
 import os
 from time import monotonic
@@ -39,7 +39,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 class LargeReplayCheckpoint(Callback):
     """Keeps a large replay out of routine checkpoints, and saves it periodically and at the end.
 
-    It goes to its own file, since a `ModelCheckpoint` deletes its earlier ones.
+    It writes a whole checkpoint to `REPLAY_FILE`, which `ModelCheckpoint` does not rotate away.
 
     Attributes:
         omit_replay: Whether a checkpoint that is written now omits replay.

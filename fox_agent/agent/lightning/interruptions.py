@@ -43,7 +43,7 @@ class InterruptHandler(Callback):
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._reraise()
 
-    # An env can also hang in a sanity check, `validate` or `test`.
+    # Listen for SIGTERM in a sanity check, `validate` and `test` too, where an env can hang.
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if trainer.sanity_checking or trainer.state.fn != "fit":

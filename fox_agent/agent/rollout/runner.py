@@ -1,4 +1,4 @@
-"""Steps a vector env in any autoreset mode, and returns only its real transitions."""
+"""Steps a vector env in any autoreset mode, and marks the steps that only reset as invalid."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -102,16 +102,16 @@ class EnvRunner:
         terminated, truncated, valid, ended = flags
         before = self.obs
         self.obs = after = self.flatten(raw)
-        resets_at_once = any_ended and self._mode is AutoresetMode.SAME_STEP
+        same_step_reset = any_ended and self._mode is AutoresetMode.SAME_STEP
         if self._masked:
-            is_over = ended & (not resets_at_once)
+            is_over = ended & (not same_step_reset)
             after[MASK] = masks_from_info(
                 info, np.ones_like(ended), self._layout.actions.sizes, is_over
             )
         is_first = ended
         if self._mode is AutoresetMode.NEXT_STEP:
             is_first = was_resetting
-        elif resets_at_once:
+        elif same_step_reset:
             after = {name: array.copy() for name, array in after.items()}
             for index in np.flatnonzero(ended):
                 for name, final in self._final_observation(info, index).items():
@@ -308,6 +308,8 @@ def _complete_flags(
     rewards: NDArray[np.float64], flags: NDArray[np.bool_], resetting: NDArray[np.bool_]
 ) -> tuple[bool, bool]:
     """Complete the rows of `flags`: terminated, truncated, valid and ended.
+
+    In place, zero the reward of an autoreset step, and clear `truncated` where `terminated` is set.
 
     Return whether any episode ended, and whether all rewards are in range.
     """

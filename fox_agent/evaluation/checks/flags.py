@@ -93,7 +93,7 @@ def account_flags(
             f"The bars of {', '.join(sold)} end early. What was held is sold at its last close, "
             "though a delisting often pays less."
         )
-    if market.portfolio and (late := market.shared_ledger(period).stamped_at_close):
+    if market.portfolio and (late := market.portfolio_ledger(period).stamped_at_close):
         flags["stamped_at_close"] = (
             f"The times of {', '.join(late)} may be their bars' closes, so orders there are filled "
             "at the close. Stamp each bar with its start to be filled at the open."

@@ -13,7 +13,7 @@ import yaml
 
 from fox_agent.agent.settings import (
     MAX_TABLE_ACTIONS,
-    MAX_TABLE_ENTRIES,
+    MAX_TABLE_FEATURES,
     RELEASED_VALUES,
     REMOVED_SETTINGS,
     C51Settings,
@@ -100,7 +100,7 @@ class Config:
             and not trading.bracket
             and trading.reward == "log_return"
             and len(trading.positions) <= MAX_TABLE_ACTIONS
-            and entries <= MAX_TABLE_ENTRIES
+            and entries <= MAX_TABLE_FEATURES
         )
 
     @property
@@ -270,7 +270,7 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     if trades and config.agent.counterfactual and not config.counterfactual:
         raise InvalidInputError(
             "learning from counterfactuals needs the categorical head, the log_return reward, no "
-            f"bracket, and at most {MAX_TABLE_ACTIONS} positions and {MAX_TABLE_ENTRIES} "
+            f"bracket, and at most {MAX_TABLE_ACTIONS} positions and {MAX_TABLE_FEATURES} "
             "features: leave counterfactual out"
         )
     if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MAX_AGENTS:

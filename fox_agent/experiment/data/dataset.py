@@ -285,7 +285,7 @@ def _market_and_features(
     market, lookback = market_of(config, series), config.trading.lookback
     market = dataclasses.replace(market, portfolio=assets or market.portfolio)
     # The price move, in points, that equals an account's capital on one contract.
-    points = market.share / market.multiplier if market.contract else None
+    points = market.account_capital / market.multiplier if market.contract else None
     columns = list(next(iter(series.values())).columns[_OHLCV:])
     for fold in folds:
         market.check(fold, Features(lookback=lookback).bars_needed)

@@ -1,4 +1,4 @@
-"""The only writer of run folders: every command creates, resumes and replaces them here.
+"""Creates, locks, resumes and replaces run folders, for every command.
 
 A finished run is never changed in place. Its replacement is built in a staging folder, and swapped
 in once it is complete.

@@ -12,7 +12,7 @@ from fox_envs._prices.notes import Notes, columns_option
 from fox_envs._prices.options import Options
 from fox_envs._prices.resampling import RESAMPLE, are_irregular
 from fox_envs._prices.table import SAMPLE_ROWS, Table
-from fox_envs._prices.vocabulary import ACTIONS, PRICES, has_role, meaning, words
+from fox_envs._prices.vocabulary import CORPORATE_ACTIONS, PRICES, has_role, meaning, words
 
 _COLUMNS = Option("columns")
 # Names of a trade's size. They apply only to trades: beside bars, "amount" is often the turnover.
@@ -36,7 +36,7 @@ def infer_missing_roles(
     free = [
         column
         for column, name in enumerate(table.names)
-        if column not in (*time_columns, *map(roles.get, ACTIONS[1:]))
+        if column not in (*time_columns, *map(roles.get, CORPORATE_ACTIONS[1:]))
         and (meaning(name) is None or column in [roles.get(role) for role in PRICES])
     ]
     try:
@@ -54,18 +54,20 @@ def infer_missing_roles(
     if (lone := _single_price(table, roles, numbers, times, options, notes)) is not None:
         return lone
     for role in ("open", "close"):
-        # A column that `columns=` lends to another price keeps the role that its name gives it.
+        # With columns={"high": "Close"}, the column "Close" still serves as the close.
         lent = [c for r, c in roles.items() if r in PRICES and has_role(table.names[c], role)]
         roles = roles if role in roles or not lent else roles | {role: lent[0]}
     if not (missing := [role for role in PRICES if role not in roles]):
         return roles
-    priced = len(missing) < len(PRICES)
+    has_some_price = len(missing) < len(PRICES)
     raise BarsError(
         f"cannot tell which column is the {' or the '.join(missing)}. {table.describe_columns()} "
         "Say which by name or position, as in ",
-        columns_option(dict.fromkeys(missing if priced or len(numbers) > 3 else ["close"], "...")),
-        *((". One column can take several roles.",) if priced else ()),
-        *(() if priced or options.resample else (". If these are trades, ", *RESAMPLE)),
+        columns_option(
+            dict.fromkeys(missing if has_some_price or len(numbers) > 3 else ["close"], "...")
+        ),
+        *((". One column can take several roles.",) if has_some_price else ()),
+        *(() if has_some_price or options.resample else (". If these are trades, ", *RESAMPLE)),
     )
 
 
@@ -101,7 +103,7 @@ def _single_price(
         return None
     close = numbers.get(roles["close"], np.zeros(1))
     if sum(np.isclose(values, close, rtol=0.1).mean() > 0.5 for values in numbers.values()) >= 4:
-        return None
+        return None  # Four columns near the close are an unrecognised OHLC, not a single price.
     if not (is_resampled or options.is_portfolio_asset):
         notes.warn(
             f"{table.label(roles['close'])} is the only price, so it also serves as open, "
@@ -112,7 +114,8 @@ def _single_price(
 
 
 def _infer_ohlcv(numbers: dict[int, np.ndarray], known: dict[str, int]) -> dict[str, int] | None:
-    """Find OHLC as four adjacent columns with a steady high and low, and the volume next."""
+    """Find OHLC as four adjacent columns, of which one is nearly always the maximum and one the
+    minimum. The volume is looked for after them."""
     columns = list(numbers)
     for at in range(len(columns) - 3):
         four = columns[at : at + 4]

@@ -12,7 +12,7 @@ from fox_envs._prices.notes import Notes, columns_option, listed
 from fox_envs._prices.options import is_none
 from fox_envs._prices.table import Table
 from fox_envs._prices.vocabulary import (
-    ACTIONS,
+    CORPORATE_ACTIONS,
     OHLCV,
     PRICES,
     Meaning,
@@ -21,7 +21,7 @@ from fox_envs._prices.vocabulary import (
     words,
 )
 
-ROLES = ("time", "date", *OHLCV, *ACTIONS, "symbol")
+ROLES = ("time", "date", *OHLCV, *CORPORATE_ACTIONS, "symbol")
 _COLUMNS = Option("columns")
 # A volume counted in one of these is turnover, or only a part of the volume.
 _OTHER_VOLUMES = ("quote", "usd", "eur", "currency", "buy", "sell", "taker", "deliver", "to")
