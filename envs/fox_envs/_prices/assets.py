@@ -209,6 +209,10 @@ def names_fields(table: Table) -> bool:
         if (found := meaning(name)) and found.role in OHLCV and found.qualifier in ("", *SIDES)
         if len(name) > 2 or not name.isascii()
     }
+    if [name.casefold() for name in fields] == ["shares"]:  # A volume, or else an asset class.
+        column = table.columns[table.names.index(*fields)]
+        readings = (read_numbers(column, decimal) for decimal in ".,")
+        return any(not (unreadable | (values % 1 > 0)).any() for values, unreadable in readings)
     spelt_out = any(len(name) > 4 or not name.isascii() for name in fields)
     return spelt_out or len(set(fields.values())) > 2 or {"close", "volume"} <= {*fields.values()}
 

@@ -110,6 +110,15 @@ def test_one_instruments_fields_are_not_assets(header):
         load_assets(text(header, *(row.rsplit(",", 5)[0] for row in ROWS)))
 
 
+def test_shares_are_an_asset_class_unless_they_count_a_volume():
+    days = ("2024-01-02", "2024-01-03")
+    closes = pd.DataFrame({"shares": [75.2, 76.1], "bonds": [99.5, 99.4]}, pd.to_datetime(days))
+    for source in (closes, text(closes.to_csv()), text(closes.to_csv(sep=";", decimal=","))):
+        assert read(source)[0] == closes.to_dict("list")
+    with pytest.raises(BarsError, match=r"one instrument|cannot tell which column"):
+        load_assets(text("Date,ACME,Shares", *(f"{day},75.2,1200" for day in days)))
+
+
 @pytest.mark.parametrize("tickers", [",XX,,,,,YY,,,,", ",XX,,,,,YY", ",,,XX,,,,,YY,,"])
 def test_a_merged_header_cell_names_its_ticker_once(tickers):
     lines = (tickers, f"Date,{FIELDS},{FIELDS}", *ROWS)
