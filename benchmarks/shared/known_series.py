@@ -77,7 +77,7 @@ class _World:
     def __init__(self, count: int, rng: np.random.Generator) -> None:
         self.count, self.rng, self.fee = count, rng, rng.uniform(2, 5) * BP
         freedom, answer = rng.uniform(4, 7), rng.uniform(0.04, 0.09)
-        lasting = rng.uniform(0.96, 0.99)
+        lasting, self.freedom = rng.uniform(0.96, 0.99), freedom
         draws = rng.standard_t(freedom, count) * np.sqrt(1 - 2 / freedom)
         variance = np.ones(count + 1)
         for t, draw in enumerate(draws):
@@ -91,6 +91,12 @@ class _World:
         self.gaps = np.zeros(count)
         self.context = np.zeros(count, int)
         self.columns: dict[str, np.ndarray] = {}
+
+    def variances(self) -> np.ndarray:
+        """Each bar's own variance, given its shock: Student's t is a scale mixture of normals."""
+        usual = np.roll(self.next_volatility, 1) ** 2
+        scale = (self.freedom - 2) * usual + self.shocks**2
+        return scale / self.rng.chisquare(self.freedom + 1, self.count)
 
     def strength(self, low: float, high: float) -> float:
         return self.rng.uniform(low, high)
@@ -107,6 +113,18 @@ class _World:
             expected[t] = rule(returns, t)
             returns[t + 1] += expected[t]
         return expected
+
+
+def bridge_extremes(
+    ends: np.ndarray, variances: np.ndarray, rng: np.random.Generator, pieces: int = 16
+) -> tuple[np.ndarray, np.ndarray]:
+    """The maximum and minimum of Brownian bridges from 0 to `ends`."""
+    each = variances[:, None] / pieces
+    steps = np.sqrt(each) * rng.standard_normal((len(ends), pieces))
+    steps += (ends - steps.sum(1))[:, None] / pieces
+    middles = steps.cumsum(1) - steps / 2
+    up, down = np.sqrt(steps**2 + 2 * each * rng.exponential(size=(2, *steps.shape))) / 2
+    return (middles + up).max(1), (middles - down).min(1)
 
 
 def reversal(world: _World) -> np.ndarray:
@@ -221,8 +239,11 @@ MORE = {kind.__name__: kind for kind in _MORE}
 KINDS = MAIN | MORE | {"noise": noise, "crashes": crashes}
 
 
-def make(kind: str, seed: int, count: int = 48_000, gap_at: int | None = None) -> Series:
-    """With `gap_at`, that bar opens 25% lower."""
+def make(
+    kind: str, seed: int, count: int = 48_000, gap_at: int | None = None, fair: bool = False
+) -> Series:
+    """With `gap_at`, that bar opens 25% lower. With `fair`, highs and lows are those of a
+    martingale, so that a stop neither gains nor loses by itself. Otherwise wicks revert."""
     world = _World(count, np.random.default_rng([seed, list(KINDS).index(kind)]))
     expected = KINDS[kind](world)
     bodies = np.log1p((world.shocks + np.append(0.0, expected[:-1])).clip(-0.5, 0.5))
@@ -232,6 +253,9 @@ def make(kind: str, seed: int, count: int = 48_000, gap_at: int | None = None) -
     close = 100 * np.exp(np.cumsum(gaps + bodies))
     opening = close / np.exp(bodies)
     wicks = 0.3 * np.roll(world.next_volatility, 1) * world.rng.exponential(size=(2, count))
+    if fair:
+        above, below = bridge_extremes(bodies, world.variances(), world.rng)
+        wicks = np.stack([above - bodies.clip(0), bodies.clip(max=0) - below])
     opening *= np.exp(5 * BP * world.rng.standard_normal(count))  # a trade of its own
     prices = {
         "open": opening,
@@ -241,4 +265,39 @@ def make(kind: str, seed: int, count: int = 48_000, gap_at: int | None = None) -
         "volume": world.volume,
     }
     bars = pd.DataFrame(prices | world.columns, world.index.rename("time"))
+    return Series(bars, expected, world.context, world.fee)
+
+
+PATHS = ("cascades", "spikes", "cascades under stress")
+
+
+def with_paths(kind: str, seed: int, count: int = 48_000) -> Series:
+    """A drift, and something within bars that only a stop or a take-profit can use.
+
+    In a cascade, a fall of 1.2% from the open goes on by 1.5% more. A spike of 3% up is over by
+    the close. Neither changes the bar's expected return.
+    """
+    rng = np.random.default_rng([seed, PATHS.index(kind), 1])
+    world = _World(count, rng)
+    bodies = 0.007 * rng.standard_normal(count)
+    above, below = bridge_extremes(bodies, np.full(count, 0.007**2), rng)
+    columns = {"stress": world.slow(30)} if kind.endswith("stress") else {}
+    if kind == "spikes":
+        above = above + 0.03 * (rng.random(count) < 0.08)
+    else:
+        prone = np.roll(columns["stress"] > 0, 1) if columns else np.ones(count, bool)
+        falls = 0.015 * (prone & (below < -0.012))
+        bodies, below = bodies - falls + prone * falls[prone].mean(), below - falls
+    expected = np.full(count, world.strength(6, 9) * BP)
+    bodies = np.log1p(bodies + expected)
+    close = 100 * np.exp(np.cumsum(bodies))
+    opening = close / np.exp(bodies)
+    prices = {
+        "open": opening,
+        "high": opening * np.exp(np.maximum(above, bodies)),
+        "low": opening * np.exp(np.minimum(below, bodies)),
+        "close": close,
+        "volume": world.volume,
+    }
+    bars = pd.DataFrame(prices | columns, world.index.rename("time"))
     return Series(bars, expected, world.context, world.fee)
