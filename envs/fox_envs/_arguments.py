@@ -61,3 +61,9 @@ def choices(name: str, values: Any) -> tuple[Any, ...]:
     if not result or len(set(result)) < len(result):
         raise EnvValueError(f"{name} must hold one or more different values, got {result!r}")
     return result
+
+
+def discount(value: Any) -> float:
+    if not 0 <= (gamma := number("gamma", value)) <= 1:
+        raise EnvValueError(f"gamma must be between 0 and 1, got {value!r}")
+    return gamma

@@ -4,14 +4,23 @@ import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from fox_agent.errors import InvalidInputError, InvalidTypeError, SettingError
 from fox_agent.ranges import check_fields, ranged
 
 Init = TypeVar("Init", bound=Callable[..., None])
 
+# A setting that may be left as None. An agent's own settings have had it filled in by `for_envs`.
+if TYPE_CHECKING:
+    Scaled = int
+else:
+    Scaled = int | None
+
+DEFAULT_ENVS = 8
 MAX_EPISODES = 1_000_000
+_FILLED_IN = ("seed", "steps_per_epoch", "learning_starts", "batch_size", "buffer_size")
+_MAX_BATCH, _MAX_BUFFER_BYTES = 16_384, 2**30  # of the defaults
 _MAX_LAYERS, _MAX_ASYNC_ENVS = 100, 1_024
 # Limits of a counterfactual table. The search for product terms is quadratic in the features.
 MAX_TABLE_FEATURES, MAX_TABLE_ACTIONS = 512, 256
@@ -40,6 +49,11 @@ RELEASED_VALUES: dict[str, Any] = {
     "eval_time_share": None,
     "replay_save_minutes": None,
     "grid_reach": 0,
+    "joint_actions": False,
+    "steps_per_epoch": 2_000,
+    "learning_starts": 1_000,
+    "batch_size": 128,
+    "buffer_size": 100_000,
 }
 # Stored files may name these, and loading drops them. They affected training, but not predictions.
 REMOVED_SETTINGS = ("robust_observations", "atom_source", "adaptive_repeat")
@@ -51,14 +65,16 @@ class C51Settings:
 
     Args:
         seed: Seeds the networks, envs, exploration and replay. None draws one from torch.
-        steps_per_epoch: Env steps in an epoch, summed over all envs and processes.
+        steps_per_epoch: Env steps in an epoch, summed over all envs and processes. None is 250 for
+            each env, and at least 2,000.
         num_envs: Parallel envs in each process. None is 8, or as many as a given instance holds.
         rollout_length: Steps of the vector env in one Trainer step. None is a tenth of an epoch,
             and at most 25.
         async_envs: Run each env in its own process, which helps with slow simulators.
-        updates_per_step: Updates per step of the vector env; may be a fraction. None is one
-            update per 4 env steps.
-        learning_starts: Env steps collected before the first update.
+        updates_per_step: Updates per step of the vector env; may be a fraction. None is 2, or
+            with fewer than 8 envs, one per 4 env steps. It is more if actions are chosen in stages.
+        learning_starts: Env steps collected before the first update. None is 32 for each env, and
+            at least 1,000.
         total_steps: Env steps that the schedules span. None follows the Trainer's budget.
         action_mask: Take only the actions that the env's info["action_mask"] allows.
         history: Frame stacking: how many of the latest observations the agent sees at once.
@@ -70,6 +86,8 @@ class C51Settings:
         layer_norm: Apply layer normalisation in each hidden layer.
         dueling: Split the head into a state value and advantages.
         normalize_observations: Standardise vector observations by their running statistics.
+        joint_actions: Choose a MultiDiscrete action in stages, so that branches which pay only
+            together are found. False values each branch alone. None does so where it is supported.
         num_atoms: Atoms in each action branch's support.
         atom_learning_rate: Learning rate of the SGD that refines the atoms. 0 turns it off.
         gamma: Discount factor.
@@ -78,7 +96,8 @@ class C51Settings:
             Watkins's Q(lambda). With logs and no env, it is off unless given.
         double_q: Use double Q-learning: the online network selects the next action, and the target
             network evaluates it.
-        batch_size: Transitions in an update, in each process.
+        batch_size: Transitions in an update, in each process. None is one for each env, from 128 to
+            16,384.
         learning_rate: Adam's initial learning rate.
         final_learning_rate_fraction: Fraction of the learning rate left at the end of its linear
             decay.
@@ -92,9 +111,10 @@ class C51Settings:
             `epsilon_start` until the rewards are informative.
         exploration_repeat: Longest repeat of a random action, in temporally extended
             epsilon-greedy. 1 is plain epsilon-greedy.
-        cvar: Act on the CVaR at this level: the mean of this worst fraction of returns. None acts
-            on the mean.
-        buffer_size: Replay capacity in transitions, summed over all processes.
+        cvar: Maximise the CVaR at this level: the mean of this worst fraction of whole episodes.
+            None maximises the mean.
+        buffer_size: Replay capacity in transitions, summed over all processes. None is 1,000 for
+            each env, up to 1 GiB of observations, and at least 100,000.
         use_per: Use prioritized replay. False samples uniformly, with no cooldown or top-K.
         per_signal: What sets a priority. "td" is the absolute TD error. "surprise" rises only once
             that exceeds two predicted standard deviations, so expected noise does not count. The
@@ -127,12 +147,12 @@ class C51Settings:
 
     # Run and envs
     seed: int | None = ranged(None, at_least=0)
-    steps_per_epoch: int = ranged(2_000, at_least=1, at_most=10**12)
+    steps_per_epoch: Scaled = ranged(None, at_least=1, at_most=10**12)
     num_envs: int | None = ranged(None, at_least=1, at_most=65_536)
     rollout_length: int | None = ranged(None, at_least=1)
     async_envs: bool = False
     updates_per_step: float | None = ranged(None, above=0, at_most=1_000_000)
-    learning_starts: int = ranged(1_000, at_least=0)
+    learning_starts: Scaled = ranged(None, at_least=0)
     total_steps: int | None = ranged(None, at_least=1)
     action_mask: bool = False
     history: int = ranged(1, at_least=1, at_most=1_024)
@@ -145,6 +165,7 @@ class C51Settings:
     layer_norm: bool = True
     dueling: bool = True
     normalize_observations: bool = True
+    joint_actions: bool | None = None
     num_atoms: int = ranged(51, at_least=2, at_most=4_096)
     atom_learning_rate: float = ranged(0.0, at_least=0)
 
@@ -153,7 +174,7 @@ class C51Settings:
     n_steps: int = ranged(3, at_least=1, at_most=10_000)
     cut_returns: bool = True
     double_q: bool = True
-    batch_size: int = ranged(128, at_least=1, at_most=1_048_576)
+    batch_size: Scaled = ranged(None, at_least=1, at_most=1_048_576)
     learning_rate: float = ranged(8e-4, above=0)
     final_learning_rate_fraction: float = ranged(0.02, at_least=0, at_most=1)
     target_update_rate: float = ranged(0.03, above=0, at_most=1)
@@ -170,7 +191,7 @@ class C51Settings:
     cvar: float | None = ranged(None, above=0, at_most=1)
 
     # Replay
-    buffer_size: int = ranged(100_000, at_least=1, at_most=1_000_000_000)
+    buffer_size: Scaled = ranged(None, at_least=1, at_most=1_000_000_000)
     use_per: bool = True
     per_signal: Literal["td", "surprise"] = "surprise"
     per_alpha: float = ranged(0.6, at_least=0)
@@ -213,12 +234,28 @@ class C51Settings:
                 f"per_beta_start ({self.per_beta_start}) must not exceed per_beta_max "
                 f"({self.per_beta_max}): beta only rises."
             )
-        if self.batch_size > self.buffer_size:
+        if self.batch_size and self.buffer_size and self.batch_size > self.buffer_size:
             raise InvalidInputError(
                 f"batch_size ({self.batch_size}) must not exceed buffer_size ({self.buffer_size})."
             )
         if self.cvar is not None and self.head == "scalar":
             raise InvalidInputError('cvar needs a return distribution: use head="categorical".')
+
+    def for_envs(self, envs: int, observation_bytes: int = 1) -> "C51Settings":
+        """Return these settings with the defaults that follow the number of envs filled in."""
+        steps = self.steps_per_epoch or max(2_000, 250 * envs)
+        batch = self.batch_size or min(max(128, envs), _MAX_BATCH)
+        capacity = self.buffer_size or max(
+            100_000, batch, min(1_000 * envs, _MAX_BUFFER_BYTES // observation_bytes)
+        )
+        warm_up = self.learning_starts
+        return dataclasses.replace(
+            self,
+            steps_per_epoch=steps,
+            learning_starts=max(1_000, min(32 * envs, steps)) if warm_up is None else warm_up,
+            batch_size=self.batch_size or min(batch, max(capacity, 128)),
+            buffer_size=capacity,
+        )
 
     def explicit_keywords(self, keywords: Mapping[str, Any]) -> set[str]:
         """Return the names among `keywords` that the user set on purpose.
@@ -228,7 +265,8 @@ class C51Settings:
         fields = dataclasses.fields(self)
         if len(keywords) == len(fields):
             return {each.name for each in fields if getattr(self, each.name) != each.default}
-        return {name for name in keywords if name != "seed" or self.seed is not None}
+        unset = {name for name in _FILLED_IN if getattr(self, name) is None}
+        return keywords.keys() - unset
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "C51Settings":

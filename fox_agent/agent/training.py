@@ -4,9 +4,10 @@ A learner holds the networks and makes one update. A loop feeds it data, one rou
 round is one Trainer step, and holds many env steps and updates.
 """
 
+import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -84,8 +85,15 @@ class BaseLearner(nn.Module):
         self.policy.head.train()
 
     def outputs(self, obs: Any, target: bool = False) -> Tensor:
-        """Return the network's outputs. Without a target network, `target` is ignored."""
-        return self.policy(self.policy.layout.observations.tensors(obs, self.device))
+        """Return the outputs for the env's observations, or for the fields of augmented ones."""
+        policy, network = self.policy, functools.partial(self._network_outputs, target=target)
+        if policy.is_augmented and isinstance(obs, dict) and obs.keys() >= {*policy.inputs.parts}:
+            return network(obs)
+        return policy.outputs(policy.layout.observations.tensors(obs, self.device), None, network)
+
+    def _network_outputs(self, fields: Mapping[str, Tensor], target: bool) -> Tensor:
+        """Without a target network, `target` is ignored."""
+        return self.policy(fields)
 
 
 class BaseLoop(ABC):

@@ -116,7 +116,7 @@ def discounted_forecasts(
     record = backtest_series(
         market, name, span(segments), market.single_asset_orders(actions), _KEYS
     )
-    rewards = Ledger.rewards(record, market.reward)[1:]
+    rewards = Ledger.rewards(record, market.reward, gamma)[1:]
     realised = signal.lfilter([1.0], [1.0, -gamma], rewards[::-1])[::-1]
     bars = np.arange(0, len(actions), -(-len(actions) // BARS_SCORED))
     solvent = record["equity"].to_numpy() > 0
@@ -155,7 +155,7 @@ def one_bar_forecasts(
     segment's agent.
     """
     period = span(segments)
-    bars, position = market.test_bars(name, period)[1:], market.choices["positions"][action]
+    bars, position = market.test_bars(name, period)[1:], market.holdings[action]
     fills, gains = market.ledger(name, period).gains(
         position, market.account_capital, **market.ledger_keywords
     )
@@ -168,7 +168,9 @@ def one_bar_forecasts(
         rows = market.feature_rows(name, segment.period, segment.features)
         in_segment = scored[(scored >= first) & (scored < first + len(rows))] - first
         for at in range(0, len(in_segment), BATCH):
-            observations = np.pad(rows[in_segment[at : at + BATCH]], [(0, 0), (0, 1)])
+            observations = np.pad(
+                rows[in_segment[at : at + BATCH]], [(0, 0), (0, 1 + market.observes_trade)]
+            )
             atoms, masses = (each[:, action] for each in forecast(observations))
             predicted.append(np.c_[(atoms * masses).sum(axis=1), quantile_of(atoms, masses)])
         first += len(rows)

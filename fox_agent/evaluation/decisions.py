@@ -187,8 +187,8 @@ def _by_speculation(
     """The actions when the account state is path-dependent, by speculative execution.
 
     Guess a window of actions, backtest them, and evaluate the policy on each state that changed.
-    The actions up to its first disagreement are then final, and its later outputs are the next
-    guess. ``account`` is advanced in place.
+    Its outputs are final for as long as they lead to those same states, and its later ones are
+    the next guess. ``account`` is advanced in place.
     """
     actions = np.zeros((len(rows), *market.action_shape), np.int64)
     outputs = actions.copy()
@@ -213,20 +213,27 @@ def _by_speculation(
             evaluated_at[done + new] = observed[new]
             outputs[done + new] = _predict(policy, np.hstack([rows[done + new], observed[new]]))
         guess, output = actions[done:stop], outputs[done:stop]
-        differs = _differ(guess, output)
+        targets = _targets(market, output)
+        repeats = np.r_[False, targets[1:] == _targets(market, guess[:-1])]
+        guess[:] = output
+        # An output is final while the outputs before it lead to the state that it was given.
+        differs = (states_after(account.copy(), done, stop - 1) != observed[1:]).any(axis=1)
         final = int(differs.argmax()) + 1 if differs.any() else len(guess)
-        # Where the policy only repeats the previous action, guess that it repeats the revised one.
-        fresh = np.r_[True, _differ(output[1:], guess[:-1])]
-        guess[:] = output[np.maximum.accumulate(np.arange(len(output)) * fresh)]
+        repeats[:final] = False
+        # Where the policy only keeps the previous position, guess that it keeps the revised one.
+        leaders = np.maximum.accumulate(np.arange(len(output)) * ~repeats)
+        is_revised = targets[leaders] != targets
+        guess[is_revised] = output[leaders[is_revised]]
         state = states_after(account, done, done + final)[-1:]
         done += final
         # A long window pays only while most of its actions turn out to be final.
-        wasteful = len(new) > 16 * final + BATCH // 8
+        wasteful = len(new) > 8 * final + BATCH // 32
         window = (
             max(window // 2, _SHORTEST_WINDOW) if wasteful else min(2 * window, _LONGEST_WINDOW)
         )
     return actions
 
 
-def _differ(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return first != second if first.ndim == 1 else (first != second).any(axis=1)
+def _targets(market: Market, actions: np.ndarray) -> np.ndarray:
+    orders = market.single_asset_orders(actions)
+    return orders[:, 0] if market.bracket else orders

@@ -113,6 +113,13 @@ class Market:
         return choices[choices != 0]
 
     @property
+    def holdings(self) -> tuple[float, ...]:
+        """The positions that a counterfactual agent forecasts, in its order."""
+        if not self.bracket:
+            return tuple(self.choices["positions"])
+        return tuple(np.union1d(self.positions, 0.0).tolist())
+
+    @property
     def dust(self) -> float:
         """The largest position that counts as flat."""
         return _DUST * float(np.abs(self.positions).min())

@@ -345,6 +345,14 @@ def _action_values(
     tails = None if scalar else per_branch(agent.cvar(observation, level))
     chosen = np.atleast_1d(agent.predict(observation))
     next_bar = _next_bar(agent, observation, level) if agent.settings.counterfactual else None
+
+    def holding(branch: int, index: int) -> int:
+        """Where the forecast is of the chosen action, with one branch changed."""
+        if not market.bracket:
+            return index
+        action = np.where(np.arange(len(chosen)) == branch, index, chosen)
+        return market.holdings.index(market.single_asset_orders(action[None])[0, 0])
+
     return [
         {
             "branch": branch,
@@ -352,7 +360,7 @@ def _action_values(
             "expected_return": float(means[number][index]),
             "cvar": None if tails is None else float(tails[number][index]),
             "chosen": bool(chosen[number] == index),
-            **({"next_bar": next_bar[index]} if next_bar else {}),
+            **({"next_bar": next_bar[holding(number, index)]} if next_bar else {}),
         }
         for number, (branch, values) in enumerate(market.branches.items())
         for index, value in enumerate(values)

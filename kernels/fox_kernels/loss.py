@@ -20,7 +20,7 @@ class HeadSpec(NamedTuple):
         atoms: (D, N), strictly increasing.
         sizes: (D,) int64, each branch's number of actions.
         dueling: Whether a branch's outputs begin with the logits of the state's value.
-        cvar: The next action maximises the CVaR at this level; 1 is the mean.
+        mean_weight: See `Rows.thresholds`.
         center: With `scale` and `horizon`, the units of the atoms, as in `Normalizer`.
         fraction: The curriculum's fraction, as in `LossWeighter`.
     """
@@ -28,7 +28,7 @@ class HeadSpec(NamedTuple):
     atoms: Tensor
     sizes: Tensor
     dueling: bool
-    cvar: float
+    mean_weight: float
     center: Tensor
     scale: Tensor
     horizon: float
@@ -55,12 +55,15 @@ class Rows(NamedTuple):
     Attributes:
         action: (B, D) int64.
         legal: (B, D, A) bool mask of the next actions, or None if all are legal.
+        thresholds: (B,) in the atoms' units. The next action maximises the expectation of
+            `min(z - threshold, 0) + mean_weight * z`, or if this is None, of the return z.
         reward: (B,), as are `discount` and the importance `weights`.
         keep: (B,) bool, true for the rows that the curriculum does not reweight.
     """
 
     action: Tensor
     legal: Tensor | None
+    thresholds: Tensor | None
     reward: Tensor
     discount: Tensor
     weights: Tensor
@@ -101,10 +104,11 @@ def categorical_loss(head: HeadSpec, outputs: Outputs, rows: Rows) -> Result:
     def at(raw: Tensor, actions: Tensor) -> Tensor:
         return logits(raw).take_along_dim(actions[..., None, None], 2).squeeze(2)
 
-    choices = logits(outputs.chooser).softmax(-1)
-    if head.cvar < 1:
-        choices = choices.minimum((head.cvar - choices.cumsum(-1) + choices).clamp(min=0))
-    scores = (choices * atoms.unsqueeze(1)).sum(-1)
+    utilities = atoms.unsqueeze(1)
+    if rows.thresholds is not None:
+        shortfalls = (utilities - rows.thresholds.view(-1, 1, 1, 1)).clamp(max=0)
+        utilities = shortfalls + head.mean_weight * utilities
+    scores = (logits(outputs.chooser).softmax(-1) * utilities).sum(-1)
     best = scores.where(real if rows.legal is None else rows.legal, -torch.inf).argmax(-1)
     next_probs = at(outputs.target, best).softmax(-1)
     origins = (rows.reward - (1 - rows.discount) * (head.center * head.horizon)) / head.scale

@@ -129,7 +129,11 @@ def test_each_branch_of_a_multi_discrete_action_is_learned_on_its_own_atoms():
     def pay(cue, action, random):
         return float(action[0] == cue - 1) + float(action[1] == 13 - cue) - 5
 
-    agent = trained(lambda: Cue(actions=actions, pay=pay), **THOROUGH)
+    staged, agent = (
+        trained(lambda: Cue(actions=actions, pay=pay), joint_actions=joint, **THOROUGH)
+        for joint in (None, False)
+    )
+    np.testing.assert_array_equal(staged.predict([0, 1]), [[-1, 13], [0, 12]])
     np.testing.assert_array_equal(agent.predict([0, 1]), [[-1, 13], [0, 12]])
     atoms, probabilities = agent.return_distribution(0)
     assert [p.shape for p in probabilities] == [(2, 21), (4, 21)]

@@ -66,7 +66,7 @@ def test_a_size_beyond_its_limit_is_refused_with_the_limit_that_the_manual_state
     [
         ({"space": spaces.Discrete(10**9)}, {}),
         ({"actions": spaces.Discrete(10**9)}, {}),
-        ({"actions": spaces.MultiBinary(10)}, {"num_atoms": 4_000}),
+        ({"actions": spaces.MultiBinary(10)}, {"num_atoms": 4_000, "joint_actions": False}),
     ],
 )
 def test_spaces_count_towards_the_limits(spaces, settings):

@@ -156,7 +156,7 @@ def test_an_expected_error_is_one_message_and_leaves_nothing_behind(fox, tmp_pat
         ("a.yaml", "- gamma", "expected settings"),
         ("a.yaml", "gamma: [", "line 1"),
         ("a.yaml", "steps: true", "whole number"),
-        ("a.yaml", "fox_agent_format: 2", "upgrade fox-agent"),
+        ("a.yaml", "fox_agent_format: 3", "upgrade fox-agent"),
         ("a.toml", "gamma: 0.9", "line 1"),
         ("a.ini", "gamma = 0.9", "must end in .toml"),
     ],

@@ -64,7 +64,7 @@ def test_an_order_is_filled_at_the_next_open_and_so_misses_the_gap():
 
 @pytest.mark.parametrize("reward", ["log_return", "shaped"])
 def test_flipping_on_flat_prices_loses_exactly_its_log_return(reward):
-    steps = play(bars_from(*[100] * 51), [LONG, SHORT] * 25, fee=1e-3, reward=reward)
+    steps = play(bars_from(*[100] * 51), [LONG, SHORT] * 25, fee=1e-3, reward=reward, gamma=1)
     assert (steps["reward"] < 0).all()
     assert steps["equity"].iloc[-1] == exactly(10_000 / 1.001 * (0.999 / 1.001) ** 49)
     assert steps["reward"].sum() == exactly(math.log(steps["equity"].iloc[-1] / 10_000))
@@ -72,7 +72,7 @@ def test_flipping_on_flat_prices_loses_exactly_its_log_return(reward):
 
 @pytest.mark.parametrize("reward", ["log_return", "shaped"])
 def test_buy_and_hold_is_rewarded_though_no_trade_closes(reward):
-    steps = play(bars_from(100, (100, 110), 120, 150), [LONG] * 3, fee=0, reward=reward)
+    steps = play(bars_from(100, (100, 110), 120, 150), [LONG] * 3, fee=0, reward=reward, gamma=1)
     assert steps["trades_closed"].sum() == 0
     assert steps["reward"].sum() == exactly(math.log(1.5))
 
@@ -81,7 +81,7 @@ def test_the_shaped_reward_is_small_each_bar_and_large_when_a_trade_closes():
     steps = play(
         bars_from(100, (100, 110), 121, 121, 121), [LONG, LONG, FLAT, FLAT], fee=0, reward="shaped"
     )
-    assert steps["reward"].tolist() == exactly([x * math.log(1.1) for x in (0.1, 0.1, 1.8, 0)])
+    assert steps["reward"].tolist() == exactly([x * math.log(1.1) for x in (0.109, 0.118, 1.8, 0)])
 
 
 def test_a_short_pays_to_borrow_on_every_bar_and_a_long_does_not():
@@ -167,6 +167,7 @@ def test_under_random_orders_the_fills_explain_the_equity_and_rewards_sum_to_its
         "borrow_rate": 0.1,
         "stop_losses": (0.005, 0.02),
         "reward": reward,
+        "gamma": 1,
     }
     env = gym.make("fox_envs:FoxBracketTrading-v0", bars=random_walk(2000), **settings)
     env.action_space.seed(0)

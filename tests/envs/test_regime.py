@@ -37,7 +37,8 @@ def simulate(policy, episodes, **settings):
         observations, reward, _, over, info = envs.step(policy(observations))
         rewards.append(reward)
     assert over.all()
-    np.testing.assert_allclose(np.sum(rewards, axis=0), info["profit"], rtol=0, atol=1e-14)
+    if settings.get("reward") != "shaped" or settings.get("gamma") == 1:
+        np.testing.assert_allclose(np.sum(rewards, axis=0), info["profit"], rtol=0, atol=1e-14)
     return np.array(signals), np.array(rewards)
 
 
@@ -80,11 +81,19 @@ def test_the_signal_persists_and_the_noise_has_rare_jumps():
 
 
 def test_the_shaped_reward_has_two_modes_and_the_same_total():
-    plain, shaped = (simulate(patient, 50, reward=kind)[1] for kind in ("profit", "shaped"))
+    plain, shaped = (
+        simulate(patient, 50, reward=kind, gamma=1)[1] for kind in ("profit", "shaped")
+    )
     np.testing.assert_allclose(shaped.sum(axis=0), plain.sum(axis=0), rtol=0, atol=1e-14)
     small = np.isclose(shaped, 0.1 * plain, rtol=1e-9, atol=0)
     assert 0.9 < small.mean() < 0.99
     assert np.abs(shaped[~small]).mean() > 30 * np.abs(shaped[small]).mean()
+
+
+def test_the_shaped_reward_has_the_same_discounted_return():
+    plain, shaped = (simulate(patient, 5, reward=kind)[1] for kind in ("profit", "shaped"))
+    discounts = 0.99 ** np.arange(len(plain))
+    np.testing.assert_allclose(discounts @ shaped, discounts @ plain, rtol=0, atol=1e-14)
 
 
 def test_the_estimate_under_the_shaped_reward_is_near_the_exact_profit():

@@ -66,7 +66,8 @@ def test_each_prediction_meets_the_discounted_rewards_that_the_env_then_pays(rew
     found = discounted_forecasts(
         market, "a", segments, [certain_of_the_actions_number], actions, gamma=0.5
     )
-    rewards = run_actions(market.env("a", period, features), actions)["reward"].to_numpy()
+    (env := market.env("a", period, features)).set_shaping_gamma(0.5)
+    rewards = run_actions(env, actions)["reward"].to_numpy()
     returns = [rewards[bar : bar + 50] @ 0.5 ** np.arange(50) for bar in range(140)]
     np.testing.assert_allclose(found["realised"].iloc[:140], returns, atol=1e-12)
     assert found["mean"].tolist() == actions[: len(found)].tolist()

@@ -79,7 +79,7 @@ def test_a_setting_that_changes_nothing_is_named():
 
 
 def test_a_value_that_calls_for_the_exploring_agent_gets_its_defaults():
-    settings = search(BARS, {"reward": ["shaped"]}, **QUICK).settings
+    settings = search(BARS, {"head": ["scalar"]}, **QUICK).settings
     assert (settings["gamma"], settings["batch_size"]) == (0.7, TINY["batch_size"])
 
 

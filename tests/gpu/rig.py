@@ -9,8 +9,9 @@ from fox_agent.agent.dqn.learner import Learner
 from fox_agent.agent.dqn.update_path import GraphedUpdate, prepare_optimizer
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
-from fox_agent.agent.spaces.layout import ActionLayout, Layout, Leaf, ObservationLayout
+from fox_agent.agent.spaces.layout import THRESHOLD, ActionLayout, Layout, Leaf, ObservationLayout
 from fox_agent.agent.training import Optimization
+from fox_agent.agent.variant import Variant
 from fox_agent.replay.transitions import TransitionReplay
 
 FEATURES, ACTIONS, ENVS = 32, 4, 64
@@ -32,10 +33,13 @@ class Rig:
         clip=True,
         **settings,
     ):
-        settings = C51Settings(seed=0, **settings)
+        settings = C51Settings(seed=0, **settings).for_envs(8)
+        variant = Variant(threshold="input" if settings.cvar else None)
         observations = ObservationLayout({"obs": Leaf("vector", (FEATURES,))}, "obs")
         torch.manual_seed(0)
-        self.policy = Policy(Layout(observations, ActionLayout((ACTIONS,))), settings, encoder)
+        self.policy = Policy(
+            Layout(observations, ActionLayout((ACTIONS,))), settings, variant, encoder
+        )
         self.learner = Learner(self.policy, settings).to(backend.device)
         self.replay = self.learner.replay = TransitionReplay(
             settings.buffer_size,
@@ -71,4 +75,7 @@ class Rig:
         self._obs = following
 
     def _observe(self):
-        return {"obs": self._random.standard_normal((ENVS, FEATURES), np.float32)}
+        fields = {"obs": self._random.standard_normal((ENVS, FEATURES), np.float32)}
+        if self.policy.variant.threshold:
+            fields[THRESHOLD] = 20 * self._random.standard_normal((ENVS, 1), np.float32)
+        return fields

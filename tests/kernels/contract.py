@@ -105,22 +105,26 @@ class LossContract:
         following = tensor([[[[99.0, 0, 0], [0, 0, 99]]]])
         outputs = loss.Outputs(0 * following, following, following)
         outcome = tensor([-1.0]), tensor([0.5]), tensor([3.0]), tensor([False])
-        found = backend.categorical_loss(head, outputs, loss.Rows(tensor([[0]]), None, *outcome))
+        found = backend.categorical_loss(
+            head, outputs, loss.Rows(tensor([[0]]), None, None, *outcome)
+        )
         assert float(found.loss) == pytest.approx(3 * math.log(3))
         assert found.gradient.flatten().tolist() == pytest.approx([-0.5, -0.5, 1, 0, 0, 0])
         assert found.points.flatten().tolist() == [-0.5, 0, 0.5]
         assert (float(found.td_errors), float(found.surprises)) == pytest.approx((0.5, 1))
         outputs.target[0, 0, 1, 0] = math.nan
-        found = backend.categorical_loss(head, outputs, loss.Rows(tensor([[0]]), None, *outcome))
+        found = backend.categorical_loss(
+            head, outputs, loss.Rows(tensor([[0]]), None, None, *outcome)
+        )
         assert found.loss.isnan()
 
     @pytest.mark.parametrize(
         ("count", "sizes", "n_atoms", "options"),
         [
             (1, (1,), 2, {}),
-            (2, (2, 5, 1), 32, {"cvar": 1.0, "masked": False}),
+            (2, (2, 5, 1), 32, {"with_thresholds": False, "masked": False}),
             (7, (3,), 101, {"dueling": False, "fraction": 0.9}),
-            (300, (2,), 5, {"fraction": 0.0, "cvar": 1.0}),
+            (300, (2,), 5, {"fraction": 0.0, "with_thresholds": False}),
             (8, (4, 4), 51, {"fraction": 0.5, "masked": False}),
         ],
     )

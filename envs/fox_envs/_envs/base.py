@@ -11,10 +11,22 @@ from gymnasium.utils.seeding import np_random
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from fox_envs._arguments import discount
 from fox_envs._envs.simulation import Simulation, pack, unpack
 from fox_envs._errors import EnvValueError, ResetNeededError
 
 S = TypeVar("S", bound=Simulation)
+
+
+class Shapeable:
+    """For an env that offers the shaped reward."""
+
+    _simulation: Any
+
+    def set_shaping_gamma(self, gamma: float) -> float:
+        """Set the discount that the shaped reward assumes, and return the previous one."""
+        previous, self._simulation.gamma = self._simulation.gamma, discount(gamma)
+        return previous
 
 
 class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):

@@ -7,12 +7,19 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
-from fox_envs._arguments import MAX_ENVS, MAX_REGIME_BARS, OBSERVATION_LIMIT, integer, number
+from fox_envs._arguments import (
+    MAX_ENVS,
+    MAX_REGIME_BARS,
+    OBSERVATION_LIMIT,
+    discount,
+    integer,
+    number,
+)
 from fox_envs._compile import compiled
-from fox_envs._envs.base import BatchedEnv, SingleEnv
+from fox_envs._envs.base import BatchedEnv, Shapeable, SingleEnv
 from fox_envs._envs.simulation import Simulation
 from fox_envs._errors import EnvTypeError, EnvValueError
-from fox_envs._ledger.terms import SHAPED_BAR_SHARE
+from fox_envs._ledger.terms import DEFAULT_GAMMA, SHAPED_BAR_SHARE
 
 Policy = Callable[[np.ndarray], Any]
 
@@ -59,6 +66,7 @@ def _advance(
     idle: np.ndarray,
     cost: float,
     bar_share: float,
+    gamma: float,
     levels: np.ndarray,
     shocks: np.ndarray,
     clock: np.ndarray,
@@ -79,7 +87,7 @@ def _advance(
         unrealised = accounts[row, TRADE_PROFIT] + profit - realised if target != 0 else 0.0
         if truncated[row]:
             realised, unrealised = realised + unrealised, 0.0
-        rewards[row] = bar_share * profit + (1 - bar_share) * realised
+        rewards[row] = bar_share * profit + (1 - bar_share) * (realised + (1 - gamma) * unrealised)
 
         clock[row] = t + 1
         accounts[row, POSITION] = target
@@ -98,7 +106,13 @@ class RegimeSimulation(Simulation):
     state_arrays = ("levels", "shocks", "clock", "accounts")
 
     def __init__(
-        self, rows: int, *, cost: float = 1e-4, episode_length: int = 250, reward: str = "profit"
+        self,
+        rows: int,
+        *,
+        cost: float = 1e-4,
+        episode_length: int = 250,
+        reward: str = "profit",
+        gamma: float = DEFAULT_GAMMA,
     ) -> None:
         if reward not in ("profit", "shaped"):
             raise EnvValueError(f"reward must be 'profit' or 'shaped', got {reward!r}")
@@ -109,7 +123,7 @@ class RegimeSimulation(Simulation):
                 f"num_envs times episode_length must be at most {MAX_REGIME_BARS:,}, "
                 f"got {rows:,} times {self.length:,}"
             )
-        self.reward = reward
+        self.reward, self.gamma = reward, discount(gamma)
         # The shaped reward depends on the open trade's return, so the agent has to see it.
         high = np.array([1, 1, OBSERVATION_LIMIT][: 3 if reward == "shaped" else 2], np.float32)
         super().__init__(rows, spaces.Box(-high, high), spaces.Discrete(len(POSITIONS)))
@@ -132,7 +146,7 @@ class RegimeSimulation(Simulation):
         bar_share = SHAPED_BAR_SHARE if self.reward == "shaped" else 1.0
         state = self.levels, self.shocks, self.clock, self.accounts
         outputs = self.observations, self.rewards, self.truncated
-        _advance(actions, idle, self.cost, bar_share, *state, *outputs)
+        _advance(actions, idle, self.cost, bar_share, self.gamma, *state, *outputs)
 
     def info(self, row: int) -> dict[str, Any]:
         position, profit, _ = self.accounts[row].tolist()
@@ -217,10 +231,11 @@ def _refuse_rendering(render_mode: str | None) -> None:
         raise EnvTypeError(f"FoxRegime-v0 does not render, got render_mode={render_mode!r}")
 
 
-class RegimeEnv(SingleEnv[RegimeSimulation], _Solvable):
+class RegimeEnv(SingleEnv[RegimeSimulation], _Solvable, Shapeable):
     """Observes (signal, position); actions 0, 1 and 2 are short, flat and long.
 
-    Settings: `cost` per unit traded, `episode_length`, and `reward`, "profit" or "shaped".
+    Settings: `cost` per unit traded, `episode_length`, `reward` ("profit" or "shaped"), and the
+    `gamma` that the shaped reward assumes.
     """
 
     def __init__(self, *, render_mode: str | None = None, **settings: Any) -> None:
@@ -228,7 +243,7 @@ class RegimeEnv(SingleEnv[RegimeSimulation], _Solvable):
         super().__init__(RegimeSimulation(1, **settings), None)
 
 
-class RegimeVectorEnv(BatchedEnv[RegimeSimulation], _Solvable):
+class RegimeVectorEnv(BatchedEnv[RegimeSimulation], _Solvable, Shapeable):
     """`num_envs` copies of `RegimeEnv`."""
 
     def __init__(

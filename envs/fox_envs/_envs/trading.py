@@ -21,8 +21,9 @@ from fox_envs._arguments import (
     integer,
     number,
 )
-from fox_envs._envs.base import BatchedEnv, SingleEnv
-from fox_envs._envs.trading_simulation import TradingSimulation, counterfactuals_of
+from fox_envs._envs.base import BatchedEnv, Shapeable, SingleEnv
+from fox_envs._envs.counterfactuals import counterfactuals_of
+from fox_envs._envs.trading_simulation import TradingSimulation
 from fox_envs._errors import BarsError, BarsWarning, EnvValueError
 from fox_envs._features import Features
 from fox_envs._prices.load import as_bars
@@ -88,13 +89,13 @@ def _inherits_step(env: Any, base: type) -> bool:
     return all(getattr(type(env), name) is getattr(base, name) for name in ("step", "reset"))
 
 
-class TradingEnv(SingleEnv[TradingSimulation]):
+class TradingEnv(SingleEnv[TradingSimulation], Shapeable):
     """Action i targets a position of `positions[i]` times equity, filled at the next open.
 
     `bars` is a DataFrame, a price file, or a list of them. The settings are `positions`, `fee`,
     `spread`, `slippage`, `borrow_rate`, `initial_capital`, `episode_length`, `features`, `start`,
     `reward`, `render_mode`, `loading`, `contract`, `session`, `funding`, `cash_rate`,
-    `max_leverage` and `impact`.
+    `max_leverage`, `impact` and `gamma`.
     """
 
     metadata = _METADATA
@@ -106,11 +107,11 @@ class TradingEnv(SingleEnv[TradingSimulation]):
         super().__init__(simulation, simulation.render_mode)
 
     def counterfactuals(self) -> dict[str, Any] | None:
-        """Every action's reward at every bar, or None if rewards are path-dependent."""
+        """Every action's reward at every bar, or None under a custom reward."""
         return counterfactuals_of(self._simulation) if _inherits_step(self, SingleEnv) else None
 
 
-class TradingVectorEnv(BatchedEnv[TradingSimulation]):
+class TradingVectorEnv(BatchedEnv[TradingSimulation], Shapeable):
     """`num_envs` copies of `TradingEnv` that share one copy of the bars."""
 
     metadata = _METADATA

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from gymnasium import spaces
 
-from fox_envs._arguments import OBSERVATION_LIMIT, integer
+from fox_envs._arguments import OBSERVATION_LIMIT, discount, integer
 from fox_envs._envs.simulation import (
     Simulation,
     check_cursors,
@@ -28,9 +28,9 @@ from fox_envs._features import Features
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._ledger import holding, single_asset
 from fox_envs._ledger.bars import ledger_bars
-from fox_envs._ledger.counterfactuals import ends_flat, flattens, holding_gains, unit_trade_cost
 from fox_envs._ledger.terms import (
     CASH_RATE,
+    DEFAULT_GAMMA,
     MULTIPLIER,
     SHAPED_BAR_SHARE,
     as_saved,
@@ -63,7 +63,7 @@ class TradingSimulation(Simulation):
         rows: int,
         orders: np.ndarray,
         action_space: spaces.Discrete | spaces.MultiDiscrete,
-        observes_trade_return: bool,
+        has_brackets: bool,
         bars: Any,
         /,
         *,
@@ -84,6 +84,7 @@ class TradingSimulation(Simulation):
         cash_rate: float = 0.0,
         max_leverage: float | None = None,
         impact: float = 0.0,
+        gamma: float = DEFAULT_GAMMA,
     ) -> None:
         if not (callable(reward) or reward in ("log_return", "shaped")):
             raise EnvValueError(
@@ -94,6 +95,7 @@ class TradingSimulation(Simulation):
         features, self.capital = checked_features(features), checked_capital(initial_capital)
         leverage = max(float(np.abs(orders[:, 0]).max()), 1.0)
         self.orders, self.reward, self.render_mode = orders, reward, render_mode
+        self.has_brackets, self.gamma = has_brackets, discount(gamma)
         self.terms = terms_of(
             cost_rate_of(fee, spread, slippage, contract, leverage),
             borrow_rate,
@@ -122,7 +124,7 @@ class TradingSimulation(Simulation):
         for first, stop in itertools.pairwise(self.market.offsets):
             check_volume(self.market.bars[first:stop, holding.VOLUME], self.terms)
         high = [OBSERVATION_LIMIT] * self.market.features.shape[1] + [leverage]
-        if observes_trade_return or reward == "shaped":
+        if has_brackets or reward == "shaped":
             high.append(OBSERVATION_LIMIT)
         bound = np.array(high, np.float32)
         super().__init__(rows, spaces.Box(-bound, bound), action_space)
@@ -152,6 +154,7 @@ class TradingSimulation(Simulation):
             idle,
             self.orders,
             self.terms,
+            self.gamma,
             self.market.bars,
             self.market.features,
             self.cursors,
@@ -303,46 +306,3 @@ def start_bar(index: pd.DatetimeIndex, start: Any) -> int:
             f"and the last is at {index[-1]}"
         )
     return bar
-
-
-def counterfactuals_of(simulation: TradingSimulation) -> dict[str, Any] | None:
-    """Every action's reward at every bar. None with brackets, or a shaped or custom reward.
-
-    Contracts and impact are valued on the initial capital. Margin and `max_leverage` are ignored.
-
-    Returns:
-        A dict of "observations" (decisions, features), "rewards" (decisions, actions) as log
-            returns before trading costs, "levels" (actions, 1), "costs" (1,) per unit of position
-            traded, "ends" (decisions,) where a series ends or a session closes flat, and "times"
-            (decisions,) in microseconds.
-    """
-    market, positions = simulation.market, simulation.orders[:, 0]
-    if (
-        simulation.reward != "log_return"
-        or simulation.observations.shape[1] > market.features.shape[1] + 1
-    ):
-        return None
-    rows, rewards, cost = [], [], unit_trade_cost(market.bars, simulation.terms, simulation.capital)
-    for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
-        bars = market.bars[offset + first + 1 : stop]
-        fills, gains = holding_gains(bars, positions, simulation.terms, simulation.capital)
-        gains -= np.outer(ends_flat(bars, fills), cost * np.abs(positions))
-        rewards.append(np.zeros((len(bars), len(positions))))
-        rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1))
-        rows.append(np.arange(offset + first, stop - 1))
-    decisions = np.concatenate(rows)
-    # With flat sessions, drop the decisions that cannot be filled: a free change of position there
-    # would hide that each session starts flat.
-    kept = (market.bars[decisions + 1, holding.TRADABLE] > 0) | (
-        not market.bars[:, holding.FLATTEN].any()
-    )
-    ends = (np.diff(decisions, append=0) != 1) | flattens(market.bars)[decisions + 1]
-    ended = np.append(0, ends.cumsum())[np.append(np.flatnonzero(kept), len(kept))]
-    return {
-        "observations": market.features[decisions[kept]],
-        "rewards": np.concatenate(rewards)[kept],
-        "levels": positions[:, None].copy(),
-        "costs": np.array([cost]),
-        "ends": np.diff(ended) > 0,
-        "times": market.times[decisions[kept]].view(np.int64),
-    }

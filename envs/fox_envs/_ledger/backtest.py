@@ -12,6 +12,7 @@ from fox_envs._ledger import holding, multi_asset, single_asset
 from fox_envs._ledger.bars import AlignedBars, ledger_bars, payments
 from fox_envs._ledger.counterfactuals import holding_gains
 from fox_envs._ledger.terms import (
+    DEFAULT_GAMMA,
     MULTIPLIER,
     SHAPED_BAR_SHARE,
     check_volume,
@@ -67,10 +68,15 @@ class Ledger:
         return dict(zip(holding.REPORTED, account.tolist(), strict=False))
 
     @staticmethod
-    def rewards(record: Any, reward: str = "log_return") -> np.ndarray:
+    def rewards(
+        record: Any, reward: str = "log_return", gamma: float = DEFAULT_GAMMA
+    ) -> np.ndarray:
         """An env's rewards for a record from `settle`, without any end-of-episode payout."""
-        share = SHAPED_BAR_SHARE if reward == "shaped" else 1.0
-        return np.asarray(share * record["log_return"] + (1 - share) * record["closed_return"])
+        if reward != "shaped":
+            return np.asarray(record["log_return"])
+        returns, after = np.asarray(record["log_return"]), np.asarray(record["trade_return"])
+        first = np.asarray(record["closed_return"])[:1] + after[:1] - returns[:1]
+        return returns + (1 - SHAPED_BAR_SHARE) * (np.r_[first, after[:-1]] - gamma * after)
 
     def settle(
         self,

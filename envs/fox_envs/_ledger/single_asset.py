@@ -24,6 +24,7 @@ from fox_envs._ledger.holding import (
     EXIT_COST,
     EXIT_PRICE,
     EXIT_REASON,
+    FIELDS,
     FILL_COST,
     FILL_PRICE,
     FILL_REASON,
@@ -294,7 +295,7 @@ def trade_bar(
         if account[POSITION] != 0:
             account[TRADE_RETURN] = math.log(equity / account[ENTRY_EQUITY])
         elif terms[CASH_RATE] and account[TRADES_CLOSED] == 0:
-            account[CLOSED_RETURN] = account[LOG_RETURN]  # so that a shaped reward pays it too
+            account[CLOSED_RETURN] = account[LOG_RETURN]  # interest on a flat account
         return False
 
     # Ruin: the holding is liquidated at the price where equity is zero.
@@ -367,6 +368,7 @@ def advance(
     idle: np.ndarray,
     orders: np.ndarray,
     terms: np.ndarray,
+    gamma: float,
     bars: np.ndarray,
     features: np.ndarray,
     cursors: np.ndarray,
@@ -382,17 +384,72 @@ def advance(
         if idle[row]:
             continue
         account, t = accounts[row], cursors[row, ROW] + 1
-        cursors[row, ROW] = t
+        cursors[row, ROW], before = t, account[TRADE_RETURN]
         terminated[row] = trade_bar(account, orders[actions[row]], False, bars[t], terms)
         truncated[row] = t == cursors[row, LAST_ROW]
 
-        realised, unrealised = account[CLOSED_RETURN], account[TRADE_RETURN]
-        if truncated[row] and bar_share < 1:
-            realised, unrealised = realised + unrealised, 0.0
-        rewards[row] = bar_share * account[LOG_RETURN] + (1 - bar_share) * realised
+        unrealised = 0.0 if truncated[row] and bar_share < 1 else account[TRADE_RETURN]
+        rewards[row] = account[LOG_RETURN] + (1 - bar_share) * (before - gamma * unrealised)
 
         for column in range(width):
             observations[row, column] = features[t, column]
         observations[row, width] = account[POSITION]
         if observations.shape[1] > width + 1:
             observations[row, width + 1] = min(max(100 * unrealised, -limit), limit)
+
+
+@in_place
+def _open_trade(
+    account: np.ndarray, state: np.ndarray, price: float, capital: float, terms: np.ndarray
+) -> None:
+    """Set an account of equity `capital` from an observed position and trade return, in percent."""
+    position, entry_equity = state[0], capital * math.exp(-state[1] / 100)
+    account[EQUITY], account[PRICE], account[POSITION] = capital, price, position
+    account[UNITS] = account[TRADE_RETURN] = 0.0
+    if position != 0:
+        profit = capital - entry_equity
+        units = position * terms[MULTIPLIER] or (position * entry_equity + profit) / price
+        account[UNITS], account[TRADE_RETURN] = units, state[1] / 100
+        account[ENTRY_PRICE], account[ENTRY_EQUITY] = price - profit / units, entry_equity
+    account[CASH] = capital - account[UNITS] * price
+
+
+@compiled
+def bracket_outcomes(
+    states: np.ndarray,
+    decisions: np.ndarray,
+    marks: np.ndarray,
+    orders: np.ndarray,
+    holds: np.ndarray,
+    positions: np.ndarray,
+    bars: np.ndarray,
+    terms: np.ndarray,
+    capital: float,
+    gains: np.ndarray,
+    missed: np.ndarray,
+    following: np.ndarray,
+) -> None:
+    """Run every order on each account, over the bar after its decision, and mark it at `marks`.
+
+    Order a targets `positions[holds[a]]`. Where its bracket ends the trade, `gains` is set to its
+    log return over that position's without a bracket, and `missed` to the share of the bar spent
+    flat: 1 after a gap, and otherwise a half. `following` is each position's next state.
+    """
+    account, plain, floor = np.zeros(FIELDS), np.zeros(3), RUIN_SHARE * capital
+    for row, t in enumerate(decisions):
+        bar = bars[t + 1]
+        for column, position in enumerate(positions):
+            plain[0] = position
+            _open_trade(account, states[row], bars[t, CLOSE], capital, terms)
+            trade_bar(account, plain, False, bar, terms)
+            holding = max(_equity(account, marks[row]), floor)
+            percent = min(max(100 * account[TRADE_RETURN], -terms[CLIP]), terms[CLIP])
+            following[row, column, 0], following[row, column, 1] = account[POSITION], percent
+            for action in range(len(orders)):
+                if holds[action] != column or position == 0:
+                    continue
+                _open_trade(account, states[row], bars[t, CLOSE], capital, terms)
+                trade_bar(account, orders[action], False, bar, terms)
+                if account[FILL_REASON] == GAP or account[EXIT_REASON] == LEVEL:
+                    gains[row, action] = math.log(max(account[EQUITY], floor) / holding)
+                    missed[row, action] = 1.0 if account[FILL_REASON] == GAP else 0.5

@@ -10,8 +10,9 @@ from fox_envs._arguments import OBSERVATION_LIMIT, number
 from fox_envs._errors import EnvTypeError, EnvValueError
 
 # The share of each bar's return that the shaped reward pays at once. The rest is paid when the
-# trade closes or the episode ends, so that shaping changes no episode's total.
-SHAPED_BAR_SHARE = 0.1
+# trade closes or the episode ends, and meanwhile earns interest at `1 - gamma`. The shaping is then
+# potential-based (Ng et al. 1999), and leaves the optimal policy under that discount unchanged.
+SHAPED_BAR_SHARE, DEFAULT_GAMMA = 0.1, 0.99
 # The array's fields. BAR_SHARE is 1 or SHAPED_BAR_SHARE, and CLIP bounds the observations. From
 # CASH_RATE on, 0 means unused: with no MULTIPLIER, a position is a multiple of equity. The
 # exception is MAX_NET, where 0 is market-neutral and infinity is unused.

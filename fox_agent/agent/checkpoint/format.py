@@ -41,6 +41,7 @@ _FIXED_SETTINGS = (
     "action_mask",
     "history",
     "grid_reach",
+    "joint_actions",
 )
 # State-dict keys, after `POLICY_PREFIX`, whose values must be finite.
 _ALWAYS_FINITE = (
@@ -186,10 +187,11 @@ def _from_version_1(part: dict[str, Any]) -> dict[str, Any]:
 
 def describe_model(policy: Policy, overrides_forward: bool) -> dict[str, Any]:
     """Describe the code that interprets the weights, so that a load can detect a mismatch."""
-    if policy.levels is not None:
-        return {"levels": policy.levels}
+    variant = policy.variant._asdict()
+    if policy.variant.levels is not None:
+        return variant
     kind = type(policy.head)
-    return {
+    return variant | {
         "head": _HEADS.get(kind, kind.__name__),
         "outputs": policy.head.outputs,
         "layers": [type(layer).__name__ for layer in policy.network.hidden],

@@ -10,6 +10,7 @@ from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.model.queries import QueryMixin
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Layout
+from fox_agent.agent.variant import Variant
 
 
 class StoredAgent(QueryMixin):
@@ -53,5 +54,5 @@ class StoredAgent(QueryMixin):
 
 def build_policy(part: dict[str, Any], settings: C51Settings) -> Policy:
     """Build the untrained policy that the agent's part of a checkpoint describes."""
-    layout, levels = Layout.from_plain(part["layout"]), part["model"].get("levels")
-    return Policy(layout, settings) if levels is None else ForecastPolicy(layout, settings, levels)
+    layout, variant = Layout.from_plain(part["layout"]), Variant.from_plain(part["model"])
+    return (Policy if variant.levels is None else ForecastPolicy)(layout, settings, variant)

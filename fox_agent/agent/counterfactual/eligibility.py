@@ -16,14 +16,15 @@ from fox_agent.agent.settings import (
 from fox_agent.errors import InvalidInputError
 
 _MIN_ROWS_PER_MEMBER = 3
+_MAX_ACTIONS_WITH_EXITS = 2_048
 
 
-def applies(settings: C51Settings, features: int, actions: int) -> bool:
+def applies(settings: C51Settings, features: int, holdings: int, actions: int) -> bool:
     """Return whether an agent would learn from a long enough table of this width."""
     return (
         settings.counterfactual is not False
         and not _conflicts(settings)
-        and _is_within_limits(features, actions)
+        and _is_within_limits(features, holdings, actions)
     )
 
 
@@ -37,10 +38,12 @@ def is_wanted(settings: C51Settings, custom_parts: Sequence[str]) -> bool:
     return settings.counterfactual is not False and not conflicts
 
 
-def accepts_table(settings: C51Settings, rows: int, features: int, actions: int) -> bool:
+def accepts_table(
+    settings: C51Settings, rows: int, features: int, holdings: int, actions: int
+) -> bool:
     """Return whether to learn from a table of this size, and warn of ignored settings if so."""
     min_rows = _MIN_ROWS_PER_MEMBER * settings.members
-    if _is_within_limits(features, actions) and rows >= min_rows:
+    if _is_within_limits(features, holdings, actions) and rows >= min_rows:
         if unused := changed_dqn_only_settings(settings):
             warnings.warn(
                 f"Learning from counterfactuals has no use for {', '.join(unused)}. Pass "
@@ -50,8 +53,8 @@ def accepts_table(settings: C51Settings, rows: int, features: int, actions: int)
         return True
     problem = (
         f"Learning from counterfactuals takes 1 to {MAX_TABLE_FEATURES} features, at most "
-        f"{MAX_TABLE_ACTIONS} actions and at least {min_rows} steps. The env has {features}, "
-        f"{actions} and {rows:,}."
+        f"{MAX_TABLE_ACTIONS} actions ({_MAX_ACTIONS_WITH_EXITS:,} with exits) and at least "
+        f"{min_rows} steps. The env has {features}, {actions} and {rows:,}."
     )
     if settings.counterfactual:
         raise InvalidInputError(problem)
@@ -68,5 +71,9 @@ def _conflicts(settings: C51Settings) -> list[str]:
     return [name for name, is_used in in_use.items() if is_used]
 
 
-def _is_within_limits(features: int, actions: int) -> bool:
-    return 0 < features <= MAX_TABLE_FEATURES and actions <= MAX_TABLE_ACTIONS
+def _is_within_limits(features: int, holdings: int, actions: int) -> bool:
+    return (
+        0 < features <= MAX_TABLE_FEATURES
+        and holdings <= MAX_TABLE_ACTIONS
+        and actions <= _MAX_ACTIONS_WITH_EXITS
+    )

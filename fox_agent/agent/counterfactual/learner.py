@@ -23,7 +23,7 @@ _CALIBRATION_ROWS = 16_384
 # Divided by the square root of the rows, which is the size of a gradient that is pure noise.
 _L1_PENALTY = 1.0
 
-_BACKTEST_ROWS = 16_384
+BACKTEST_ROWS = 16_384
 
 
 class CounterfactualLearner(BaseLearner):
@@ -35,10 +35,15 @@ class CounterfactualLearner(BaseLearner):
 
     policy: ForecastPolicy
     lr_multiplier = 5.0  # it makes few updates, and its networks only learn corrections
+    updates_per_batch = 1.0  # by default, for each `batch_size` env steps
 
     @property
     def network(self) -> Forecaster:
         return self.policy.network
+
+    def replay_items(self, rows: int) -> int:
+        """Return the size of replay. Item i is of row `i % rows`."""
+        return rows
 
     @torch.no_grad()
     def fit_table(self, table: CounterfactualTable) -> None:
@@ -98,12 +103,13 @@ class CounterfactualLearner(BaseLearner):
     def update(self, replay: PrioritizedReplay, optimization: Optimization) -> Tensor:
         """Make one update of all three networks, and return the loss."""
         batch = replay.sample(self.settings.batch_size)
-        rows, weights, top = (
+        items, weights, top = (
             each.to(self.device) for each in (batch.data["row"], batch.weights, batch.top)
         )
+        rows = items % len(self._folds)
         network, regressed, folds = self.network, self._regressed_at(rows), self._folds[rows]
         with torch.no_grad():
-            reward, targets = network.reward(regressed), self._continuation_targets(rows)
+            reward = network.reward(regressed)
             projected = self._projected_noise(rows, regressed)
             residuals = self._residuals(rows, regressed)
 
@@ -113,12 +119,11 @@ class CounterfactualLearner(BaseLearner):
         mean_losses = ((predicted - residuals).square().sum(-1) / 2 * (folds != members)).sum(0)
         log_probs = (network.logits + network.logit_offsets(regressed)).log_softmax(-1)
         shape_losses = -((projected * log_probs).sum(-1) * network.spreads).sum(1) * (folds != 0)
-        ratios = network.continuation_ratio(regressed, reward)
-        errors = (ratios - targets).square().sum(1) * self._continues[rows]
-        # The curriculum and the priorities use only the TD error. The other two errors grow with
+        errors, other_losses = self._action_losses(items, rows, regressed, reward)
+        # The curriculum and the priorities use only the TD error. The other errors grow with
         # the reward, so weighting by them would bias the distribution.
         td_errors = errors.detach().sqrt()
-        losses = mean_losses + shape_losses + errors * self.weighter(td_errors, top)
+        losses = mean_losses + shape_losses + other_losses + errors * self.weighter(td_errors, top)
         loss = (losses * weights).mean()
         penalty = (
             network.residual.penalty() + network.shape.penalty() / self.settings.num_atoms**0.5
@@ -163,13 +168,45 @@ class CounterfactualLearner(BaseLearner):
         forecast by the member that held it out.
         """
         network, regressed, cvar = self.network, self._regressed_at(rows), self.policy.cvar
-        signals = network.signals(regressed)
-        signal = out_of_fold(signals, self._folds[rows]) if held_out else signals.mean(0)
-        reward = network.base + signal @ network.loadings
+        reward = self._expected_rewards(rows, regressed, held_out)
         q_values = reward + network.continuation(regressed, reward)
         if cvar is not None:
             q_values = self.policy.head.cvar(network.outputs(regressed, q_values), cvar)[:, 0]
         return q_values.unsqueeze(1) - network.cost(F.pad(network.levels, (0, 0, 0, 1)))
+
+    @torch.no_grad()
+    def backtest_return(self, table: CounterfactualTable, *, held_out: bool) -> float:
+        """Return the greedy policy's total reward after costs on the table's last rows.
+
+        It starts from levels of 0. With `held_out`, the forecasts are out of fold.
+        """
+        first = max(len(table) - BACKTEST_ROWS, 0)
+        rows = torch.arange(first, len(table), device=self.device)
+        choices = self.q_values(rows, held_out=held_out).argmax(-1).tolist()
+        state, actions, before = -1, [], []
+        for chosen, end in zip(choices, table.ends[first:].tolist(), strict=True):
+            before.append(state)
+            actions.append(chosen[state])
+            state = -1 if end else actions[-1]
+        levels = np.vstack([table.levels, np.zeros_like(table.levels[:1])])
+        costs = np.abs(levels[actions] - levels[before]) @ table.costs
+        return float((table.rewards[np.arange(first, len(table)), actions] - costs).sum())
+
+    def _action_losses(
+        self, items: Tensor, rows: Tensor, regressed: RegressionOutputs, reward: Tensor
+    ) -> tuple[Tensor, Tensor | float]:
+        """Return each item's squared TD error, and any further loss of the actions' networks."""
+        with torch.no_grad():
+            targets = self._continuation_targets(rows)
+        ratios = self.network.continuation_ratio(regressed, reward)
+        return (ratios - targets).square().sum(1) * self._continues[rows], 0.0
+
+    def _expected_rewards(
+        self, rows: Tensor, regressed: RegressionOutputs, held_out: bool
+    ) -> Tensor:
+        signals = self.network.signals(regressed)
+        signal = out_of_fold(signals, self._folds[rows]) if held_out else signals.mean(0)
+        return self.network.base + signal @ self.network.loadings
 
     def _regressed_at(self, rows: Tensor) -> RegressionOutputs:
         inputs, noise, signal = self._regressed
@@ -202,24 +239,3 @@ class CounterfactualLearner(BaseLearner):
         continuation_bound = self.network.continuation_bound
         continuation = self.network.gamma * (values[:, :-1] - values[:, -1:])
         return torch.where(continuation_bound > 0, continuation / continuation_bound, 0.0)
-
-
-@torch.no_grad()
-def backtest_return(
-    learner: CounterfactualLearner, table: CounterfactualTable, *, held_out: bool
-) -> float:
-    """Return the greedy policy's total reward after costs on the table's last rows.
-
-    It starts from levels of 0. With `held_out`, the forecasts are out of fold.
-    """
-    first = max(len(table) - _BACKTEST_ROWS, 0)
-    rows = torch.arange(first, len(table), device=learner.device)
-    choices = learner.q_values(rows, held_out=held_out).argmax(-1).tolist()
-    state, actions, before = -1, [], []
-    for chosen, end in zip(choices, table.ends[first:].tolist(), strict=True):
-        before.append(state)
-        actions.append(chosen[state])
-        state = -1 if end else actions[-1]
-    levels = np.vstack([table.levels, np.zeros_like(table.levels[:1])])
-    costs = np.abs(levels[actions] - levels[before]) @ table.costs
-    return float((table.rewards[np.arange(first, len(table)), actions] - costs).sum())

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fox_agent.agent.counterfactual.learner import CounterfactualLearner, backtest_return
+from fox_agent.agent.counterfactual.learner import CounterfactualLearner
 from fox_agent.agent.counterfactual.table import CounterfactualTable, require_table
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.rollout.envs import AgentEnvs
@@ -63,10 +63,10 @@ class CounterfactualLoop(BaseLoop):
         is_customised: Callable[[], bool],
     ) -> None:
         table, policy, group = require_table(envs), self.learner.policy, optimization.group
-        if table.levels.shape[1] != policy.levels:
+        if table.variant != policy.variant:
             raise InvalidInputError(
-                f"The env's actions set {table.levels.shape[1]} levels, and the agent's "
-                f"{policy.levels}."
+                "The env's counterfactuals do not fit the agent. Their levels, path entries and "
+                f"holdings with exits are {table.variant[:3]}, not {policy.variant[:3]}."
             )
         fingerprint = table.fingerprint()
         if len(set(group.gather(fingerprint))) > 1:
@@ -123,7 +123,8 @@ class CounterfactualLoop(BaseLoop):
             learner.feed_support()
             self._needs_warm_start = False
         else:
-            rate = settings.updates_per_step or self._num_envs / settings.batch_size
+            batches = self._num_envs / settings.batch_size
+            rate = settings.updates_per_step or batches * learner.updates_per_batch
             self._updates_due += vector_steps * rate
         while self._updates_due >= 1 - 1e-9:
             self._losses.append(loss := learner.update(replay, self._optimization))
@@ -133,14 +134,14 @@ class CounterfactualLoop(BaseLoop):
         self.env_steps += vector_steps * self._num_envs * self._group.size
         if ends_epoch:
             learner.update_shrinkage()
-            self._return = backtest_return(learner, table, held_out=False)
+            self._return = learner.backtest_return(table, held_out=False)
         return loss
 
     def held_out_return(self) -> float | None:
         """Return the out-of-fold backtest's return, or None before the table has been fitted."""
         if self._table is None or self._logit_atoms is None:
             return None
-        return backtest_return(self.learner, self._table, held_out=True)
+        return self.learner.backtest_return(self._table, held_out=True)
 
     def state_dict(self, group: ProcessGroup, *, replay: bool) -> dict[str, Any]:
         processes = self._saved
@@ -164,22 +165,24 @@ class CounterfactualLoop(BaseLoop):
         return {
             "train/episodes": 0.0,
             "train/epsilon": 0.0,
-            "trust/regression": float(network.trust_regression),
-            "trust/residual": float(network.trust_residual),
-            "trust/shape": float(network.trust_shape),
+            **{
+                name.replace("_", "/"): float(factor)
+                for name, factor in network.named_buffers(recurse=False)
+                if name.startswith("trust_")
+            },
             **{f"replay/{name}": value for name, value in self._replay.metrics().items()},
         }
 
     def _new_replay(
         self, rows: int, planned_env_steps: int | None, device: torch.device, rank: int = 0
     ) -> PrioritizedReplay:
-        settings = self.learner.settings
+        settings, items = self.learner.settings, self.learner.replay_items(rows)
         replay = PrioritizedReplay(
-            rows,
+            items,
             device=device,
             seed=derived_seed(settings.seed, "replay", rank),
             **self._replay_options((planned_env_steps or 0) // settings.batch_size),
         )
-        replay.add(row=torch.arange(rows))
+        replay.add(row=torch.arange(items))
         replay.step(self.updates)
         return replay

@@ -184,7 +184,7 @@ class Forecaster(nn.Module):
     def values(self, parts: list[Tensor]) -> tuple[RegressionOutputs, Tensor]:
         """Return the regression outputs, and the (rows, actions) Q-values."""
         regressed = self.regress(parts[0][:, : self.entries])
-        held_levels = parts[0][:, self.entries :]
+        held_levels = parts[0][:, self.entries : self.entries + len(self.costs)]
         reward = self.reward(regressed)
         return regressed, reward + self.continuation(regressed, reward) - self.cost(held_levels)
 

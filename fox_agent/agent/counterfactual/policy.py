@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from fox_agent.agent.counterfactual.exit_model import ExitForecaster
 from fox_agent.agent.counterfactual.model import Forecaster
 from fox_agent.agent.model.heads import CategoricalHead
 from fox_agent.agent.model.inputs import Inputs
@@ -16,6 +17,8 @@ from fox_agent.agent.model.policy import Policy, check_finite
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields, Layout
 from fox_agent.agent.spaces.masks import MASK
+from fox_agent.agent.spaces.stages import Stages
+from fox_agent.agent.variant import Variant
 from fox_callbacks import Normalizer
 from fox_kernels import project
 
@@ -94,22 +97,35 @@ def _normal_cdf(z: Tensor) -> Tensor:
 
 
 class ForecastPolicy(Policy):
-    """A policy over a `Forecaster`. The last action sets an observation's last `levels` entries."""
+    """A policy over a `Forecaster`, which has an output for each combination of any branches."""
 
     network: Forecaster  # type: ignore[assignment]
     head: LocationScaleHead
-    levels: int
 
-    def __init__(self, layout: Layout, settings: C51Settings, levels: int) -> None:
-        self.levels = levels
-        super().__init__(layout, dataclasses.replace(settings, normalize_observations=False))
+    def __init__(self, layout: Layout, settings: C51Settings, variant: Variant) -> None:
+        unscaled = dataclasses.replace(settings, normalize_observations=False)
+        super().__init__(layout, unscaled, variant)
         self.normalizer.preserve(self.head)
+
+    def _build_stages(self) -> Stages | None:
+        actions = self.layout.actions
+        return Stages(actions.sizes, max_width=math.inf) if actions.shape else None
 
     def _build_model(
         self, inputs: Inputs, settings: C51Settings, encoder: nn.Module | None, head: object
     ) -> tuple[Forecaster, Normalizer, LocationScaleHead]:
-        (leaf,), (actions,) = self.layout.observations.leaves.values(), self.layout.actions.sizes
-        network = Forecaster(leaf.shape[0] - self.levels, self.levels, actions, settings)
+        (leaf,), (actions,), variant = (
+            self.layout.observations.leaves.values(),
+            self.sizes,
+            self.variant,
+        )
+        levels = variant.levels or 0
+        entries = leaf.shape[0] - levels - variant.path_entries
+        network = (
+            ExitForecaster(entries, actions, variant, settings)
+            if variant.holdings
+            else Forecaster(entries, levels, actions, settings)
+        )
         return network, Normalizer(), LocationScaleHead(settings.num_atoms, settings.gamma)
 
     def categorical(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,17 +133,17 @@ class ForecastPolicy(Policy):
 
     @torch.no_grad()
     def forecast(self, fields: Fields) -> Tensor:
-        """Like `outputs`, for the one-step reward."""
-        return self.network.forecast(self._preprocess(fields))
+        """Return (batch, 1, columns of the table, outputs), for the one-step reward."""
+        return self.network.forecast(self.inputs(self.on_device(fields)))
 
     @torch.no_grad()
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         if cvar or self.cvar or MASK in fields:
             return super().greedy(fields, cvar)
         # skips the logits, which would double the cost
-        _, values = self.network.values(self._preprocess(fields))
-        return check_finite(values.cpu().double().numpy()).argmax(-1)[:, None]
+        _, values = self.network.values(self.inputs(self.on_device(fields)))
+        actions = check_finite(values.cpu().double().numpy()).argmax(-1)
+        return actions[:, None] if self.stages is None else self.stages.combinations[0][actions]
 
-    def _preprocess(self, fields: Fields) -> list[Tensor]:
-        device = self.padding.device
-        return self.inputs({name: torch.from_numpy(x).to(device) for name, x in fields.items()})
+    def act(self, fields: Fields, choose: object = None) -> NDArray[np.int64]:
+        return self.greedy(fields)

@@ -176,7 +176,7 @@ def _probe_last_layer(learner: Learner) -> tuple[Tensor, Tensor] | None:
     for batch in _spread_batches(replay, replay.outcomes()[0], _FIT_STATES):
         obs = {name: part.cpu().numpy() for name, part in batch.obs.items()}
         with policy.network.last.register_forward_pre_hook(lambda _, x: features.append(x[0])):
-            logits.append(policy.outputs(obs))
+            logits.append(policy.stage_outputs(obs))
         if len(features) != len(logits) or len(features[-1]) != len(batch.reward):
             return None
     inputs, outputs = torch.cat(features).float(), torch.cat(logits)

@@ -31,7 +31,7 @@ RESTRICTED: dict[str, tuple[Any, ...]] = {
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
-    *("per_signal", "action_mask", "history", "grid_reach"),
+    *("per_signal", "action_mask", "history", "grid_reach", "joint_actions"),
 }
 OUTSIDE_THE_UPDATE = {
     *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
@@ -96,8 +96,11 @@ def has_default_loss(learner: Learner) -> bool:
         (policy.support, Support),
         (policy.normalizer, Normalizer),
     ]
-    return _supports_settings(learner.settings) and all(
-        is_unmodified(part, kind) for part, kind in parts
+    # The kernels rank by the mean or by the shortfall below a threshold, but not by a step's CVaR.
+    return (
+        (policy.cvar is None or policy.variant.threshold is not None)
+        and _supports_settings(learner.settings)
+        and all(is_unmodified(part, kind) for part, kind in parts)
     )
 
 

@@ -167,10 +167,20 @@ class FusedOutputLayer:
             head.fold_dueling(stored, self._sizes, folded)
 
     def best(
-        self, features: Array, legal: NDArray[np.bool_] | None, cvar: float | None
+        self,
+        features: Array,
+        legal: NDArray[np.bool_] | None,
+        thresholds: Array,
+        mean_weight: float,
     ) -> Integers:
         actions = np.empty((len(features), len(self._sizes)), np.int64)
-        choice = self._sizes, _NO_MASK if legal is None else legal, cvar or 1.0, actions
+        choice = (
+            self._sizes,
+            _NO_MASK if legal is None else legal,
+            thresholds,
+            np.float32(mean_weight),
+            actions,
+        )
         if not head.best_actions(features, *self._folded, self._logits, self._atoms, *choice):
             raise NotFiniteError
         return actions

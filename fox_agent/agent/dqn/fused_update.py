@@ -10,14 +10,15 @@ from fox_agent.agent.dqn.fused_encoder import AutogradEncoder, FusedEncoder, Sha
 from fox_agent.agent.dqn.fused_network import FusedOutputLayer, FusedTrunk
 from fox_agent.agent.dqn.learner import Learner, UpdateResult
 from fox_agent.agent.model.policy import Policy
-from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.spaces.layout import THRESHOLD, Fields
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.agent.training import Optimization
 from fox_agent.replay.transitions import TransitionBatch
 from fox_kernels.nn import loss
 from fox_kernels.nn.adam import adam_step
-from fox_kernels.nn.simd import Integers
+from fox_kernels.nn.simd import Array, Integers
 
+_NO_THRESHOLDS = np.zeros(0, np.float32)
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -37,7 +38,7 @@ class FusedGreedy:
         trunk = self._trunks[rows]
         self._inputs.write(fields, trunk.source)
         self._last.fold()
-        return self._last.best(trunk(), fields.get(MASK), self._policy.cvar)
+        return self._last.best(trunk(), fields.get(MASK), *_utility(self._policy, fields))
 
 
 class FusedUpdate:
@@ -55,7 +56,7 @@ class FusedUpdate:
         self._learner, self._optimization = learner, optimization
         self._rows = rows = settings.batch_size
         self._atoms = atoms = SharedBuffer(policy.support.atoms).array
-        sizes, networks = np.array(policy.layout.actions.sizes), (policy.network, learner.target)
+        sizes, networks = np.array(policy.sizes), (policy.network, learner.target)
         encoder_type = AutogradEncoder if autograd_encoder else FusedEncoder
         self._inputs, self._target_inputs = (encoder_type(policy, each) for each in networks)
         self._last, self._target_last = (
@@ -119,7 +120,10 @@ class FusedUpdate:
         actions = batch.action.numpy().astype(np.int64, copy=False)
         next_obs = _arrays(batch.next_obs)
         policy = self._learner.policy
-        choice = policy.tried.restrict_array(next_obs.get(MASK), len(actions)), policy.cvar
+        mask = next_obs.get(MASK)
+        if policy.stages is None:
+            mask = policy.tried.restrict_array(mask, len(actions))
+        choice = mask, *_utility(policy, next_obs)
         # As on the plain path, this pass updates an encoder's running statistics before the others.
         self._inputs.write(_arrays(batch.obs), self._online.source, for_backward=True)
         self._target_inputs.write(next_obs, self._target.source)
@@ -166,6 +170,16 @@ class FusedUpdate:
             learner.copy_buffers()
         self._optimization.group.average(self._flat)
         self._adam()
+
+
+def _utility(policy: Policy, fields: Fields) -> tuple[Array, float]:
+    """Return the normalised thresholds, if there are any, and the weight of the mean."""
+    if THRESHOLD not in fields:
+        return _NO_THRESHOLDS, 0.0
+    normalizer = policy.normalizer
+    shift = normalizer.center.item() * normalizer.horizon
+    thresholds = (fields[THRESHOLD][:, 0] - shift) / normalizer.scale.item()
+    return thresholds.astype(np.float32, copy=False), policy.mean_weight
 
 
 def _arrays(tensors: Mapping[str, Tensor]) -> Fields:

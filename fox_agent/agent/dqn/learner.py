@@ -1,7 +1,7 @@
 """The DQN update in plain torch: sample, compute the loss, step, and update the priorities."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from fox_agent.agent.model.heads import Loss
 from fox_agent.agent.model.network import eval_mode
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces.layout import THRESHOLD
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.agent.training import BaseLearner, Optimization
 from fox_agent.errors import InvalidInputError
@@ -34,6 +35,7 @@ class Learner(BaseLearner):
         super().__init__(policy, settings)
         self.target = copy.deepcopy(policy.network).requires_grad_(False)
         self.replay: TransitionReplay | None = None
+        self._next_thresholds: Tensor | None = None
         self.sync_target_structure()
         policy.normalizer.preserve(self)
 
@@ -99,12 +101,16 @@ class Learner(BaseLearner):
         outputs = kernel_loss.Outputs(
             *(each.detach().contiguous() for each in (taken, selector, target))
         )
-        choice = policy.support.atoms, network.sizes, network.dueling, policy.cvar or 1.0
+        choice = policy.support.atoms, network.sizes, network.dueling, policy.mean_weight
         head = kernel_loss.HeadSpec(
             *choice, normalizer.center, normalizer.scale, normalizer.horizon, self.weighter.fraction
         )
         outcome = batch.reward, batch.discount, batch.weights, batch.top
-        rows = kernel_loss.Rows(batch.action.long(), self._next_action_mask(batch), *outcome)
+        thresholds = batch.next_obs.get(THRESHOLD)
+        if thresholds is not None:
+            thresholds = normalizer(thresholds[:, 0])
+        mask = self._next_action_mask(batch)
+        rows = kernel_loss.Rows(batch.action.long(), mask, thresholds, *outcome)
         result = backend_for(self.device).categorical_loss(head, outputs, rows)
         taken.backward(result.gradient)
         priorities = (
@@ -114,11 +120,12 @@ class Learner(BaseLearner):
 
     def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
         """Return the loss of a replay batch that is on the network's device."""
-        normalizer, nest = self.policy.normalizer, self.policy.layout.observations.nest
+        normalizer, nest = self.policy.normalizer, self.policy.as_observation
         # With Q = scale * Q' + shift, a terminal state has the value Q' = -shift / scale. Simply
         # subtracting a constant from each reward would change the optimal policy.
         reward = (batch.reward - (1 - batch.discount) * normalizer.shift) / normalizer.scale
         self.next_action_mask = self._next_action_mask(batch)
+        self._next_thresholds = batch.next_obs.get(THRESHOLD)
         batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
         try:
             with optimization.autocast_context(self.device):
@@ -126,11 +133,11 @@ class Learner(BaseLearner):
                     return self.compute_loss(batch, self.outputs)
                 return _checked_loss(optimization.compute_loss(batch), len(reward))
         finally:
-            self.next_action_mask = None
+            self.next_action_mask = self._next_thresholds = None
 
     def _next_action_mask(self, batch: TransitionBatch) -> Tensor | None:
         """Return the mask of the next actions that a target may bootstrap from."""
-        return self.policy.tried.restrict(batch.next_obs.get(MASK), len(batch.reward))
+        return self.policy.bootstrap_mask(batch.next_obs.get(MASK), len(batch.reward))
 
     def compute_loss(self, batch: TransitionBatch, forward: Callable[..., Tensor]) -> Loss:
         """Return each transition's n-step double-Q loss. `forward` is `outputs`, or the agent's."""
@@ -139,7 +146,8 @@ class Learner(BaseLearner):
         with torch.no_grad(), eval_mode(policy.network):
             following = forward(batch.next_obs, target=True)
             selector = forward(batch.next_obs) if self.settings.double_q else following
-            following = head.select(following, policy.best(selector, mask=self.next_action_mask))
+            best = policy.best(selector, self.next_action_mask, self._next_thresholds)
+            following = head.select(following, best)
         return head.loss(
             taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )
@@ -155,8 +163,7 @@ class Learner(BaseLearner):
         """Return the batch on the network's device, which differs if replay stays on the host."""
         return batch if batch.reward.device == self.device else _batch_to(batch, self.device)
 
-    def outputs(self, obs: Any, target: bool = False) -> Tensor:
-        fields = self.policy.layout.observations.tensors(obs, self.device)
+    def _network_outputs(self, fields: Mapping[str, Tensor], target: bool) -> Tensor:
         if not target:
             return self.policy(fields)
         with eval_mode(self.target):

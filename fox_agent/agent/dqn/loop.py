@@ -21,7 +21,8 @@ from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.logs import CheckedLogs
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.settings import DEFAULT_ENVS, C51Settings
+from fox_agent.agent.spaces.stages import stage_discount
 from fox_agent.agent.training import BaseLoop, Optimization
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
@@ -108,7 +109,8 @@ class DQNLoop(BaseLoop):
         if not self._is_offline:
             self.collector.open(envs.open_training(), self.replay)
         if not self.learner.policy.tried.is_complete:  # the user may have added to replay too
-            self._record_tried([self.replay.actions(), *self.collector.pop_actions()])
+            added = [self.replay.actions()] if self.learner.policy.stages is None else []
+            self._record_tried([*added, *self.collector.pop_actions()])
         self._learning = False
         self._param_groups = optimization.optimizer.param_groups
         self._updater = Updater(self.learner, optimization, is_customised)
@@ -150,6 +152,8 @@ class DQNLoop(BaseLoop):
             self._feed_callbacks(progress, ends_epoch)
         if self.updates == updates_before:
             return None
+        if collector.thresholds is not None and (ends_epoch or not updates_before):
+            collector.thresholds.estimate(self._group)
         update = self._updater.latest()
         self.learner.refine_atoms(update)
         self._losses.append(update.loss.clone())
@@ -233,7 +237,13 @@ class DQNLoop(BaseLoop):
         return self.env_steps >= self._warm_up_end and len(self.replay) > 0
 
     def _updates_per_step(self, num_envs: int) -> float:
-        return self._settings.updates_per_step or num_envs / _ENV_STEPS_PER_UPDATE
+        usual = min(num_envs, DEFAULT_ENVS) / _ENV_STEPS_PER_UPDATE
+        return self._settings.updates_per_step or usual * self._stages**0.5
+
+    @property
+    def _stages(self) -> int:
+        """The rows that an env step adds to replay."""
+        return len(self.learner.policy.stages or [None])
 
     def _prepare_replay(
         self, group: ProcessGroup, device: torch.device, num_envs: int, planned_env_steps: int
@@ -284,10 +294,10 @@ class DQNLoop(BaseLoop):
         vector_steps = (planned_env_steps - settings.learning_starts) / (num_envs * group.size)
         planned = round(np.clip(vector_steps * self._updates_per_step(num_envs), 0, 2**62))
         return TransitionReplay(
-            math.ceil(settings.buffer_size / group.size),
+            math.ceil(settings.buffer_size / group.size) * self._stages,
             num_envs=num_envs,
-            n_steps=settings.n_steps,
-            gamma=settings.gamma,
+            n_steps=settings.n_steps * self._stages,
+            gamma=stage_discount(settings.gamma, self._stages),
             device=device,
             seed=derived_seed(self._settings.seed, "replay", group.rank),
             **self._replay_options(planned),
@@ -316,6 +326,8 @@ def prefill(
     assert replay is not None
     exploratory = np.ones(envs, bool) if settings.cut_returns else None
     collector.returns.clear()
+    if collector.thresholds is not None:
+        logs.add_thresholds(np.random.default_rng(derived_seed(settings.seed, "thresholds")))
     for count, (step, choices) in enumerate(logs.steps(envs, group.rank, group.size), 1):
         collector.store(step, choices, exploratory, replay)
         if count % max(_PREFILL_CHUNK // envs, 1) == 0:

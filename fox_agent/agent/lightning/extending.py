@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from fox_agent.agent.counterfactual.exit_learner import ExitLearner
 from fox_agent.agent.counterfactual.learner import CounterfactualLearner
 from fox_agent.agent.counterfactual.loop import CounterfactualLoop
 from fox_agent.agent.counterfactual.policy import ForecastPolicy
@@ -19,6 +20,7 @@ from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.agent.training import BaseLearner, BaseLoop
+from fox_agent.agent.variant import Variant
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
 from fox_callbacks import Normalizer
@@ -37,6 +39,7 @@ class ExtensionMixin(_Module):
     _envs: AgentEnvs
     _learner: BaseLearner
     _training: BaseLoop
+    _components: tuple[nn.Module | None, Head | None, Exploration | None]  # the user's own
 
     @property
     def settings(self) -> C51Settings:
@@ -122,25 +125,19 @@ class ExtensionMixin(_Module):
             )
         super().__setattr__(name, value)
 
-    def _build(
-        self,
-        layout: Layout,
-        settings: C51Settings,
-        levels: int | None,
-        encoder: nn.Module | None = None,
-        head: Head | None = None,
-        exploration: Exploration | None = None,
-    ) -> None:
-        """Build the counterfactual algorithm if `levels` is given, and DQN otherwise."""
+    def _build(self, layout: Layout, settings: C51Settings, variant: Variant) -> None:
+        """Build the counterfactual algorithm if the variant has levels, and DQN otherwise."""
+        encoder, head, exploration = self._components
         seeded = LocalGenerator(derived_seed(settings.seed, "network"))
-        if levels is None:
+        if variant.levels is None:
             with seeded:
-                policy = Policy(layout, settings, encoder, head)
+                policy = Policy(layout, settings, variant, encoder, head)
             self._training = DQNLoop(Learner(policy, settings), exploration)
         else:
             with seeded:
-                forecaster = ForecastPolicy(layout, settings, levels)
-            self._training = CounterfactualLoop(CounterfactualLearner(forecaster, settings))
+                forecaster = ForecastPolicy(layout, settings, variant)
+            kind = ExitLearner if variant.holdings else CounterfactualLearner
+            self._training = CounterfactualLoop(kind(forecaster, settings))
         self._learner = self._training.learner
         self._policy.agent_forward = self._outputs
 

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from fox_agent.agent.counterfactual import eligibility
 from fox_agent.agent.counterfactual.loop import CounterfactualLoop
-from fox_agent.agent.counterfactual.table import read_table, require_table
+from fox_agent.agent.counterfactual.table import read_table
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.dqn.loop import fit_buffer_to_logs
 from fox_agent.agent.lightning import checks
+from fox_agent.agent.lightning.assembly import choose_variant, with_scaled_defaults
 from fox_agent.agent.lightning.checkpoint import AtomicCheckpointIO
 from fox_agent.agent.lightning.save_load import SavedEnv, SaveLoadMixin
 from fox_agent.agent.lightning.schedule import DummyLoader, EpochSchedule, ValidationBudget
@@ -35,7 +36,7 @@ from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.logs import Logs
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.agent.settings import C51Settings, with_settings_in_signature
+from fox_agent.agent.settings import DEFAULT_ENVS, C51Settings, with_settings_in_signature
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_callbacks import Curriculum
 
@@ -83,7 +84,7 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
         self._explicit_settings = parsed.explicit_keywords(settings)
         if parsed.seed is None:
             parsed = dataclasses.replace(parsed, seed=int(torch.randint(2**31, ())))
-        given, layout, levels = env if isinstance(env, SavedEnv) else (env, None, None)
+        given, layout, variant = env if isinstance(env, SavedEnv) else (env, None, None)
         is_custom = {
             "an encoder": encoder is not None,
             "another head": head is not None,
@@ -103,13 +104,14 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
             read_table=read_table if eligibility.is_wanted(parsed, self._custom_parts) else None,
             logs=logs,
         )
-        if layout is None:
-            table = require_table(self._envs) if parsed.counterfactual else self._envs.table
-            if table is not None and eligibility.accepts_table(
-                parsed, len(table), table.observations.shape[1], table.rewards.shape[1]
-            ):
-                levels = table.levels.shape[1]
-        parsed = dataclasses.replace(parsed, counterfactual=levels is not None)
+        if variant is None:
+            variant = choose_variant(parsed, self._envs, self._custom_parts)
+            parsed = with_scaled_defaults(parsed, self._envs, variant)
+        parsed = dataclasses.replace(
+            parsed.for_envs(DEFAULT_ENVS),
+            counterfactual=variant.levels is not None,
+            joint_actions=variant.staged,
+        )
         if self._envs.logs is not None:
             parsed = fit_buffer_to_logs(
                 self._envs.logs, parsed, "buffer_size" in self._explicit_settings
@@ -117,7 +119,8 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
         if self._envs.is_offline and "cut_returns" not in self._explicit_settings:
             # With no env to correct them, one-step values drift up until all actions look alike.
             parsed = dataclasses.replace(parsed, cut_returns=False)
-        self._build(self._envs.layout, parsed, levels, encoder, head, exploration)
+        self._components = encoder, head, exploration
+        self._build(self._envs.layout, parsed, variant)
         self._validation = validation
         self._fitting_id = 0
         self._has_custom_encoder = encoder is not None

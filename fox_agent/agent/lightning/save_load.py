@@ -19,6 +19,7 @@ from fox_agent.agent.model.export import export
 from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.settings import RELEASED_VALUES
 from fox_agent.agent.spaces.layout import Layout
+from fox_agent.agent.variant import Variant
 from fox_agent.errors import CheckpointError, InvalidInputError, InvalidTypeError
 from fox_agent.io.atomic import replacing
 
@@ -30,7 +31,7 @@ class SavedEnv(NamedTuple):
 
     env: EnvLike | None
     layout: Layout
-    levels: int | None
+    variant: Variant
 
 
 class SaveLoadMixin(ExtensionMixin):
@@ -119,9 +120,9 @@ class SaveLoadMixin(ExtensionMixin):
             **{name: saved[name] for name in RELEASED_VALUES.keys() - self._explicit_settings}
         )
         stored.check_settings(saved, self.settings)
-        if (levels := part["model"].get("levels")) != self._policy.levels:
+        if (variant := Variant.from_plain(part["model"])) != self._policy.variant:
             eligibility.is_wanted(self.settings, self._custom_parts)
-            self._build(layout, self.settings, levels)
+            self._build(layout, self.settings, variant)
         stored.check_model(part, stored.describe_model(self._policy, self._overrides("forward")))
         self._learner.sync_target_structure()
         if part["training"] is not None:
@@ -154,7 +155,7 @@ class SaveLoadMixin(ExtensionMixin):
             for key, value in self.state_dict().items()
             if key.endswith(stored.POOL_SUFFIX) or not key.startswith(stored.POLICY_PREFIX)
         }
-        checkpoint["state_dict"] = fresh | given | (target if levels is None else {})
+        checkpoint["state_dict"] = fresh | given | (target if variant.levels is None else {})
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -186,7 +187,7 @@ class SaveLoadMixin(ExtensionMixin):
         saved: Any = SavedEnv(
             arguments.pop("env", None),
             Layout.from_plain(part["layout"]),
-            part["model"].get("levels"),
+            Variant.from_plain(part["model"]),
         )
         if not _takes_any_keyword(cls):
             raise InvalidTypeError(

@@ -173,7 +173,7 @@ class Inputs(nn.Module):
     """Preprocesses fields into a list of tensors, one for each leaf.
 
     With `for_custom_encoder`, the observations keep their structure and shape, and only images
-    change: they become floats of at most 1.
+    change: they become floats of at most 1. `extra_leaves` are fields that the agent adds.
     """
 
     def __init__(
@@ -183,6 +183,7 @@ class Inputs(nn.Module):
         normalize: bool,
         for_custom_encoder: bool,
         history: int = 1,
+        extra_leaves: Mapping[str, Leaf] | None = None,
     ) -> None:
         super().__init__()
         self._layout = layout
@@ -196,6 +197,9 @@ class Inputs(nn.Module):
                 self.parts[name] = (
                     ImageScaler(leaf) if leaf.kind == "image" else DiscreteIndexer(leaf)
                 )
+        for name, leaf in (extra_leaves or {}).items():
+            is_vector = leaf.kind == "vector"
+            self.parts[name] = Standardizer(leaf, True) if is_vector else DiscreteIndexer(leaf)
 
     def observe(self, seen: Sequence[Fields], settings: C51Settings, group: ProcessGroup) -> None:
         """Update the running statistics with the latest observations of every process."""

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fox_agent.agent.model.actor import Actor
 from fox_agent.agent.model.policy import Policy, check_finite, scores
-from fox_agent.errors import InvalidInputError
 from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
@@ -40,6 +40,8 @@ class QueryMixin:
     def predict(self, obs: Any, cvar: float | None = None, action_mask: Any = None) -> Any:
         """Return the greedy action among those tried in training, ready for `env.step`.
 
+        With `cvar`, it acts as if the episode began here. `actor` also counts the rewards so far.
+
         Args:
             obs: One observation or a batch.
             cvar: Choose by the CVaR at this level, where 1 is the mean. None uses the agent's
@@ -47,18 +49,15 @@ class QueryMixin:
             action_mask: The legal actions, as in the env's `info["action_mask"]`.
         """
         policy = self._policy
-        if action_mask is None and policy.layout.masked:
-            raise InvalidInputError(
-                "This agent has not learned the Q-values of illegal actions, so it needs to know "
-                "which are legal: predict(obs, action_mask=info['action_mask'])."
-            )
         if cvar is not None:
             cvar = _CVAR_LEVELS.checked("The CVaR level", float, float(cvar))
-        fields, single = policy.layout.fields(obs, action_mask)
-        actions = policy.layout.actions.to_env(policy.greedy(policy.with_tried_mask(fields), cvar))
-        if not single:
-            return actions
-        return actions[0] if policy.layout.actions.shape else int(actions[0])
+        fields, single = policy.layout.fields_to_act_on(obs, action_mask)
+        choices = policy.greedy(policy.with_tried_mask(fields), cvar)
+        return policy.layout.actions.as_given(choices, single)
+
+    def actor(self) -> Actor:
+        """Return an object that acts through episodes, and keeps what the agent needs of them."""
+        return Actor(self._policy)
 
     def q_values(self, obs: Any) -> PerBranch:
         """Return each action's expected discounted return, in the env's reward units."""
@@ -76,18 +75,22 @@ class QueryMixin:
         if policy.support is None:
             return self._distribution(*policy.head.distribution(outputs), single)
         atoms, probs = policy.categorical(outputs)
-        rows = check_finite(policy.to_raw(atoms))
+        rows = check_finite(policy.to_raw(atoms.expand(probs.shape[1], -1)))
         shared = list(rows) if policy.layout.actions.shape else rows[0]
         return ReturnDistribution(shared, self._probabilities(probs, single))
 
     def forecast(self, obs: Any) -> ReturnDistribution:
         """Return the distribution of each action's one-step reward, before its cost.
 
-        Each action has its own atoms. Only an agent that learned from counterfactuals has this.
+        Each action has its own atoms. Only an agent that learned from counterfactuals has this. If
+        its actions can exit, the rows are the holdings, such as the positions in rising order.
         """
         policy = self._policy
         fields, single = policy.layout.fields(obs)
-        return self._distribution(*policy.head.distribution(policy.forecast(fields)), single)
+        points, probs = policy.head.distribution(policy.forecast(fields))
+        rows, exact = 0 if single else slice(None), probs.cpu().double().numpy()
+        exact /= exact.sum(-1, keepdims=True)
+        return ReturnDistribution(check_finite(policy.to_raw(points)[rows, 0]), exact[rows, 0])
 
     def _distribution(self, points: Tensor, probs: Tensor, single: bool) -> ReturnDistribution:
         points, probs = torch.broadcast_tensors(points, probs)

@@ -14,9 +14,11 @@ from fox_agent.agent.rollout.gpu import DeviceRollout, GpuActor
 from fox_agent.agent.rollout.returns import ReturnTracker
 from fox_agent.agent.rollout.runner import EnvRunner, Step
 from fox_agent.agent.rollout.serialization import pack, unpack
+from fox_agent.agent.rollout.thresholds import ThresholdSearch
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal
+from fox_agent.agent.spaces.stages import stage_discount
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 from fox_kernels.transfers import PendingUpload
@@ -33,7 +35,8 @@ class Collector:
         self.episodes = 0
         self.recent_returns: deque[float] = deque(maxlen=_RECENT_EPISODES)
         self.returns = ReturnTracker(policy, settings.gamma)
-        self._policy = policy
+        self.thresholds = None if policy.start_threshold is None else ThresholdSearch(policy)
+        self._policy, self._gamma = policy, settings.gamma
         self._exploration = exploration or EpsilonGreedy(settings.exploration_repeat, adaptive=True)
         self._cuts_returns = settings.cut_returns and settings.n_steps > 1
         self._sizes = policy.layout.actions.sizes
@@ -52,10 +55,17 @@ class Collector:
     def open(self, runner: EnvRunner, replay: TransitionReplay) -> None:
         """Restore the envs' saved state if they support that, and otherwise start new episodes."""
         self._runner = runner
+        if self.thresholds is not None:
+            runner.first_thresholds = self._policy.first_thresholds  # draws no random numbers
         if self._env_state is not None:
             runner.reset(0)  # Gymnasium's wrappers require a reset before any step
-            if runner.restore(self._env_state):
-                return
+        is_restored = runner.restore(self._env_state)
+        if (search := self.thresholds) is not None:
+            runner.first_thresholds = lambda n: search.draw(n, self._random, self.recent_returns)
+        if is_restored:
+            return
+        if search is not None:
+            search.restart()
         replay.cut()
         self.returns.clear()
         runner.reset(int(self._random.integers(2**31)))
@@ -85,7 +95,13 @@ class Collector:
         """
         exploration = self._exploration
         can_stay_on_device = self.runner.can_stay_on_device and self.runner.device == replay.device
-        if actor is not None and can_stay_on_device and type(exploration) is EpsilonGreedy:
+        is_plain = self._policy.stages is None and self.thresholds is None
+        if (
+            actor is not None
+            and can_stay_on_device
+            and is_plain
+            and type(exploration) is EpsilonGreedy
+        ):
             seed = int(self._random.integers(2**63))
             rollout = DeviceRollout(self.runner, self._policy.layout, exploration, epsilon, seed)
             try:
@@ -109,14 +125,45 @@ class Collector:
         extra_uploads: Sequence[PendingUpload] = (),
     ) -> None:
         """Add a step to replay, and send `extra_uploads` to the GPU in the same copy."""
-        flags = step.terminated, step.truncated, step.valid, exploratory
-        replay._add_with_uploads(
-            step.obs, choices, step.reward, step.next_obs, flags, extra_uploads
-        )
+        if self._policy.stages is None:
+            flags = step.terminated, step.truncated, step.valid, exploratory
+            replay._add_with_uploads(
+                step.obs, choices, step.reward, step.next_obs, flags, extra_uploads
+            )
+        else:
+            self._store_stages(step, choices, exploratory, replay)
+        if self.thresholds is not None:
+            self.thresholds.observe(step, is_own=self._runner is not None)
         self.returns.add(step)
         self._observations.append(step.obs)
         if not self._policy.tried.is_complete:
             self._actions.append(choices[step.valid])
+
+    def _store_stages(
+        self,
+        step: Step,
+        choices: NDArray[np.int64],
+        exploratory: NDArray[np.bool_] | None,
+        replay: TransitionReplay,
+    ) -> None:
+        """Add a row for each stage. `exploratory` is (envs, stages).
+
+        The stages share the step's discount equally. The last has the reward, compounded so that
+        the first stage's values are the env's.
+        """
+        stages = self._policy.stages
+        assert stages is not None
+        fields = [stages.fields(step.obs, choices, stage) for stage in range(len(stages))]
+        fields.append(stages.fields(step.next_obs, choices, 0))
+        none, zeros = np.zeros_like(step.valid), np.zeros_like(step.reward)
+        for stage in range(len(stages)):
+            reward, ends = zeros, (none, none)
+            if stage == len(stages) - 1:
+                reward = step.reward / stage_discount(self._gamma, len(stages)) ** stage
+                ends = step.terminated, step.truncated
+            flags = *ends, step.valid, None if exploratory is None else exploratory[:, stage]
+            action = stages.encode(choices, stage)
+            replay._add_with_uploads(fields[stage], action, reward, fields[stage + 1], flags, ())
 
     def _step(
         self, epsilon: float, replay: TransitionReplay, actor: GpuActor | None, has_next_step: bool
@@ -127,10 +174,14 @@ class Collector:
         if type(self._exploration) is not EpsilonGreedy:
             choices = self._checked(choices)
         exploratory = self._exploration.explored(decision, choices) if self._cuts_returns else None
+        if (stages := self._policy.stages) is not None and exploratory is not None:
+            # A stage follows the greedy policy only if it and all before it took the greedy action.
+            differs = choices != decision.greedy if epsilon < 1 else np.ones_like(choices, bool)
+            exploratory = differs.cumsum(1)[:, [span.stop - 1 for span in stages.spans]] > 0
         step = runner.step(choices)
         # Queue the next forward pass ahead of the updates, if this step used one. Not at a round's
         # end, where callbacks change the policy and a run may be resumed.
-        if actor is not None and has_next_step and "greedy" in vars(decision):
+        if actor is not None and stages is None and has_next_step and "greedy" in vars(decision):
             self.store(step, choices, exploratory, replay, actor.uploads_for(runner.obs))
             actor.start(runner.obs)
         else:
@@ -176,6 +227,7 @@ class Collector:
             },
             "random": self._random.bit_generator.state,
             "returns": self.returns.state_dict(),
+            "thresholds": None if self.thresholds is None else self.thresholds.state_dict(),
             "envs": self._env_state if self._runner is None else self._runner.state_dict(),
         }
 
@@ -187,6 +239,8 @@ class Collector:
         self._load_exploration(**state["exploration"])
         self._random.bit_generator.state = state["random"]
         self.returns.load_state_dict(state["returns"])
+        if self.thresholds is not None:
+            self.thresholds.load_state_dict(state["thresholds"])
         self._env_state = state["envs"]
 
     def _load_exploration(self, kind: str, state: dict[str, Any]) -> None:

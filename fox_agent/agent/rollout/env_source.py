@@ -110,7 +110,12 @@ class EnvSource:
         return self.size or wanted or (1 if self.is_instance else default)
 
     def open(
-        self, count: int, *, asynchronous: bool = False, one_episode: bool = False
+        self,
+        count: int,
+        *,
+        asynchronous: bool = False,
+        one_episode: bool = False,
+        gamma: float = 1.0,
     ) -> EnvRunner:
         """Open `count` envs, or the user's vector env.
 
@@ -119,7 +124,7 @@ class EnvSource:
         env, view = self.env, (self._settings.history, self._settings.action_mask)
 
         def runner(vector: VectorEnv, **options: bool) -> EnvRunner:
-            return EnvRunner(vector, self._env_layout, *view, **options)
+            return EnvRunner(vector, self._env_layout, *view, gamma=gamma, **options)
 
         if isinstance(env, VectorEnv):
             return runner(env, owned=False)

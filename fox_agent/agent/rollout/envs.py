@@ -14,12 +14,11 @@ from fox_agent.agent.rollout.logs import CheckedLogs, Logs, layout_of
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.rollout.serialization import is_plain
 from fox_agent.agent.rollout.wrappers import record_every_episode
-from fox_agent.agent.settings import MAX_EPISODES, C51Settings
+from fox_agent.agent.settings import DEFAULT_ENVS, MAX_EPISODES, C51Settings
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.ranges import Range
 
-_DEFAULT_ENVS = 8
 _MAX_EVAL_ENVS = 16
 
 
@@ -83,7 +82,7 @@ class AgentEnvs:
                 )
         self.layout = layout
         if self._training is not None:
-            self._training.count(settings.num_envs, _DEFAULT_ENVS)
+            self._training.count(settings.num_envs, DEFAULT_ENVS)
             self._prepare_evaluation()
         elif self._evaluation is not None:
             self._check_layout(self._evaluation, "eval_env")
@@ -92,8 +91,8 @@ class AgentEnvs:
     @property
     def num_envs(self) -> int:
         if self.is_offline:
-            return self._settings.num_envs or _DEFAULT_ENVS
-        return self._training_source().count(self._settings.num_envs, _DEFAULT_ENVS)
+            return self._settings.num_envs or DEFAULT_ENVS
+        return self._training_source().count(self._settings.num_envs, DEFAULT_ENVS)
 
     @property
     def can_evaluate(self) -> bool:
@@ -116,7 +115,8 @@ class AgentEnvs:
         return dict(self._arguments) if is_plain(self._arguments) else {}
 
     def open_training(self) -> EnvRunner:
-        return self._training_source().open(self.num_envs, asynchronous=self._settings.async_envs)
+        settings, source = self._settings, self._training_source()
+        return source.open(self.num_envs, asynchronous=settings.async_envs, gamma=settings.gamma)
 
     def validate(
         self, policy: Policy, seed: int, *, sanity_check: bool = False
@@ -239,6 +239,8 @@ def greedy_returns(
     returns: list[float] = []
     exploration, random = EpsilonGreedy(), np.random.default_rng(seed)
     exploration.reset(runner.count, policy.layout.actions.sizes)
+    if policy.start_threshold is not None:
+        runner.first_thresholds = policy.first_thresholds
     while len(returns) < episodes:
         count = min(runner.count, episodes - len(returns))
         runner.reset(seed + len(returns), count)

@@ -37,7 +37,7 @@ class Decision:
         act: Callable[[Fields], Integers] | None = None,
     ) -> None:
         self.epsilon, self.random = epsilon, random
-        self._policy, self._obs, self._act = policy, obs, act or policy.act
+        self._policy, self._obs, self._act = policy, obs, act
 
     @property
     def obs(self) -> Any:
@@ -52,13 +52,13 @@ class Decision:
     @functools.cached_property
     def greedy(self) -> Integers:
         """(envs, branches) best actions, counted from 0."""
-        return self._act(self._obs)
+        return self._policy.act(self._obs, self._act)
 
     @functools.cached_property
     def q_values(self) -> NDArray[np.float64]:
         """(envs, branches, actions) in reward units, with -inf for those that cannot be taken."""
         policy = self._policy
-        values = policy.mask_illegal(
+        values = policy.mask_branches(
             policy.head.values(policy.outputs(self._obs)), self.action_mask
         )
         return check_finite(policy.to_raw(values))

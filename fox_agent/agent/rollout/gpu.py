@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.agent.cuda_graph import GraphedFunction
-from fox_agent.agent.model.policy import NotFiniteError, Policy, scores
+from fox_agent.agent.model.policy import NotFiniteError, Policy
 from fox_agent.agent.rollout.exploration import EpsilonGreedy
 from fox_agent.agent.rollout.runner import EnvRunner, Step
-from fox_agent.agent.spaces.layout import Fields, Layout
+from fox_agent.agent.spaces.layout import THRESHOLD, Fields, Layout
 from fox_agent.agent.spaces.masks import MASK
 from fox_kernels.transfers import Download, PendingUpload, Uploads, upload
 
@@ -74,7 +74,7 @@ class GpuActor:
 
     def _greedy_actions(self) -> Tensor:
         policy = self._policy
-        ranked = scores(policy.head, policy.outputs(self._inputs), policy.cvar)
+        ranked = policy.rank(policy.stage_outputs(self._inputs), self._inputs.get(THRESHOLD))
         value, action = policy.mask_illegal(ranked, self._inputs.get(MASK)).max(-1)
         return action.masked_fill_(~(value < torch.inf), -1)
 

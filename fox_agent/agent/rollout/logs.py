@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.from_gymnasium import read_layout
 from fox_agent.agent.spaces.layout import (
+    THRESHOLD,
     ActionLayout,
     Fields,
     Layout,
@@ -150,6 +151,16 @@ class CheckedLogs:
     def __len__(self) -> int:
         return len(self._rewards)
 
+    def add_thresholds(self, random: np.random.Generator) -> None:
+        """Start each episode at the total of a random one, for the CVaR of whole episodes."""
+        earned = self._rewards.cumsum()
+        before = (earned - self._rewards)[self._episode_starts]
+        totals = (earned - before)[self._ended]
+        first = random.choice(totals, len(self))[self._episode_starts]
+        after = first - (earned - before)
+        self._obs[THRESHOLD] = (after + self._rewards).astype(np.float32)[:, None]
+        self._next[THRESHOLD] = after.astype(np.float32)[:, None]
+
     def steps(self, envs: int, rank: int, processes: int) -> Iterator[tuple[Step, NDArray[Any]]]:
         """Yield vector steps and their actions. Each env of each rank gets a contiguous slice."""
         length = -(-len(self) // (envs * processes))
@@ -169,7 +180,9 @@ class CheckedLogs:
         earlier = (rows[:, None] + np.arange(1 - self._history, 1)).clip(
             self._episode_starts[rows, None]
         )
-        obs |= {name: part[earlier] for name, part in self._obs.items() if name != MASK}
+        obs |= {
+            name: part[earlier] for name, part in self._obs.items() if name not in (MASK, THRESHOLD)
+        }
         return obs, push_stacks(obs, after)
 
 

@@ -38,7 +38,7 @@ class ReturnTracker:
         self._first_reward: float | None = None
         self._policy = policy
         self._gamma = gamma
-        self._branches = len(policy.layout.actions.sizes)
+        self._branches = len(policy.sizes)
         self._rows: list[NDArray[np.float64]] = []
         self._pending: list[tuple[NDArray[np.float64], Step]] = []
 

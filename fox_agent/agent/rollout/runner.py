@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.agent.rollout.serialization import pack, unpack
-from fox_agent.agent.rollout.wrappers import observation_error
+from fox_agent.agent.rollout.wrappers import observation_error, set_shaping_gamma
 from fox_agent.agent.spaces.layout import (
+    THRESHOLD,
     Fields,
     Layout,
     ObservationLayout,
@@ -47,6 +48,7 @@ class EnvRunner:
         layout: The env's own layout, without history or masks.
         history: How many observations are stacked.
         masked: Whether observations come with the env's action masks.
+        gamma: The discount under which rewards will be summed, for an env that shapes them.
         owned: Whether `close` closes the env.
         partial_resets: Whether `reset` may leave out envs, which then idle.
 
@@ -54,6 +56,8 @@ class EnvRunner:
         obs: The current observations.
         device: The device of the env's actions, if it takes them as tensors.
         can_stay_on_device: Whether `step_on_device` supports this env.
+        first_thresholds: If set, it gives (count, 1) thresholds for episodes that start. They are
+            then a field of the observations, which falls by each reward.
     """
 
     def __init__(
@@ -63,6 +67,7 @@ class EnvRunner:
         history: int = 1,
         masked: bool = False,
         *,
+        gamma: float = 1.0,
         owned: bool = True,
         partial_resets: bool = False,
     ) -> None:
@@ -71,6 +76,8 @@ class EnvRunner:
         self.obs: Fields = {}
         self.device: torch.device | None = None
         self.can_stay_on_device = False
+        self.first_thresholds: Callable[[int], NDArray[np.float32]] | None = None
+        self._restore_gamma = set_shaping_gamma(env, gamma)
         self._layout, self._history, self._masked = layout, history, masked
         self._owned = owned
         self._partial_resets = partial_resets
@@ -88,6 +95,8 @@ class EnvRunner:
         self.obs = self._reset(wanted, seed=seed, **options)
         if self._history > 1:
             self.obs = init_stacks(self.obs, self._history)
+        if self.first_thresholds is not None:
+            self.obs[THRESHOLD] = self.first_thresholds(self.count)
         self._resetting = np.zeros(self.count, dtype=bool)
 
     def step(self, choices: NDArray[np.int64]) -> Step:
@@ -125,6 +134,11 @@ class EnvRunner:
         if self._history > 1:
             stacks = push_stacks(before, self.obs, is_first)
             self.obs, after = stacks, stacks if after is self.obs else push_stacks(before, after)
+        if self.first_thresholds is not None:
+            after = after | {THRESHOLD: before[THRESHOLD] - rewards.astype(np.float32)[:, None]}
+            self.obs = self.obs | {THRESHOLD: after[THRESHOLD].copy()}
+            if is_first.any():
+                self.obs[THRESHOLD][is_first] = self.first_thresholds(int(is_first.sum()))
         return Step(before, rewards, after, terminated, truncated, valid, any_ended)
 
     def step_on_device(self, actions: Tensor) -> tuple[Any, ...]:
@@ -163,6 +177,8 @@ class EnvRunner:
     def close(self) -> None:
         if self._owned:
             self.env.close()
+        else:
+            self._restore_gamma()
 
     def state_dict(self) -> dict[str, Any] | None:
         """Return the envs' state, or None if they cannot save it."""

@@ -2,11 +2,11 @@
 
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.vector import SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.wrappers import RecordEpisodeStatistics, RecordVideo
 
 from fox_agent.agent.spaces.layout import ObservationLayout
@@ -118,3 +118,23 @@ def number_videos(env: gym.Env, index: int) -> gym.Env:
         if isinstance(layer, RecordVideo):
             layer.name_prefix += f"-env-{index}"
     return env
+
+
+def set_shaping_gamma(vector: VectorEnv, gamma: float) -> Callable[[], object]:
+    """Tell envs with a potential-based reward which discount it is for. Return how to undo that."""
+    base, name = vector.unwrapped, "set_shaping_gamma"
+    if isinstance(base, AsyncVectorEnv):
+        if not all(base.call("has_wrapper_attr", name)):
+            return lambda: None
+        previous = base.call(name, gamma)[0]
+        return lambda: None if base.closed else base.call(name, previous)
+    envs: list[Any] = (
+        [e.unwrapped for e in base.envs] if isinstance(base, SyncVectorEnv) else [base]
+    )
+    earlier = [(env, env.set_shaping_gamma(gamma)) for env in envs if hasattr(type(env), name)]
+
+    def undo() -> None:
+        for env, previous in earlier:
+            env.set_shaping_gamma(previous)
+
+    return undo

@@ -15,6 +15,9 @@ from numpy.typing import NDArray
 from fox_agent.agent.spaces.masks import MASK, checked_masks, read_masks
 from fox_agent.errors import InvalidInputError
 
+THRESHOLD = "threshold"
+"""The field, (batch, 1), that an agent needs for the CVaR of whole episodes."""
+
 Fields = dict[str, NDArray[Any]]
 """A batch of observations: one array for each leaf of the observation space."""
 
@@ -123,6 +126,13 @@ class ActionLayout:
         actions = choices + self.starts if any(self.starts) else choices.copy()
         return actions.reshape(len(choices), *self.shape)
 
+    def as_given(self, choices: NDArray[np.int64], single: bool) -> Any:
+        """Like `to_env`, but return one action if the user gave a `single` observation."""
+        actions = self.to_env(choices)
+        if not single:
+            return actions
+        return actions[0] if self.shape else int(actions[0])
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -164,6 +174,19 @@ class Layout:
             for name, leaf in self.observations.leaves.items()
         }
         return ObservationLayout(leaves, self.observations.tree)
+
+    def unstacked(self) -> "Layout":
+        """Return this layout with the env's own observations."""
+        return Layout(self.unstacked_observations(), self.actions, masked=self.masked)
+
+    def fields_to_act_on(self, obs: Any, action_mask: Any) -> tuple[Fields, bool]:
+        """Like `fields`, but require the mask if the agent was trained with masks."""
+        if action_mask is None and self.masked:
+            raise InvalidInputError(
+                "This agent has not learned the Q-values of illegal actions, so it needs to know "
+                "which are legal: pass action_mask=info['action_mask']."
+            )
+        return self.fields(obs, action_mask)
 
     def fields(self, obs: Any, action_mask: Any = None) -> tuple[Fields, bool]:
         """Validate a user's observations and masks. Return the fields, and whether it was one."""
@@ -304,7 +327,7 @@ def push_stacks(
 ) -> Fields:
     """Return the stacks with `fields` appended and the oldest dropped, restarted if `is_first`."""
     result = dict(fields)
-    for name in fields.keys() - {MASK}:
+    for name in fields.keys() - {MASK, THRESHOLD}:
         latest = fields[name][:, None]
         result[name] = np.concatenate([stacks[name][:, 1:], latest], 1)
         if is_first is not None:

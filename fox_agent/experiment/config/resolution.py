@@ -11,7 +11,9 @@ from typing import Any
 
 import yaml
 
+from fox_agent.agent.counterfactual import eligibility
 from fox_agent.agent.settings import (
+    DEFAULT_ENVS,
     MAX_TABLE_ACTIONS,
     MAX_TABLE_FEATURES,
     RELEASED_VALUES,
@@ -33,15 +35,16 @@ from fox_agent.experiment.config.settings import (
     ENV_STEPS,
     EXPLORING_DEFAULTS,
     MAX_AGENTS,
-    PRICE_STEPS,
+    PRICE_EPOCHS,
     EvaluationSettings,
     LoadingSettings,
     RunSettings,
     TradingSettings,
+    price_steps,
 )
 from fox_agent.experiment.messages import Message, option
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CONFIG_SUFFIXES = (".toml", ".yaml", ".yml", ".json")
 
 # Mutually exclusive settings. A layer that sets one of a group drops earlier layers' values for all
@@ -93,15 +96,13 @@ class Config:
         trading = self.trading
         entries = _BUILT_IN_FEATURES + len(self.columns) + len(trading.features)
         entries += (_CROSS_SECTIONAL_FEATURES + len(self.columns)) * trading.portfolio
-        return (
-            self.trades
-            and self.agent.counterfactual is not False
-            and self.agent.head == "categorical"
-            and not trading.bracket
-            and trading.reward == "log_return"
-            and len(trading.positions) <= MAX_TABLE_ACTIONS
-            and entries <= MAX_TABLE_FEATURES
-        )
+        holdings = actions = len(trading.positions)
+        if trading.bracket:
+            holdings = 2 * len(trading.sizes) + 1
+            actions = 3 * math.prod(
+                map(len, (trading.sizes, trading.stop_losses, trading.take_profits))
+            )
+        return self.trades and eligibility.applies(self.agent, entries, holdings, actions)
 
     @property
     def learns_validation(self) -> bool:
@@ -190,9 +191,9 @@ def _flatten(document: Any) -> dict[str, Any]:
         )
     is_saved_run = "fox_agent_format" in document
     version = document.pop("fox_agent_format", FORMAT_VERSION)
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise InvalidInputError(
-            f"it has format {version}, and this fox-agent reads format {FORMAT_VERSION}: "
+            f"it has format {version}, and this fox-agent reads up to {FORMAT_VERSION}: "
             "upgrade fox-agent"
         )
     values: dict[str, Any] = {}
@@ -212,6 +213,9 @@ def _flatten(document: Any) -> dict[str, Any]:
     values = {name: value for name, value in values.items() if name not in REMOVED_SETTINGS}
     if not values.get("env"):
         values = {"learn_validation": False} | values
+    observes_trade = values.get("bracket") or values.get("reward") == "shaped"
+    if version == 1 and observes_trade and values.get("counterfactual") is None:
+        values["counterfactual"] = False  # These runs always stepped through the env.
     unused = () if values.get("env") else _ENV_ONLY
     return {name: old for name, old in RELEASED_VALUES.items() if name not in unused} | values
 
@@ -269,8 +273,8 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
         config = _config_of(defaults | values)
     if trades and config.agent.counterfactual and not config.counterfactual:
         raise InvalidInputError(
-            "learning from counterfactuals needs the categorical head, the log_return reward, no "
-            f"bracket, and at most {MAX_TABLE_ACTIONS} positions and {MAX_TABLE_FEATURES} "
+            "learning from counterfactuals needs the categorical head, and "
+            f"at most {MAX_TABLE_ACTIONS} positions and {MAX_TABLE_FEATURES} "
             "features: leave counterfactual out"
         )
     if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MAX_AGENTS:
@@ -288,8 +292,17 @@ def _config_of(values: Mapping[str, Any]) -> Config:
 
 
 def _with_budget(config: Config) -> Config:
-    run, agent = config.run, config.agent
-    default = agent.total_steps or (PRICE_STEPS if config.trades else ENV_STEPS)
+    run, given = config.run, config.agent
+    envs = DEFAULT_ENVS if config.counterfactual else given.num_envs or DEFAULT_ENVS
+    # The default buffer depends on the size of an observation too, so the agent chooses it.
+    agent = dataclasses.replace(given.for_envs(envs), buffer_size=given.buffer_size)
+    default = agent.total_steps or ENV_STEPS * max(envs, DEFAULT_ENVS) // DEFAULT_ENVS
+    if config.trades:
+        default = agent.total_steps or price_steps(config.agent, config.counterfactual)
+        if given.steps_per_epoch is None:
+            agent = dataclasses.replace(
+                agent, steps_per_epoch=price_steps(given, config.counterfactual) // PRICE_EPOCHS
+            )
     steps = run.epochs * agent.steps_per_epoch if run.epochs else run.steps or default
     return dataclasses.replace(
         config,

@@ -15,7 +15,8 @@ from fox_agent.ranges import check_fields, ranged
 ENV_STEPS = 50_000
 PRICE_STEPS = 40_000
 PRICE_EPOCHS = 20
-_TARGET_UPDATES, _MAX_BATCH = 1_000, 4_096
+_PRICE_ENVS = 16
+_TARGET_UPDATES, _MIN_BATCH, _MAX_BATCH = 1_000, 128, 4_096
 MAX_AGENTS = 10_000
 MAX_CHOICES = 1_000
 
@@ -35,20 +36,21 @@ EXPLORING_DEFAULTS: dict[str, Any] = {
     # Exploring costs nothing on past bars, and every change of position has to be tried.
     "epsilon_end": 0.3,
     "exploration_repeat": 1,
-    "num_envs": 16,
-    "updates_per_step": 2.0,
-    "batch_size": 128,
+    "num_envs": _PRICE_ENVS,
 }
 
 
-def price_budget(bars: int, steps_per_epoch: int, counterfactual: bool) -> dict[str, int]:
+def price_steps(agent: C51Settings, counterfactual: bool) -> int:
+    """The least default budget on prices. It grows with the envs of an agent that steps them."""
+    envs = _PRICE_ENVS if counterfactual else max(agent.num_envs or 0, _PRICE_ENVS)
+    return PRICE_STEPS * envs // _PRICE_ENVS
+
+
+def price_budget(bars: int, agent: C51Settings, counterfactual: bool) -> dict[str, int]:
     """The default training budget on prices: one env step for each of ``bars`` training bars."""
-    steps = max(PRICE_STEPS, bars)
-    budget = {
-        "steps": steps,
-        "steps_per_epoch": max(steps_per_epoch, math.ceil(steps / PRICE_EPOCHS)),
-    }
-    if counterfactual and (batch_size := steps // _TARGET_UPDATES) > C51Settings.batch_size:
+    steps = max(price_steps(agent, counterfactual), bars)
+    budget = {"steps": steps, "steps_per_epoch": math.ceil(steps / PRICE_EPOCHS)}
+    if counterfactual and (batch_size := steps // _TARGET_UPDATES) > _MIN_BATCH:
         budget["batch_size"] = min(batch_size, _MAX_BATCH)
     return budget
 

@@ -15,7 +15,6 @@ from fox_agent.evaluation.formatting import dates
 from fox_agent.evaluation.market import COSTS, TERMS, Market
 from fox_agent.evaluation.splits import Fold, Period, make_folds, shared_timeline
 from fox_agent.experiment.config.resolution import Config
-from fox_agent.experiment.config.schema import SETTINGS
 from fox_agent.experiment.config.settings import TradingSettings, price_budget
 from fox_agent.experiment.data import user_code
 from fox_agent.experiment.data.feature_functions import FeatureFunctions
@@ -110,7 +109,7 @@ class Dataset:
             sum(len(bars) for name in learned for bars in self.market.bars_in(fold.periods()[name]))
             for fold in self.folds
         )
-        return price_budget(max(counts), SETTINGS["steps_per_epoch"].default, config.counterfactual)
+        return price_budget(max(counts), config.agent, config.counterfactual)
 
     @property
     def data_warnings(self) -> list[str]:

@@ -178,7 +178,7 @@ def _calibration(
         folds = [agent for job, agent in agents.items() if job.seed == seed]
         for name, actions in assessment.actions[seed].items():
             if config.counterfactual:
-                choices, methods = market.choices["positions"], [agent.forecast for agent in folds]
+                choices, methods = market.holdings, [agent.forecast for agent in folds]
                 largest = max(choices, key=lambda each: (abs(each), each))
                 horizon = f"return of a position of {largest:g} over the next bar"
                 forecasts.append(

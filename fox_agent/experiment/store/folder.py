@@ -123,7 +123,13 @@ class RunFolder:
         """Return this run, unless config.yaml differs from its recorded settings."""
         values = checksums.as_stored(self._result_settings())
         for name, recorded in checksums.recorded_settings(self.path).items():
-            if values.get(name) != recorded and name not in REMOVED_SETTINGS:
+            # Reading a config of format 1 fills in which algorithm its None stood for.
+            is_migrated = name in REMOVED_SETTINGS or (name, recorded, values.get(name)) == (
+                "counterfactual",
+                None,
+                False,
+            )
+            if values.get(name) != recorded and not is_migrated:
                 raise InvalidInputError(
                     f"{self.path / CONFIG} has {name} {values.get(name)!r}, but the run was made "
                     f"with {recorded!r}: put that back. Give other settings to evaluate, or to "

@@ -50,6 +50,11 @@ def recipe_of(config: Config) -> dict[str, Any]:
     removed ones keep their defaults, and those that have moved keep their place in `_HASHED_LAST`.
     """
     values = config.values() | _REMOVED_DEFAULTS
+    joint_actions, trading = values.pop("joint_actions"), config.trading
+    if trading.bracket and not config.counterfactual and joint_actions is not False:
+        values["joint_actions"] = True
+    if trading.bracket or trading.reward == "shaped":  # For these, None once meant stepping.
+        values["counterfactual"] = config.counterfactual or None
     unused = {name for name in _OMITTED_IF_DEFAULT if values[name] == SETTINGS[name].default}
     last = {name: values.pop(name) for name in _HASHED_LAST}
     return {n: v for n, v in values.items() if n not in _NOT_THE_RECIPE | unused} | last

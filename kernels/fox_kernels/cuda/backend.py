@@ -86,7 +86,7 @@ def _categorical_loss(head: HeadSpec, outputs: Outputs, rows: Rows) -> Result:
     points, next_probs, residuals = empty((3, count, branches, n_atoms))
     errors, surprises, weights = empty((3, count))
     parts, loss, gradient = empty((3, count, branches)), empty(()), empty(outputs.taken.shape)
-    choice = rows.action, rows.legal, float(head.cvar)
+    choice = rows.action, rows.legal, rows.thresholds, float(head.mean_weight)
     outcome = rows.reward, rows.discount, head.center, head.scale, float(head.horizon)
     _cross_entropy(
         count * branches, shape, *outputs, *choice, *outcome, points, next_probs, residuals, parts

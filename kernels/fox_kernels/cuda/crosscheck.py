@@ -93,7 +93,7 @@ def check_loss(
     n_atoms: int = 37,
     *,
     dueling: bool = True,
-    cvar: float = 0.4,
+    with_thresholds: bool = True,
     fraction: float = 0.2,
     masked: bool = True,
 ) -> None:
@@ -101,7 +101,7 @@ def check_loss(
     uniform, tensor = partial(torch.rand, generator=random), torch.tensor
     atoms = (uniform(branches, n_atoms) + 0.01).cumsum(1) * (10 / n_atoms) - 3
     head = HeadSpec(
-        atoms, tensor(sizes), dueling, cvar, tensor(0.1), tensor(2.0), 5.0, tensor(fraction)
+        atoms, tensor(sizes), dueling, 0.05, tensor(0.1), tensor(2.0), 5.0, tensor(fraction)
     )
     outputs = Outputs(*6 * uniform(3, count, branches, dueling + max(sizes), n_atoms))
     action = (uniform(count, branches) * head.sizes).long()
@@ -109,7 +109,8 @@ def check_loss(
     legal = (uniform(count, branches, max(sizes)) < 0.5) & (every < head.sizes.unsqueeze(1))
     legal |= every == action.unsqueeze(2)
     reward, discount = 8 * uniform(count) - 4, uniform(count).round(decimals=1)
-    rows = Rows(action, legal if masked else None, reward, discount, uniform(count), reward > 2)
+    choice = legal if masked else None, 6 * uniform(count) - 2 if with_thresholds else None
+    rows = Rows(action, *choice, reward, discount, uniform(count), reward > 2)
 
     def moved(parts: Any) -> Any:
         return parts._make(

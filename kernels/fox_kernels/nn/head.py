@@ -109,15 +109,18 @@ def best_actions(
     atoms: Array,
     sizes: Integers,
     legal: NDArray[np.bool_],
-    cvar: float,
+    thresholds: Array,
+    mean_weight: float,
     out: Integers,
 ) -> bool:
-    """Set `out` (B, D) to the actions with the highest CVaR at level `cvar`, where 1 is the mean.
+    """Set `out` (B, D) to the actions with the highest expected utility, and return whether all
+    values were finite.
 
-    `legal` is (B, D, A), or has no rows if every action is legal. Return whether all values were
-    finite.
+    A return z has the utility `min(z - threshold, 0) + mean_weight * z`, or z if `thresholds` (B,)
+    is empty. `legal` is (B, D, A), or has no rows if every action is legal.
     """
     finite, n_atoms, stored = True, atoms.shape[1], transposed(rows_of(weight, 0, len(weight)))
+    utilities = atoms.copy()
     for first in range(0, len(features), len(logits)):
         count = min(len(logits), len(features) - first)
         block = rows_of(features, first, count)
@@ -125,20 +128,15 @@ def best_actions(
         for row in range(count):
             for branch in range(len(sizes)):
                 best, choice = _NEG_INF, 0
+                for i in range(n_atoms if len(thresholds) else 0):
+                    z = atoms[branch, i]
+                    utilities[branch, i] = min(z - thresholds[first + row], ZERO) + mean_weight * z
                 for action in range(sizes[branch]):
                     if len(legal) and not legal[first + row, branch, action]:
                         continue
                     at = branch * (len(bias) // len(sizes)) + action * n_atoms
                     own = address(logits, row) + 4 * at
-                    if cvar >= 1:
-                        value = _expected_value(own, address(atoms, branch), n_atoms)
-                    else:
-                        _softmax(own, n_atoms, own)
-                        value, left = ZERO, np.float32(cvar)
-                        for i in range(n_atoms):
-                            value += min(logits[row, at + i], left) * atoms[branch, i]
-                            left = max(left - logits[row, at + i], ZERO)
-                        finite &= logits[row, at] < np.inf
+                    value = _expected_value(own, address(utilities, branch), n_atoms)
                     choice = action if value > best else choice
                     best = max(best, value)
                     finite &= abs(value) < np.inf

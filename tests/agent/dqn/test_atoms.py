@@ -31,7 +31,12 @@ def branched():
     def pay(cue, action, random):
         return 3.0 * (action[0] == cue) + action[1] + random.normal()
 
-    return trained(lambda: Cue(actions=spaces.MultiDiscrete([2, 3]), pay=pay), epochs=3, **QUICK)
+    return trained(
+        lambda: Cue(actions=spaces.MultiDiscrete([2, 3]), pay=pay),
+        epochs=3,
+        joint_actions=False,
+        **QUICK,
+    )
 
 
 @pytest.mark.parametrize(("stretch", "shift"), [(2.0, 0.0), (1.5, 1.0), (1.0, -0.2)])

@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils._pytree import tree_map
 
 from fox_agent.agent.dqn.fused_update import FusedUpdate
-from fox_agent.agent.model.policy import scores
+from fox_agent.agent.spaces.layout import THRESHOLD
+from fox_agent.agent.spaces.masks import MASK
 from fox_agent.agent.training import Optimization
 from tests.agent.tiny import Counting, trained
 
@@ -67,9 +68,20 @@ def adam(parameters):
 )
 @pytest.mark.parametrize("env", [Mixed, Boards])
 def test_the_fused_update_and_acting_equal_the_plain_ones(env, settings, optimizer):
-    agent = trained(env, learning_rate=1e-2, eval_episodes=0, **settings)
+    agent = trained(env, learning_rate=1e-2, eval_episodes=0, joint_actions=False, **settings)
     assert agent.update_path == "fused"
     assert_equal_to_plain(agent, optimizer)
+
+
+class ManyBranches(Mixed):
+    action_space = spaces.MultiDiscrete([3, 4, 5, 2, 3])
+
+
+@pytest.mark.parametrize("cvar", [None, 0.3])
+def test_the_fused_update_equals_the_plain_one_when_actions_are_chosen_in_stages(cvar):
+    agent = trained(ManyBranches, learning_rate=1e-2, eval_episodes=0, cvar=cvar)
+    assert (agent.update_path, len(agent._policy.stages)) == ("fused", 3)
+    assert_equal_to_plain(agent, adam)
 
 
 @pytest.mark.parametrize("reach", [2, 7])
@@ -142,8 +154,10 @@ def tied_rows(learner, batch):
     scale = policy.support.atoms.abs().max()
 
     selector = policy.network if probe.settings.double_q else probe.target
-    values = scores(policy.head, selector.eval()(policy.inputs(batch.next_obs)), policy.cvar)
-    best = policy.mask_illegal(values, policy.tried.restrict(None, rows)).topk(2).values
+    following = batch.next_obs
+    values = policy.rank(selector.eval()(policy.inputs(following)), following.get(THRESHOLD))
+    mask = policy.bootstrap_mask(following.get(MASK), rows)
+    best = policy.mask_illegal(values, mask).topk(2).values
     margins.append((best[..., 0] - best[..., 1]).amin(1) / scale)
 
     ranked = errors.masked_fill(batch.top, torch.inf).argsort()
@@ -181,6 +195,7 @@ def assert_equal_to_plain(agent, optimizer):
     assert fast.replay.metrics() == pytest.approx(plain.replay.metrics(), rel=1e-3, abs=1e-4)
     obs = {name: tensor.numpy() for name, tensor in plain.replay.sample(64).obs.items()}
     policy = plain.policy
-    values = policy.mask_illegal(scores(policy.head, policy.outputs(obs), policy.cvar))
+    values = policy.rank(policy.stage_outputs(obs), policy.on_device(obs).get(THRESHOLD))
+    values = policy.mask_illegal(values, obs.get(MASK))
     chosen = values.gather(2, torch.from_numpy(fused.greedy(obs)).unsqueeze(2))
     torch.testing.assert_close(chosen.squeeze(2), values.amax(2), rtol=1e-6, atol=1e-5)

@@ -20,13 +20,27 @@ def trained(bars, **settings):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"bracket": True}, {"reward": "shaped"}, {"head": "scalar"}, {"positions": (*range(257),)}],
+    [
+        {"bracket": True, "sizes": (*range(1, 100),)},
+        {"head": "scalar"},
+        {"positions": (*range(257),)},
+    ],
 )
 def test_what_has_no_table_gets_the_exploring_agent_and_its_defaults(settings):
     resolved = resolution.resolve({"demo": True} | settings)
     assert (resolved.counterfactual, resolved.agent.gamma) == (False, 0.7)
     with pytest.raises(InvalidInputError, match="leave counterfactual out"):
         resolution.resolve({"demo": True, "counterfactual": True} | settings)
+
+
+@pytest.mark.parametrize("settings", [{"bracket": True}, {"reward": "shaped"}])
+def test_brackets_and_shaping_have_a_table_but_a_stored_run_keeps_its_agent(settings, tmp_path):
+    new = resolution.resolve({"demo": True} | settings)
+    (path := tmp_path / "config.yaml").write_text(new.to_yaml())
+    assert new.counterfactual
+    assert resolution.resolve(resolution.read_config(path)).counterfactual
+    path.write_text(new.to_yaml().replace("fox_agent_format: 2", "fox_agent_format: 1"))
+    assert not resolution.resolve(resolution.read_config(path)).counterfactual
 
 
 def test_the_count_of_features_is_that_of_the_envs():

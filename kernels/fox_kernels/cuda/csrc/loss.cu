@@ -60,25 +60,15 @@ struct Logits {
     }
 };
 
-// An action's CVaR at the level `share`, times that level.
+// An action's expected utility: of `min(z - *threshold, 0) + mean_weight * z`, or of z if null.
 __device__ __forceinline__ float score(const Logits& logits, int action, const float* z,
-                                       float share) {
-    float peak, log_sum, value = 0.0f, before = 0.0f;
+                                       const float* threshold, float mean_weight) {
+    float peak, log_sum, value = 0.0f;
     logits.shifts(action, peak, log_sum);
-    for (int first = 0; first < logits.count; first += WARP) {
-        const int i = first + threadIdx.x;
-        float mass = i < logits.count ? expf(logits.at(action, i) - peak - log_sum) : 0.0f;
-        if (share < 1.0f) {
-            float through = mass;
-#pragma unroll
-            for (int distance = 1; distance < WARP; distance *= 2) {
-                const float earlier = __shfl_up_sync(WHOLE_WARP, through, distance);
-                if (threadIdx.x >= distance) through += earlier;
-            }
-            mass = lesser(mass, greater(share - (before + through - mass), 0.0f));
-            before += __shfl_sync(WHOLE_WARP, through, WARP - 1);
-        }
-        if (i < logits.count) value += mass * z[i];
+    for (int i = threadIdx.x; i < logits.count; i += WARP) {
+        const float utility =
+            threshold ? lesser(z[i] - *threshold, 0.0f) + mean_weight * z[i] : z[i];
+        value += expf(logits.at(action, i) - peak - log_sum) * utility;
     }
     return warp_sum(value);
 }
@@ -90,20 +80,22 @@ __device__ __forceinline__ float within_unit(float x) {
 
 extern "C" __global__ void __launch_bounds__(WARP)
 cross_entropy(Head h, const float* taken, const float* chooser, const float* target,
-              const i64* action, OPTIONAL const bool* legal, double cvar, const float* reward,
-              const float* discount, const float* center, const float* scale, double horizon,
-              float* points, float* next_probs, float* residuals, float* parts) {
+              const i64* action, OPTIONAL const bool* legal, OPTIONAL const float* thresholds,
+              double mean_weight, const float* reward, const float* discount, const float* center,
+              const float* scale, double horizon, float* points, float* next_probs,
+              float* residuals, float* parts) {
     const i64 cell = blockIdx.x, row = cell / h.branches, branch = cell % h.branches;
     const int count = h.n_atoms, size = h.sizes[branch];
     const float* z = h.atoms + branch * count;
     points += cell * count, next_probs += cell * count, residuals += cell * count;
 
+    const float* threshold = thresholds ? thresholds + row : nullptr;
     int best = -1;
     float highest = 0.0f;
     const Logits choices(h, chooser, size, residuals);
     for (int each = 0; each < size; ++each) {
         if (legal && !legal[cell * h.actions + each]) continue;
-        const float value = score(choices, each, z, cvar);
+        const float value = score(choices, each, z, threshold, mean_weight);
         if (best < 0 || value > highest || value != value) best = each, highest = value;
     }
     best = greater(best, 0);
