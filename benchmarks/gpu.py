@@ -154,7 +154,7 @@ class Bench:
 
     def original_scale(self):
         """Per 1,000 env steps. The CPU gets an eighth of an epoch."""
-        import original_scale
+        from benchmarks.trading.original_scale import stepping_speed
 
         small = {"num_envs": 8, "batch_size": 16, "learning_starts": 32, "steps_per_epoch": 160}
         with self._accelerator() as gpu:
@@ -162,7 +162,7 @@ class Bench:
                 [small] * 3 if self.emulated else [{"steps_per_epoch": 2**n} for n in (19, 22, 19)]
             )
             speeds = [
-                original_scale.steps_per_second(where, **size)
+                stepping_speed(where, **size)
                 for where, size in zip((gpu, gpu, "cpu"), sizes, strict=True)
             ]
         return {"ms": 1e6 / speeds[1], "peer_ms": 1e6 / speeds[2]}

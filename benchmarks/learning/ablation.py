@@ -13,7 +13,7 @@ from scipy import stats
 from benchmarks.shared import harness
 from benchmarks.shared.known_tasks import Distractor, Needles
 
-TASKS = {"Acrobot": ".0f", "MountainCar": ".0f", "FoxRegime": ".1%", "FoxRegime, shaped": ".1%"}
+TASKS = {"Acrobot": ".0f", "MountainCar": ".0f", "FoxRegime": ".1%"}
 TASKS |= {"Needles": ".0%", "Distractor": ".0%"}
 STEPS = dict.fromkeys(TASKS, 30_000) | {
     "MountainCar": 60_000,
@@ -23,7 +23,11 @@ STEPS = dict.fromkeys(TASKS, 30_000) | {
 # Tasks that can tell one replay from another: the env, how many of it, and every row's settings.
 # Needles fills a buffer of 30,000 first, and then gets about 1,200 updates.
 KNOWN: dict[str, tuple[Any, int, dict[str, Any]]] = {
-    "Needles": (Needles, 64, {"learning_starts": 30_000, "updates_per_step": 4}),
+    "Needles": (
+        Needles,
+        64,
+        {"learning_starts": 30_000, "updates_per_step": 4, "steps_per_epoch": 2_000},
+    ),
     "Distractor": (Distractor, 8, {}),
 }
 ROWS: dict[str, dict[str, Any]] = {

@@ -26,7 +26,6 @@ TASKS: dict[str, tuple[str, dict[str, Any], int]] = {
     "MountainCar": ("MountainCar-v0", {}, 120_000),
     "LunarLander": ("LunarLander-v3", {}, 200_000),
     "FoxRegime": ("fox_envs:FoxRegime-v0", {}, 100_000),
-    "FoxRegime, shaped": ("fox_envs:FoxRegime-v0", {"reward": "shaped"}, 100_000),
     "CliffWalking": ("CliffWalking-v1", {}, 50_000),
     "Taxi": ("Taxi-v4", {}, 150_000),
 }
@@ -40,12 +39,14 @@ def one_quiet_thread() -> None:
     warnings.filterwarnings("ignore", module="pytorch_lightning")
 
 
-def fit(agent: Any, steps: int, callbacks: Sequence[Any] = (), **options: Any) -> None:
+def fit(
+    agent: Any, steps: int, callbacks: Sequence[Any] = (), accelerator: str = "cpu", **options: Any
+) -> None:
     from pytorch_lightning import Trainer
 
     Trainer(
         max_epochs=steps // agent.settings.steps_per_epoch,
-        accelerator="cpu",
+        accelerator=accelerator,
         callbacks=list(callbacks),
         logger=False,
         enable_checkpointing=False,
@@ -97,7 +98,7 @@ def train(
         env, seed, steps or budget, [Record(), *callbacks], env_kwargs=kwargs, **settings
     )
     seconds = time.process_time() - started
-    if task.startswith("FoxRegime"):
+    if task == "FoxRegime":
         market: Any = gym.make(env_id, **kwargs).unwrapped
         score = market.expected_profit(agent.predict) / market.optimal_profit()
     else:

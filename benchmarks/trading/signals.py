@@ -23,7 +23,7 @@ LEVELS = (0.5, 0.25, 0.1, 0.05)
 PAGE = "counterfactuals.md"
 
 
-def trained(series: Series, folder: str, seeds: int) -> Any:
+def trained(series: Series, folder: str, seeds: int, **settings: Any) -> Any:
     from fox_agent.experiment import train
 
     times = series.bars.index
@@ -37,6 +37,7 @@ def trained(series: Series, folder: str, seeds: int) -> Any:
         jobs=1,
         out=folder,
         progress=False,
+        **settings,
     )
 
 
