@@ -111,6 +111,7 @@ class Exits:
             raise EnvValueError(f"states must have the shape ({len(rows)}, 2), got {states.shape}")
         gains, missed = np.zeros((2, len(rows), len(orders)))
         following = np.zeros((len(rows), len(positions), 2))
-        inputs: Any = self._decisions[rows], self._marks[rows], *self._menu, *self._ledger
-        single_asset.bracket_outcomes(states, *inputs, gains, missed, following)
+        where, outputs = (self._decisions[rows], self._marks[rows]), (gains, missed, following)
+        arguments: Any = (states, *where, *self._menu, *self._ledger, *outputs)
+        single_asset.bracket_outcomes(*arguments)
         return gains, missed, following

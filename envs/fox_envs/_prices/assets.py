@@ -210,7 +210,7 @@ def names_fields(table: Table) -> bool:
         if len(name) > 2 or not name.isascii()
     }
     if [name.casefold() for name in fields] == ["shares"]:  # A volume, or else an asset class.
-        column = table.columns[table.names.index(*fields)]
+        column = table.columns[table.names.index(next(iter(fields)))]
         readings = (read_numbers(column, decimal) for decimal in ".,")
         return any(not (unreadable | (values % 1 > 0)).any() for values, unreadable in readings)
     spelt_out = any(len(name) > 4 or not name.isascii() for name in fields)
