@@ -72,7 +72,7 @@ class C51Settings:
             and at most 25.
         async_envs: Run each env in its own process, which helps with slow simulators.
         updates_per_step: Updates per step of the vector env; may be a fraction. None is 2, or
-            with fewer than 8 envs, one per 4 env steps. It is more if actions are chosen in stages.
+            enough for 500 in an epoch, and at most one per 4 env steps. Stages of actions raise it.
         learning_starts: Env steps collected before the first update. None is 32 for each env, and
             at least 1,000.
         total_steps: Env steps that the schedules span. None follows the Trainer's budget.

@@ -87,10 +87,11 @@ def _with_shared_limits(market: Market, segments: Sequence[Segment]) -> dict[str
 
     def outputs_for(name: str, state: float) -> np.ndarray:
         parts = [(each, market.feature_rows(name, each.period, each.features)) for each in segments]
-        column = [(0, 0), (0, 1)]
+        # A shared account has no trades of its own, so any trade return is shown as 0.
+        account = market.account_columns(np.array([state]), np.zeros(1))
         return np.concatenate(
             [
-                _predict(s.policy, np.pad(x, column, constant_values=state))
+                _predict(s.policy, np.hstack([x, account.repeat(len(x), 0)]))
                 for s, x in parts
                 if len(x)
             ]

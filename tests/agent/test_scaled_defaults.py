@@ -29,6 +29,12 @@ def test_what_the_user_gives_stays_and_the_rest_fit_around_it():
     assert scaled(agent.settings) == (10_000, 10_000, 128, 1_024_000)
 
 
+@pytest.mark.parametrize(("steps", "rate"), [(None, 2), (2_000, 16), (100, 16), (10**6, 2)])
+def test_a_short_epoch_keeps_its_updates(steps, rate):
+    agent = C51("CartPole-v1", num_envs=64, steps_per_epoch=steps)
+    assert agent._training._updates_per_step(64) == rate
+
+
 def test_large_observations_do_not_grow_the_buffer_past_a_gibibyte():
     assert C51Settings().for_envs(1024, 4 * 84 * 84).buffer_size == 100_000
     assert C51Settings().for_envs(1024, 4_096).buffer_size == 262_144

@@ -203,3 +203,14 @@ def test_a_permanent_short_has_no_edge_for_being_listed_only_a_while(listed):
     against = backtested(assets, held, portfolio=True).metrics["verdict"]["against"]
     gain, timing = (against[n]["annual_log_return_difference"] for n in ("flat", "fixed_exposure"))
     assert abs(timing) < 0.1 * gain
+
+
+def test_the_shaped_reward_changes_no_weight_under_a_limit(tmp_path):
+    assets = {name: make_bars(600, seed, momentum=0.4) for seed, name in enumerate("ab")}
+    terms = {"portfolio": True, "max_gross": 0.6, "steps": 400, "progress": False}
+    plain, shaped = (
+        train(assets, reward=reward, out=tmp_path / reward, **terms).positions
+        for reward in ("log_return", "shaped")
+    )
+    assert plain.to_numpy().any()
+    pd.testing.assert_frame_equal(shaped, plain)

@@ -21,7 +21,7 @@ from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.logs import CheckedLogs
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.agent.settings import DEFAULT_ENVS, C51Settings
+from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.stages import stage_discount
 from fox_agent.agent.training import BaseLoop, Optimization
 from fox_agent.errors import InvalidInputError
@@ -29,7 +29,7 @@ from fox_agent.replay.transitions import TransitionReplay
 from fox_callbacks.pool import Pool
 from fox_kernels import replay_device
 
-_ENV_STEPS_PER_UPDATE = 4
+_ENV_STEPS_PER_UPDATE, _MIN_UPDATES_PER_STEP, _UPDATES_PER_EPOCH = 4, 2, 500
 
 _PREFILL_CHUNK = 4_096
 # Prefilling also takes rows at the end of each env's slice, and for each episode's first stack.
@@ -237,7 +237,8 @@ class DQNLoop(BaseLoop):
         return self.env_steps >= self._warm_up_end and len(self.replay) > 0
 
     def _updates_per_step(self, num_envs: int) -> float:
-        usual = min(num_envs, DEFAULT_ENVS) / _ENV_STEPS_PER_UPDATE
+        for_epoch = _UPDATES_PER_EPOCH * num_envs / self._settings.steps_per_epoch
+        usual = min(num_envs / _ENV_STEPS_PER_UPDATE, max(_MIN_UPDATES_PER_STEP, for_epoch))
         return self._settings.updates_per_step or usual * self._stages**0.5
 
     @property
@@ -327,6 +328,7 @@ def prefill(
     exploratory = np.ones(envs, bool) if settings.cut_returns else None
     collector.returns.clear()
     if collector.thresholds is not None:
+        collector.thresholds.restart()
         logs.add_thresholds(np.random.default_rng(derived_seed(settings.seed, "thresholds")))
     for count, (step, choices) in enumerate(logs.steps(envs, group.rank, group.size), 1):
         collector.store(step, choices, exploratory, replay)

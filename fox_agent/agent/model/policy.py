@@ -63,6 +63,7 @@ class Policy(nn.Module):
         self.agent_forward: Callable[[Any], Tensor] | None = None
         self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None
         self.stages = stages = self._build_stages()
+        self._discounts = 1.0 if stages is None else stages.discounts(settings.gamma)
         self.start_threshold = StartThreshold() if variant.threshold else None
         self.sizes = sizes = layout.actions.sizes if stages is None else (stages.width,)
         extra_leaves = {} if stages is None else dict(stages.leaves)
@@ -255,6 +256,10 @@ class Policy(nn.Module):
         """Convert normalised values to reward units, in float64 as the shift can be large."""
         scale, shift = float(self.normalizer.scale), float(self.normalizer.shift)
         return values.detach().cpu().double().numpy() * scale + shift
+
+    def branches_to_raw(self, values: Tensor) -> NDArray[np.float64]:
+        """Like `to_raw`, for (..., branches, n) values of the env's branches."""
+        return self.to_raw(values) * self._discounts
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """Migrate files before version 3, which record no tried actions: mark all as tried."""

@@ -75,7 +75,7 @@ class QueryMixin:
         if policy.support is None:
             return self._distribution(*policy.head.distribution(outputs), single)
         atoms, probs = policy.categorical(outputs)
-        rows = check_finite(policy.to_raw(atoms.expand(probs.shape[1], -1)))
+        rows = check_finite(policy.branches_to_raw(atoms.expand(probs.shape[1], -1)))
         shared = list(rows) if policy.layout.actions.shape else rows[0]
         return ReturnDistribution(shared, self._probabilities(probs, single))
 
@@ -105,7 +105,7 @@ class QueryMixin:
         policy = self._policy
         fields, single = policy.layout.fields(obs)
         values = scores(policy.head, policy.outputs(fields), cvar)
-        return self._per_branch(policy.to_raw(values), single)
+        return self._per_branch(policy.branches_to_raw(values), single)
 
     def _per_branch(self, values: NDArray[np.float64], single: bool) -> PerBranch:
         actions = self._policy.layout.actions

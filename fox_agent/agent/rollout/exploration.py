@@ -61,7 +61,7 @@ class Decision:
         values = policy.mask_branches(
             policy.head.values(policy.outputs(self._obs)), self.action_mask
         )
-        return check_finite(policy.to_raw(values))
+        return check_finite(policy.branches_to_raw(values))
 
 
 class Outcome:

@@ -78,6 +78,11 @@ class Stages(nn.Module):
             fields[MASK][:, 0, : len(combinations)] = legal
         return fields
 
+    def discounts(self, gamma: float) -> NDArray[np.float64]:
+        """Return (branches, 1) what turns each stage's values into those of the env step."""
+        stages = [stage for stage, span in enumerate(self.spans) for _ in self._sizes[span]]
+        return stage_discount(gamma, len(self)) ** np.array(stages, float)[:, None]
+
     def encode(self, choices: Integers, stage: int) -> Integers:
         """Return the network's (batch, 1) actions at a stage."""
         span = self.spans[stage]

@@ -37,6 +37,7 @@ EXPLORING_DEFAULTS: dict[str, Any] = {
     "epsilon_end": 0.3,
     "exploration_repeat": 1,
     "num_envs": _PRICE_ENVS,
+    "updates_per_step": 2.0,
 }
 
 

@@ -50,6 +50,7 @@ def recipe_of(config: Config) -> dict[str, Any]:
     removed ones keep their defaults, and those that have moved keep their place in `_HASHED_LAST`.
     """
     values = config.values() | _REMOVED_DEFAULTS
+    values["buffer_size"] = config.agent.for_envs(config.agent.num_envs or 1).buffer_size
     joint_actions, trading = values.pop("joint_actions"), config.trading
     if trading.bracket and not config.counterfactual and joint_actions is not False:
         values["joint_actions"] = True

@@ -79,7 +79,7 @@ class Branched(Counting):
 
 def test_values_are_discounted_by_env_steps_and_not_by_stages():
     agent = trained(Branched, epochs=25, gamma=0.5, learning_rate=5e-3, eval_episodes=0)
-    np.testing.assert_allclose(agent.q_values(np.zeros(1))[0], 1 + 2 / 2 + 3 / 4, atol=0.15)
+    np.testing.assert_allclose(agent.q_values(np.zeros(1)), 1 + 2 / 2 + 3 / 4, atol=0.15)
 
 
 def test_a_checkpoint_of_independent_branches_resumes_as_one(tmp_path):
