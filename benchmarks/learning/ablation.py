@@ -13,7 +13,7 @@ from scipy import stats
 from benchmarks.shared import harness
 from benchmarks.shared.known_tasks import Distractor, Needles
 
-TASKS = {"Acrobot": ".0f", "MountainCar": ".0f", "FoxRegime": ".1%"}
+TASKS = {"Acrobot": ".0f", "MountainCar": ".0f", "FoxRegime": ".1%", "FoxRegime, shaped": ".1%"}
 TASKS |= {"Needles": ".0%", "Distractor": ".0%"}
 STEPS = dict.fromkeys(TASKS, 30_000) | {
     "MountainCar": 60_000,

@@ -26,6 +26,7 @@ TASKS: dict[str, tuple[str, dict[str, Any], int]] = {
     "MountainCar": ("MountainCar-v0", {}, 120_000),
     "LunarLander": ("LunarLander-v3", {}, 200_000),
     "FoxRegime": ("fox_envs:FoxRegime-v0", {}, 100_000),
+    "FoxRegime, shaped": ("fox_envs:FoxRegime-v0", {"reward": "shaped"}, 100_000),
     "CliffWalking": ("CliffWalking-v1", {}, 50_000),
     "Taxi": ("Taxi-v4", {}, 150_000),
 }
@@ -98,7 +99,7 @@ def train(
         env, seed, steps or budget, [Record(), *callbacks], env_kwargs=kwargs, **settings
     )
     seconds = time.process_time() - started
-    if task == "FoxRegime":
+    if task.startswith("FoxRegime"):
         market: Any = gym.make(env_id, **kwargs).unwrapped
         score = market.expected_profit(agent.predict) / market.optimal_profit()
     else:
