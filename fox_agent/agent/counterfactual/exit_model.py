@@ -121,15 +121,19 @@ class ExitForecaster(Forecaster):
         return (self.levels.abs() * self.costs).sum(-1)[self.holds]
 
     @property
+    def held_deviations(self) -> Tensor:
+        """(actions,) `deviations` of each one's holding, and 0 for a holding without levels."""
+        has_levels = self.levels.abs().sum(-1) > 0
+        return (self.deviations * has_levels)[self.holds]
+
+    @property
     def continuation_scale(self) -> Tensor:
         """(actions,) the unit of `placement`'s outputs."""
-        has_levels = self.levels.abs().sum(-1) > 0
-        return self.exit_costs + (_CONTINUATION_SCALE * self.deviations * has_levels)[self.holds]
+        return self.exit_costs + _CONTINUATION_SCALE * self.held_deviations
 
     def gain_scale(self, noise: Tensor) -> Tensor:
         """Return (rows, actions) the unit of `exit_gain`'s outputs."""
-        has_levels = self.levels.abs().sum(-1) > 0
-        return _GAIN_SCALE * noise * (self.deviations * has_levels)[self.holds]
+        return _GAIN_SCALE * noise * self.held_deviations
 
     def scaled_continuation(self, context: Context, features: Tensor) -> Tensor:
         return self.placement(torch.cat([context.regressed.inputs / 4, features.mean(0)], 1))[0]

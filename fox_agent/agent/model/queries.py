@@ -73,11 +73,13 @@ class QueryMixin:
         fields, single = policy.layout.fields(obs)
         outputs = policy.outputs(fields)
         if policy.support is None:
-            return self._distribution(*policy.head.distribution(outputs), single)
+            points, probs = torch.broadcast_tensors(*policy.head.distribution(outputs))
+            own = self._per_branch(policy.to_raw(points), single)
+            return ReturnDistribution(own, self._per_branch(_renormalised(probs), single))
         atoms, probs = policy.categorical(outputs)
         rows = check_finite(policy.branches_to_raw(atoms.expand(probs.shape[1], -1)))
         shared = list(rows) if policy.layout.actions.shape else rows[0]
-        return ReturnDistribution(shared, self._probabilities(probs, single))
+        return ReturnDistribution(shared, self._per_branch(_renormalised(probs), single))
 
     def forecast(self, obs: Any) -> ReturnDistribution:
         """Return the distribution of each action's one-step reward, before its cost.
@@ -88,18 +90,9 @@ class QueryMixin:
         policy = self._policy
         fields, single = policy.layout.fields(obs)
         points, probs = policy.head.distribution(policy.forecast(fields))
-        rows, exact = 0 if single else slice(None), probs.cpu().double().numpy()
-        exact /= exact.sum(-1, keepdims=True)
-        return ReturnDistribution(check_finite(policy.to_raw(points)[rows, 0]), exact[rows, 0])
-
-    def _distribution(self, points: Tensor, probs: Tensor, single: bool) -> ReturnDistribution:
-        points, probs = torch.broadcast_tensors(points, probs)
-        atoms = self._per_branch(self._policy.to_raw(points), single)
-        return ReturnDistribution(atoms, self._probabilities(probs, single))
-
-    def _probabilities(self, probs: Tensor, single: bool) -> PerBranch:
-        exact = probs.detach().cpu().double().numpy()
-        return self._per_branch(exact / exact.sum(-1, keepdims=True), single)
+        rows = 0 if single else slice(None)
+        atoms = check_finite(policy.to_raw(points)[rows, 0])
+        return ReturnDistribution(atoms, _renormalised(probs)[rows, 0])
 
     def _values(self, obs: Any, cvar: float | None) -> PerBranch:
         policy = self._policy
@@ -114,3 +107,10 @@ class QueryMixin:
             check_finite(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)
         ]
         return branches if actions.shape else branches[0]
+
+
+def _renormalised(probs: Tensor) -> NDArray[np.float64]:
+    """Return the probabilities in float64, summing to 1 at that precision."""
+    exact = probs.detach().cpu().double().numpy()
+    normalised: NDArray[np.float64] = exact / exact.sum(-1, keepdims=True)
+    return normalised

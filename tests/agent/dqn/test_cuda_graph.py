@@ -20,22 +20,9 @@ from fox_kernels.cuda import driver
 from fox_kernels.cuda.backend import CudaBackend
 from tests.agent.tiny import assert_same_weights
 from tests.emulator.graph import BrokenCaptureError
-from tests.emulator.machine import emulated_accelerator, emulated_machine
 from tests.gpu.rig import FEATURES, Rig
 from tests.gpu.whole_fit import WholeFit, fit
 from tests.gpu.whole_update import SMALL, ReadsAValue, WholeUpdate
-
-
-@pytest.fixture
-def backend():
-    with emulated_machine() as backend:
-        yield backend
-
-
-@pytest.fixture
-def accelerator(backend):
-    with emulated_accelerator() as name:
-        yield name
 
 
 class TestWholeUpdate(WholeUpdate):

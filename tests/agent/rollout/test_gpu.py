@@ -4,22 +4,9 @@ import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 
-from tests.emulator.machine import emulated_accelerator, emulated_machine
 from tests.gpu.overlap import Clocks, Overlap, assert_holds_the_clocks_transitions, fitted
 from tests.gpu.rig import Rig
 from tests.gpu.whole_update import SMALL
-
-
-@pytest.fixture
-def backend():
-    with emulated_machine() as backend:
-        yield backend
-
-
-@pytest.fixture
-def accelerator(backend):
-    with emulated_accelerator() as name:
-        yield name
 
 
 class TestOverlap(Overlap):
