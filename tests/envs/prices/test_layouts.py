@@ -338,6 +338,9 @@ def test_any_mark_can_be_the_separator(separator, header):
 def test_a_real_vendors_file_loads_to_its_known_values(path):
     expected = json.loads((VENDORS / "expected.json").read_bytes())[path.name]
     bars = load_quietly(path.read_bytes())
+    if path.stem == "yahoo_classic":  # a dividend payer, whose known values are its quoted prices
+        assert bars["close"].tolist() == pd.read_csv(path)["Adj Close"].dropna().tolist()
+        bars = load_quietly(path.read_bytes(), adjust=False)
     assert len(bars) == expected["valid_bars"]
     for row, end in ((0, "first"), (-1, "last")):
         assert bars.index[row].isoformat() == expected[end].pop("timestamp")
