@@ -10,7 +10,7 @@ from pytorch_lightning import Trainer
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 
-from fox_agent import C51Settings
+from fox_agent import C51Settings, experiment
 from tests.evaluation.prices import make_bars
 
 ROOT = Path(__file__).parents[1]
@@ -29,7 +29,13 @@ def short_runs(monkeypatch):
         options = {"accelerator": "cpu", "limit_train_batches": 6} | options
         init(self, max_epochs=math.ceil(max_epochs / 25), **options)
 
+    def small(agents, envs, whole=experiment.compare, **options):
+        return whole(
+            agents, envs, **options | {"seeds": 2, "jobs": 1, "episodes": 2, "evaluations": 2}
+        )
+
     monkeypatch.setattr(Trainer, "__init__", brief)
+    monkeypatch.setitem(vars(experiment), "compare", small)
     for kind in (OffPolicyAlgorithm, OnPolicyAlgorithm):
 
         def learn(self, total_timesteps, *args, whole=kind.learn, **options):

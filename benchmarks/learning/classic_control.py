@@ -3,59 +3,38 @@
 python -m benchmarks.learning.classic_control [--jobs 2] [--fresh] [--tasks CartPole Acrobot]
 """
 
-import numpy as np
-
 from benchmarks.shared import harness
+from fox_agent import plots
+from fox_agent.experiment import Task
 
-# A task's seeds, the format of its scores, and the score that we set out to reach.
+# Each task, the format of its scores, and the score that we set out to reach.
 TASKS = {
-    "CartPole": (range(10), ".0f", "500"),
-    "Acrobot": (harness.SEEDS, ".1f", "-76"),
-    "MountainCar": (harness.SEEDS, ".1f", "-105"),
-    "LunarLander": (harness.SEEDS, ".0f", "200"),
-    "FoxRegime": (harness.SEEDS, ".1%", "95%"),
-    "CliffWalking": (harness.SEEDS, ".0f", "-15"),
-    "Taxi": (harness.SEEDS, ".1f", "5"),
+    "CartPole": (Task("CartPole-v1", steps=50_000), ".0f", "500"),
+    "Acrobot": (Task("Acrobot-v1", steps=100_000), ".1f", "-76"),
+    "MountainCar": (Task("MountainCar-v0", steps=120_000), ".1f", "-105"),
+    "LunarLander": (Task("LunarLander-v3", steps=200_000), ".0f", "200"),
+    "FoxRegime": (harness.regime(100_000), ".1%", "95%"),
+    "CliffWalking": (Task("CliffWalking-v1", steps=50_000), ".0f", "-15"),
+    "Taxi": (Task("Taxi-v4", steps=150_000), ".1f", "5"),
 }
-
-
-def run(job: harness.Run) -> harness.Run:
-    return job | harness.train(job["task"], job["seed"])
-
-
-def plot(results: list[harness.Run]) -> None:
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
-    figure = Figure(figsize=(13, 5.5), layout="constrained")
-    for place, task in enumerate(TASKS, 1):
-        axes = figure.add_subplot(2, 4, place)
-        for result in harness.matching(results, task=task):
-            axes.plot(*np.transpose(result["curve"]), color="tab:orange", alpha=0.6, linewidth=1)
-        axes.set_title(task)
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("env steps")
-    figure.supylabel("training return, one line a seed")
-    figure.savefig(harness.DOCS / "images" / "learning.png", dpi=90)
 
 
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="those to run")
     arguments = parser.parse_args()
-    jobs = [{"task": task, "seed": seed} for task in arguments.tasks for seed in TASKS[task][0]]
-    results = harness.complete("learning", jobs, run, arguments)
+    agents, tasks = {"default": {}}, {name: TASKS[name][0] for name in arguments.tasks}
+    result = harness.compared("learning", agents, tasks, len(harness.SEEDS), arguments)
+    if "CartPole" in tasks:
+        harness.compared("learning", agents, {"CartPole": tasks["CartPole"]}, 10, arguments)
     rows = []
-    for task, (_, form, target) in TASKS.items():
-        if scores := harness.scores(results, task=task):
-            env_id, _, steps = harness.TASKS[task]
-            name = env_id.rpartition(":")[2]
-            rows.append(
-                [name, f"{steps:,}", str(len(scores)), harness.spread(scores, form), target]
-            )
+    for name, (task, form, target) in TASKS.items():
+        scores = harness.scores(harness.stored("learning"), env=name)
+        figures = f"{task.steps:,}", str(len(scores)), harness.spread(scores, form)
+        rows.append([task.env.rpartition(":")[2], *figures, target])
     harness.publish("learning", ["Env", "Steps", "Seeds", "Score", "Target"], rows)
-    plot(results)
+    if tasks.keys() == TASKS.keys():
+        plots.learning_curves(result).savefig(harness.DOCS / "images" / "learning.png", dpi=80)
 
 
 if __name__ == "__main__":

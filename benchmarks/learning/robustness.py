@@ -41,7 +41,7 @@ def rare_loss(job: harness.Run) -> harness.Run:
 
 def wild_observation(job: harness.Run) -> harness.Run:
     env = OneWildObservation(gym.make_vec("CartPole-v1", 8), GLITCH_AT)
-    agent = harness.trained(env, job["seed"], harness.TASKS["CartPole"][2])
+    agent = harness.trained(env, job["seed"], 50_000)
     return {"score": agent.evaluate("CartPole-v1", 20, 10_000 + 100 * job["seed"]).mean()}
 
 

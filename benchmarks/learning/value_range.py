@@ -7,12 +7,16 @@ rewards are classic_control.py's. Beside them runs the usual C51: the same agent
     python -m benchmarks.learning.value_range [--jobs 2] [--fresh]
 """
 
+import functools
 from typing import Any
+
+import gymnasium as gym
 
 from benchmarks.learning import classic_control
 from benchmarks.shared import harness
+from fox_agent.experiment import Task
 
-TASKS = {"CartPole": ".0f", "FoxRegime": ".1%"}
+TASKS = {name: classic_control.TASKS[name][:2] for name in ("CartPole", "FoxRegime")}
 AGENTS: dict[str, dict[str, Any]] = {
     "default": {},
     "fixed range": {"atom_warm_start": False, "popart": False},
@@ -20,33 +24,26 @@ AGENTS: dict[str, dict[str, Any]] = {
 ROWS = [("default", 1e-6), ("default", 1.0), ("default", 1e6), ("fixed range", 1.0)]
 
 
-def run(job: harness.Run) -> harness.Run:
-    result = harness.train(job["task"], job["seed"], job["scale"], **AGENTS[job["agent"]])
-    return job | {"score": result["score"]}
+def scaled(env_id: str, scale: float) -> Any:
+    envs = gym.make_vec(env_id, 8)
+    return gym.wrappers.vector.TransformReward(envs, lambda rewards: rewards * scale)
 
 
 def main() -> None:
-    jobs = [
-        {"task": task, "agent": agent, "scale": scale, "seed": seed}
-        for agent, scale in ROWS
-        if (agent, scale) != ("default", 1.0)
-        for task in TASKS
-        for seed in harness.SEEDS
-    ]
-    arguments = harness.parser(__doc__).parse_args()
-    results = harness.complete("value_range", jobs, run, arguments)
-    arguments.fresh = False
-    jobs = [{"task": task, "seed": seed} for task in TASKS for seed in harness.SEEDS]
-    for result in harness.complete("learning", jobs, classic_control.run, arguments):
-        results.append(result | {"agent": "default", "scale": 1.0})
-    rows = [
-        [agent, f"{scale:g}"]
-        + [
-            harness.spread(harness.scores(results, task=task, agent=agent, scale=scale), form)
-            for task, form in TASKS.items()
-        ]
-        for agent, scale in ROWS
-    ]
+    arguments, rows = harness.parser(__doc__).parse_args(), []
+    for agent, scale in ROWS:
+        rows.append([agent, f"{scale:g}"])
+        for name, (task, form) in TASKS.items():
+            results = harness.stored("learning")
+            if (agent, scale) != ("default", 1.0):
+                make, name = functools.partial(scaled, task.env), f"{name}, times {scale:g}"
+                task = Task(make, {"scale": scale}, task.steps, {"scale": 1.0}, task.score)
+                agents, seeds = {agent: AGENTS[agent]}, len(harness.SEEDS)
+                harness.compared(
+                    "value_range", agents, {name: task}, seeds, arguments, evaluations=1
+                )
+                results = harness.stored("value_range")
+            rows[-1].append(harness.spread(harness.scores(results, agent=agent, env=name), form))
     harness.publish("value_range", ["Agent", "Rewards times", *TASKS], rows)
 
 

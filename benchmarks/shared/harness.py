@@ -6,8 +6,8 @@ import logging
 import multiprocessing
 import os
 import re
+import shutil
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,18 +18,6 @@ Run = dict[str, Any]
 RESULTS = Path(__file__).parents[1] / "results"
 DOCS = Path(__file__).parents[2] / "docs"
 SEEDS = range(5)  # the defaults were tuned on seeds from 100 up
-
-# A task's env id, its keyword arguments, and the env steps that it gets.
-TASKS: dict[str, tuple[str, dict[str, Any], int]] = {
-    "CartPole": ("CartPole-v1", {}, 50_000),
-    "Acrobot": ("Acrobot-v1", {}, 100_000),
-    "MountainCar": ("MountainCar-v0", {}, 120_000),
-    "LunarLander": ("LunarLander-v3", {}, 200_000),
-    "FoxRegime": ("fox_envs:FoxRegime-v0", {}, 100_000),
-    "FoxRegime, shaped": ("fox_envs:FoxRegime-v0", {"reward": "shaped"}, 100_000),
-    "CliffWalking": ("CliffWalking-v1", {}, 50_000),
-    "Taxi": ("Taxi-v4", {}, 150_000),
-}
 
 
 def one_quiet_thread() -> None:
@@ -66,47 +54,39 @@ def trained(env: Any, seed: int, steps: int, callbacks: Sequence[Any] = (), **se
     return agent
 
 
-def train(
-    task: str,
-    seed: int,
-    scale: float = 1.0,
-    steps: int | None = None,
-    callbacks: Sequence[Any] = (),
-    **settings: Any,
-) -> Run:
-    """The final agent's score, and the curve of its training returns, in unscaled units.
+def regime(steps: int, **kwargs: Any) -> Any:
+    """FoxRegime-v0 as a task of `compare`, scored exactly as a share of the optimum."""
+    from fox_agent.experiment import Task
+    from fox_envs import RegimeEnv
 
-    The score is the mean greedy return over 20 episodes, or on FoxRegime the share of the optimum.
-    """
-    import gymnasium as gym
-    from pytorch_lightning import Callback
+    def share(policy: Any) -> float:
+        market = RegimeEnv(**kwargs)
+        return market.expected_profit(policy) / market.optimal_profit()
 
-    env_id, kwargs, budget = TASKS[task]
-    curve = []
+    return Task("fox_envs:FoxRegime-v0", kwargs, steps, score=share)
 
-    class Record(Callback):
-        def on_train_epoch_end(self, trainer: Any, agent: Any) -> None:
-            if (value := trainer.callback_metrics.get("train/return")) is not None:
-                curve.append([agent.env_steps, float(f"{float(value) / scale:.4g}")])
 
-    def scaled(**kwargs: Any) -> Any:
-        envs = gym.make_vec(env_id, 8, **kwargs)
-        return gym.wrappers.vector.TransformReward(envs, lambda rewards: rewards * scale)
+def compared(
+    name: str, agents: Any, tasks: Any, seeds: int, arguments: argparse.Namespace, **options: Any
+) -> Any:
+    """Call `compare` in runs/benchmarks/, and merge its scores into the results file."""
+    from fox_agent.experiment import compare
 
-    started = time.process_time()
-    env = env_id if scale == 1 else scaled
-    agent = trained(
-        env, seed, steps or budget, [Record(), *callbacks], env_kwargs=kwargs, **settings
-    )
-    seconds = time.process_time() - started
-    if task.startswith("FoxRegime"):
-        market: Any = gym.make(env_id, **kwargs).unwrapped
-        score = market.expected_profit(agent.predict) / market.optimal_profit()
-    else:
-        score = agent.evaluate(env_id, episodes=20, seed=10_000 + 100 * seed).mean()
-    # State 35 is just above the goal, and action 2 goes down.
-    extra = {"goal_value": float(agent.q_values(35)[2])} if task == "CliffWalking" else {}
-    return {"score": float(score), **extra, "cpu_seconds": round(seconds, 1), "curve": curve}
+    out = RESULTS.parents[1] / "runs" / "benchmarks" / name
+    if arguments.fresh:
+        shutil.rmtree(out, ignore_errors=True)
+        arguments.fresh = False
+    result = compare(agents, tasks, seeds, out=out, jobs=arguments.jobs, **options)
+    new = result.scores.round({"seconds": 1}).assign(cpu=cpu_name()).to_dict("records")
+    runs = {(run["agent"], run["env"], run["seed"]): run for run in (*stored(name), *new)}
+    lines = (json.dumps(run, separators=(",", ":")) + "\n" for run in runs.values())
+    (RESULTS / f"{name}.jsonl").write_text("".join(lines))
+    return result
+
+
+def stored(name: str) -> list[Run]:
+    path = RESULTS / f"{name}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
@@ -130,7 +110,7 @@ def complete(
     RESULTS.mkdir(exist_ok=True)
     if arguments.fresh or not path.exists():
         path.write_text("")
-    results = [json.loads(line) for line in path.read_text().splitlines()]
+    results = stored(name)
     jobs = [job for job in jobs if not any(job.items() <= done.items() for done in results)]
     if jobs:
         cpu = cpu_name()

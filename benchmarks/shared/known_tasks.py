@@ -3,12 +3,12 @@
 from typing import Any, ClassVar
 
 import numpy as np
-from gymnasium import spaces
+from gymnasium import Env, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 
-class Task(VectorEnv):
+class KnownEnv(VectorEnv):
     """A subclass gives `start` and `move`. An episode that ends restarts within the same step."""
 
     metadata: ClassVar[dict[str, Any]] = {"autoreset_mode": AutoresetMode.SAME_STEP}
@@ -49,7 +49,23 @@ class Task(VectorEnv):
         return np.random.default_rng(0).uniform(-1, 1, shape).astype(np.float32)
 
 
-class RareLoss(Task):
+class Single(Env):
+    """One env of a `KnownEnv`'s class, for Stable-Baselines3."""
+
+    def __init__(self, kind: type[KnownEnv]) -> None:
+        self._envs = envs = kind(1)
+        self.observation_space = envs.single_observation_space
+        self.action_space = envs.single_action_space
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        return self._envs.reset(seed=seed)[0][0], {}
+
+    def step(self, action: Any) -> Any:
+        _, rewards, ended, _, info = self._envs.step(np.array([action]))
+        return info["final_obs"][0], float(rewards[0]), bool(ended[0]), False, {}
+
+
+class RareLoss(KnownEnv):
     """Action 0 pays nothing. Action 1 pays 1, but on a share `risk` of steps it loses 50."""
 
     def __init__(self, risk: float, ending: float) -> None:
@@ -67,7 +83,7 @@ class RareLoss(Task):
         return self.start(), rewards, self.chance(self.ending)
 
 
-class Signs(Task):
+class Signs(KnownEnv):
     """Pays 1 for the first entry's sign, and ends on a tenth of steps. One reward is a glitch."""
 
     def __init__(self, glitch: float, at: int) -> None:
@@ -93,7 +109,7 @@ class Signs(Task):
         return float(np.abs(values / truth - 1).mean())
 
 
-class Needles(Task):
+class Needles(KnownEnv):
     """One step. Of 500 states and 8 actions, 20 pairs pay 1, and all the others nothing."""
 
     single_observation_space = spaces.Discrete(500)
@@ -108,12 +124,12 @@ class Needles(Task):
         return self.state, found.astype(float), self.chance(1.0)
 
     @classmethod
-    def score(cls, agent: Any) -> float:
+    def score(cls, policy: Any) -> float:
         """The share of those 20 states with the right action."""
-        return float(np.mean(agent.predict(cls.STATES) == cls.STATES % 8))
+        return float(np.mean(policy(cls.STATES) == cls.STATES % 8))
 
 
-class Distractor(Task):
+class Distractor(KnownEnv):
     """One step. Half of the states pay 1 for their checkerboard colour, and the rest pay noise."""
 
     NOISE = 5.0
@@ -128,7 +144,7 @@ class Distractor(Task):
         return np.floor(2 * states[:, 1:3]).sum(1) % 2
 
     @classmethod
-    def score(cls, agent: Any) -> float:
+    def score(cls, policy: Any) -> float:
         """The share of the quiet states with the right action."""
         quiet = (states := cls.states())[states[:, 0] <= 0]
-        return float(np.mean(agent.predict(quiet) == cls.colour(quiet)))
+        return float(np.mean(policy(quiet) == cls.colour(quiet)))

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from benchmarks.shared.known_tasks import Task
+from benchmarks.shared.known_tasks import KnownEnv
 
 
 def cvar_of(totals: np.ndarray, level: float) -> float:
     return float(np.sort(totals)[: round(level * len(totals))].mean())
 
 
-class Bets(Task):
+class Bets(KnownEnv):
     """Twenty bets, each of mean 0.5 and deviation 1. Action 1 takes one. The state is the time."""
 
     single_observation_space = spaces.Box(0, 1, (1,))
@@ -36,7 +36,7 @@ class Bets(Task):
         return _cvars(table, np.ones((1, 1)), values, cls.STEPS, level)
 
 
-class Weather(Task):
+class Weather(KnownEnv):
     """Twelve steps, under a Markov chain of three kinds of weather. Each of four actions has its
     own distribution of whole rewards in each, drawn by `seed`. Bolder ones pay more on average."""
 
@@ -93,7 +93,7 @@ def _cvars(
     return found[0], found[1]
 
 
-class Liquidation(Task):
+class Liquidation(KnownEnv):
     """Sell 40 lots in 20 steps, up to 8 at a time and all that is left at the last.
 
     Impact is quadratic, and its size follows a Markov chain. Unsold lots bear price risk.
@@ -140,7 +140,7 @@ class Liquidation(Task):
         return float(costs[-1, 1])
 
 
-class Climbing(Task):
+class Climbing(KnownEnv):
     """Each branch plays the climbing game (Claus and Boutilier 1998) with a distant one.
 
     The best pair of actions pays 11, and either of them alone loses 30. Playing safe pays 5. Which

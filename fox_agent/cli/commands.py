@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fox_agent import experiment  # Lazy: each command loads only what it uses.
-from fox_agent.cli.output import show_portfolio, show_prediction, show_results
+from fox_agent.cli.output import show_comparison, show_portfolio, show_prediction, show_results
 from fox_agent.cli.parser import UsageError, source_of
 from fox_agent.cli.streams import printing
 from fox_agent.errors import printable
@@ -69,6 +69,20 @@ def _names_files(document: dict[str, Any]) -> bool:
     prices = document.get("prices")
     files = prices if isinstance(prices, list) else [prices]
     return document.keys() <= SETTINGS.keys() and all(isinstance(f, str | None) for f in files)
+
+
+def run_compare(arguments: argparse.Namespace) -> int:
+    settings = dict(arguments.settings)
+    kwargs = settings.pop("env_kwargs", {})
+    envs = [experiment.Task(env, kwargs) for env in arguments.sources]
+    if not envs:
+        raise UsageError(
+            "name the envs before --agents: fox-agent compare CartPole-v1 --agents c51"
+        )
+    agents = arguments.agents or ["sb3-dqn", "sb3-dqn-per", "c51"]
+    comparison = experiment.compare(agents, envs, progress=not arguments.quiet, **settings)
+    show_comparison(comparison, arguments.json)
+    return 0
 
 
 def run_backtest(arguments: argparse.Namespace) -> int:
@@ -139,6 +153,7 @@ def run_predict(arguments: argparse.Namespace) -> int:
 
 COMMANDS = {
     **dict.fromkeys(["train", "walk-forward", "search"], run_train),
+    "compare": run_compare,
     "backtest": run_backtest,
     "evaluate": run_evaluate,
     "refit": run_refit,

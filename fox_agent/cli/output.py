@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich import box
 from rich.console import Console
@@ -15,8 +15,11 @@ from rich.text import Text
 from fox_agent.cli.streams import printing
 from fox_agent.errors import printable
 from fox_agent.evaluation import formatting
-from fox_agent.experiment import Results
+from fox_agent.experiment import Results, Run
 from fox_agent.io.files import to_json
+
+if TYPE_CHECKING:
+    from fox_agent.experiment import Comparison
 
 
 class _EscapingConsole(Console):
@@ -40,12 +43,32 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Table:
 
 
 def show_results(results: Results, as_json: bool) -> None:
-    metrics = results.metrics
+    metrics, winner = results.metrics, results.winner if isinstance(results, Run) else None
     with printing():
         if as_json:
-            print(to_json({"folder": str(results.path), **metrics}))
-        else:
-            (_show_env if "env" in metrics else _show_prices)(metrics, results.path)
+            searched = {"winner": winner} if winner else {}
+            print(to_json({"folder": str(results.path), **searched, **metrics}))
+            return
+        if winner:
+            console().print(f"The search chose {formatting.settings(winner)}.", style="bold")
+        (_show_env if "env" in metrics else _show_prices)(metrics, results.path)
+
+
+def show_comparison(comparison: Comparison, as_json: bool) -> None:
+    metrics, out = comparison.metrics, console()
+    with printing():
+        if as_json:
+            print(to_json({"folder": str(comparison.path), **metrics}))
+            return
+        tables = formatting.comparison_table(metrics), formatting.pairs_table(metrics)
+        for header, rows in tables:
+            for line in ["", *formatting.aligned(header, rows)] if rows else ():
+                out.print(line)
+        out.line()
+        out.print(f"{comparison.headline}.", style="bold")
+        for note in formatting.comparison_notes(metrics):
+            out.print(f"Note: {note}")
+        out.print(f"Report: {comparison.report}")
 
 
 def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
@@ -64,19 +87,14 @@ def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
 
 
 def _show_env(metrics: dict[str, Any], folder: Path) -> None:
-    names = ("mean_return", "std_return", "min_return", "max_return")
-    rows = [
-        [str(row["seed"]), f"{row['checkpoint_steps']:,}", *(f"{row[n]:.5g}" for n in names)]
-        for row in metrics["seeds"]
-    ]
     out = console()
     out.line()
     out.print(f"{metrics['env']}, {metrics['episodes']} greedy episodes with new seeds")
-    header = ["Seed", "Checkpoint at step", "Mean return", "Std", "Min", "Max"]
-    out.print(table(header, rows), soft_wrap=False)
-    if len(rows) > 1:
+    out.print(table(*formatting.episodes_table(metrics)), soft_wrap=False)
+    if len(metrics["seeds"]) > 1:
         out.print(f"Median over seeds: {metrics['median_return']:.5g}")
     out.print(f"Metrics: {folder / 'metrics.json'}")
+    out.print(f"Report: {folder / 'report.html'}")
 
 
 def show_prediction(prediction: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from fox_agent import __version__
@@ -10,14 +10,15 @@ from fox_agent.errors import InvalidInputError
 from fox_agent.experiment.config.schema import (
     BACKTEST_SETTINGS,
     BOOLEANS,
+    COMPARE_SETTINGS,
     EVALUATE_SETTINGS,
     PREDICT_SETTINGS,
     REFIT_SETTINGS,
     SECTIONS,
     SETTINGS,
     Setting,
+    convert,
     keywords_of,
-    parse_settings,
     required_type,
     suggestion,
 )
@@ -26,6 +27,7 @@ from fox_agent.experiment.config.settings import COUNTERFACTUAL_DEFAULTS, EXPLOR
 _EXAMPLES = """examples:
   fox-agent train --demo
   fox-agent train CartPole-v1 --steps 50000
+  fox-agent compare CartPole-v1 Acrobot-v1 --agents sb3-dqn sb3-dqn-per c51
   fox-agent train prices.csv --fee 0.0005 --seeds 5
   fox-agent walk-forward prices.csv --seeds 5
   fox-agent search prices.csv --space gamma=0.5,0.9 learning_rate=1e-4..1e-2
@@ -70,8 +72,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         arguments.sources += rest
     if arguments.command == "predict" and any(re.fullmatch(r" ?-?[\d.]+", w) for w in rest):
         raise UsageError("separate the files' positions with commas: --position 1,-1")
-    given = {name: value for name, value in vars(arguments).items() if name in SETTINGS}
-    arguments.settings = parse_settings(given)
+    known = COMPARE_SETTINGS if arguments.command == "compare" else SETTINGS
+    given = {name: value for name, value in vars(arguments).items() if name in known}
+    arguments.settings = {name: convert(name, known[name].hint, given[name]) for name in given}
     return arguments
 
 
@@ -96,6 +99,7 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
         sub.add_argument("--debug", action="store_true", help="Show an error's traceback.")
         if name != "doctor":
             sub.add_argument("--json", action="store_true", help="Print the result as JSON.")
+        if name not in ("doctor", "compare"):
             sub.add_argument(
                 "--trust", action="store_true", help="Run stored code that you did not store."
             )
@@ -133,6 +137,21 @@ def _add_commands(parser: argparse.ArgumentParser) -> dict[str, argparse.Argumen
             )
             sub.add_argument("--trials", metavar="N", help="Combinations to try. (default: 20)")
         _add_settings(sub, [each for each in SETTINGS if each != "strategy"], defaults=True)
+
+    usage = "ENV_ID... [--agents AGENT...] [--SETTING VALUE ...]"
+    sub = command("compare", "train several agents alike, and say which differ", usage)
+    sub.add_argument("sources", nargs="*", metavar="ENV_ID", help="Gymnasium env ids.")
+    sub.add_argument(
+        "--agents",
+        nargs="+",
+        action="extend",
+        metavar="AGENT",
+        help="c51, random, or Stable-Baselines3's DQN with its own buffer (sb3-dqn) or with ours "
+        "(sb3-dqn-per). Settings follow a colon: c51:use_per=false,n_steps=1. The headline is "
+        "against the first. (default: sb3-dqn sb3-dqn-per c51)",
+    )
+    sub.add_argument("--quiet", action="store_true", help="Show no progress.")
+    _add_settings(sub, COMPARE_SETTINGS, defaults=True, table=COMPARE_SETTINGS)
 
     usage = "(FILE... | --demo) --strategy (POSITIONS | FILE.py:FUNCTION) [--SETTING VALUE ...]"
     sub = command("backtest", "test a strategy of your own, as an agent is tested", usage)
@@ -198,9 +217,14 @@ def _numbers(text: str) -> float | list[float]:
         raise argparse.ArgumentTypeError(f"{text.strip()!r} is not a number") from None
 
 
-def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str], defaults: bool) -> None:
+def _add_settings(
+    parser: argparse.ArgumentParser,
+    names: Iterable[str],
+    defaults: bool,
+    table: Mapping[str, Setting] = SETTINGS,
+) -> None:
     """Without ``defaults``, a setting that is left out keeps the value that the run has."""
-    settings = [SETTINGS[name] for name in names]
+    settings = [table[name] for name in names]
     for section in SECTIONS:
         group = parser.add_argument_group(f"{section} settings")
         for setting in (each for each in settings if each.section == section):

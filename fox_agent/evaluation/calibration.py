@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import signal
+from scipy import signal, stats
 
 from fox_agent.evaluation.accounts import backtest_series
 from fox_agent.evaluation.bootstrap import MIN_BARS, mean_interval
@@ -16,7 +16,8 @@ from fox_agent.evaluation.market import Market
 from fox_envs import Ledger
 
 TAIL = 0.05
-_BINS = 10
+_BINS, _GRID, _MIN_EPISODES = 10, 60, 10
+_LEVELS = (0.5, 0.8, 0.9)
 # Predictions that vary by less than this share of the outcomes' spread are constant.
 _CONSTANT = 1e-5
 
@@ -33,9 +34,7 @@ def quantile_of(atoms: np.ndarray, probabilities: np.ndarray, level: float = TAI
 
     Each atom's mass is spread evenly, halfway to each of its neighbours.
     """
-    atoms = np.broadcast_to(atoms, probabilities.shape)
-    middles = (atoms[..., 1:] + atoms[..., :-1]) / 2
-    edges = np.concatenate([atoms[..., :1], middles, atoms[..., -1:]], axis=-1)
+    edges = _edges(np.broadcast_to(atoms, probabilities.shape))
     below = probabilities.cumsum(axis=-1)
     at = (below >= level).argmax(axis=-1)[..., None]
     low, high, mass, cumulative = (
@@ -43,6 +42,71 @@ def quantile_of(atoms: np.ndarray, probabilities: np.ndarray, level: float = TAI
         for values, place in ((edges, at), (edges, at + 1), (probabilities, at), (below, at))
     )
     return high - (high - low) * (cumulative - level) / mass
+
+
+def _edges(atoms: np.ndarray) -> np.ndarray:
+    middles = (atoms[..., 1:] + atoms[..., :-1]) / 2
+    return np.concatenate([atoms[..., :1], middles, atoms[..., -1:]], axis=-1)
+
+
+def _cdf(edges: np.ndarray, probabilities: np.ndarray, values: Any) -> np.ndarray:
+    """The inverse of `quantile_of`: (rows, atoms) distributions, at one value or one for each."""
+    shares = (np.reshape(values, (-1, 1)) - edges[:, :-1]) / np.diff(edges).clip(1e-300)
+    return (shares.clip(0, 1) * probabilities).sum(-1)
+
+
+def calibrate_returns(parts: Sequence[Any], confidence: float = 0.95) -> dict[str, Any] | None:
+    """How well whole distributions were predicted, given the `predicted_returns` of some agents.
+
+    It has the coverage of central intervals, a histogram of the probability integral transform, and
+    the predicted and realised CDF over all steps. None if no step could be scored.
+    """
+    firsts = np.cumsum([0, *(part.episode.max(initial=0) + 1 for part in parts)])
+    episodes = np.concatenate(
+        [part.episode + first for part, first in zip(parts, firsts, strict=False)]
+    )
+    if not len(episodes):
+        return None
+    rows = np.random.default_rng(0).permutation(len(episodes))[:BARS_SCORED]
+    _, atoms, probabilities, realised = (
+        np.concatenate(each)[rows] for each in zip(*parts, strict=True)
+    )
+    edges, episodes = _edges(atoms), np.unique(episodes[rows], return_inverse=True)[1]
+    transformed, counts = _cdf(edges, probabilities, realised), np.bincount(episodes)
+    coverage = []
+    for level in _LEVELS:
+        inside = np.bincount(episodes, np.abs(transformed - 0.5) <= level / 2)
+        low = high = None
+        if len(counts) >= _MIN_EPISODES:  # An episode's steps share their future.
+            low, high = map(
+                float,
+                stats.bootstrap(
+                    (inside, counts),
+                    lambda inside, counts, axis: inside.sum(axis) / counts.sum(axis),
+                    paired=True,
+                    n_resamples=2_000,
+                    batch=100,
+                    confidence_level=confidence,
+                    method="percentile",
+                    rng=np.random.default_rng(0),
+                ).confidence_interval,
+            )
+        coverage.append(
+            {"level": level, "covered": inside.sum() / len(rows), "low": low, "high": high}
+        )
+    ends = [quantile_of(atoms, probabilities, level) for level in (0.01, 0.99)]
+    first, last = np.quantile(np.concatenate([*ends, realised]), [0.002, 0.998])
+    grid = np.linspace(first, last, _GRID)
+    return {
+        "episodes": len(counts),
+        "steps": len(rows),
+        "confidence": confidence,
+        "coverage": coverage,
+        "histogram": (np.histogram(transformed.clip(0, 1), _BINS, (0, 1))[0] / len(rows)).tolist(),
+        "returns": grid.tolist(),
+        "predicted": [float(_cdf(edges, probabilities, value).mean()) for value in grid],
+        "realised": (realised <= grid[:, None]).mean(1).tolist(),
+    }
 
 
 def calibrate(

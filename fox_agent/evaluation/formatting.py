@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 BASELINES = {"buy_and_hold": "buy-and-hold", "flat": "staying flat"}
@@ -111,3 +111,111 @@ def findings(verdict: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Each statement of the verdict, with the figures behind it."""
     pairs = zip(verdict["statements"], BASELINES, strict=True)
     return [(statement, evidence(verdict, name)) for statement, name in pairs]
+
+
+Table = tuple[list[str], list[list[str]]]
+
+
+def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """A table as lines of plain text."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    return [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
+        for label, *figures in (header, *rows)
+    ]
+
+
+def settings(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in values.items()
+    )
+
+
+def number(value: float) -> str:
+    """Four significant digits, with no exponent for a large score."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e9 else f"{value + 0.0:.4g}"
+
+
+def span(low: float | None, high: float | None, form: Any = number) -> str:
+    return "withheld" if low is None or high is None else f"{form(low)} to {form(high)}"
+
+
+def interval_label(metrics: Mapping[str, Any]) -> str:
+    return f"{metrics['confidence'] * 100:g}% interval"
+
+
+def pair_statement(pair: Mapping[str, Any]) -> str:
+    relation = "from" if pair["verdict"] == "not distinguishable" else "than"
+    return f"{pair['agent']} is {pair['verdict']} {relation} {pair['other']}"
+
+
+def seeds_advice(pair: Mapping[str, Any]) -> str:
+    """How many seeds would settle a pair, or "" if it is settled."""
+    if pair["verdict"] != "not distinguishable":
+        return ""
+    needed = pair["seeds_needed"]
+    return f"about {needed:,} seeds" if needed else "over 1,000 seeds"
+
+
+def comparison_headline(metrics: Mapping[str, Any]) -> str:
+    first = metrics["agents"][0]
+    statements = [
+        pair_statement(pair)
+        + (f" ({seeds} would settle it)" if (seeds := seeds_advice(pair)) else "")
+        for pair in metrics["pairs"]
+        if pair["other"] == first
+    ]
+    return "; ".join(statements) or f"{first} alone, with no agent to compare it with"
+
+
+def comparison_table(metrics: Mapping[str, Any]) -> Table:
+    """Each agent's scores on each env, and with several envs, its normalised score over all."""
+    is_pooled, rows = len(metrics["envs"]) > 1, []
+    for row in metrics["summary"] if is_pooled else ():
+        figures = number(row["iqm"]), span(row["low"], row["high"])
+        rows.append([row["agent"], "all, normalised", *figures, "", ""])
+    for row in metrics["by_env"]:
+        spreads = span(row["low"], row["high"]), span(row["worst"], row["best"])
+        rows.append(
+            [row["agent"], row["env"], number(row["iqm"]), *spreads, f"{row['seconds']:,.1f}"]
+        )
+    return ["Agent", "Env", "IQM", interval_label(metrics), "Worst to best", "Seconds"], rows
+
+
+def pairs_table(metrics: Mapping[str, Any]) -> Table:
+    rows = [
+        [
+            pair_statement(pair),
+            f"{pair['probability']:.0%}",
+            span(pair["low"], pair["high"], "{:.0%}".format),
+            f"{pair['p_value']:.2g}",
+            seeds_advice(pair),
+        ]
+        for pair in metrics["pairs"]
+    ]
+    return ["Verdict", "P(improvement)", interval_label(metrics), "Holm's p", "To settle it"], rows
+
+
+def comparison_notes(metrics: Mapping[str, Any]) -> list[str]:
+    if all(row["low"] is not None for row in metrics["by_env"]):
+        return []
+    return [f"An env's intervals need 10 seeds, and this has {len(metrics['seeds'])}."]
+
+
+def episodes_table(metrics: Mapping[str, Any]) -> Table:
+    names = ("mean_return", "std_return", "min_return", "max_return")
+    rows = [
+        [str(row["seed"]), f"{row['checkpoint_steps']:,}", *(f"{row[n]:.5g}" for n in names)]
+        for row in metrics["seeds"]
+    ]
+    return ["Seed", "Checkpoint at step", "Mean return", "Std", "Min", "Max"], rows
+
+
+def coverage_table(calibration: Mapping[str, Any]) -> Table:
+    percent = "{:.0%}".format
+    rows = [
+        [percent(row["level"]), percent(row["covered"]), span(row["low"], row["high"], percent)]
+        for row in calibration["coverage"]
+    ]
+    return ["Predicted interval", "Returns inside", interval_label(calibration)], rows

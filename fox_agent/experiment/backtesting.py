@@ -15,7 +15,7 @@ import pandas as pd
 from fox_agent.errors import InvalidInputError, MissingFileError, Refusal
 from fox_agent.evaluation.assessment import assess_orders
 from fox_agent.evaluation.market import Market
-from fox_agent.evaluation.report.page import render_report
+from fox_agent.evaluation.report.prices import render_report
 from fox_agent.experiment.config.resolution import Config, names_function, resolve
 from fox_agent.experiment.config.schema import BACKTEST_SETTINGS, convert, parse_settings
 from fox_agent.experiment.data import user_code

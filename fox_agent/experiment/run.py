@@ -118,7 +118,8 @@ class Results:
     @consistent
     def report(self) -> Path:
         """The path of the report, which is one HTML file."""
-        self._series("report")
+        if "env" in self.metrics and not (self._files / "report.html").exists():
+            raise MissingFileError(f"{self.path} has no report: evaluate its run to make one")
         return verified(self._files / "report.html")
 
     def __repr__(self) -> str:
@@ -131,15 +132,11 @@ class Results:
             return [self._why_no_results()]
         metrics = self.metrics
         if "env" in metrics:
-            return [f"{metrics['env']}: mean return {metrics['mean_return']:.5g}"]
-        header, rows = formatting.summary_table(metrics)
-        widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+            report = [f"Report: {self.report}"] if "calibration" in metrics else []
+            return [f"{metrics['env']}: mean return {metrics['mean_return']:.5g}", *report]
         return [
             f"{metrics['verdict']['headline']}. Tested on {formatting.dates(metrics['test'])}.",
-            *(
-                "  ".join([label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])])
-                for label, *figures in (header, *rows)
-            ),
+            *formatting.aligned(*formatting.summary_table(metrics)),
             *metrics["flags"].values(),
             *([metrics["refit"]["note"]] if "refit" in metrics else []),
             f"Report: {self.report}",
@@ -220,6 +217,20 @@ class Run(Results):
             for trial in checksums.read_with_checksum(self._files / SEARCH)["trials"]
         ]
         return pd.DataFrame(rows, index=pd.RangeIndex(1, len(rows) + 1, name="trial"))
+
+    @property
+    @consistent
+    def winner(self) -> dict[str, Any] | None:
+        """The settings that won a search. None for another run, or a search that is unfinished."""
+        if not (self._files / SEARCH).exists():
+            return None
+        state = checksums.read_with_checksum(self._files / SEARCH)
+        return state["winner"] and parse_settings(state["trials"][state["winner"] - 1]["settings"])
+
+    @property
+    def trainings(self) -> list[dict[str, Any]]:
+        """Each agent's training.json: its learning curve, and the checkpoint that was chosen."""
+        return self._read(lambda folder: [*map(folder.with_agents().training, folder.jobs)])
 
     def agent(
         self, seed: int | None = None, fold: int | None = None, *, trust: bool = False
@@ -350,6 +361,13 @@ class Run(Results):
         with filtered_warnings:
             written = evaluate(self._opened, other, changes, seed, target, overwrite, reporter)
         return Results(*written)
+
+    def _summary(self) -> list[str]:
+        won = self.winner
+        return [
+            *([f"The search chose {formatting.settings(won)}."] if won else []),
+            *super()._summary(),
+        ]
 
     def _trusts(self, trust: bool) -> bool:
         return convert("trust", bool, trust) or self._trust

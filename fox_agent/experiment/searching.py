@@ -15,6 +15,7 @@ import yaml
 
 from fox_agent.agent.settings import changed_dqn_only_settings
 from fox_agent.errors import DamagedFileError, InvalidInputError, SettingError, SettingTypeError
+from fox_agent.evaluation import formatting
 from fox_agent.experiment.config.resolution import Config, merge, resolve
 from fox_agent.experiment.config.schema import (
     SETTINGS,
@@ -143,6 +144,8 @@ def _state_of(run: RunFolder, space: Space | None, trials: int | None) -> dict[s
     state = checksums.read_with_checksum(run.path / SEARCH)
     if not state["space"].keys() <= {*SEARCHABLE}:  # Other settings can name code.
         raise DamagedFileError(run.path / SEARCH)
+    for trial in state["trials"]:
+        trial.pop("point", None)  # 0.1.0 also stored each choice by its index.
     if space not in (None, state["space"]):
         raise InvalidInputError(
             Message(f"{run.home} searched other values: leave ", option("space"), " out")
@@ -189,23 +192,23 @@ def _run_trials(
     from fox_agent.agent.seeding import derived_seed
 
     space, trials = state["space"], state["trials"]
-    with JobRunner(run, reporter, executor) as workers:
+    with JobRunner.of(run, reporter, executor) as workers:
         while (done := len(trials)) < state["wanted"]:
             first = 0 if done < RANDOM_TRIALS else done - done % _ROUND_SIZE
             stop = min(first + (_ROUND_SIZE if first else RANDOM_TRIALS), state["wanted"])
             seeds = [derived_seed(run.config.seeds[0], "trial", n) for n in range(first, stop)]
-            points = propose(space, trials[:first], seeds)[done - first :]
-            if not points:
+            proposed = propose(space, trials[:first], seeds)[done - first :]
+            if not proposed:
                 reporter.note(f"All {done} combinations have been tried")
                 break
             folders = [
-                _trial_folder(run, dataset, number, values_of(space, point))
-                for number, point in enumerate(points, done + 1)
+                _trial_folder(run, dataset, number, values)
+                for number, values in enumerate(proposed, done + 1)
             ]
-            workers.train([task for each in folders if each for task in unfinished(each)])
-            for point, folder in zip(points, folders, strict=True):
-                values, score = values_of(space, point), _score(folder) if folder else None
-                trials.append({"point": point, "settings": values, "validation_return": score})
+            workers.train([work for each in folders if each for work in unfinished(each)])
+            for values, folder in zip(proposed, folders, strict=True):
+                score = _score(folder) if folder else None
+                trials.append({"settings": values, "validation_return": score})
                 reporter.note(f"Trial {len(trials)}: {_describe_trial(trials[-1])}")
             checksums.write_with_checksum(run.path / SEARCH, state)
             shutil.rmtree(run.path / TRIALS, ignore_errors=True)
@@ -252,7 +255,10 @@ def _adopt_winner(
         )
         warn(UserWarning(text))
     reporter.note(f"Trial {number} wins: {_describe_trial(best)}")
-    config = _with_values(run.config, values_of(state["space"], best["point"]))
+    config = _with_values(
+        run.config,
+        {n: v for n, v in parse_settings(best["settings"]).items() if n in state["space"]},
+    )
     winner = dataclasses.replace(run, config=config)
     if config.values() != run.config.values():  # A resumed search may find a new winner.
         run.delete_agents()
@@ -265,11 +271,7 @@ def _adopt_winner(
 
 
 def _describe_trial(trial: dict[str, Any]) -> str:
-    settings = ", ".join(
-        f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
-        for name, value in trial["settings"].items()
-    )
-    score = trial["validation_return"]
+    settings, score = formatting.settings(trial["settings"]), trial["validation_return"]
     return f"{settings}: " + ("no score" if score is None else f"{score:.4g} on validation")
 
 
@@ -303,16 +305,24 @@ def extremes(space: Space) -> Iterator[dict[str, Any]]:
             yield parse_settings({name: value})
 
 
-def values_of(space: Space, point: Mapping[str, Any]) -> dict[str, Any]:
+def _values_at(space: Space, point: Mapping[str, Any]) -> dict[str, Any]:
     """The settings at ``point``, which gives a choice by its index: Optuna's cannot be lists."""
     listed = {n: each["choices"][point[n]] for n, each in space.items() if "choices" in each}
     return parse_settings({name: listed.get(name, point[name]) for name in space})
 
 
+def _point_of(space: Space, values: Mapping[str, Any]) -> dict[str, Any]:
+    values = as_stored(values)
+    return {
+        name: each["choices"].index(values[name]) if "choices" in each else values[name]
+        for name, each in space.items()
+    }
+
+
 def propose(
     space: Space, scored: Sequence[Mapping[str, Any]], seeds: Sequence[int]
 ) -> list[dict[str, Any]]:
-    """A new point for each seed, by TPE on the trials ``scored``. Fewer if none is left."""
+    """New settings for each seed, by TPE on the trials ``scored``. Fewer if none is left."""
     import optuna
     from optuna import distributions, samplers
 
@@ -324,12 +334,12 @@ def propose(
         return distributions.FloatDistribution(**each)
 
     shapes = {name: distribution(name, each) for name, each in space.items()}
-    seen = [trial["point"] for trial in scored]
+    seen = [_point_of(space, trial["settings"]) for trial in scored]
     with _quiet_optuna():
         study = optuna.create_study(direction="maximize")
-        for trial in scored:
+        for point, trial in zip(seen, scored, strict=True):
             if (score := trial["validation_return"]) is not None:
-                done = {"params": trial["point"], "distributions": shapes, "value": score}
+                done = {"params": point, "distributions": shapes, "value": score}
                 study.add_trial(optuna.trial.create_trial(**done))
         for seed in seeds:
             study.sampler = samplers.TPESampler(
@@ -343,7 +353,7 @@ def propose(
                 # Training is seeded, so the same point would give the same score again.
                 study.tell(asked, state=optuna.trial.TrialState.FAIL)
                 study.sampler = at_random
-    return seen[len(scored) :]
+    return [_values_at(space, point) for point in seen[len(scored) :]]
 
 
 @contextmanager

@@ -28,8 +28,11 @@ def write_text(path: Path, text: str) -> None:
 
 def to_json(document: dict[str, Any]) -> str:
     """Return strict JSON with a format version. NaN and infinity become null."""
-    finite = json.loads(json.dumps(document), parse_constant=lambda name: None)
-    return json.dumps({"format": FORMAT_VERSION, **finite}, indent=2)
+    return json.dumps({"format": FORMAT_VERSION, **without_nan(document)}, indent=2)
+
+
+def without_nan(document: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(document), parse_constant=lambda name: None)
 
 
 def write_json(path: Path, document: dict[str, Any]) -> None:
@@ -63,10 +66,10 @@ def write_table(path: Path, table: pd.DataFrame) -> None:
     columns, needs_quotes = {}, False
     numbers: dict[str, Any] = {}
     for name, column in table.items():
-        if name == "series":
+        if name in ("series", "agent", "env") and column.dtype != float:
             column = column.astype("category")
             names = [_escape_formula(each) for each in column.cat.categories]
-            needs_quotes = any(mark in each for each in names for mark in ',"\r\n')
+            needs_quotes |= any(mark in each for each in names for mark in ',"\r\n')
             columns[name] = pa.array(names).take(column.cat.codes.to_numpy())
         elif column.dtype == float:
             # Formatting is most of the work, so reuse an equal column's, such as a single seed's.

@@ -45,7 +45,8 @@ def run_command(*words):
 def fox(tmp_path, monkeypatch):
     """The command, run in an empty folder. It draws no charts: `planted_run` has real ones."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("fox_agent.evaluation.report.charts.svg", lambda *arguments: "<svg></svg>")
+    for name in ("svg", "to_svg"):
+        monkeypatch.setattr(f"fox_agent.evaluation.report.charts.{name}", lambda *_: "<svg></svg>")
     monkeypatch.setattr("fox_agent.evaluation.bootstrap._REPLICATES", 200)
     return run_command
 

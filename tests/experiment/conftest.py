@@ -49,7 +49,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def blank_charts():
     """Drawing is most of a tiny run's time, and the report's own tests cover it."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fox_agent.evaluation.report.charts.svg", lambda *arguments: "<svg></svg>")
+        for name in ("svg", "to_svg"):
+            patch.setattr(f"fox_agent.evaluation.report.charts.{name}", lambda *_: "<svg></svg>")
         yield
 
 

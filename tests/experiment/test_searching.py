@@ -8,6 +8,7 @@ import pytest
 
 from fox_agent.experiment import Interrupted, Run, search, train
 from fox_agent.experiment.searching import propose, read_space
+from fox_agent.io import checksums
 from tests.cli.checkpoints import same, weights
 from tests.cli.conftest import run_command
 from tests.evaluation.prices import make_bars
@@ -94,6 +95,32 @@ def test_the_command_searches_an_env_and_leaves_out_values_that_clash():
     assert Run.open(outcome.json["folder"]).settings["batch_size"] == 16
 
 
+def test_the_winning_settings_are_printed_and_stored_as_values():
+    flags = " ".join(f"--{name} {value}" for name, value in TINY.items())
+    words = "search CartPole-v1 --episodes 1 --eval-episodes 1 --quiet --out run"
+    outcome = run_command(words, flags, "--space use_per=true,false")
+    run, stored = Run.open("run"), json.loads(Path("run/search.json").read_text())
+    assert run.winner == {"use_per": run.settings["use_per"]}
+    assert f"The search chose use_per {run.settings['use_per']}." in outcome.out
+    assert "The search chose use_per" in repr(run)
+    assert {json.dumps(trial["settings"]) for trial in stored["trials"]} == {
+        '{"use_per": true}',
+        '{"use_per": false}',
+    }
+    assert all(trial.keys() == {"settings", "validation_return"} for trial in stored["trials"])
+
+
+def test_a_search_that_also_stored_indices_goes_on_to_the_same_end(searched):
+    search(BARS, SPACE, trials=2, out="run", **QUICK)
+    state = checksums.read_with_checksum(path := Path("run/search.json"))
+    for trial in state["trials"]:
+        index = SPACE["lookback"].index(trial["settings"]["lookback"])
+        trial["point"] = trial["settings"] | {"lookback": index}
+    checksums.write_with_checksum(path, state)
+    resumed = search(resume="run", trials=3, progress=False)
+    pd.testing.assert_frame_equal(resumed.trials, searched.trials)
+
+
 @pytest.mark.parametrize(
     ("name", "given", "expected"),
     [
@@ -116,6 +143,6 @@ def test_later_trials_gather_where_earlier_ones_did_well():
     space, scored = read_space({"gamma": (0.0, 1.0)}), []
     for first in range(0, 32, 4):
         points = propose(space, scored, range(first, first + 4))
-        scored += [{"point": p, "validation_return": -abs(p["gamma"] - 0.8)} for p in points]
+        scored += [{"settings": p, "validation_return": -abs(p["gamma"] - 0.8)} for p in points]
     misses = pd.Series([-trial["validation_return"] for trial in scored])
     assert misses[16:].median() < 0.12  # At random it would be 0.3.

@@ -36,7 +36,7 @@ class SingleEnv(gym.Env[np.ndarray, Any], Generic[S]):
         self._simulation = simulation
         self.observation_space = simulation.observation_space
         self.action_space = space = simulation.action_space
-        self.render_mode = render_mode
+        self.render_mode, self.replays_bars = render_mode, simulation.replays_bars
         self._branches = space.nvec.tolist() if isinstance(space, gym.spaces.MultiDiscrete) else []
         self._count = int(space.n) if isinstance(space, gym.spaces.Discrete) else 0
         self._action = np.zeros((1, len(self._branches)) if simulation.branched else 1, np.int64)
@@ -107,7 +107,7 @@ class BatchedEnv(VectorEnv[np.ndarray, np.ndarray, np.ndarray], Generic[S]):
     ) -> None:
         self._simulation = simulation
         self.num_envs = simulation.rows
-        self.render_mode = render_mode
+        self.render_mode, self.replays_bars = render_mode, simulation.replays_bars
         self.autoreset_mode = AutoresetMode(autoreset_mode)
         self.metadata = self.metadata | {"autoreset_mode": self.autoreset_mode}
         self.single_observation_space = simulation.observation_space

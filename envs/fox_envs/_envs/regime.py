@@ -104,6 +104,7 @@ class RegimeSimulation(Simulation):
     """A Markov signal that sets each bar's drift, with one account per row."""
 
     state_arrays = ("levels", "shocks", "clock", "accounts")
+    replays_bars = False
 
     def __init__(
         self,

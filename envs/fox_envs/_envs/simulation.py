@@ -27,6 +27,8 @@ class Simulation(ABC):
     state_arrays: ClassVar[tuple[str, ...]]
     # Whether `advance` takes one action per branch in place of a flat index.
     branched: ClassVar[bool] = False
+    # Whether episodes come from a fixed history, so that a test needs later bars.
+    replays_bars = True
 
     def __init__(
         self,

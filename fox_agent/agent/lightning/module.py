@@ -35,6 +35,7 @@ from fox_agent.agent.rollout.env_source import EnvLike
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.rollout.logs import Logs
+from fox_agent.agent.rollout.predictions import PredictedReturns, predicted_returns
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import DEFAULT_ENVS, C51Settings, with_settings_in_signature
 from fox_agent.errors import InvalidInputError, InvalidTypeError
@@ -139,6 +140,13 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
     ) -> NDArray[np.float64]:
         """Return the returns of greedy episodes on `env`, or by default on the validation env."""
         return self._envs.evaluate(self._policy, env, episodes, seed)
+
+    def predicted_returns(
+        self, env: EnvLike | None = None, episodes: int = 50, seed: int = 0
+    ) -> PredictedReturns:
+        """Play greedy episodes, and return each step's predicted and realised discounted return."""
+        with self._envs.evaluation(env, episodes, self.settings.gamma) as runner:
+            return predicted_returns(self._policy, runner, int(episodes), seed, self.settings)
 
     def validate(self) -> float | None:
         """Return the score that validation logs as `val/return`, or None without validation."""

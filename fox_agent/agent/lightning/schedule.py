@@ -55,6 +55,11 @@ class EpochSchedule:
         length = self._rollout_length
         return min(length, self._vector_steps - batch_idx % self.rounds_per_epoch * length)
 
+    def rounds_within(self, env_steps: int) -> int:
+        """Return the most rounds, from the start of a fit, that take no more than `env_steps`."""
+        epochs, rest = divmod(env_steps // self._num_envs, self._vector_steps)
+        return epochs * self.rounds_per_epoch + rest // self._rollout_length
+
     def planned_rounds(self, trainer: Any, rounds_done: int) -> float:
         """Return the rounds that will be done when this fit ends, including earlier fits."""
         if self._settings.total_steps is not None:

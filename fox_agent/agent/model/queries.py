@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fox_agent.agent.model.actor import Actor
 from fox_agent.agent.model.policy import Policy, check_finite, scores
+from fox_agent.agent.spaces.layout import Fields
 from fox_agent.ranges import Range
 
 PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
@@ -69,17 +70,7 @@ class QueryMixin:
 
     def return_distribution(self, obs: Any) -> ReturnDistribution:
         """Return the atoms, in the env's reward units, and each action's probabilities on them."""
-        policy = self._policy
-        fields, single = policy.layout.fields(obs)
-        outputs = policy.outputs(fields)
-        if policy.support is None:
-            points, probs = torch.broadcast_tensors(*policy.head.distribution(outputs))
-            own = self._per_branch(policy.to_raw(points), single)
-            return ReturnDistribution(own, self._per_branch(_renormalised(probs), single))
-        atoms, probs = policy.categorical(outputs)
-        rows = check_finite(policy.branches_to_raw(atoms.expand(probs.shape[1], -1)))
-        shared = list(rows) if policy.layout.actions.shape else rows[0]
-        return ReturnDistribution(shared, self._per_branch(_renormalised(probs), single))
+        return distribution_at(self._policy, *self._policy.layout.fields(obs))
 
     def forecast(self, obs: Any) -> ReturnDistribution:
         """Return the distribution of each action's one-step reward, before its cost.
@@ -98,15 +89,28 @@ class QueryMixin:
         policy = self._policy
         fields, single = policy.layout.fields(obs)
         values = scores(policy.head, policy.outputs(fields), cvar)
-        return self._per_branch(policy.branches_to_raw(values), single)
+        return _per_branch(policy, policy.branches_to_raw(values), single)
 
-    def _per_branch(self, values: NDArray[np.float64], single: bool) -> PerBranch:
-        actions = self._policy.layout.actions
-        rows = 0 if single else slice(None)
-        branches = [
-            check_finite(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)
-        ]
-        return branches if actions.shape else branches[0]
+
+def distribution_at(policy: Policy, fields: Fields, single: bool = False) -> ReturnDistribution:
+    outputs = policy.outputs(fields)
+    if policy.support is None:
+        points, probs = torch.broadcast_tensors(*policy.head.distribution(outputs))
+        own = _per_branch(policy, policy.to_raw(points), single)
+        return ReturnDistribution(own, _per_branch(policy, _renormalised(probs), single))
+    atoms, probs = policy.categorical(outputs)
+    rows = check_finite(policy.branches_to_raw(atoms.expand(probs.shape[1], -1)))
+    shared = list(rows) if policy.layout.actions.shape else rows[0]
+    return ReturnDistribution(shared, _per_branch(policy, _renormalised(probs), single))
+
+
+def _per_branch(policy: Policy, values: NDArray[np.float64], single: bool) -> PerBranch:
+    actions = policy.layout.actions
+    rows = 0 if single else slice(None)
+    branches = [
+        check_finite(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)
+    ]
+    return branches if actions.shape else branches[0]
 
 
 def _renormalised(probs: Tensor) -> NDArray[np.float64]:

@@ -1,7 +1,8 @@
 """An agent's training envs, its separate evaluation envs, and the evaluation loop."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.rollout.env_source import EnvLike, EnvSource, TableReader
 from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy
 from fox_agent.agent.rollout.logs import CheckedLogs, Logs, layout_of
-from fox_agent.agent.rollout.runner import EnvRunner
+from fox_agent.agent.rollout.runner import EnvRunner, Step
 from fox_agent.agent.rollout.serialization import is_plain
 from fox_agent.agent.rollout.wrappers import record_every_episode
 from fox_agent.agent.settings import DEFAULT_ENVS, MAX_EPISODES, C51Settings
@@ -136,6 +137,14 @@ class AgentEnvs:
     def evaluate(
         self, policy: Policy, env: EnvLike | None, episodes: int, seed: int
     ) -> NDArray[np.float64]:
+        with self.evaluation(env, episodes) as runner:
+            return self._returns(policy, runner, int(episodes), seed)
+
+    @contextmanager
+    def evaluation(
+        self, env: EnvLike | None, episodes: int, gamma: float = 1.0
+    ) -> Iterator[EnvRunner]:
+        """Open envs for `episodes` of evaluation, whose rewards will be discounted by `gamma`."""
         if episodes < 1:
             raise InvalidInputError(f"episodes must be at least 1, not {episodes}.")
         episodes = Range(at_most=MAX_EPISODES).checked("episodes", int, episodes)
@@ -148,11 +157,11 @@ class AgentEnvs:
             source = self._evaluation
         else:
             source = self._training_source().separate(None).for_evaluation({})
-        runner = self._open_evaluation(source, episodes)
+        runner = self._open_evaluation(source, episodes, gamma)
         try:
             if not source.is_instance and source.size is None:
                 record_every_episode(runner.env)
-            return self._returns(policy, runner, episodes, seed)
+            yield runner
         finally:
             runner.close()
 
@@ -167,10 +176,13 @@ class AgentEnvs:
         max_steps, epsilon = self._settings.eval_max_steps, self._settings.eval_epsilon
         return greedy_returns(policy, runner, episodes, seed, max_steps, epsilon)
 
-    def _open_evaluation(self, source: EnvSource, episodes: int) -> EnvRunner:
+    def _open_evaluation(self, source: EnvSource, episodes: int, gamma: float = 1.0) -> EnvRunner:
         count = source.count(None, 1 if source.is_recording else min(episodes, _MAX_EVAL_ENVS))
         return source.open(
-            count, asynchronous=self._settings.async_envs and count > 1, one_episode=True
+            count,
+            asynchronous=self._settings.async_envs and count > 1,
+            one_episode=True,
+            gamma=gamma,
         )
 
     def _training_source(self) -> EnvSource:
@@ -231,32 +243,46 @@ def greedy_returns(
     *,
     warn: bool = True,
 ) -> NDArray[np.float64]:
-    """Play `episodes` greedy episodes of at most `max_steps`, and return their returns.
+    """Return the returns of `greedy_steps`' episodes."""
+    returns, is_over = np.zeros(episodes), np.zeros(episodes, bool)
+    for numbers, rows, _, step in greedy_steps(policy, runner, episodes, seed, max_steps, epsilon):
+        returns[numbers] += step.reward[rows]
+        is_over[numbers] = (step.terminated | step.truncated)[rows]
+    if warn and not is_over.all():
+        warnings.warn(
+            f"An evaluation episode had not ended after {max_steps} steps, and was cut there. "
+            "Set eval_max_steps to change this limit.",
+            stacklevel=2,
+        )
+    return returns
 
+
+def greedy_steps(
+    policy: Policy,
+    runner: EnvRunner,
+    episodes: int,
+    seed: int,
+    max_steps: int,
+    epsilon: float = 0.0,
+) -> Iterator[tuple[NDArray[np.intp], NDArray[np.intp], NDArray[np.int64], Step]]:
+    """Play `episodes` greedy episodes of at most `max_steps`.
+
+    Yield the numbers of the running episodes, their envs' rows, all the actions, and the step.
     A fraction `epsilon` of the actions are random, which breaks loops in a deterministic game. Each
     env plays one episode per reset: taking the first to finish would favour short episodes.
     """
-    returns: list[float] = []
     exploration, random = EpsilonGreedy(), np.random.default_rng(seed)
     exploration.reset(runner.count, policy.layout.actions.sizes)
     if policy.start_threshold is not None:
         runner.first_thresholds = policy.first_thresholds
-    while len(returns) < episodes:
-        count = min(runner.count, episodes - len(returns))
-        runner.reset(seed + len(returns), count)
-        totals, running = np.zeros(runner.count), np.arange(runner.count) < count
+    for first in range(0, episodes, runner.count):
+        rows = np.arange(min(runner.count, episodes - first))
+        runner.reset(seed + first, len(rows))
         for _ in range(max_steps):
             decision = Decision(policy, policy.with_tried_mask(runner.obs), epsilon, random)
-            step = runner.step(exploration.act(decision) if epsilon else decision.greedy)
-            totals += np.where(running, step.reward, 0.0)
-            running &= ~(step.terminated | step.truncated)
-            if not running.any():
+            choices = exploration.act(decision) if epsilon else decision.greedy
+            step = runner.step(choices)
+            yield first + rows, rows, choices, step
+            rows = rows[~(step.terminated | step.truncated)[rows]]
+            if not len(rows):
                 break
-        if warn and running.any():
-            warnings.warn(
-                f"An evaluation episode had not ended after {max_steps} steps, and was cut there. "
-                "Set eval_max_steps to change this limit.",
-                stacklevel=2,
-            )
-        returns += totals[:count].tolist()
-    return np.array(returns)

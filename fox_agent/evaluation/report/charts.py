@@ -1,9 +1,10 @@
-"""The report's charts, each returned as an SVG element. No global plotting state is changed."""
+"""The reports' style, and the charts of a test on prices. No global plotting state is changed."""
 
 from __future__ import annotations
 
 import io
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,13 @@ _STYLE: dict[Any, Any] = {
 }
 
 
+def styled() -> AbstractContextManager[None]:
+    return style.context(["default", _STYLE])
+
+
 def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -> str:
     """Call ``draw(axes, *arguments)`` on a new figure, and return it as an SVG element."""
-    with style.context(["default", _STYLE]):
+    with styled():
         figure = Figure(size)
         axes = figure.subplots()
         draw(axes, *arguments)
@@ -62,8 +67,13 @@ def svg(draw: Callable[..., None], size: tuple[float, float], *arguments: Any) -
         _set_margins(axes, size, legend_rows=-(-len(entries) // columns))
         if entries:
             axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=columns, borderaxespad=0.1)
-        text = io.StringIO()
-        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    return to_svg(figure)
+
+
+def to_svg(figure: Figure) -> str:
+    """An SVG element. Matplotlib escapes its text."""
+    text, no_metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    with styled():
         figure.savefig(text, format="svg", transparent=True, metadata=no_metadata)
     return "<svg" + text.getvalue().split("<svg", 1)[1]
 

@@ -25,6 +25,7 @@ from fox_agent.agent.settings import (
 )
 from fox_agent.errors import InvalidInputError, SettingError, UnknownSettingError
 from fox_agent.experiment.config.settings import (
+    ComparisonSettings,
     EvaluationSettings,
     LoadingSettings,
     RunSettings,
@@ -63,6 +64,9 @@ def _settings_of(section: str, owner: type) -> Iterable[Setting]:
 
 
 SETTINGS = {each.name: each for item in SECTIONS.items() for each in _settings_of(*item)}
+COMPARE_SETTINGS = {each.name: each for each in _settings_of("run", ComparisonSettings)} | {
+    name: SETTINGS[name] for name in ("env_kwargs", "out", "cluster")
+}
 
 # The settings that each command other than `train` accepts.
 _READING = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]

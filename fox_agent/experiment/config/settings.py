@@ -116,6 +116,32 @@ class RunSettings:
 
 
 @dataclass(frozen=True)
+class ComparisonSettings:
+    """The budget of a comparison, and how its agents are scored.
+
+    Args:
+        seeds: Runs of each agent on each env.
+        steps: Env steps of each run.
+        seed: The first seed.
+        episodes: Greedy episodes in each evaluation.
+        evaluations: Points of each learning curve. The last is the run's score.
+        confidence: Confidence of each interval, and of the verdicts taken together.
+        jobs: Runs at once, each in a process. None is one per core.
+    """
+
+    seeds: int = ranged(10, at_least=1, at_most=1_000)
+    steps: int = ranged(ENV_STEPS, at_least=1, at_most=10**12)
+    seed: int = ranged(0, at_least=0, below=2**31)
+    episodes: int = ranged(20, at_least=1, at_most=100_000)
+    evaluations: int = ranged(10, at_least=1, at_most=1_000)
+    confidence: float = ranged(0.95, at_least=0.5, at_most=0.999)
+    jobs: int | None = ranged(None, at_least=1, at_most=1_024)
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+
+@dataclass(frozen=True)
 class TradingSettings:
     """The costs, trading rules, actions and features of a run on prices.
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.loggers import TensorBoardLogger
@@ -34,6 +35,7 @@ from fox_agent.io.files import write_json
 
 _BEST_KEY = "fox_agent_choice"
 _STATUS_SECONDS = 0.25
+_ATOM_RANKS = np.linspace(0, 1, 11)  # The atoms that the learning curve records.
 
 
 def fit(run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool]) -> None:
@@ -184,6 +186,9 @@ class _JobCallback(Checkpoint):
         due = epoch % math.ceil(config.epochs / config.run.validations) == 0
         if final or (due and agent.env_steps > config.agent.learning_starts):
             point["validation_return"] = self._validate(trainer, agent, final)
+        if not config.trades and (support := agent._policy.support) is not None:
+            atoms = agent._policy.to_raw(support.atoms[0])
+            point["atoms"] = np.quantile(atoms, _ATOM_RANKS, method="nearest").tolist()
         self._curve.append(point)
         self._send_status(trainer, agent)
         if final:

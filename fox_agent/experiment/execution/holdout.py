@@ -24,13 +24,18 @@ if TYPE_CHECKING:
     from fox_agent.evaluation.splits import Period
     from fox_agent.experiment.data.dataset import Dataset
 
+_CALIBRATED_SEEDS, _CALIBRATED_EPISODES = 10, 200
+
 
 def evaluate_on_env(run: RunFolder, config: Config, seed: int = 0) -> ResultFiles:
     """Run greedy episodes, with env seeds that neither training nor validation used."""
     from fox_agent.agent.seeding import derived_seed
+    from fox_agent.evaluation.calibration import calibrate_returns
+    from fox_agent.evaluation.report.episodes import render_episodes
     from fox_agent.experiment.execution.agents import load_agent
 
-    rows = []
+    rows: list[dict[str, Any]] = []
+    predictions: list[Any] = []
     for job in run.jobs:
         with isolated(config.run.threads):
             agent = load_agent(
@@ -43,6 +48,10 @@ def evaluate_on_env(run: RunFolder, config: Config, seed: int = 0) -> ResultFile
                 eval_epsilon=config.agent.eval_epsilon,
             )
             returns = agent.evaluate(None, config.run.episodes, derived_seed(seed, "test"))
+            if agent.settings.head != "scalar" and len(predictions) < _CALIBRATED_SEEDS:
+                episodes = min(config.run.episodes, _CALIBRATED_EPISODES)
+                own_seed = derived_seed(seed, "calibration", len(predictions))
+                predictions.append(agent.predicted_returns(None, episodes, own_seed))
         statistics = {
             f"{f.__name__}_return": float(f(returns)) for f in (np.mean, np.std, min, max)
         }
@@ -50,15 +59,16 @@ def evaluate_on_env(run: RunFolder, config: Config, seed: int = 0) -> ResultFile
         rows.append({"seed": job.seed, "checkpoint_steps": steps, **statistics})
         rows[-1]["returns"] = returns.tolist()
     means = [row["mean_return"] for row in rows]
-    return ResultFiles(
-        {
-            "env": config.run.env,
-            "episodes": config.run.episodes,
-            "mean_return": float(np.mean(means)),
-            "median_return": float(np.median(means)),
-            "seeds": rows,
-        }
-    )
+    metrics = {
+        "env": config.run.env,
+        "episodes": config.run.episodes,
+        "mean_return": float(np.mean(means)),
+        "median_return": float(np.median(means)),
+        "seeds": rows,
+        "calibration": calibrate_returns(predictions) if predictions else None,
+    }
+    trainings = [run.training(job) for job in run.jobs]
+    return ResultFiles(metrics, render_episodes(metrics, trainings, config.to_yaml()))
 
 
 def evaluate_on_prices(
@@ -73,7 +83,7 @@ def evaluate_on_prices(
 
     ``trials`` counts the recipes that have been tested on these bars, this one included.
     """
-    from fox_agent.evaluation.report.page import render_report
+    from fox_agent.evaluation.report.prices import render_report
 
     last = run.folds[-1]
     best = run.best_seed(last)

@@ -1,10 +1,11 @@
-"""Train a run's agents, in this process, in several, or on an executor."""
+"""Train agents in this process, in several, or on an executor."""
 
 from __future__ import annotations
 
 import contextlib
 import multiprocessing
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -13,18 +14,21 @@ import warnings
 from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Executor, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
 from typing import Any, Self
 
+import cloudpickle
 from joblib import cpu_count
 from joblib.externals.loky.backend import get_context
 
 from fox_agent.agent.lightning.signals import StopRequest
 from fox_agent.errors import WorkerError
 from fox_agent.experiment.execution.progress import Callback, Reporter
-from fox_agent.experiment.execution.remote import Task, register, registration, train_on
+from fox_agent.experiment.execution.remote import train_on
+from fox_agent.experiment.execution.work import Training, Work
 from fox_agent.experiment.interrupts import Interrupted, Stopped
 from fox_agent.experiment.messages import Message, describe, option, warn
-from fox_agent.experiment.store.folder import Job, RunFolder
+from fox_agent.experiment.store.folder import RunFolder
 
 _MAX_ON_WINDOWS = 61  # `ProcessPoolExecutor` refuses more
 
@@ -34,48 +38,63 @@ _worker: dict[str, Any] = {}
 
 def train_all(run: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
     """Finish every job that is unfinished, or raise `Interrupted` with their state saved."""
-    if tasks := unfinished(run):
+    if works := unfinished(run):
         run.delete_results()
-        with JobRunner(run, reporter, executor) as workers:
-            workers.train(tasks)
+        with JobRunner.of(run, reporter, executor) as workers:
+            workers.train(works)
 
 
-def unfinished(run: RunFolder) -> list[Task]:
-    return [(run, job) for job in run.jobs if not run.is_finished(job)]
+def unfinished(run: RunFolder) -> list[Work]:
+    return [Training(run, job) for job in run.jobs if not run.is_finished(job)]
 
 
 class JobRunner(contextlib.ExitStack):
-    """Trains batches of jobs for the run ``home``, and reuses one process pool for them all."""
+    """Does batches of work for ``folder``, and reuses one process pool for them all.
 
-    def __init__(self, home: RunFolder, reporter: Reporter, executor: Executor | None) -> None:
+    Args:
+        jobs: Processes at once. None is one for each ``threads`` cores.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        how_to_resume: Message,
+        reporter: Reporter,
+        executor: Executor | None,
+        jobs: int | None,
+        threads: int = 1,
+    ) -> None:
         super().__init__()
-        self._home, self._reporter, self._executor = home, reporter, executor
-        settings = home.config.run
-        self._count = _process_count(settings.jobs or max(cpu_count() // settings.threads, 1))
+        self._folder, self._how_to_resume = folder, how_to_resume
+        self._reporter, self._executor = reporter, executor
+        self._count = _process_count(jobs or max(cpu_count() // threads, 1))
         self._pool: _Pool | None = None
 
-    def train(self, tasks: Sequence[Task]) -> None:
-        if not tasks:
+    @classmethod
+    def of(cls, run: RunFolder, reporter: Reporter, executor: Executor | None) -> JobRunner:
+        settings = run.config.run
+        return cls(run.path, run.how_to_resume, reporter, executor, settings.jobs, settings.threads)
+
+    def train(self, works: Sequence[Work]) -> None:
+        if not works:
             return
-        home, request = self._home, StopRequest()
-        budgets = {run.label(job): run.config.total_steps for run, job in tasks}
+        resume, request = self._how_to_resume, StopRequest()
+        budgets = {work.label: work.total_steps for work in works}
         try:
             with request.listening(), self._reporter.training(budgets) as show:
                 if self._executor is not None:
-                    train_on(self._executor, home, tasks, show, request.is_set)
-                elif self._pool or min(self._count, len(tasks)) > 1:
-                    self._pool = self._pool or self.enter_context(_Pool(home, self._count))
-                    self._pool.train(tasks, show, request)
+                    train_on(self._executor, works, resume, show, request.is_set)
+                elif self._pool or min(self._count, len(works)) > 1:
+                    self._pool = self._pool or self.enter_context(_Pool(resume, self._count))
+                    self._pool.train(works, show, request)
                 else:
-                    from fox_agent.experiment.execution.fit import fit
-
-                    for run, job in tasks:
-                        fit(run, job, show, request.is_set)
+                    for work in works:
+                        work.run(show, request.is_set)
             if request.is_set():
                 raise Stopped
         except Stopped:
-            message = Message("stopped. To resume: ", home.how_to_resume)
-            raise Interrupted(message, home.path, request.signal or signal.SIGTERM) from None
+            message = Message("stopped. To resume: ", resume)
+            raise Interrupted(message, self._folder, request.signal or signal.SIGTERM) from None
 
 
 def _process_count(wanted: int) -> int:
@@ -88,9 +107,9 @@ def _process_count(wanted: int) -> int:
 class _Pool(contextlib.ExitStack):
     """Local worker processes, which report their progress and save when asked to stop."""
 
-    def __init__(self, home: RunFolder, count: int) -> None:
+    def __init__(self, how_to_resume: Message, count: int) -> None:
         super().__init__()
-        self._home, self._count = home, count
+        self._how_to_resume, self._count = how_to_resume, count
 
     def __enter__(self) -> Self:
         # A forked process can use neither CUDA nor the parent's thread pools, and a spawned one
@@ -101,21 +120,16 @@ class _Pool(contextlib.ExitStack):
         # Pipes, not Events: a killed worker could die holding an Event's lock.
         self._stop_reader, self._stop_writer = map(self.enter_context, context.Pipe(duplex=False))
         lifeline, self._lifeline_writer = map(self.enter_context, context.Pipe(duplex=False))
-        start = (
-            self._messages,
-            self._stop_reader,
-            lifeline,
-            registration(self._home.config.run.env),
-        )
+        start = self._messages, self._stop_reader, lifeline
         self._others = set(multiprocessing.active_children())
         self._pool = ProcessPoolExecutor(self._count, context, _start_worker, start)
         self.enter_context(self._pool)
         return self
 
-    def train(self, tasks: Sequence[Task], show: Callback, request: StopRequest) -> None:
-        labels = {run.label(job) for run, job in tasks}
+    def train(self, works: Sequence[Work], show: Callback, request: StopRequest) -> None:
+        labels = {work.label for work in works}
         try:
-            futures = [self._pool.submit(_work, run, job) for run, job in tasks]
+            futures = [self._pool.submit(_work, cloudpickle.dumps(work)) for work in works]
             processes = set(multiprocessing.active_children()) - self._others
             pending = set(futures)
             while pending:
@@ -138,7 +152,7 @@ class _Pool(contextlib.ExitStack):
                 raise Stopped
             death = _cause_of_death([process.exitcode for process in processes if process.exitcode])
             raise WorkerError(
-                Message("a training process ", death, ". To resume: ", self._home.how_to_resume)
+                Message("a training process ", death, ". To resume: ", self._how_to_resume)
             ) from error
 
 
@@ -166,7 +180,7 @@ def _relay(messages: Any, show: Callback, labels: set[str]) -> None:
             show(item)
 
 
-def _start_worker(messages: Any, stop: Any, lifeline: Any, env_spec: Any) -> None:
+def _start_worker(messages: Any, stop: Any, lifeline: Any) -> None:
     def send_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
         built_in = next(kind for kind in category.__mro__ if kind.__module__ == "builtins")
         messages.put(built_in(str(message)))  # A library's own class may not unpickle.
@@ -178,7 +192,6 @@ def _start_worker(messages: Any, stop: Any, lifeline: Any, env_spec: Any) -> Non
     messages.cancel_join_thread()
     _worker.update(messages=messages, stop=stop)
     warnings.showwarning = send_warning  # type: ignore[assignment]
-    register(env_spec)
 
 
 def _exit_with_parent(lifeline: Any) -> None:
@@ -188,11 +201,11 @@ def _exit_with_parent(lifeline: Any) -> None:
     os._exit(1)
 
 
-def _work(run: RunFolder, job: Job) -> None:
+def _work(pickled: bytes) -> None:
     if _worker["stop"].poll():
         raise Stopped
-    from fox_agent.experiment.execution.fit import fit
-
+    work: Work = pickle.loads(pickled)
+    work.register_envs()
     # A cluster scheduler sends SIGTERM to the workers too, and each should save first.
     request = StopRequest()
 
@@ -201,8 +214,8 @@ def _work(run: RunFolder, job: Job) -> None:
 
     try:
         with request.listening([signal.SIGTERM]):
-            fit(run, job, _worker["messages"].put, must_stop)
+            work.run(_worker["messages"].put, must_stop)
     except Stopped:
         raise
     except Exception as error:  # Described here, since not every error can be pickled.
-        raise WorkerError(Message(f"{run.label(job)}: ", describe(error))) from error
+        raise WorkerError(Message(f"{work.label}: ", describe(error))) from error

@@ -2,28 +2,20 @@
 
 from __future__ import annotations
 
-import os
 import pickle
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, CancelledError, Executor, wait
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from fox_agent import __version__
 from fox_agent.errors import InvalidInputError, SettingTypeError, WorkerError
 from fox_agent.experiment.execution.progress import Callback, Status
+from fox_agent.experiment.execution.work import Work
 from fox_agent.experiment.interrupts import Stopped
 from fox_agent.experiment.messages import Message, describe, option, warn
-from fox_agent.experiment.store.folder import Job, RunFolder
-from fox_agent.experiment.store.layout import JOB_FILES, bars_file
-from fox_agent.io import checksums
-from fox_agent.io.atomic import replacing
-
-Task: TypeAlias = tuple[RunFolder, Job]
-Files: TypeAlias = dict[str, bytes]
 
 _CONNECT_SECONDS, _WATCH_SECONDS = 10, 1
 _CANCELLED = "its job was cancelled, as it is when the executor or its scheduler has gone"
@@ -59,23 +51,20 @@ def connected(executor: Executor | None, cluster: str | None) -> Iterator[Execut
 
 def train_on(
     executor: Executor,
-    home: RunFolder,
-    tasks: Sequence[Task],
+    works: Sequence[Work],
+    how_to_resume: Message,
     show: Callback,
     must_stop: Callable[[], bool],
 ) -> None:
-    """Submit each job with its input files, and write its output files here when it finishes."""
+    """Submit each work with its inputs, and store its outputs here when it finishes."""
     import cloudpickle
 
-    env, futures = cloudpickle.dumps(registration(home.config.run.env)), {}
-    inputs: dict[Path, bytes] = {}  # One copy of the bars, however many jobs wait.
+    futures = {}
+    cache: dict[Path, bytes] = {}  # One copy of the bars, however many jobs wait.
     try:
-        for run, job in tasks:
-            if run.path not in inputs:
-                inputs[run.path] = pickle.dumps(_read(run, _input_paths(run)))
-            checkpoints = _read(run, [run.job_folder(job) / name for name in JOB_FILES])
-            payload = pickle.dumps((run.config, run.title, job, checkpoints))
-            futures[executor.submit(_work, __version__, env, inputs[run.path], payload)] = run, job
+        for work in works:
+            pickled = cloudpickle.dumps(work)
+            futures[executor.submit(_work, __version__, pickled, *work.inputs(cache))] = work
         monitor = _ClusterMonitor(executor)
         while futures:
             if must_stop():
@@ -83,15 +72,15 @@ def train_on(
             monitor.check()
             done, _ = wait(futures, timeout=0.1, return_when=FIRST_COMPLETED)
             for future in sorted(done, key=lambda f: f.cancelled() or bool(f.exception())):
-                run, job = futures.pop(future)
+                work = futures.pop(future)
                 try:
-                    files, status = future.result()
+                    outputs, status = future.result()
                 except Exception as error:
                     cause = _CANCELLED if future.cancelled() else describe(error)
                     stop = "" if cause.endswith(".") else "."
-                    lost = Message(f"{run.label(job)}: ", cause, stop, " To resume: ")
-                    raise WorkerError(Message(lost, home.how_to_resume)) from error
-                _write_job_files(run.job_folder(job), files)
+                    lost = Message(f"{work.label}: ", cause, stop, " To resume: ")
+                    raise WorkerError(Message(lost, how_to_resume)) from error
+                work.store(outputs)
                 show(status)
     finally:
         for future in futures:
@@ -127,69 +116,13 @@ class _ClusterMonitor:
         self._is_waiting = not has_workers
 
 
-def registration(env_id: str | None) -> Any:
-    """The env's entry in Gymnasium's registry, which a script or a notebook may have made."""
-    if env_id is None:
-        return None
-    import gymnasium
-
-    return gymnasium.registry.get(env_id)
-
-
-def register(env_spec: Any) -> None:
-    if env_spec is not None:
-        import gymnasium
-
-        gymnasium.registry.setdefault(env_spec.id, env_spec)
-
-
-def _input_paths(run: RunFolder) -> list[Path]:
-    """The files that `Dataset.load` reads. The features' values are in the bars, so no code."""
-    features = [run.fold_folder(fold) / "features.json" for fold in run.folds]
-    return [run.path / "data.json", *run.path.glob(bars_file("*")), *features]
-
-
-def _read(run: RunFolder, paths: Sequence[Path]) -> Files:
-    return {
-        path.relative_to(run.path).as_posix(): checksums.verified(path).read_bytes()
-        for path in paths
-        if path.exists()
-    }
-
-
-def _write_job_files(folder: Path, files: Files) -> None:
-    """Write the files that a worker returned into the job's folder."""
-    with checksums.rewriting(folder, JOB_FILES):
-        # It marks the job as finished.
-        for name in sorted(files, key=lambda name: name == "training.json"):
-            with replacing(folder / os.path.basename(name)) as file:
-                file.write(files[name])
-
-
-def _work(version: str, env: bytes, inputs: bytes, payload: bytes) -> tuple[Files, Status]:
-    """Train one job in a temporary folder on a worker.
-
-    The arguments are pickled bytes, which every executor passes on unchanged.
-    """
+def _work(version: str, pickled: bytes, *inputs: bytes) -> tuple[Any, Status]:
+    """Runs on a worker. The arguments are bytes, which every executor passes on unchanged."""
     if version != __version__:
         raise WorkerError(f"a worker has fox-agent {__version__}: install {version} there")
-    from fox_agent.experiment.execution.fit import fit
-
-    config, title, job, checkpoints = pickle.loads(payload)
-    statuses: list[Status] = []
-    with tempfile.TemporaryDirectory(prefix="fox-agent-") as folder:
-        run = RunFolder(Path(folder), config, title)
-        for name, content in (pickle.loads(inputs) | checkpoints).items():
-            (run.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (run.path / name).write_bytes(content)
-        try:
-            register(pickle.loads(env))
-            fit(run, job, statuses.append, lambda: False)
-        except Exception as error:  # Described here, since not every error can be pickled.
-            raise WorkerError(describe(error)) from None
-        written = (
-            path for path in run.job_folder(job).iterdir() if path.name != checksums.MANIFEST
-        )
-        steps = config.total_steps
-        finished = Status(run.label(job), job.fold + 1, job.seed, steps, steps, 0.0, None, None)
-        return {path.name: path.read_bytes() for path in written}, [finished, *statuses][-1]
+    try:
+        work: Work = pickle.loads(pickled)
+        work.register_envs()
+        return work.run_remotely(*inputs)
+    except Exception as error:  # Described here, since not every error can be pickled.
+        raise WorkerError(describe(error)) from None

@@ -36,7 +36,7 @@ _OVERWRITE, _ELSEWHERE = option("overwrite", True), Message("choose another ", o
 
 @dataclass(frozen=True)
 class ResultFiles:
-    """The results of a test, not yet written: its metrics, and on prices its report and tables."""
+    """The results of a test, not yet written: its metrics, its report, and on prices tables."""
 
     metrics: Mapping[str, Any]
     report: str = ""

@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs no script, font or network."""
+"""The report of a test on prices."""
 
 from __future__ import annotations
 
@@ -7,32 +7,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from fox_agent import __version__
 from fox_agent.evaluation import formatting
 from fox_agent.evaluation.accounts import account_of
 from fox_agent.evaluation.assessment import Assessment
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.report import charts
 from fox_agent.evaluation.report.charts import HALF, NARROW, WIDE
+from fox_agent.evaluation.report.templates import render
 
 _SERIES_DRAWN = 6
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
-
-_TEMPLATES = Environment(
-    loader=PackageLoader(__package__, "."),
-    autoescape=True,
-    undefined=StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_TEMPLATES.filters |= {
-    "figure": formatting.figure,
-    "dates": formatting.dates,
-    "interval": formatting.interval,
-}
 
 
 def render_report(
@@ -101,7 +87,8 @@ def render_report(
         "calibration": bins and chart(charts.calibration, HALF, bins),
     }
     header, rows = formatting.summary_table(metrics)
-    return _TEMPLATES.get_template("page.html.j2").render(
+    return render(
+        "prices",
         m=metrics,
         charts=drawn,
         header=header,
@@ -114,7 +101,6 @@ def render_report(
         month_names=_MONTHS,
         notes=notes,
         settings=settings,
-        version=__version__,
     )
 
 

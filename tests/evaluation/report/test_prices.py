@@ -7,7 +7,7 @@ import pytest
 from fox_agent.evaluation.assessment import assess_orders
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.report import charts
-from fox_agent.evaluation.report.page import render_report
+from fox_agent.evaluation.report.prices import render_report
 from fox_agent.evaluation.splits import Period
 from fox_agent.io import files
 from tests.evaluation.prices import make_bars
