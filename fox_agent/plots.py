@@ -8,18 +8,21 @@ from matplotlib.figure import Figure
 
 from fox_agent.errors import InvalidInputError, SettingError, SettingTypeError
 from fox_agent.evaluation.calibration import calibrate_returns
-from fox_agent.evaluation.report import comparison, episodes
+from fox_agent.evaluation.report import comparison, desks, episodes
 
 __all__ = [
     "atoms",
     "calibration",
     "improvement",
     "learning_curves",
+    "policy",
+    "profits",
     "return_distribution",
     "scores",
 ]
 
 _COMPARISON, _RUN = "what compare returns", "a run on an env"
+_DESK = "a run on FoxHedging-v0, FoxMarketMaking-v0 or FoxExecution-v0"
 
 
 def learning_curves(result: Any, by: Literal["steps", "seconds"] = "steps") -> Figure:
@@ -59,6 +62,16 @@ def return_distribution(source: Any) -> Figure:
 def calibration(source: Any) -> Figure:
     """Where the realised returns fell in their predicted distributions. Flat is calibrated."""
     return episodes.calibration(_calibration(source))
+
+
+def profits(run: Any) -> Figure:
+    """The distribution of an episode's profit at a desk, for the agent and for each rule."""
+    return desks.profits(_metrics(run, "desk", _DESK)["desk"])
+
+
+def policy(run: Any) -> Figure:
+    """What the agent and each rule do at a desk, against the observation that matters most."""
+    return desks.policy(_metrics(run, "desk", _DESK)["desk"])
 
 
 def _metrics(result: Any, key: str, wanted: str) -> Any:

@@ -59,7 +59,7 @@ def test_a_run_on_an_env_has_a_report_with_its_atoms_and_calibration(run):
 
 
 def test_each_plot_is_a_figure_or_names_what_it_takes(comparison, run):
-    for name in plots.__all__:
+    for name in {*plots.__all__} - {"policy", "profits"}:  # Those are a desk's.
         plot = getattr(plots, name)
         right, wrong = (comparison, run) if name in ("scores", "improvement") else (run, comparison)
         assert isinstance(plot(right), Figure)

@@ -8,21 +8,27 @@ The two differ only in the buffer and its callback, which keep their defaults.
 import functools
 from typing import Any
 
+import numpy as np
 from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_vec_env
 
 from benchmarks.shared import harness
-from benchmarks.shared.known_tasks import Distractor, Needles, Single
+from benchmarks.shared.known_tasks import Distractor, Haystack, Needles, Single
 from fox_agent.evaluation import formatting
+from fox_agent.evaluation.aggregates import compare_pairs, iqm, iqm_interval
 from fox_agent.experiment import Task
 from fox_agent.sb3 import PrioritizedReplayBuffer
 
+BUFFERS = {"stock": None, "prioritized": PrioritizedReplayBuffer}
 # Each task, how many envs step at once, and DQN's keywords. CartPole's and Acrobot's follow RL
 # Zoo's, which are tuned for the stock buffer, with narrower networks and fewer updates.
 # fmt: off
 TASKS: dict[str, tuple[Task, int, dict[str, Any]]] = {
+    "Haystack": (Task(Single, {"kind": Haystack}, 30_000, score=Haystack.score), 4, {
+        "learning_rate": 1e-3, "learning_starts": 10_000, "train_freq": 1,
+    }),
     "Needles": (Task(Single, {"kind": Needles}, 50_000, score=Needles.score), 16, {
-        "learning_rate": 1e-3, "batch_size": 128, "learning_starts": 30_000, "train_freq": 1,
+        "learning_rate": 1e-3, "batch_size": 128, "learning_starts": 30_000, "train_freq": 4,
         "exploration_fraction": 1.0,
     }),
     "CartPole-v1": (Task("CartPole-v1", steps=50_000), 4, {
@@ -55,28 +61,29 @@ def dqn(name: str, buffer: Any, env: Any, seed: int) -> DQN:
     )
 
 
+def row(name: str) -> list[str]:
+    task, results = TASKS[name][0], harness.stored("sb3_learning")
+    scores = {each: np.array([harness.scores(results, env=name, agent=each)]) for each in BUFFERS}
+    form = "{:.0%}".format if task.score else "{:.0f}".format
+    cells = [
+        f"{form(iqm(own))} ({formatting.span(*iqm_interval(own, 0.95), form)})"
+        for own in scores.values()
+    ]
+    (pair,) = compare_pairs(scores, 0.95)
+    verdict = f"{pair['verdict']} (p = {pair['p_value']:.1g})"
+    return [name, f"{task.steps:,}", *cells, f"{pair['probability']:.0%}", verdict]
+
+
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS, help="those to run")
-    arguments, rows = parser.parse_args(), []
+    parser.add_argument("--tasks", nargs="*", choices=TASKS, default=TASKS, help="those to run")
+    arguments = parser.parse_args()
     for name in arguments.tasks:
-        buffers = {"stock": None, "prioritized": PrioritizedReplayBuffer}
-        agents = {label: functools.partial(dqn, name, buffer) for label, buffer in buffers.items()}
-        task = TASKS[name][0]
-        metrics = harness.compared(
-            "sb3_learning", agents, {name: task}, 10, arguments, evaluations=5
-        ).metrics
-        form = "{:.0%}".format if task.score else "{:.0f}".format
-        cells = [
-            f"{form(r['iqm'])} ({formatting.span(r['low'], r['high'], form)})"
-            for r in metrics["summary"]
-        ]
-        (pair,) = metrics["pairs"]
-        verdict = f"{pair['verdict']} (p = {pair['p_value']:.1g})"
-        rows.append([name, f"{task.steps:,}", *cells, f"{pair['probability']:.0%}", verdict])
+        agents = {label: functools.partial(dqn, name, buffer) for label, buffer in BUFFERS.items()}
+        tasks = {name: TASKS[name][0]}
+        harness.compared("sb3_learning", agents, tasks, 10, arguments, evaluations=5)
     header = ["Task", "Steps", "Stock", "Prioritized", "P(improvement)", "Prioritized is"]
-    if len(rows) == len(TASKS):
-        harness.publish("sb3-learning", header, rows, "sb3.md")
+    harness.publish("sb3-learning", header, [*map(row, TASKS)], "sb3.md")
 
 
 if __name__ == "__main__":

@@ -129,6 +129,27 @@ class Needles(KnownEnv):
         return float(np.mean(policy(cls.STATES) == cls.STATES % 8))
 
 
+class Haystack(KnownEnv):
+    """One step. One state in twenty pays 1 for the sign of a product, and the rest pay nothing."""
+
+    EDGE = 0.9
+
+    def move(self, actions: np.ndarray) -> Any:
+        pays = (self.state[:, 0] > self.EDGE) & (actions == self.sign(self.state))
+        return self.state, pays.astype(float), self.chance(1.0)
+
+    @staticmethod
+    def sign(states: np.ndarray) -> np.ndarray:
+        return states[:, 1:].prod(1) > 0
+
+    @classmethod
+    def score(cls, policy: Any) -> float:
+        """The share of the paying states with the right action."""
+        states = cls.states()
+        states[:, 0] = cls.EDGE + (1 - cls.EDGE) * (states[:, 0] + 1) / 2
+        return float(np.mean(policy(states) == cls.sign(states)))
+
+
 class Distractor(KnownEnv):
     """One step. Half of the states pay 1 for their checkerboard colour, and the rest pay noise."""
 

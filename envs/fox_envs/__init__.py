@@ -1,11 +1,19 @@
 """Gymnasium trading envs with conservative fills, and a price-file loader. Needs no torch.
 
-Importing this package registers FoxTrading-v0, FoxBracketTrading-v0, FoxPortfolio-v0 and
-FoxRegime-v0.
+Importing this package registers FoxTrading-v0, FoxBracketTrading-v0, FoxPortfolio-v0, FoxRegime-v0,
+FoxHedging-v0, FoxMarketMaking-v0 and FoxExecution-v0.
 """
 
 import gymnasium as gym
 
+from fox_envs._desks.envs import (
+    ExecutionEnv,
+    ExecutionVectorEnv,
+    HedgingEnv,
+    HedgingVectorEnv,
+    MarketMakingEnv,
+    MarketMakingVectorEnv,
+)
 from fox_envs._envs.portfolio import PortfolioEnv, PortfolioVectorEnv
 from fox_envs._envs.regime import RegimeEnv, RegimeVectorEnv
 from fox_envs._envs.trading import (
@@ -30,9 +38,15 @@ __all__ = [
     "BarsWarning",
     "BracketTradingEnv",
     "BracketTradingVectorEnv",
+    "ExecutionEnv",
+    "ExecutionVectorEnv",
     "Features",
+    "HedgingEnv",
+    "HedgingVectorEnv",
     "LeakWarning",
     "Ledger",
+    "MarketMakingEnv",
+    "MarketMakingVectorEnv",
     "Note",
     "Option",
     "PortfolioEnv",
@@ -53,7 +67,15 @@ __all__ = [
     "with_standing",
 ]
 
-for _name in ("Trading", "BracketTrading", "Portfolio", "Regime"):
+for _name in (
+    "Trading",
+    "BracketTrading",
+    "Portfolio",
+    "Regime",
+    "Hedging",
+    "MarketMaking",
+    "Execution",
+):
     gym.register(
         f"Fox{_name}-v0",
         entry_point=f"fox_envs:{_name}Env",

@@ -89,6 +89,10 @@ def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
 def _show_env(metrics: dict[str, Any], folder: Path) -> None:
     out = console()
     out.line()
+    if "desk" in metrics:
+        for line in (*formatting.desk_summary(metrics), f"Report: {folder / 'report.html'}"):
+            out.print(line, style="bold" if line == f"{metrics['desk']['headline']}." else None)
+        return
     out.print(f"{metrics['env']}, {metrics['episodes']} greedy episodes with new seeds")
     out.print(table(*formatting.episodes_table(metrics)), soft_wrap=False)
     if len(metrics["seeds"]) > 1:

@@ -26,12 +26,15 @@ class Interval(NamedTuple):
     high: float
 
 
-def mean_interval(differences: np.ndarray, confidence: float) -> Interval:
-    """An interval for the mean of ``differences`` (seeds, bars)."""
+def mean_interval(differences: np.ndarray, confidence: float, overlap: float = 1.0) -> Interval:
+    """An interval for the mean of ``differences`` (seeds, bars).
+
+    Each may be of a window, which shares its data with ``overlap`` consecutive ones.
+    """
     starts = _chunk_starts(differences.shape[1])
     sums = np.add.reduceat(differences, starts, axis=1)
     counts = np.broadcast_to(np.diff(starts, append=differences.shape[1]), sums.shape)
-    resamples = _Resamples(np.stack([counts, sums], -1), differences)
+    resamples = _Resamples(np.stack([counts, sums], -1), differences, overlap)
     means = resamples.sums[..., 1] / resamples.sums[..., 0]
     return resamples.interval(float(differences.mean()), means, confidence)
 
@@ -83,15 +86,17 @@ class _Resamples:
         sums: Each replicate's sums over time, (replicates, seeds, k).
     """
 
-    def __init__(self, chunks: np.ndarray, series: np.ndarray) -> None:
+    def __init__(self, chunks: np.ndarray, series: np.ndarray, overlap: float = 1.0) -> None:
         seeds, size, _ = chunks.shape
-        block = _block_length(chunks[..., 1].mean(axis=0))
+        block = max(
+            _block_length(chunks[..., 1].mean(axis=0)), 2 * (overlap - 1) * size / series.shape[1]
+        )
         self.sums = np.tensordot(_counts(size, round(block), _REPLICATES), chunks, axes=(1, 1))
         drawn = np.random.default_rng(1).multinomial(seeds, np.full(seeds, 1 / seeds), _REPLICATES)
         self._weights = drawn / seeds
         self._blocks = max(size / block, 2.0)
         # The stationary bootstrap's variance is as noisy as that of half as many blocks.
-        self._dof = min(self._blocks / 2, _variance_dof(series.mean(axis=0)))
+        self._dof = min(self._blocks / 2, _variance_dof(series.mean(axis=0), round(overlap)))
 
     def interval(self, estimate: float, drawn: np.ndarray, confidence: float) -> Interval:
         """The interval around ``estimate``, from the statistic's values (replicates, seeds).
@@ -122,8 +127,10 @@ def _counts(size: int, block: int, replicates: int) -> np.ndarray:
     return np.array([np.bincount(each, minlength=size) for each in resamples], float)
 
 
-def _variance_dof(series: np.ndarray) -> float:
+def _variance_dof(series: np.ndarray, overlap: int) -> float:
     """Satterthwaite's degrees of freedom: few when a few bars hold most of the variance."""
+    if overlap > 1:
+        series = series[: len(series) // overlap * overlap].reshape(-1, overlap).mean(axis=1)
     squares = (series - series.mean()) ** 2
     spread = squares.var()
     return float(2 * len(series) * squares.mean() ** 2 / spread) if spread > 0 else np.inf

@@ -55,7 +55,9 @@ def _cdf(edges: np.ndarray, probabilities: np.ndarray, values: Any) -> np.ndarra
     return (shares.clip(0, 1) * probabilities).sum(-1)
 
 
-def calibrate_returns(parts: Sequence[Any], confidence: float = 0.95) -> dict[str, Any] | None:
+def calibrate_returns(
+    parts: Sequence[Any], confidence: float = 0.95, *, intervals: bool = True
+) -> dict[str, Any] | None:
     """How well whole distributions were predicted, given the `predicted_returns` of some agents.
 
     It has the coverage of central intervals, a histogram of the probability integral transform, and
@@ -77,7 +79,7 @@ def calibrate_returns(parts: Sequence[Any], confidence: float = 0.95) -> dict[st
     for level in _LEVELS:
         inside = np.bincount(episodes, np.abs(transformed - 0.5) <= level / 2)
         low = high = None
-        if len(counts) >= _MIN_EPISODES:  # An episode's steps share their future.
+        if intervals and len(counts) >= _MIN_EPISODES:  # An episode's steps share their future.
             low, high = map(
                 float,
                 stats.bootstrap(

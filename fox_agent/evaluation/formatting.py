@@ -219,3 +219,78 @@ def coverage_table(calibration: Mapping[str, Any]) -> Table:
         for row in calibration["coverage"]
     ]
     return ["Predicted interval", "Returns inside", interval_label(calibration)], rows
+
+
+def _desk_columns(desk: Mapping[str, Any]) -> dict[str, str]:
+    columns = {"mean": "Mean", "deviation": "Deviation", "cvar": f"CVaR {desk['level'] * 100:g}%"}
+    reward = "Mean reward" if desk["objective"] == "mean" else "CVaR of reward"
+    return columns | ({"reward": reward} if desk["has_penalty"] else {})
+
+
+def desk_table(desk: Mapping[str, Any]) -> Table:
+    columns, exact = _desk_columns(desk), desk["exact"]
+    rows = [["agent", *(number(desk["agent"][name]) for name in columns)]]
+    for name, rule in desk["rules"].items():
+        label = f"{name}, {rule['parameter']} {rule['value']:.2g}" if rule["parameter"] else name
+        rows.append([label, *(number(rule[each]) for each in columns)])
+    if not exact:
+        return ["", *columns.values()], rows
+    rows.append(["optimum", *[""] * len(columns)])
+    values = exact["agent"], *exact["rules"].values(), exact["optimum"]
+    rows = [[*row, f"{value:.5g}"] for row, value in zip(rows, values, strict=True)]
+    return ["", *columns.values(), "Exact mean reward"], rows
+
+
+def desk_differences(desk: Mapping[str, Any]) -> Table:
+    def cell(each: Mapping[str, Any]) -> str:
+        return f"{each['estimate']:+.3g} ({span(each['low'], each['high'], '{:+.2g}'.format)})"
+
+    columns = _desk_columns(desk)
+    rows = [
+        [name, *(cell(rule["difference"][each]) for each in columns)]
+        for name, rule in desk["rules"].items()
+    ]
+    return ["Agent less", *columns.values()], rows
+
+
+def desk_context(metrics: Mapping[str, Any]) -> str:
+    desk, seeds = metrics["desk"], len(metrics["seeds"])
+    agents = f"{seeds} seed{'s' * (seeds > 1)}"
+    if not desk["bars"]:
+        return f"{agents}, on {desk['episodes']:,} simulated episodes that training did not use"
+    return (
+        f"{agents}, tested on {dates(desk['test'])}: {desk['episodes']:,} windows, as much history "
+        f"as {desk['independent_episodes']:,} that do not overlap"
+    )
+
+
+def desk_notes(metrics: Mapping[str, Any]) -> list[str]:
+    desk, notes = metrics["desk"], []
+    if any(
+        each["low"] is None for row in desk["rules"].values() for each in row["difference"].values()
+    ):
+        notes.append("Intervals are withheld, since the test has too few independent episodes.")
+    if desk["trials"] > 1:
+        notes.append(f"The intervals allow for {desk['trials']:,} trials on these bars.")
+    if desk["bars"]:
+        notes.append("Prices are real, but fills and costs are simulated.")
+    if len(metrics["seeds"]) == 1:
+        notes.append("The verdict is about this one trained agent. --seeds 5 tests five.")
+    return notes
+
+
+def desk_summary(metrics: Mapping[str, Any]) -> list[str]:
+    """A desk's results as lines of text."""
+    desk = metrics["desk"]
+    source = metrics["env"] + (f" on {desk['bars']}" if desk["bars"] else "")
+    return [
+        f"{source}: {desk_context(metrics)}",
+        f"An episode's profit after costs, in {desk['unit']}:",
+        "",
+        *aligned(*desk_table(desk)),
+        "",
+        *aligned(*desk_differences(desk)),
+        "",
+        f"{desk['headline']}.",
+        *(f"Note: {note}" for note in desk_notes(metrics)),
+    ]

@@ -9,7 +9,11 @@ from fox_agent.errors import InvalidInputError, OccupiedError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
 from fox_agent.experiment.config.schema import convert
 from fox_agent.experiment.data.sources import RunSource
-from fox_agent.experiment.execution.holdout import evaluate_as_trial, evaluate_on_env
+from fox_agent.experiment.execution.holdout import (
+    evaluate_as_trial,
+    evaluate_at_desk,
+    evaluate_on_env,
+)
 from fox_agent.experiment.execution.progress import Reporter
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.store import owner, staging
@@ -45,6 +49,8 @@ def evaluate(
             problem = " would replace the results of the run that is there"
             raise OccupiedError(Message(option("out", str(out)), problem))
         owner.check_can_publish(current, out, overwrite)
+        if config.desk or current.config.desk:
+            return evaluate_at_desk(current, config, episode_seed, source.desk_frame, out)
         if not config.trades:
             return evaluate_on_env(current, config, episode_seed), None
         dataset, period = _test_data(current, config, source, settings | source.settings, reporter)
@@ -75,6 +81,8 @@ def _test_config(
         )
     if "env" in changes:
         del saved["env_kwargs"]
+    elif run.config.desk:  # Its terms name no code, and those that are not given stay.
+        changes["env_kwargs"] = saved["env_kwargs"] | changes.get("env_kwargs", {})
     elif not source.trust:
         run.check_trusted({"env", "env_kwargs"} - changes.keys())
     config, seed = resolve(merge(saved, changes)), convert("seed", int | None, seed)

@@ -131,6 +131,8 @@ class Results:
         if not (self._files / "metrics.json").exists():
             return [self._why_no_results()]
         metrics = self.metrics
+        if "desk" in metrics:
+            return [*formatting.desk_summary(metrics), f"Report: {self.report}"]
         if "env" in metrics:
             report = [f"Report: {self.report}"] if "calibration" in metrics else []
             return [f"{metrics['env']}: mean return {metrics['mean_return']:.5g}", *report]
@@ -251,8 +253,9 @@ class Run(Results):
                 folder.check_trusted(() if trusted else ("env", "env_kwargs"))
                 env = {"env": config.run.env, "env_kwargs": config.run.env_kwargs}
 
-            from fox_agent.experiment.execution.agents import load_agent
+            from fox_agent.experiment.execution.agents import desk_envs, load_agent
 
+            env = desk_envs(folder) if config.desk else env
             return load_agent(folder, job, config, **env)
 
         return self._read(load)
@@ -376,10 +379,14 @@ class Run(Results):
         self, settings: Mapping[str, Any], known: Collection[str], trust: bool
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Parse ``settings``. Returns the `RunSource` fields that concern code, and the rest."""
-        source, settings = RunSource(trust=self._trusts(trust)).extract_functions(settings)
+        source, settings = RunSource(trust=self._trusts(trust)).extract_objects(settings)
         changes = parse_settings(settings, known)
         functions = user_code.gather(changes.pop("features", {}), source)
-        return {"functions": functions, "trust": source.trust}, changes
+        return {
+            "functions": functions,
+            "trust": source.trust,
+            "desk_frame": source.desk_frame,
+        }, changes
 
     def _why_no_results(self) -> str:
         return self._read(lambda folder: folder.why_no_results)

@@ -39,8 +39,9 @@ from fox_agent.experiment.execution.remote import connected
 from fox_agent.experiment.isolation import filtered_warnings
 from fox_agent.experiment.messages import Message, option, public_call, warn
 from fox_agent.experiment.run import Run
+from fox_agent.experiment.store import staging
 from fox_agent.experiment.store.folder import RunFolder
-from fox_agent.experiment.store.layout import SEARCH, TRIALS
+from fox_agent.experiment.store.layout import SEARCH, TRIALS, bars_file
 from fox_agent.io import checksums
 from fox_agent.io.checksums import as_stored
 from fox_agent.ranges import Range
@@ -228,6 +229,9 @@ def _trial_folder(
     trial = RunFolder(run.path / TRIALS / f"trial-{number}", config, f"trial {number}, ")
     if visible is not None and not visible.is_saved(trial):
         visible.without_code().save(trial)
+    if config.desk_bars is not None:
+        trial.path.mkdir(parents=True, exist_ok=True)
+        staging.link(run.path, trial.path, [bars_file(0)])
     return trial
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
+from fox_agent.evaluation.report import desks
 from fox_agent.evaluation.report.charts import AGENT, BASELINE, INK
 from fox_agent.evaluation.report.figures import panels, steps_axis
 from fox_agent.evaluation.report.templates import render
@@ -17,9 +18,11 @@ Trainings = Sequence[Mapping[str, Any]]
 
 
 def render_episodes(metrics: Mapping[str, Any], trainings: Trainings, settings: str) -> str:
-    fit = metrics["calibration"]
+    fit, desk = metrics["calibration"], metrics.get("desk")
     return render(
-        "episodes",
+        "desk" if desk else "episodes",
+        profits=desk and desks.profits(desk),
+        policy=desk and desks.policy(desk),
         m=metrics,
         settings=settings,
         learning=learning(trainings),

@@ -23,9 +23,11 @@ Progress = Callable[[int], None]
 
 
 class Contestant(ABC):
-    """Attributes:
-    seed: The seed that the model was given, if it has one.
-    steps: The env steps that it has taken.
+    """An agent in one run.
+
+    Attributes:
+        seed: The seed that the model was given, if it has one.
+        steps: The env steps that it has taken.
     """
 
     seed: int | None = None

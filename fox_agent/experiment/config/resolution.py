@@ -24,6 +24,7 @@ from fox_agent.errors import InvalidInputError, MissingFileError, SettingError
 from fox_agent.experiment.config.schema import (
     BACKTEST_SETTINGS,
     PRICE_SECTIONS,
+    READING_SETTINGS,
     SECTIONS,
     SETTINGS,
     parse_settings,
@@ -32,6 +33,7 @@ from fox_agent.experiment.config.schema import (
 )
 from fox_agent.experiment.config.settings import (
     COUNTERFACTUAL_DEFAULTS,
+    DESK_DEFAULTS,
     ENV_STEPS,
     EXPLORING_DEFAULTS,
     MAX_AGENTS,
@@ -86,6 +88,15 @@ class Config:
         return self.run.env is None
 
     @property
+    def desk(self) -> str | None:
+        """The env's id, if it is that of hedging, market making or execution."""
+        return _desk_of(self.run.env)
+
+    @property
+    def desk_bars(self) -> str | None:
+        return self.run.env_kwargs.get("bars") if self.desk else None
+
+    @property
     def columns(self) -> tuple[str, ...]:
         """The extra columns that are read besides OHLCV. All are features."""
         return tuple(dict.fromkeys([*self.loading.extra, *filter(None, [self.trading.funding])]))
@@ -125,7 +136,7 @@ class Config:
 
     def values(self) -> dict[str, Any]:
         """The settings that apply to this run, as a flat dict that `resolve` accepts."""
-        unused = {"out", "epochs", "cluster", *_inapplicable(self.trades, self.trading.bracket)}
+        unused = {"out", "epochs", "cluster", *_inapplicable(vars(self.run) | vars(self.trading))}
         unused |= SETTINGS.keys() - BACKTEST_SETTINGS if self.run.strategy else {"strategy"}
         return {
             name: getattr(getattr(self, setting.section), name)
@@ -248,13 +259,16 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
         raise InvalidInputError(
             f"a walk forward needs prices, and {given['env']} was read as an env id"
         )
-    for name, reason in _inapplicable(trades, given.get("bracket", False)).items():
+    for name, reason in _inapplicable(given).items():
         if given.get(name, SETTINGS[name].default) != SETTINGS[name].default:
             raise InvalidInputError(Message(f"{name} ", reason))
     if given.get("steps") and given.get("epochs"):
         raise InvalidInputError("give the budget as steps or as epochs, not both")
 
     values = {"seed": 0, **given}
+    if desk := _desk_of(given.get("env")):
+        has_no_distribution = given.get("head") == "scalar"
+        values = merge(DESK_DEFAULTS[desk], {"cvar": None} if has_no_distribution else {}, values)
     if values["seed"] is None:
         values["seed"] = secrets.randbelow(2**31)
     if "commission" in values.get("contract", {}):
@@ -311,13 +325,23 @@ def _with_budget(config: Config) -> Config:
     )
 
 
-def _inapplicable(trades: bool, bracket: bool) -> dict[str, str]:
-    """The settings that such a run would ignore, each with the reason."""
-    if not trades:
-        names = [name for name, each in SETTINGS.items() if each.section in PRICE_SECTIONS]
+def _desk_of(env: str | None) -> str | None:
+    name = (env or "").removeprefix("fox_envs:")
+    return next((desk for desk in DESK_DEFAULTS if desk in (name, f"{name}-v0")), None)
+
+
+def _inapplicable(values: Mapping[str, Any]) -> dict[str, str]:
+    """The settings that a run with these ``values`` would ignore, each with the reason."""
+    if values.get("env"):
+        used = {"confidence"} if _desk_of(values["env"]) else set()
+        if used and values.get("env_kwargs", {}).get("bars") is not None:
+            used |= {"test_fraction", "test_start", *READING_SETTINGS}
+        names = [
+            n for n, each in SETTINGS.items() if each.section in PRICE_SECTIONS and n not in used
+        ]
         return dict.fromkeys(names, "applies to price files. Give an env's options by env_kwargs")
     unused = dict.fromkeys(_ENV_ONLY, "applies to an env id, not to prices")
-    if bracket:
+    if values.get("bracket"):
         return unused | {"positions": "does not apply to bracket orders: set sizes"}
     advice = Message("applies to bracket orders: add ", option("bracket", True))
     return unused | dict.fromkeys(_BRACKET_ONLY, advice)

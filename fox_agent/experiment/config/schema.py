@@ -69,7 +69,7 @@ COMPARE_SETTINGS = {each.name: each for each in _settings_of("run", ComparisonSe
 }
 
 # The settings that each command other than `train` accepts.
-_READING = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]
+READING_SETTINGS = [n for n, each in SETTINGS.items() if each.section == "loading" and n != "extra"]
 EVALUATE_SETTINGS = (
     *(
         "env_kwargs",
@@ -82,20 +82,20 @@ EVALUATE_SETTINGS = (
     ),
     *("fee", "spread", "slippage", "borrow_rate", "initial_capital", "features"),
     *("impact", "cash_rate", "max_leverage", "max_gross", "max_net"),
-    *_READING,
+    *READING_SETTINGS,
 )
-PREDICT_SETTINGS = ("cvar", "features", *_READING)
+PREDICT_SETTINGS = ("cvar", "features", *READING_SETTINGS)
 # Settings that say where and how a run is made, and change none of its results.
 _EXECUTION = ("out", "jobs", "threads", "accelerator", "checkpoint_seconds", "cluster")
 INCIDENTAL = (*_EXECUTION, "prices", "max_bytes")
-REFIT_SETTINGS = (*_EXECUTION, "features", *_READING)
+REFIT_SETTINGS = (*_EXECUTION, "features", *READING_SETTINGS)
 BACKTEST_SETTINGS = (
     *("prices", "demo", "out", "strategy"),
     *("fee", "spread", "slippage", "borrow_rate", "initial_capital"),
     *("contract", "session", "funding", "cash_rate", "max_leverage", "impact"),
     *("portfolio", "max_gross", "max_net"),
     *("test_fraction", "test_start", "folds", "window", "confidence", "extra"),
-    *_READING,
+    *READING_SETTINGS,
 )
 
 

@@ -40,6 +40,26 @@ EXPLORING_DEFAULTS: dict[str, Any] = {
     "updates_per_step": 2.0,
 }
 
+# The desks' defaults, tuned on seeds from 100 up. Their simulators are cheap and their episodes
+# end, and the best action is close to its neighbours, which therefore have to be tried often.
+_ANY_DESK: dict[str, Any] = {
+    "gamma": 1.0,
+    "n_steps": 1,
+    "num_envs": 256,
+    "hidden_sizes": (64, 64),
+    "epsilon_end": 0.3,
+    "exploration_repeat": 1,
+    "validations": 5,
+    "episodes": 50_000,
+}
+DESK_DEFAULTS: dict[str, dict[str, Any]] = {
+    "FoxHedging-v0": _ANY_DESK | {"steps": 3_200_000, "cvar": 0.1},
+    # The two sides' values add up, so each is valued alone.
+    "FoxMarketMaking-v0": _ANY_DESK
+    | {"steps": 3_200_000, "gamma": 0.995, "joint_actions": False, "episodes": 10_000},
+    "FoxExecution-v0": _ANY_DESK | {"steps": 4_800_000},
+}
+
 
 def price_steps(agent: C51Settings, counterfactual: bool) -> int:
     """The least default budget on prices. It grows with the envs of an agent that steps them."""
@@ -74,7 +94,8 @@ class RunSettings:
         demo: Use the daily NASDAQ bars of 1999 to 2018 that come with the arch package.
         out: The run folder. None makes a new one under runs/.
         steps: Env steps to train each agent for, rounded up to whole epochs. None is 50,000 for
-            an env. For prices it is one for each bar learned from, and at least 40,000.
+            an env, and some millions at a desk. For prices it is one for each bar learned from, and
+            at least 40,000.
         epochs: The budget in epochs, in place of steps.
         seeds: Agents to train, with the seeds that follow from seed.
         jobs: Agents trained at once, each in a process. None is one per core.
@@ -86,7 +107,7 @@ class RunSettings:
         validations: Most validations in a run. The best one chooses the checkpoint, except that
             an agent that learns from counterfactuals keeps its last.
         checkpoint_seconds: Least time between the checkpoints that a run resumes from.
-        episodes: Episodes in the final evaluation on an env.
+        episodes: Episodes in the final evaluation on an env. A desk has many more.
         cluster: Train on the Dask cluster whose scheduler has this address: tcp://host:8786.
         strategy: What a backtest trades: a file of positions, or a function from training bars
             to a policy, as module:function or file.py:function.

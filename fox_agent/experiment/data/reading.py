@@ -87,12 +87,12 @@ def _read_all(config: Config, source: RunSource) -> LoadedSeries:
         name = str(name).encode(errors="replace").decode()
         if name in loaded.series:
             raise InvalidInputError(f"two series are named {name}: give them in a dict, by name")
-        _read(source.frames.get(index, path), name, options, loaded, is_panel)
+        read_into(source.frames.get(index, path), name, options, loaded, is_panel)
     series, zone_notes = to_common_zone(loaded.series, config.trading.portfolio)
     return LoadedSeries(series, loaded.notes + zone_notes, loaded.warnings)
 
 
-def _read(
+def read_into(
     bars: Any, name: str, options: dict[str, Any], into: LoadedSeries, is_panel: bool
 ) -> None:
     """Load one file or DataFrame ``into`` the result. A panel holds all of a portfolio's assets."""

@@ -46,6 +46,7 @@ class RunSource:
         names: The names of the series that are not named after a file, by the same index.
         functions: The features that were passed as callables, by name.
         trust: Whether to run stored code that this user has not signed.
+        desk_frame: A desk's bars, if they were passed as a DataFrame.
     """
 
     settings: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +54,16 @@ class RunSource:
     names: dict[int, str] = field(default_factory=dict)
     functions: dict[str, Callable[..., Any]] = field(default_factory=dict)
     trust: bool = False
+    desk_frame: pd.DataFrame | None = None
+
+    def extract_objects(self, keywords: Mapping[str, Any]) -> tuple[RunSource, dict[str, Any]]:
+        """`extract_functions`, and likewise a DataFrame of ``bars`` in ``env_kwargs``."""
+        source, keywords = self.extract_functions(keywords)
+        terms = keywords.get("env_kwargs")
+        if not (isinstance(terms, Mapping) and hasattr(terms.get("bars"), "columns")):
+            return source, keywords
+        keywords["env_kwargs"] = {**terms, "bars": bars_file(0)}
+        return dataclasses.replace(source, desk_frame=_frame(terms["bars"])), keywords
 
     def extract_functions(self, keywords: Mapping[str, Any]) -> tuple[RunSource, dict[str, Any]]:
         """Move the callables in ``features`` into a copy of this source.

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fox_agent.agent.c51 import C51
+from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import changed_dqn_only_settings
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.accounts import net_log_return
 from fox_agent.evaluation.decisions import Segment
 from fox_agent.evaluation.splits import Period
 from fox_agent.experiment.config.resolution import Config
+from fox_agent.experiment.data.desk_bars import DeskBars, held_out_desk, training_desk
 from fox_agent.experiment.isolation import isolated
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.store.checkpoints import load_best
@@ -23,7 +26,7 @@ if TYPE_CHECKING:
     from fox_agent.experiment.data.dataset import Dataset
 
 
-def check_agent(config: Config, job: Job, dataset: Dataset | None) -> None:
+def check_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) -> None:
     """Refuse a missing device, and an env or settings that the agent would refuse."""
     name = config.run.accelerator
     if name not in ("auto", "cpu") and not _has_device(name):
@@ -50,13 +53,17 @@ def accelerator_for(agent: C51, config: Config) -> str:
     return "cpu" if asked == "auto" and is_small else asked
 
 
-def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
+def make_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) -> C51:
     """A new agent for ``job``.
 
     On prices, its validation score is its log return after costs over the validation period. If it
     trains on that period too, the score comes from its out-of-fold blocks.
     """
     settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
+    if isinstance(dataset, DeskBars) or (dataset is None and config.desk):
+        desk, seed = training_desk(config, dataset, for_agent=True), derived_seed(0, "validation")
+        score = functools.partial(desk.score, seed=seed)
+        return C51(desk.env_id, env_kwargs=desk.terms, validation=score, **settings)
     if dataset is None:
         return C51(config.run.env or "", env_kwargs=config.run.env_kwargs, **settings)
     market, fold, features = dataset.market, dataset.folds[job.fold], dataset.features[job.fold]
@@ -73,6 +80,17 @@ def make_agent(config: Config, job: Job, dataset: Dataset | None) -> C51:
         settings |= changed_dqn_only_settings(config.agent)
     validates = None if config.learns_validation else validation
     return C51(env, env_kwargs=keywords, validation=validates, **settings)
+
+
+def desk_envs(run: RunFolder) -> dict[str, Any]:
+    """The keywords that give a loaded agent its desk, with the test's bars for evaluation."""
+    bars = DeskBars.load(run)
+    training, test = (
+        training_desk(run.config, bars, for_agent=True),
+        held_out_desk(run.config, bars),
+    )
+    envs = {"env": training.env_id, "env_kwargs": training.terms}
+    return envs | {"eval_env": test.env_id, "eval_env_kwargs": test.terms}
 
 
 def load_agent(run: RunFolder, job: Job, config: Config, **overrides: Any) -> C51:

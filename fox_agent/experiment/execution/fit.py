@@ -22,6 +22,7 @@ from fox_agent.agent.checkpoint import format as stored
 from fox_agent.agent.lightning.checkpoint import AtomicCheckpointIO
 from fox_agent.errors import DiskFullError
 from fox_agent.experiment.data.dataset import Dataset
+from fox_agent.experiment.data.desk_bars import DeskBars
 from fox_agent.experiment.execution.agents import accelerator_for, make_agent
 from fox_agent.experiment.execution.progress import Callback, Status
 from fox_agent.experiment.interrupts import Stopped
@@ -123,7 +124,9 @@ def _read_checkpoint(path: Path, agent: Any) -> dict[str, Any]:
 
 
 def _agent(run: RunFolder, job: Job) -> C51:
-    return make_agent(run.config, job, Dataset.load(run) if run.config.trades else None)
+    return make_agent(
+        run.config, job, Dataset.load(run) if run.config.trades else DeskBars.load(run)
+    )
 
 
 class _CheckpointIOWithExtras(AtomicCheckpointIO):

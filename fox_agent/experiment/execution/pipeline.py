@@ -30,6 +30,7 @@ from fox_agent.io.atomic import replacing
 
 if TYPE_CHECKING:
     from fox_agent.experiment.data.dataset import Dataset
+    from fox_agent.experiment.data.desk_bars import DeskBars
 
 OpenRun: TypeAlias = "Iterator[tuple[RunFolder, Dataset | None]]"
 
@@ -74,7 +75,7 @@ class Request:
         suffix: str = "",
     ) -> Request:
         reporter = Reporter(progress)
-        source, settings = RunSource.of(given_source).extract_functions(settings)
+        source, settings = RunSource.of(given_source).extract_objects(settings)
         source = dataclasses.replace(source, trust=convert("trust", bool, trust))
         given = merge_arguments(files, parse_settings(settings), source)
         if resume and overwrite:
@@ -101,23 +102,26 @@ def new_run(request: Request, mark: Callable[[RunFolder], None] = lambda run: No
     if out is not None:
         owner.check_unused(out, request.overwrite, resumable=True)
     # Validate everything before a folder is created or changed.
-    dataset = _load_and_check(config, source, replaces=out is not None and is_run(out))
+    bars = _desk_bars(config, source, None)
+    dataset = _load_and_check(config, source, bars, replaces=out is not None and is_run(out))
     if dataset and not any(given.get(name) for name in ("steps", "epochs", "total_steps")):
         chosen = {name: value for name, value in given.items() if value is not None}
         budget = dataset.budget(config) | chosen | {"seed": config.agent.seed}
         config = resolve(given | budget, walk_forward=request.walk_forward)
     home = out or owner.new_folder(owner.stem_of(config, source.names.get(0)) + request.suffix)
     config = source.with_stored_paths(home, config, len(dataset.market.series) if dataset else 0)
-    with owner.creating(home, config, request.overwrite, _writer(dataset, mark)) as run:
+    with owner.creating(home, config, request.overwrite, _writer(dataset, mark, bars)) as run:
         yield run, dataset
 
 
 def _writer(
-    dataset: Dataset | None, mark: Callable[[RunFolder], None]
+    dataset: Dataset | None, mark: Callable[[RunFolder], None], bars: DeskBars | None = None
 ) -> Callable[[RunFolder], None]:
     def fill(run: RunFolder) -> None:
         if dataset is not None and not dataset.is_saved(run):
             dataset.save(run)
+        if bars is not None:
+            bars.save(run)
         mark(run)
 
     return fill
@@ -154,7 +158,7 @@ def resumed_run(
         if not source.trust:
             old.check_trusted({"env", "env_kwargs"} - request.given.keys())
         run = dataclasses.replace(old, config=asked)
-        dataset = _load_and_check(asked, source, run)
+        dataset = _load_and_check(asked, source, _desk_bars(asked, source, run), run)
         for job in old.jobs if asked.epochs > old.config.epochs else ():
             if old.is_finished(job):
                 from fox_agent.experiment.execution.fit import check_resumable
@@ -166,8 +170,39 @@ def resumed_run(
             yield run, dataset
 
 
+def _desk_bars(config: Config, source: RunSource, saved: RunFolder | None) -> DeskBars | None:
+    """Load the bars of a run at a desk, if it has any, and check its terms."""
+    if not config.desk:
+        if source.desk_frame is not None:
+            raise InvalidInputError(
+                "only a desk takes bars in env_kwargs. To trade them: train(bars)"
+            )
+        return None
+    from fox_agent.experiment.data.desk_bars import DeskBars, check_desk
+
+    bars = DeskBars.load(saved) if saved else None
+    if config.desk_bars is not None and (bars is None or source.desk_frame is not None):
+        stored, bars = bars, DeskBars.read(config, source.desk_frame)
+        if saved and stored and not stored.frame.equals(bars.frame):
+            raise _other_bars(saved)
+    check_desk(config, bars)
+    return bars
+
+
+def _other_bars(saved: RunFolder) -> InvalidInputError:
+    return InvalidInputError(
+        f"{saved.home} was started on other bars than these. Start a new run, or resume on its "
+        f"own: {saved.how_to_resume}"
+    )
+
+
 def _load_and_check(
-    config: Config, source: RunSource, saved: RunFolder | None = None, *, replaces: bool = False
+    config: Config,
+    source: RunSource,
+    bars: DeskBars | None,
+    saved: RunFolder | None = None,
+    *,
+    replaces: bool = False,
 ) -> Dataset | None:
     """Load the dataset of a run on prices, and check that the agent can be built."""
     dataset = None
@@ -185,15 +220,12 @@ def _load_and_check(
             if source.frames and not dataset.has_same_bars(
                 resolve(config.values() | source.settings), source
             ):
-                raise InvalidInputError(
-                    f"{saved.home} was started on other bars than these. Start a new run, or "
-                    f"resume on its own: {saved.how_to_resume}"
-                )
+                raise _other_bars(saved)
     # Otherwise skip the check, so that the workers need not wait for torch to import here.
     if replaces or not config.trades or config.run.accelerator not in ("auto", "cpu"):
         from fox_agent.experiment.execution.agents import check_agent
 
-        check_agent(config, Job(0, config.seeds[0]), dataset)
+        check_agent(config, Job(0, config.seeds[0]), dataset or bars)
     return dataset
 
 

@@ -68,14 +68,20 @@ class Trial:
     Attributes:
         recipe: A hash of the recipe and the period's start.
         returns: Each series' log returns in the period, indexed by Unix time.
+        desk: The env's id at a desk, whose trials answer another question than those of direction.
     """
 
     recipe: str
     returns: list[pd.Series]
+    desk: str = ""
 
     @classmethod
     def of(
-        cls, recipe: dict[str, Any], series: Mapping[str, pd.DataFrame], period: Period
+        cls,
+        recipe: dict[str, Any],
+        series: Mapping[str, pd.DataFrame],
+        period: Period,
+        desk: str = "",
     ) -> Trial:
         """``recipe`` holds whatever determines the result, as JSON values."""
         from fox_envs._internal import with_positive_prices
@@ -87,16 +93,15 @@ class Trial:
             )
             log_returns = log_returns[log_returns.abs() > 10 * _TOLERANCE]
             returns.append(log_returns.set_axis(log_returns.index.as_unit("us").asi8 / 1e6))
-        return cls(checksums.digest(recipe | {"first": period.first.timestamp()}), returns)
+        return cls(checksums.digest(recipe | {"first": period.first.timestamp()}), returns, desk)
 
     def count(self, *folders: Path) -> int:
         """Count the recipes, this one included, that have been tested on these bars.
 
         The runs under runs/ and the siblings of ``folders`` are searched.
         """
-        return len(
-            {self.recipe, *(t["recipe"] for t in _nearby_trials(folders) if self._shares_bars(t))}
-        )
+        alike = (t for t in _nearby_trials(folders) if t.get("desk", "") == self.desk)
+        return len({self.recipe, *(t["recipe"] for t in alike if self._shares_bars(t))})
 
     def record(self, folder: Path) -> None:
         """Add this trial to the folder's tested.json."""
@@ -106,7 +111,13 @@ class Trial:
                 np.linspace(0, len(log_returns) - 1, min(_SAMPLES, len(log_returns))).astype(int)
             )
             samples.append([log_returns.index[rows].tolist(), log_returns.iloc[rows].tolist()])
-        _add(folder, [{"recipe": self.recipe, "samples": samples}])
+        _add(
+            folder,
+            [
+                {"recipe": self.recipe, "samples": samples}
+                | ({"desk": self.desk} if self.desk else {})
+            ],
+        )
 
     def _shares_bars(self, trial: dict[str, Any]) -> bool:
         for times, theirs in trial["samples"]:

@@ -1,0 +1,1 @@
+"""Hedging, market making and execution, each written once against the array API."""
