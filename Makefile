@@ -4,6 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint sanitize gpu-check
 
 demo: .venv/.run
+	$(BIN)/fox-agent train FoxHedging-v0 --env-kwargs bars=demo
 	$(BIN)/fox-agent train --demo
 
 test: lint

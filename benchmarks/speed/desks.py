@@ -14,7 +14,7 @@ ENVS, ROUNDS = 4_096, 7
 CASES: list[tuple[str, dict[str, Any]]] = [
     ("FoxHedging-v0", {}),
     ("FoxHedging-v0", {"paths": "stochastic"}),
-    ("FoxHedging-v0", {"bars": "demo", "resample": True}),
+    ("FoxHedging-v0", {"bars": "demo"}),
     ("FoxMarketMaking-v0", {}),
     ("FoxExecution-v0", {}),
     ("FoxExecution-v0", {"bars": "demo"}),

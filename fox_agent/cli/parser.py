@@ -26,6 +26,7 @@ from fox_agent.experiment.config.settings import COUNTERFACTUAL_DEFAULTS, EXPLOR
 
 _EXAMPLES = """examples:
   fox-agent train --demo
+  fox-agent train FoxHedging-v0 --env-kwargs bars=prices.csv fee=0.001
   fox-agent train CartPole-v1 --steps 50000
   fox-agent compare CartPole-v1 Acrobot-v1 --agents sb3-dqn sb3-dqn-per c51
   fox-agent train prices.csv --fee 0.0005 --seeds 5

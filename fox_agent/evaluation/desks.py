@@ -53,9 +53,7 @@ class Desk:
     def windows(self, episodes: int) -> np.ndarray | None:
         """The windows of real bars to play: all, or evenly spaced ones if there are too many."""
         count = self.model.windows
-        if not count or self.terms.get("resample"):
-            return None
-        return np.arange(0, count, math.ceil(count / episodes))
+        return np.arange(0, count, math.ceil(count / episodes)) if count else None
 
     def play(self, policy: Any, episodes: int, seed: int) -> Episodes:
         windows = self.windows(episodes)

@@ -102,7 +102,8 @@ def compare(
                 for key, entry in entries.items()
             ]
             bounds = {name: task.bounds for name, task in tasks.items()}
-            metrics = result.summarise(runs, bounds, settings.episodes, settings.confidence)
+            played = settings.episodes * any(task.score is None for task in tasks.values())
+            metrics = result.summarise(runs, bounds, played, settings.confidence)
             comparison = Comparison(folder, metrics)
             comparison.write()
             return comparison

@@ -95,7 +95,7 @@ def test_the_command_scores_market_making_exactly():
         "train",
         MARKET_MAKING,
         flags,
-        "--env-kwargs steps=10 arrivals=10 penalty=2 --episodes 300 --out run",
+        "--env-kwargs steps=10 arrivals=10 penalty=2 --episodes 20000 --out run",
     )
     metrics = Run.open("run").metrics
     exact, rule = metrics["desk"]["exact"], metrics["desk"]["rules"]["symmetric"]
@@ -103,7 +103,7 @@ def test_the_command_scores_market_making_exactly():
         exact["optimum"] - exact["rules"]["symmetric"]
     )
     assert f"{share:.0%} of the way from symmetric to the optimum." in outcome.out
-    assert rule["reward"] == pytest.approx(exact["rules"]["symmetric"], rel=0.1)  # not denoised
+    assert rule["reward"] == pytest.approx(exact["rules"]["symmetric"], rel=0.05)  # not denoised
     assert rule["reward"] < rule["mean"]
     assert metrics["calibration"] is None
 

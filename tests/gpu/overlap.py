@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import LambdaCallback
 import fox_agent
 from fox_agent.agent.dqn.update_path import Updater
 from fox_agent.agent.rollout.gpu import GpuActor
+from fox_agent.agent.rollout.runner import EnvRunner
 from fox_envs import demo_bars
 from fox_kernels.transfers import Download
 from tests.gpu.copies import counted_copies
@@ -151,6 +152,16 @@ class Overlap:
         assert_holds_the_clocks_transitions(agent)
         (standardizer,) = agent._policy.inputs.parts.values()
         assert standardizer.mean[0] == 1.5
+
+    @pytest.mark.parametrize("desk", ["FoxHedging-v0", "FoxMarketMaking-v0", "FoxExecution-v0"])
+    def test_a_desk_on_the_gpu_is_stepped_there(self, accelerator, backend, desk):
+        terms = {"device": str(backend.device), "steps": 5}
+        with mock.patch.object(EnvRunner, "step", side_effect=AssertionError("on the host")):
+            agent = fitted(accelerator, desk, 12, env_kwargs=terms, joint_actions=False, n_steps=1)
+        batch = agent.replay.peek(agent.replay.outcomes()[0])
+        (obs,) = batch.obs.values()
+        assert torch.equal(batch.discount == 0, obs[:, 0] < 0.3)  # the last of five steps
+        assert agent.update_path == "cuda_graph"
 
     @pytest.mark.parametrize("epsilon", [0.1, 0.5])
     def test_envs_on_the_gpu_explore_as_often_as_epsilon_says(self, accelerator, backend, epsilon):

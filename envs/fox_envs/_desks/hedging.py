@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from fox_envs._arguments import integer, number
 from fox_envs._desks.arrays import Array, Arrays, Streams
-from fox_envs._desks.history import DECAY, History, refuse_unused
+from fox_envs._desks.history import History, refuse_unused
 from fox_envs._desks.model import MAX_STEPS, Model, Picture, Rule, State, nearest, one_of, positive
 from fox_envs._errors import EnvValueError
 
@@ -17,7 +17,7 @@ SPOT = 100.0
 # An action trades this share of the way from the position to the delta.
 SHARES = np.linspace(0, 1, 11)
 _YEAR, _MIN_VOLATILITY = 252, 1e-6
-_TIME, _MONEYNESS, _DELTA, _GAP, _BAND, _VOLATILITY = range(6)
+_GAP, _BAND = 3, 4  # in the observation
 # The stochastic model's terms, with their defaults and ranges. Times are in years.
 _STOCHASTIC = {
     "vol_of_vol": (0.5, 0, 10),
@@ -45,8 +45,6 @@ class Hedging(Model):
         volatility: Yearly, and the stochastic model's first and long-run value. None is 0.2.
         bars: Prices to take the paths from. A step is then a bar.
         warm_up: The first bars, which only feed the forecasts. None is 64, the least.
-        resample: Draw each step's standardised return from any bar, less their mean: filtered
-            historical simulation. Otherwise an episode replays consecutive bars.
     """
 
     observed = ("time_left", "moneyness", "delta", "gap", "band", "log_volatility")
@@ -73,7 +71,6 @@ class Hedging(Model):
         bars: Any = None,
         loading: Mapping[str, Any] | None = None,
         warm_up: int | None = None,
-        resample: bool | None = None,
     ) -> None:
         super().__init__(arrays)
         self.action_space = spaces.Discrete(len(SHARES))
@@ -93,19 +90,12 @@ class Hedging(Model):
             refuse_unused("with bars", simulated | stochastic)
             history = History(bars, loading, warm_up, self.steps)
             self._first_row = history.first
-            terms |= {
-                "bars": history.digest,
-                "resample": one_of("resample", resample or False, True, False),
-            }
+            terms["bars"] = history.digest
             self.unit = "% of an at-the-money premium"
             self.windows, self._returns = history.windows, arrays(history.returns)
             self._volatility = arrays(history.volatility)
-            residuals = (history.returns[1:] / history.volatility[:-1])[history.first :]
-            self._residuals = arrays((residuals - residuals.mean()).clip(-20, 20))
             return
-        refuse_unused(
-            "without bars", {"loading": loading, "warm_up": warm_up, "resample": resample}
-        )
+        refuse_unused("without bars", {"loading": loading, "warm_up": warm_up})
         terms["paths"] = one_of("paths", paths or "lognormal", "lognormal", "stochastic")
         terms["maturity"] = positive("maturity", 21 / _YEAR if maturity is None else maturity, 30)
         terms["volatility"] = positive("volatility", 0.2 if volatility is None else volatility, 5)
@@ -123,7 +113,7 @@ class Hedging(Model):
     def start(self, random: Streams, windows: Array | None) -> State:
         xp, terms = self.xp, self.terms
         returns, volatility = (
-            self._simulated(random) if windows is None else self._drawn(random, windows)
+            self._simulated(random) if windows is None else self._replayed(windows)
         )
         prices = SPOT * xp.exp(xp.cumulative_sum(returns, axis=1, include_initial=True))
         strike, is_put = SPOT * terms["strike"], float(terms["option"] == "put")
@@ -221,20 +211,15 @@ class Hedging(Model):
         returns = xp.sqrt(variance[:, :-1]) * shocks - variance[:, :-1] / 2 + jumps - compensator
         return returns, xp.sqrt(variance + chance * (mean**2 + size**2) + _MIN_VOLATILITY**2)
 
-    def _drawn(self, random: Streams, windows: Array) -> tuple[Array, Array]:
+    def _replayed(self, windows: Array) -> tuple[Array, Array]:
         """Like `_simulated`, from the bars."""
-        xp, arrays, steps = self.xp, self.arrays, self.steps
-        rows = self._first_row + windows[:, None] + xp.arange(steps + 1, device=arrays.device)
-        volatility = arrays.lookup(self._volatility, rows)
-        if not self.terms["resample"]:
-            return arrays.lookup(self._returns, rows[:, 1:]), volatility
-        drawn = arrays.integers(random.uniform(steps) * self._residuals.shape[0])
-        shocks = arrays.lookup(self._residuals, drawn)
-        growth = xp.cumulative_sum(
-            xp.log(DECAY + (1 - DECAY) * shocks**2), axis=1, include_initial=True
+        arrays = self.arrays
+        rows = (
+            self._first_row
+            + windows[:, None]
+            + self.xp.arange(self.steps + 1, device=arrays.device)
         )
-        volatility = xp.clip(volatility[:, :1] * xp.exp(growth / 2), _MIN_VOLATILITY, 0.5)
-        return volatility[:, :-1] * shocks - volatility[:, :-1] ** 2 / 2, volatility
+        return arrays.lookup(self._returns, rows[:, 1:]), arrays.lookup(self._volatility, rows)
 
     def _normal_cdf(self, x: Array, density: Array) -> Array:
         """Within 1e-7 (Abramowitz and Stegun 26.2.17). The array API has no error function."""

@@ -12,7 +12,7 @@ from fox_envs._prices.load import as_series, checked_loading, demo_bars
 
 # The fewest bars before the first episode, over which the forecasts settle.
 WARM_UP = 64
-DECAY = 0.94  # of the variance's moving average, as in RiskMetrics
+_DECAY = 0.94  # of the variance's moving average, as in RiskMetrics
 _MIN_VOLATILITY = 1e-6
 
 
@@ -43,7 +43,7 @@ class History:
                 f"and {steps:,} steps, and has {len(frame):,}"
             )
         returns = np.log(frame["close"]).diff().fillna(0.0)
-        variance = (returns**2).ewm(alpha=1 - DECAY, adjust=False).mean()
+        variance = (returns**2).ewm(alpha=1 - _DECAY, adjust=False).mean()
         self.returns = returns.to_numpy()
         self.volatility = np.sqrt(variance.to_numpy()).clip(_MIN_VOLATILITY)
         values = frame[["close", "volume"]].to_numpy(float)

@@ -34,6 +34,7 @@ from fox_agent.experiment.config.schema import (
 from fox_agent.experiment.config.settings import (
     COUNTERFACTUAL_DEFAULTS,
     DESK_DEFAULTS,
+    DESK_STEPS_ON_BARS,
     ENV_STEPS,
     EXPLORING_DEFAULTS,
     MAX_AGENTS,
@@ -267,8 +268,12 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
 
     values = {"seed": 0, **given}
     if desk := _desk_of(given.get("env")):
-        has_no_distribution = given.get("head") == "scalar"
-        values = merge(DESK_DEFAULTS[desk], {"cvar": None} if has_no_distribution else {}, values)
+        defaults = dict(DESK_DEFAULTS[desk])
+        if given.get("head") == "scalar":
+            defaults["cvar"] = None
+        if given.get("env_kwargs", {}).get("bars") is not None:
+            defaults["steps"] = DESK_STEPS_ON_BARS
+        values = merge(defaults, values)
     if values["seed"] is None:
         values["seed"] = secrets.randbelow(2**31)
     if "commission" in values.get("contract", {}):

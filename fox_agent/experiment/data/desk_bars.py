@@ -83,24 +83,20 @@ class DeskBars:
         return DeskBars(_name(config), other, max(first, WARM_UP + 1))
 
 
-def training_desk(config: Config, bars: DeskBars | None, *, for_agent: bool = False) -> Desk:
-    """Where rules are tuned, and with ``for_agent``, the variant of it that an agent learns from.
+def training_desk(config: Config, bars: DeskBars | None) -> Desk:
+    """Where agents learn and rules are tuned.
 
-    Resampled paths keep a hedger from memorising the bars. A denoised reward has the same best
-    policy for the mean, but not for a CVaR.
+    A denoised reward has the same best policy for the mean, but not for a CVaR.
     """
-    aids: dict[str, Any] = {}
-    if config.desk != "FoxHedging-v0" and config.agent.cvar is None:
-        aids = {"reward": "denoised"}
-    elif config.desk == "FoxHedging-v0" and bars is not None and for_agent:
-        aids = {"resample": True}
+    is_denoised = config.desk != "FoxHedging-v0" and config.agent.cvar is None
+    aids = {"reward": "denoised"} if is_denoised else {}
     frame = None if bars is None else bars.frame.iloc[: bars.first_test]
     return _desk(config, frame, aids | config.run.env_kwargs)
 
 
 def held_out_desk(config: Config, bars: DeskBars | None) -> Desk:
     """Its first window starts at the last training bar's close, so all its returns are later."""
-    terms = {n: v for n, v in config.run.env_kwargs.items() if n not in ("resample", "reward")}
+    terms = {n: v for n, v in config.run.env_kwargs.items() if n != "reward"}
     if bars is None:
         return _desk(config, None, terms)
     return _desk(config, bars.frame, terms | {"warm_up": bars.first_test - 1})
@@ -120,7 +116,7 @@ def check_desk(config: Config, bars: DeskBars | None) -> None:
                 raise InvalidInputError(
                     Message(problem, ": give more bars, or change ", option("test_fraction"))
                 )
-    training_desk(config, bars, for_agent=True).model  # noqa: B018  (made for its checks)
+    training_desk(config, bars).model  # noqa: B018  (made for its checks)
 
 
 def read_frame(config: Config, frame: pd.DataFrame | None) -> pd.DataFrame:

@@ -61,7 +61,7 @@ def make_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) -> 
     """
     settings = dataclasses.asdict(dataclasses.replace(config.agent, seed=job.seed))
     if isinstance(dataset, DeskBars) or (dataset is None and config.desk):
-        desk, seed = training_desk(config, dataset, for_agent=True), derived_seed(0, "validation")
+        desk, seed = training_desk(config, dataset), derived_seed(0, "validation")
         score = functools.partial(desk.score, seed=seed)
         return C51(desk.env_id, env_kwargs=desk.terms, validation=score, **settings)
     if dataset is None:
@@ -86,7 +86,7 @@ def desk_envs(run: RunFolder) -> dict[str, Any]:
     """The keywords that give a loaded agent its desk, with the test's bars for evaluation."""
     bars = DeskBars.load(run)
     training, test = (
-        training_desk(run.config, bars, for_agent=True),
+        training_desk(run.config, bars),
         held_out_desk(run.config, bars),
     )
     envs = {"env": training.env_id, "env_kwargs": training.terms}

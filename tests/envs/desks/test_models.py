@@ -57,7 +57,7 @@ def test_the_band_is_whalley_and_wilmotts():
     assert obs[2] - obs[3] == pytest.approx(edge, abs=0.026)  # half of one action's step
 
 
-@pytest.mark.parametrize("terms", [{}, {"paths": "stochastic"}, {"bars": "demo", "resample": True}])
+@pytest.mark.parametrize("terms", [{}, {"paths": "stochastic"}])
 def test_simulated_prices_have_no_drift_to_trade_on(terms):
     envs = gym.make_vec(HEDGING, 50_000, **terms)
     envs.reset(seed=0)
