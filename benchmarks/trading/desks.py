@@ -16,7 +16,8 @@ from benchmarks.shared.harness import Run
 from fox_agent.evaluation import formatting
 
 HEDGING, QUOTING, EXECUTION = "FoxHedging-v0", "FoxMarketMaking-v0", "FoxExecution-v0"
-PENALTIES = {0.001: 5.0, 0.005: 1.5, 0.01: 1.5}
+# By fee. The middle one was tuned, and the others scale with 1 over the deviation of the profit.
+PENALTIES = {0.001: 2.2, 0.005: 1.5, 0.01: 1.15}
 SCALAR = {"head": "scalar", "scalar_loss": "squared"}
 ONE = {"seeds": 1}
 # Each table's cases: the env, its terms, and the run's settings.
