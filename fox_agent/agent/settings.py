@@ -45,6 +45,8 @@ RELEASED_VALUES: dict[str, Any] = {
     "members": 5,
     "action_mask": False,
     "history": 1,
+    "memory": False,
+    "exploration": "epsilon",
     "eval_epsilon": 0.0,
     "eval_time_share": None,
     "replay_save_minutes": None,
@@ -78,6 +80,7 @@ class C51Settings:
         total_steps: Env steps that the schedules span. None follows the Trainer's budget.
         action_mask: Take only the actions that the env's info["action_mask"] allows.
         history: Frame stacking: how many of the latest observations the agent sees at once.
+        memory: Remember the episode so far, actions and rewards included. Act with `actor()`.
         head: "categorical" is C51, and "scalar" is plain DQN. `C51` also takes a `Head`.
         scalar_loss: The loss of the scalar head.
         hidden_sizes: Widths of the hidden layers.
@@ -105,6 +108,8 @@ class C51Settings:
         counterfactual: Learn from full-information feedback (every action's reward at every step),
             without exploring. None does so if the env provides them, as FoxTrading-v0 does.
         members: Models in the ensemble that learns from counterfactuals.
+        exploration: "epsilon" is temporally extended epsilon-greedy. "deep" spends that share of
+            the episodes seeking what it has not tried. `C51` also takes an `Exploration`.
         epsilon_start: Fraction of actions that are random at the start.
         epsilon_end: Fraction of actions that are random once epsilon has decayed.
         exploration_fraction: Fraction of the run over which epsilon decays linearly. It stays at
@@ -156,6 +161,7 @@ class C51Settings:
     total_steps: int | None = ranged(None, at_least=1)
     action_mask: bool = False
     history: int = ranged(1, at_least=1, at_most=1_024)
+    memory: bool = False
 
     # Network
     head: Literal["categorical", "scalar"] = "categorical"
@@ -184,6 +190,7 @@ class C51Settings:
     members: int = ranged(5, at_least=2, at_most=64)
 
     # Acting
+    exploration: Literal["epsilon", "deep"] = "epsilon"
     epsilon_start: float = ranged(1.0, at_least=0, at_most=1)
     epsilon_end: float = ranged(0.02, at_least=0, at_most=1)
     exploration_fraction: float = ranged(0.2, at_least=0, at_most=1)
@@ -263,7 +270,7 @@ class C51Settings:
         LightningCLI passes every setting. Then only those that differ from the default count.
         """
         fields = dataclasses.fields(self)
-        if len(keywords) == len(fields):
+        if len({*keywords, "exploration"}) == len(fields):
             return {each.name for each in fields if getattr(self, each.name) != each.default}
         unset = {name for name in _FILLED_IN if getattr(self, name) is None}
         return keywords.keys() - unset
@@ -288,7 +295,8 @@ def with_settings_in_signature(init: Init) -> Init:
     """Show each setting as an argument of `init`, for `help` and for LightningCLI."""
     *named, _ = inspect.signature(init).parameters.values()
     settings = inspect.signature(C51Settings).parameters.values()
-    parameters = [*named, *(each.replace(kind=each.KEYWORD_ONLY) for each in settings)]
+    others = (each for each in settings if each.name not in {own.name for own in named})
+    parameters = [*named, *(each.replace(kind=each.KEYWORD_ONLY) for each in others)]
     init.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     described = inspect.cleandoc(C51Settings.__doc__ or "").partition("Args:")[2]
     init.__doc__ = inspect.cleandoc(init.__doc__ or "") + described

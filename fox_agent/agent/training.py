@@ -87,9 +87,15 @@ class BaseLearner(nn.Module):
     def outputs(self, obs: Any, target: bool = False) -> Tensor:
         """Return the outputs for the env's observations, or for the fields of augmented ones."""
         policy, network = self.policy, functools.partial(self._network_outputs, target=target)
-        if policy.is_augmented and isinstance(obs, dict) and obs.keys() >= {*policy.inputs.parts}:
+        if self.is_fields(obs):
             return network(obs)
         return policy.outputs(policy.layout.observations.tensors(obs, self.device), None, network)
+
+    def is_fields(self, obs: Any) -> bool:
+        """Return whether `obs` is an augmented batch's, with all that the network sees."""
+        policy = self.policy
+        names = {*policy.inputs.parts, *policy.layout.observations.leaves}
+        return policy.is_augmented and isinstance(obs, dict) and obs.keys() >= names
 
     def _network_outputs(self, fields: Mapping[str, Tensor], target: bool) -> Tensor:
         """Without a target network, `target` is ignored."""

@@ -15,6 +15,7 @@ class Variant(NamedTuple):
         threshold: If the agent maximises the CVaR of whole episodes, whether the threshold is an
             "input" of the network, or only enters the "ranking" of actions.
         staged: Whether a MultiDiscrete action is chosen in `Stages`.
+        memory: The version of the `Memory` that the network sees, or 0 for none.
     """
 
     levels: int | None = None
@@ -22,6 +23,7 @@ class Variant(NamedTuple):
     holdings: int = 0
     threshold: Literal["input", "ranking"] | None = None
     staged: bool = False
+    memory: int = 0
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Variant":

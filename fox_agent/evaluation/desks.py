@@ -36,11 +36,13 @@ class Desk:
 
     Attributes:
         level: The objective is the CVaR of the total reward at this level. None is its mean.
+        has_memory: Whether the agents remember, so that no policy is scored exactly.
     """
 
     env_id: str
     terms: Mapping[str, Any]
     level: float | None
+    has_memory: bool = False
 
     @functools.cached_property
     def model(self) -> Any:
@@ -48,7 +50,7 @@ class Desk:
 
     @property
     def is_solvable(self) -> bool:
-        return self.level is None and self.model.is_solvable
+        return self.level is None and not self.has_memory and self.model.is_solvable
 
     def windows(self, episodes: int) -> np.ndarray | None:
         """The windows of real bars to play: all, or evenly spaced ones if there are too many."""

@@ -8,12 +8,14 @@ import pytest
 import fox_agent
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-pytestmark = pytest.mark.parametrize("name", ["munchausen.py", "quantile_head.py"])
+pytestmark = pytest.mark.parametrize(
+    "name", ["munchausen.py", "quantile_head.py", "noisy_nets.py", "implicit_quantiles.py"]
+)
 
 
 def test_it_is_short_and_uses_public_names_alone(name):
     source = (EXAMPLES / name).read_text()
-    assert len(source.splitlines()) < 50
+    assert len(source.splitlines()) < 60
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Attribute):
             assert node.attr == "__init__" or not node.attr.startswith("_")

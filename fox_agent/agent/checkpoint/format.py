@@ -40,6 +40,7 @@ _FIXED_SETTINGS = (
     "members",
     "action_mask",
     "history",
+    "memory",
     "grid_reach",
     "joint_actions",
 )

@@ -67,6 +67,8 @@ def _conflicts(settings: C51Settings) -> list[str]:
         "another head": settings.head != "categorical",
         "action_mask": settings.action_mask,
         "history": settings.history > 1,
+        "memory": settings.memory,
+        "deep exploration": settings.exploration == "deep",
     }
     return [name for name, is_used in in_use.items() if is_used]
 

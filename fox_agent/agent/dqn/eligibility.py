@@ -31,7 +31,7 @@ RESTRICTED: dict[str, tuple[Any, ...]] = {
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
-    *("per_signal", "action_mask", "history", "grid_reach", "joint_actions"),
+    *("per_signal", "action_mask", "history", "grid_reach", "joint_actions", "memory"),
 }
 OUTSIDE_THE_UPDATE = {
     *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
@@ -41,7 +41,7 @@ OUTSIDE_THE_UPDATE = {
     *("per_beta_max", "per_beta_annealing_steps", "per_topk_fraction", "per_cooldown"),
     *("per_window_share", "atom_warm_start", "popart", "curriculum", "curriculum_warmup_epochs"),
     *("eval_episodes", "eval_max_steps", "cuda_graph", "save_replay"),
-    *("cut_returns", "members"),
+    *("cut_returns", "members", "exploration"),
     *("eval_epsilon", "eval_time_share", "replay_save_minutes"),
 }
 

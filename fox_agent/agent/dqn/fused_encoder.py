@@ -87,7 +87,9 @@ class FusedEncoder:
     def new_input(self, rows: int) -> LayerInput:
         return LayerInput(rows, self._num_dense, self._num_indices)
 
-    def write(self, fields: Fields, out: LayerInput, for_backward: bool = False) -> None:
+    def write(
+        self, fields: Fields, out: LayerInput, for_backward: bool = False, exploring: bool = False
+    ) -> None:
         rows = len(out.array)
         for name, offsets, entries in self._discrete:
             np.add(fields[name].reshape(rows, -1), offsets, out=out.indices[:, entries])
@@ -128,12 +130,14 @@ class AutogradEncoder:
             return LayerInput(rows, len(self._first.dense_entries), len(self._first.index_entries))
         return LayerInput(rows, self._first.in_features, 0)
 
-    def write(self, fields: Fields, out: LayerInput, for_backward: bool = False) -> None:
+    def write(
+        self, fields: Fields, out: LayerInput, for_backward: bool = False, exploring: bool = False
+    ) -> None:
         inputs = self._inputs({name: torch.from_numpy(array) for name, array in fields.items()})
         if for_backward:
             features = self._encoder(inputs)
         else:
-            with torch.no_grad(), eval_mode(self._encoder):
+            with torch.no_grad(), eval_mode(self._encoder, exploring):
                 features = self._encoder(inputs)
         if isinstance(self._first, LookupLinear):
             out.indices[:] = features.detach()[:, self._first.index_entries].numpy()

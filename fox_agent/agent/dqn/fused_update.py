@@ -36,7 +36,7 @@ class FusedGreedy:
         if rows not in self._trunks:
             self._trunks[rows] = FusedTrunk(self._policy.network, self._inputs.new_input(rows))
         trunk = self._trunks[rows]
-        self._inputs.write(fields, trunk.source)
+        self._inputs.write(fields, trunk.source, exploring=self._policy.is_exploring)
         self._last.fold()
         return self._last.best(trunk(), fields.get(MASK), *_utility(self._policy, fields))
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fox_agent.agent.model.heads import Loss
+from fox_agent.agent.model.heads import Head, Loss
 from fox_agent.agent.model.network import eval_mode
 from fox_agent.agent.model.policy import Policy
 from fox_agent.agent.settings import C51Settings
@@ -34,6 +34,7 @@ class Learner(BaseLearner):
     def __init__(self, policy: Policy, settings: C51Settings) -> None:
         super().__init__(policy, settings)
         self.target = copy.deepcopy(policy.network).requires_grad_(False)
+        self.target_head = _target_of(policy)
         self.replay: TransitionReplay | None = None
         self._next_thresholds: Tensor | None = None
         self.sync_target_structure()
@@ -51,11 +52,25 @@ class Learner(BaseLearner):
             if name in saved or name.startswith("encoder.")
         ]
         self._target_parameters: list[Tensor] = list(self.target.parameters())
+        if self.target_head is not None:
+            self._online += self.policy.head.parameters()
+            self._target_parameters += self.target_head.parameters()
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A file from `save` has no target head, which then starts as the online one."""
+        state, prefix, *_ = args
+        for name in () if self.target_head is None else self.target_head.state_dict():
+            if (online := f"{prefix}policy.head.{name}") in state:
+                state.setdefault(f"{prefix}target_head.{name}", state[online])
+        super()._load_from_state_dict(*args, **kwargs)
 
     def rescale(self, gain: float, offset: float) -> None:
         """Apply a PopArt update to the target network, and to priorities in value units."""
         if self.policy.head.outputs_are_values:
             self.target.rescale(gain, offset)
+        for head in filter(None, (self.policy.head, self.target_head)):
+            with torch.no_grad():
+                head.rescale(gain, offset)
         unit_free = self.settings.per_signal == "surprise" and self.policy.support is not None
         if self.replay is not None and gain != 1 and not unit_free:
             self.replay.scale_priorities(gain)
@@ -118,20 +133,24 @@ class Learner(BaseLearner):
         )
         return UpdateResult(result.loss, result.points, result.probs), priorities
 
-    def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
-        """Return the loss of a replay batch that is on the network's device."""
+    def prepared(self, batch: TransitionBatch) -> TransitionBatch:
+        """Return a replay batch in the form that `compute_loss` takes."""
         normalizer, nest = self.policy.normalizer, self.policy.as_observation
         # With Q = scale * Q' + shift, a terminal state has the value Q' = -shift / scale. Simply
         # subtracting a constant from each reward would change the optimal policy.
         reward = (batch.reward - (1 - batch.discount) * normalizer.shift) / normalizer.scale
+        return batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
+
+    def loss(self, batch: TransitionBatch, optimization: Optimization) -> Loss:
+        """Return the loss of a replay batch that is on the network's device."""
         self.next_action_mask = self._next_action_mask(batch)
         self._next_thresholds = batch.next_obs.get(THRESHOLD)
-        batch = batch._replace(obs=nest(batch.obs), reward=reward, next_obs=nest(batch.next_obs))
+        batch = self.prepared(batch)
         try:
             with optimization.autocast_context(self.device):
                 if optimization.compute_loss is None:
                     return self.compute_loss(batch, self.outputs)
-                return _checked_loss(optimization.compute_loss(batch), len(reward))
+                return _checked_loss(optimization.compute_loss(batch), len(batch.reward))
         finally:
             self.next_action_mask = self._next_thresholds = None
 
@@ -169,6 +188,14 @@ class Learner(BaseLearner):
         with eval_mode(self.target):
             return self.target(self.policy.inputs(fields))
 
+    def features(self, obs: Any, target: bool) -> Tensor:
+        policy, network = self.policy, self.target if target else self.policy.network
+        if not self.is_fields(obs):
+            obs = policy.with_threshold(policy.layout.observations.tensors(obs, self.device), None)
+            obs = obs if policy.stages is None else policy.stages.first_fields(obs)
+        with eval_mode(self.target):
+            return network.features(policy.inputs(obs))
+
     def refine_atoms(self, update: UpdateResult) -> None:
         support, rate = self.policy.support, self.settings.atom_learning_rate
         if support and rate > 0 and update.points is not None and update.probs is not None:
@@ -201,6 +228,18 @@ def surprise(td_errors: Tensor, deviations: Tensor) -> Tensor:
     full-sized gradient, and a low priority would give it an enormous importance weight.
     """
     return (td_errors / (2 * deviations)).square().clamp_(min=1)
+
+
+def _target_of(policy: Policy) -> Head | None:
+    """Copy a head that has parameters. The copy shares the atoms and the normaliser."""
+    head = policy.head
+    if not any(True for _ in head.parameters()):
+        return None
+    vars(head).pop("_target", None)
+    shared = {id(each): each for each in (policy.support, policy.normalizer)}
+    target = copy.deepcopy(head, shared).requires_grad_(False)
+    vars(head)["_target"] = target  # not as a submodule, which the optimiser would step
+    return target
 
 
 def _architecture(network: nn.Module) -> tuple[str, list[tuple[str, torch.Size]]]:

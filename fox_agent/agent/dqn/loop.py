@@ -330,6 +330,8 @@ def prefill(
     if collector.thresholds is not None:
         collector.thresholds.restart()
         logs.add_thresholds(np.random.default_rng(derived_seed(settings.seed, "thresholds")))
+    if policy.memory is not None:
+        logs.add_memory(policy.memory)
     for count, (step, choices) in enumerate(logs.steps(envs, group.rank, group.size), 1):
         collector.store(step, choices, exploratory, replay)
         if count % max(_PREFILL_CHUNK // envs, 1) == 0:

@@ -9,6 +9,7 @@ from fox_agent.agent.counterfactual import eligibility
 from fox_agent.agent.counterfactual.table import require_table
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.spaces import memory
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.agent.spaces.stages import stage_spans
 from fox_agent.agent.variant import Variant
@@ -31,18 +32,19 @@ def choose_variant(settings: C51Settings, envs: AgentEnvs, custom_parts: Sequenc
     staged = _is_staged(
         settings, envs, conflicts if settings.joint_actions else [*conflicts, *custom_parts]
     )
+    variant = Variant(staged=staged, memory=memory.VERSION * settings.memory)
     if settings.cvar in (None, 1):
-        return Variant(staged=staged)
-    return Variant(threshold="ranking" if custom_code else "input", staged=staged)
+        return variant
+    return variant._replace(threshold="ranking" if custom_code else "input")
 
 
 def with_scaled_defaults(settings: C51Settings, envs: AgentEnvs, variant: Variant) -> C51Settings:
     """Fill in the defaults that follow the number of envs, if the agent steps any."""
     if variant.levels is not None or envs.is_offline:
         return settings
-    return settings.for_envs(
-        envs.num_envs, _observation_bytes(envs.layout) * _rows(envs.layout, variant.staged)
-    )
+    size = _observation_bytes(envs.layout)
+    size += 4 * memory.Memory(envs.layout).width if variant.memory else 0
+    return settings.for_envs(envs.num_envs, size * _rows(envs.layout, variant.staged))
 
 
 def _observation_bytes(layout: Layout) -> int:

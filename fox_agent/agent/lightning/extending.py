@@ -108,9 +108,21 @@ class ExtensionMixin(_Module):
         `batch.reward` is in normalised units, so the target is `reward + discount * value`.
         `batch.action` is (batch, branches), counted from 0.
         """
+        return self._dqn("compute_loss").compute_loss(batch, self._outputs)
+
+    def features(self, obs: Any, target: bool = False) -> Tensor:
+        """Return the last hidden layer's activations, (batch, width), for `forward`'s input."""
+        return self._dqn("features").features(obs, target)
+
+    def prepare_batch(self, batch: TransitionBatch) -> TransitionBatch:
+        """Return a batch from `replay` in the form that `compute_loss` gets."""
+        learner = self._dqn("prepare_batch")
+        return learner.prepared(learner.to_device(batch))
+
+    def _dqn(self, method: str) -> Learner:
         if not isinstance(self._learner, Learner):
-            raise InvalidInputError("compute_loss needs an agent made with counterfactual=False.")
-        return self._learner.compute_loss(batch, self._outputs)
+            raise InvalidInputError(f"{method} needs an agent made with counterfactual=False.")
+        return self._learner
 
     @property
     def _policy(self) -> Policy:

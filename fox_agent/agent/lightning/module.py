@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
         eval_env: EnvLike | None = None,
         eval_env_kwargs: Mapping[str, Any] | None = None,
         encoder: nn.Module | None = None,
-        exploration: Exploration | None = None,
+        exploration: Exploration | Literal["epsilon", "deep"] | None = None,
         validation: Callable[[Any], float] | None = None,
         logs: Logs | None = None,
         **settings: Any,
@@ -69,14 +69,17 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
             eval_env_kwargs: Keyword arguments for `eval_env`, or without it, changes to
                 `env_kwargs` for validation.
             encoder: Maps a batch of observations to (batch, features), in place of the default.
-            exploration: Chooses the actions in training, in place of epsilon-greedy.
             validation: Maps the agent to a score, in place of greedy episodes. Higher is better.
             logs: Transitions that prefill replay before the env's first step.
         """
         super().__init__()
         head = settings.pop("head") if isinstance(settings.get("head"), Head) else None
+        if isinstance(exploration, str):
+            settings["exploration"], exploration = exploration, None
         if not isinstance(exploration, Exploration | None):
-            raise InvalidTypeError(f"exploration must be an Exploration, not {exploration!r}.")
+            raise InvalidTypeError(
+                f'exploration must be an Exploration, "epsilon" or "deep", not {exploration!r}.'
+            )
         if not (validation is None or callable(validation)):
             raise InvalidTypeError(f"validation must be a function, not {validation!r}.")
         if not isinstance(logs, Logs | None):

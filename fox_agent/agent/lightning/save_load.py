@@ -69,7 +69,8 @@ class SaveLoadMixin(ExtensionMixin):
         """Write the exported policy as one ONNX file, whose output is named `action`."""
         if importlib.util.find_spec("onnxscript") is None:
             raise ModuleNotFoundError("ONNX export needs onnxscript: install fox-agent[onnx].")
-        program = torch.onnx.export(self.export(), output_names=["action"], verbose=False)
+        outputs = ["action", "next_state"] if self.settings.memory else ["action"]
+        program = torch.onnx.export(self.export(), output_names=outputs, verbose=False)
         assert program is not None
         with replacing(file_path) as file:
             file.write(program.model_proto.SerializeToString())
@@ -153,7 +154,8 @@ class SaveLoadMixin(ExtensionMixin):
         fresh = {
             key: value
             for key, value in self.state_dict().items()
-            if key.endswith(stored.POOL_SUFFIX) or not key.startswith(stored.POLICY_PREFIX)
+            if key.endswith(stored.POOL_SUFFIX)
+            or not key.startswith((stored.POLICY_PREFIX, "_learner.target_head."))
         }
         checkpoint["state_dict"] = fresh | given | (target if variant.levels is None else {})
 
@@ -182,8 +184,10 @@ class SaveLoadMixin(ExtensionMixin):
     ) -> Self:
         part = stored.agent_part(checkpoint)
         arguments = part["settings"] | ({} if "env" in overrides else part["envs"]) | overrides
-        if arguments["head"] == "categorical":
-            del arguments["head"]  # the default, and a subclass may pass a head of its own
+        # These are the defaults, and a subclass may pass a head or an exploration of its own.
+        for name, default in (("head", "categorical"), ("exploration", "epsilon")):
+            if arguments[name] == default and name not in overrides:
+                del arguments[name]
         saved: Any = SavedEnv(
             arguments.pop("env", None),
             Layout.from_plain(part["layout"]),

@@ -1,6 +1,6 @@
 """The default encoder: a CNN for each image, and optional relative-position features for grids."""
 
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -69,6 +69,17 @@ class DefaultEncoder(nn.Module):
             if str(index) in self.surroundings:
                 features.append(self.surroundings[str(index)](part))
         return features[0] if len(features) == 1 else torch.cat(features, 1)
+
+
+class WithMemory(nn.Module):
+    """A user's encoder, whose features are followed by the agent's memory."""
+
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.own = encoder
+
+    def forward(self, inputs: tuple[Any, Tensor]) -> Tensor:
+        return torch.cat([self.own(inputs[0]), inputs[1]], 1)
 
 
 def _cnn(image: ImageScaler) -> nn.Module:

@@ -1,6 +1,6 @@
 """Heads interpret a network's outputs and define their loss. Values are in normalised units."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -45,6 +45,14 @@ class Head(nn.Module):
     def __init__(self, outputs: int) -> None:
         super().__init__()
         self.outputs = outputs
+
+    @property
+    def target(self) -> Self:
+        """This head with the target network's copy of its parameters, for `following` in `loss`."""
+        return vars(self).get("_target", self)
+
+    def rescale(self, gain: float, offset: float) -> None:
+        """For PopArt, in a head with parameters: turn each value x into gain * x + offset."""
 
     def attach(self, branches: int, normalizer: Normalizer) -> None:
         """Called once by the agent, for a head that needs the branch count or the normaliser."""

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.settings import C51Settings
-from fox_agent.agent.spaces.layout import Fields, Leaf, ObservationLayout, concatenate_fields
+from fox_agent.agent.spaces.layout import (
+    MEMORY,
+    Fields,
+    Leaf,
+    ObservationLayout,
+    concatenate_fields,
+)
 
 Floats = NDArray[np.float64]
 
@@ -219,9 +225,10 @@ class Inputs(nn.Module):
     def forward(self, fields: Mapping[str, Tensor]) -> Any:
         if not self._for_custom_encoder:
             return [part(fields[name]) for name, part in self.parts.items()]
-        return self._layout.nest(
+        own = self._layout.nest(
             {
                 name: fields[name] / leaf.peak if leaf.kind == "image" else fields[name]
                 for name, leaf in self._layout.leaves.items()
             }
         )
+        return (own, self.parts[MEMORY](fields[MEMORY])) if MEMORY in self.parts else own

@@ -17,6 +17,7 @@ from fox_agent.errors import InvalidInputError
 _MAX_WEIGHTS = 250_000_000
 _MAX_ACTIVATIONS = 1_000_000_000
 _MAX_ATOM_PAIRS = 50_000_000
+_MODAL_LAYERS = {nn.Dropout.__module__, nn.BatchNorm1d.__module__}
 
 # The functions of `nn.init` are not listed: they are recognised by their `generator` keyword.
 _RANDOM_FUNCTIONS = {
@@ -78,9 +79,13 @@ class QNetwork(nn.Module):
     def forward(self, inputs: Any) -> Tensor:
         return self.combine(self.raw_outputs(inputs))
 
+    def features(self, inputs: Any) -> Tensor:
+        """Return the last hidden layer's activations."""
+        return self.hidden(self.encoder(inputs))
+
     def raw_outputs(self, inputs: Any) -> Tensor:
         """Return the last layer's outputs, (batch, *shape), before the dueling combination."""
-        return self.last(self.hidden(self.encoder(inputs))).float().reshape(-1, *self.shape)
+        return self.last(self.features(inputs)).float().reshape(-1, *self.shape)
 
     def combine(self, last: Tensor) -> Tensor:
         """Apply the dueling combination, if any, to the last layer's outputs."""
@@ -97,9 +102,13 @@ class QNetwork(nn.Module):
 
 
 @contextmanager
-def eval_mode(network: nn.Module) -> Iterator[None]:
-    """Put a network in eval mode, and afterwards restore each submodule's own mode."""
-    training = [module for module in network.modules() if module.training]
+def eval_mode(network: nn.Module, exploring: bool = False) -> Iterator[None]:
+    """Put a network in eval mode, and afterwards restore each submodule's own mode.
+
+    If `exploring`, only torch's own layers change, such as dropout and batch norm. The user's keep
+    their mode, since a noisy layer explores only in training mode.
+    """
+    training = [m for m in network.modules() if m.training and (not exploring or _is_torchs(m))]
     for module in training:
         module.training = False
     try:
@@ -107,6 +116,12 @@ def eval_mode(network: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+def _is_torchs(module: nn.Module) -> bool:
+    # Torch's dropouts and norms have no public base class, so a subclass is known by their files.
+    own, *bases = (kind.__module__ for kind in type(module).__mro__)
+    return own.startswith("torch.") or not _MODAL_LAYERS.isdisjoint(bases)
 
 
 class LookupLinear(nn.Linear):

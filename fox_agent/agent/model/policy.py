@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.model.cvar import CANDIDATES, MEAN_WEIGHT, StartThreshold, utilities
-from fox_agent.agent.model.encoder import DefaultEncoder
+from fox_agent.agent.model.encoder import DefaultEncoder, WithMemory
 from fox_agent.agent.model.heads import CategoricalHead, Head, ScalarHead
 from fox_agent.agent.model.inputs import Inputs
 from fox_agent.agent.model.network import QNetwork, eval_mode
 from fox_agent.agent.model.tried import TriedActions
 from fox_agent.agent.settings import C51Settings
-from fox_agent.agent.spaces.layout import THRESHOLD, Fields, Layout, Leaf
+from fox_agent.agent.spaces.layout import MEMORY, THRESHOLD, Fields, Layout, Leaf
 from fox_agent.agent.spaces.masks import MASK
+from fox_agent.agent.spaces.memory import Memory
 from fox_agent.agent.spaces.stages import Stages
 from fox_agent.agent.variant import Variant
 from fox_agent.errors import InvalidInputError, InvalidTypeError
@@ -41,6 +42,8 @@ class Policy(nn.Module):
         tried: The actions that have data. Only exploration and acting in training take others.
         sizes: The number of actions in each of the network's branches.
         padding: (those branches, actions), true for the actions that a shorter branch lacks.
+        is_exploring: Whether it is choosing the actions of training, as `eval_mode` means it.
+        memory: Set if the agent remembers its episode.
         start_threshold: Set if the agent maximises the CVaR of whole episodes.
     """
 
@@ -59,7 +62,7 @@ class Policy(nn.Module):
         if not isinstance(encoder, nn.Module | None):
             raise InvalidTypeError(f"encoder must be an nn.Module, not a {type(encoder).__name__}.")
         self.layout, self.variant = layout, variant
-        self.cvar = settings.cvar
+        self.cvar, self.is_exploring = settings.cvar, False
         self.agent_forward: Callable[[Any], Tensor] | None = None
         self.fast_greedy: Callable[[Fields], NDArray[np.int64]] | None = None
         self.stages = stages = self._build_stages()
@@ -69,6 +72,9 @@ class Policy(nn.Module):
         extra_leaves = {} if stages is None else dict(stages.leaves)
         if variant.threshold == "input":
             extra_leaves[THRESHOLD] = Leaf("vector", (1,))
+        self.memory = Memory(layout) if variant.memory else None
+        if self.memory is not None:
+            extra_leaves[MEMORY] = self.memory.leaf
         self.inputs = Inputs(
             layout.observations,
             history=layout.history,
@@ -94,7 +100,7 @@ class Policy(nn.Module):
     @property
     def is_augmented(self) -> bool:
         """Whether the network's inputs or actions are other than the env's."""
-        return self.stages is not None or self.variant.threshold == "input"
+        return any((self.stages, self.memory, self.variant.threshold == "input"))
 
     @property
     def mean_weight(self) -> float:
@@ -141,7 +147,7 @@ class Policy(nn.Module):
     def stage_outputs(self, fields: Mapping[str, Any]) -> Tensor:
         """Return the network's outputs for arrays or tensors, in eval mode, without gradients."""
         tensors = self.on_device(fields)
-        with eval_mode(self.network):
+        with eval_mode(self.network, self.is_exploring):
             if self.agent_forward is None:
                 return self(tensors)
             return self.agent_forward(self.as_observation(tensors))
@@ -150,6 +156,7 @@ class Policy(nn.Module):
         """Return what the agent's `forward` gets: the space's structure, unless augmented."""
         return fields if self.is_augmented else self.layout.observations.nest(fields)
 
+    @torch.no_grad()
     def stage_greedy(self, fields: Fields) -> NDArray[np.int64]:
         tensors = self.on_device(fields)
         ranked = self.rank(self.stage_outputs(tensors), tensors.get(THRESHOLD))
@@ -169,6 +176,7 @@ class Policy(nn.Module):
         rank = functools.partial(self.rank, thresholds=tensors.get(THRESHOLD), cvar=cvar)
         return self.stages.branch_outputs(tensors, network, rank)
 
+    @torch.no_grad()
     def ranked(self, fields: Mapping[str, Any], cvar: float | None = None) -> Tensor:
         """Return `rank` for the env's branches, with -inf for the actions that cannot be taken."""
         tensors = self.with_threshold(self.on_device(fields), cvar)
@@ -177,6 +185,11 @@ class Policy(nn.Module):
 
     def with_threshold(self, fields: dict[str, Tensor], cvar: float | None) -> dict[str, Tensor]:
         """If the network lacks its threshold, add the best for an episode that starts here."""
+        if self.memory is not None and MEMORY not in fields:
+            raise InvalidInputError(
+                "This agent remembers its episode, so one observation is not enough. Make actor = "
+                "agent.actor(), and call actor.reset(obs) and then actor.step(obs, reward)."
+            )
         if self.variant.threshold != "input" or THRESHOLD in fields:
             return fields
         candidates, shortfalls = self.shortfalls(fields)
@@ -280,6 +293,8 @@ class Policy(nn.Module):
             raise InvalidInputError(
                 "grid_reach is part of the default encoder: give one of the two."
             )
+        elif self.memory is not None:
+            encoder = WithMemory(encoder)
         head = _named_head(settings) if head is None else head
         features = (
             encoder.width if isinstance(encoder, DefaultEncoder) else self._count_features(encoder)
@@ -291,8 +306,11 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def _count_features(self, encoder: nn.Module) -> int:
+        zeros = self.layout.observations.zeros()
+        if self.memory is not None:
+            zeros[MEMORY] = torch.zeros(2, self.memory.width)
         with eval_mode(encoder):
-            features = encoder(self.inputs(self.layout.observations.zeros()))
+            features = encoder(self.inputs(zeros))
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
             given = tuple(features.shape) if isinstance(features, Tensor) else type(features)
             raise InvalidInputError(

@@ -1,30 +1,19 @@
 """The public inference methods: actions, Q-values and distributions, as NumPy arrays."""
 
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from typing import Any
 
 from fox_agent.agent.model.actor import Actor
-from fox_agent.agent.model.policy import Policy, check_finite, scores
-from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.model.policy import Policy, check_finite
+from fox_agent.agent.model.values import (
+    PerBranch,
+    ReturnDistribution,
+    distribution_at,
+    renormalised,
+    values_at,
+)
 from fox_agent.ranges import Range
 
-PerBranch = NDArray[np.float64] | list[NDArray[np.float64]]
-
 _CVAR_LEVELS = Range(above=0, at_most=1)
-
-
-class ReturnDistribution(NamedTuple):
-    """`atoms` is (atoms,) and `probabilities` is (..., actions, atoms); lists for MultiDiscrete.
-
-    With a head whose atoms depend on the observation, such as quantiles, both have that shape.
-    """
-
-    atoms: PerBranch
-    probabilities: PerBranch
 
 
 class QueryMixin:
@@ -62,11 +51,12 @@ class QueryMixin:
 
     def q_values(self, obs: Any) -> PerBranch:
         """Return each action's expected discounted return, in the env's reward units."""
-        return self._values(obs, None)
+        return values_at(self._policy, *self._policy.layout.fields(obs))
 
     def cvar(self, obs: Any, level: float) -> PerBranch:
         """Return each action's CVaR: the mean of the worst `level` fraction of its returns."""
-        return self._values(obs, _CVAR_LEVELS.checked("The CVaR level", float, float(level)))
+        level = _CVAR_LEVELS.checked("The CVaR level", float, float(level))
+        return values_at(self._policy, *self._policy.layout.fields(obs), level)
 
     def return_distribution(self, obs: Any) -> ReturnDistribution:
         """Return the atoms, in the env's reward units, and each action's probabilities on them."""
@@ -83,38 +73,4 @@ class QueryMixin:
         points, probs = policy.head.distribution(policy.forecast(fields))
         rows = 0 if single else slice(None)
         atoms = check_finite(policy.to_raw(points)[rows, 0])
-        return ReturnDistribution(atoms, _renormalised(probs)[rows, 0])
-
-    def _values(self, obs: Any, cvar: float | None) -> PerBranch:
-        policy = self._policy
-        fields, single = policy.layout.fields(obs)
-        values = scores(policy.head, policy.outputs(fields), cvar)
-        return _per_branch(policy, policy.branches_to_raw(values), single)
-
-
-def distribution_at(policy: Policy, fields: Fields, single: bool = False) -> ReturnDistribution:
-    outputs = policy.outputs(fields)
-    if policy.support is None:
-        points, probs = torch.broadcast_tensors(*policy.head.distribution(outputs))
-        own = _per_branch(policy, policy.to_raw(points), single)
-        return ReturnDistribution(own, _per_branch(policy, _renormalised(probs), single))
-    atoms, probs = policy.categorical(outputs)
-    rows = check_finite(policy.branches_to_raw(atoms.expand(probs.shape[1], -1)))
-    shared = list(rows) if policy.layout.actions.shape else rows[0]
-    return ReturnDistribution(shared, _per_branch(policy, _renormalised(probs), single))
-
-
-def _per_branch(policy: Policy, values: NDArray[np.float64], single: bool) -> PerBranch:
-    actions = policy.layout.actions
-    rows = 0 if single else slice(None)
-    branches = [
-        check_finite(values[rows, branch, :size]) for branch, size in enumerate(actions.sizes)
-    ]
-    return branches if actions.shape else branches[0]
-
-
-def _renormalised(probs: Tensor) -> NDArray[np.float64]:
-    """Return the probabilities in float64, summing to 1 at that precision."""
-    exact = probs.detach().cpu().double().numpy()
-    normalised: NDArray[np.float64] = exact / exact.sum(-1, keepdims=True)
-    return normalised
+        return ReturnDistribution(atoms, renormalised(probs)[rows, 0])

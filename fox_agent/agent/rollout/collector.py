@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fox_agent.agent.model.policy import Policy
+from fox_agent.agent.rollout.deep_exploration import DeepExploration
 from fox_agent.agent.rollout.exploration import Decision, EpsilonGreedy, Exploration, Outcome
 from fox_agent.agent.rollout.gpu import DeviceRollout, GpuActor
 from fox_agent.agent.rollout.returns import ReturnTracker
@@ -37,6 +38,8 @@ class Collector:
         self.returns = ReturnTracker(policy, settings.gamma)
         self.thresholds = None if policy.start_threshold is None else ThresholdSearch(policy)
         self._policy, self._gamma = policy, settings.gamma
+        if exploration is None and settings.exploration == "deep":
+            exploration = DeepExploration(policy.layout, settings.exploration_repeat)
         self._exploration = exploration or EpsilonGreedy(settings.exploration_repeat, adaptive=True)
         self._cuts_returns = settings.cut_returns and settings.n_steps > 1
         self._sizes = policy.layout.actions.sizes
@@ -54,7 +57,7 @@ class Collector:
 
     def open(self, runner: EnvRunner, replay: TransitionReplay) -> None:
         """Restore the envs' saved state if they support that, and otherwise start new episodes."""
-        self._runner = runner
+        self._runner, runner.memory = runner, self._policy.memory
         if self.thresholds is not None:
             runner.first_thresholds = self._policy.first_thresholds  # draws no random numbers
         if self._env_state is not None:
@@ -93,9 +96,24 @@ class Collector:
         `actor` is given if replay is on a GPU. If the envs are on that GPU too, the steps stay on
         the device and are stored at the end.
         """
+        self._policy.is_exploring = True
+        try:
+            self._collect(steps, epsilon, replay, actor, after_step)
+        finally:
+            self._policy.is_exploring = False
+        self.returns.bootstrap_truncations()
+
+    def _collect(
+        self,
+        steps: int,
+        epsilon: float,
+        replay: TransitionReplay,
+        actor: GpuActor | None,
+        after_step: Callable[[], object],
+    ) -> None:
         exploration = self._exploration
         can_stay_on_device = self.runner.can_stay_on_device and self.runner.device == replay.device
-        is_plain = self._policy.stages is None and self.thresholds is None
+        is_plain = not self._policy.is_augmented and self.thresholds is None
         if (
             actor is not None
             and can_stay_on_device
@@ -114,7 +132,6 @@ class Collector:
             for left in reversed(range(steps)):
                 self._step(epsilon, replay, actor, has_next_step=left > 0)
                 after_step()
-        self.returns.bootstrap_truncations()
 
     def store(
         self,
@@ -171,7 +188,7 @@ class Collector:
         runner = self.runner
         decision = Decision(self._policy, runner.obs, epsilon, self._random, actor)
         choices = self._exploration.act(decision)
-        if type(self._exploration) is not EpsilonGreedy:
+        if type(self._exploration) not in (EpsilonGreedy, DeepExploration):
             choices = self._checked(choices)
         exploratory = self._exploration.explored(decision, choices) if self._cuts_returns else None
         if (stages := self._policy.stages) is not None and exploratory is not None:

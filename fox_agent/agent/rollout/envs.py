@@ -273,6 +273,7 @@ def greedy_steps(
     """
     exploration, random = EpsilonGreedy(), np.random.default_rng(seed)
     exploration.reset(runner.count, policy.layout.actions.sizes)
+    runner.memory = policy.memory
     if policy.start_threshold is not None:
         runner.first_thresholds = policy.first_thresholds
     for first in range(0, episodes, runner.count):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fox_agent.agent.model.policy import Policy, check_finite
 from fox_agent.agent.rollout.runner import Step
-from fox_agent.agent.spaces.layout import Fields
+from fox_agent.agent.spaces.layout import MEMORY, Fields
 from fox_agent.agent.spaces.masks import MASK, are_legal
 from fox_kernels.nn.jit import kernel
 
@@ -26,6 +26,7 @@ class Decision:
     Attributes:
         epsilon: The scheduled fraction of random actions. It is 1 during the warm-up.
         random: A generator that is seeded, and saved in checkpoints.
+        fields: The observations as the agent keeps them. Their names are not public.
     """
 
     def __init__(
@@ -37,29 +38,29 @@ class Decision:
         act: Callable[[Fields], Integers] | None = None,
     ) -> None:
         self.epsilon, self.random = epsilon, random
-        self._policy, self._obs, self._act = policy, obs, act
+        self._policy, self.fields, self._act = policy, obs, act
 
     @property
     def obs(self) -> Any:
         """The batch of observations, in the structure of their space."""
-        return self._policy.layout.observations.nest(self._obs)
+        return self._policy.layout.observations.nest(self.fields)
 
     @property
     def action_mask(self) -> NDArray[np.bool_] | None:
         """(envs, branches, actions) true where legal. None unless the agent has `action_mask`."""
-        return self._obs.get(MASK)
+        return self.fields.get(MASK)
 
     @functools.cached_property
     def greedy(self) -> Integers:
         """(envs, branches) best actions, counted from 0."""
-        return self._policy.act(self._obs, self._act)
+        return self._policy.act(self.fields, self._act)
 
     @functools.cached_property
     def q_values(self) -> NDArray[np.float64]:
         """(envs, branches, actions) in reward units, with -inf for those that cannot be taken."""
         policy = self._policy
         values = policy.mask_branches(
-            policy.head.values(policy.outputs(self._obs)), self.action_mask
+            policy.head.values(policy.outputs(self.fields)), self.action_mask
         )
         return check_finite(policy.branches_to_raw(values))
 
@@ -70,22 +71,27 @@ class Outcome:
     Attributes:
         rewards: (envs,).
         ended: (envs,) whether the episode terminated or was truncated.
+        step: The step as the agent keeps it, which is not public.
     """
 
     def __init__(self, policy: Policy, step: Step) -> None:
         self.rewards, self.ended = step.reward, step.terminated | step.truncated
-        self._policy, self._step = policy, step
+        self._policy, self.step = policy, step
 
     @property
     def next_obs(self) -> Any:
         """The next observations. At an episode's end, that is its final observation."""
-        return self._policy.layout.observations.nest(self._step.next_obs)
+        return self._policy.layout.observations.nest(self.step.next_obs)
 
     @property
     def unchanged(self) -> NDArray[np.bool_]:
         """(envs,) whether the step left the observation unchanged."""
-        before, after, envs = self._step.obs, self._step.next_obs, len(self.rewards)
-        same = [(before[name] == after[name]).reshape(envs, -1).all(1) for name in before]
+        before, after, envs = self.step.obs, self.step.next_obs, len(self.rewards)
+        same = [
+            (before[name] == after[name]).reshape(envs, -1).all(1)
+            for name in before
+            if name != MEMORY
+        ]
         return functools.reduce(np.logical_and, same)
 
 
@@ -142,7 +148,10 @@ class EpsilonGreedy(Exploration):
         self._counts = np.array([1.0, self._mean_length])
 
     def act(self, decision: Decision) -> Integers:
-        epsilon = decision.epsilon
+        return self.dithered(decision, decision.epsilon)
+
+    def dithered(self, decision: Decision, epsilon: float) -> Integers:
+        """`act`, with `epsilon` in place of the schedule's."""
         choices = decision.greedy.copy() if epsilon < 1 else np.zeros_like(self._runs[..., 0])
         start = self.start_probability(epsilon)
         uniforms = decision.random.random((*choices.shape, 3))

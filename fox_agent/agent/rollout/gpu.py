@@ -72,6 +72,7 @@ class GpuActor:
             self._inputs[name] = torch.empty_like(tensor)
         self._inputs[name].copy_(tensor)
 
+    @torch.no_grad()
     def _greedy_actions(self) -> Tensor:
         policy = self._policy
         ranked = policy.rank(policy.stage_outputs(self._inputs), self._inputs.get(THRESHOLD))

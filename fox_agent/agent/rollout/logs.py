@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from fox_agent.agent.rollout.runner import Step
 from fox_agent.agent.spaces.from_gymnasium import read_layout
 from fox_agent.agent.spaces.layout import (
+    MEMORY,
     THRESHOLD,
+    UNSTACKED,
     ActionLayout,
     Fields,
     Layout,
@@ -21,6 +23,7 @@ from fox_agent.agent.spaces.layout import (
     push_stacks,
 )
 from fox_agent.agent.spaces.masks import MASK, checked_masks, read_masks
+from fox_agent.agent.spaces.memory import Memory
 from fox_agent.errors import InvalidInputError
 
 
@@ -161,6 +164,18 @@ class CheckedLogs:
         self._obs[THRESHOLD] = (after + self._rewards).astype(np.float32)[:, None]
         self._next[THRESHOLD] = after.astype(np.float32)[:, None]
 
+    def add_memory(self, memory: Memory) -> None:
+        """Summarise every episode, a step of all at a time."""
+        rows = np.unique(self._episode_starts)
+        before, after = np.zeros((2, len(self), memory.width), np.float32)
+        before[rows] = memory.start({name: part[rows] for name, part in self._obs.items()})
+        while len(rows):
+            seen = {name: part[rows] for name, part in self._next.items()}
+            after[rows] = memory.after(before[rows], self._choices[rows], self._rewards[rows], seen)
+            rows = rows[~self._ended[rows]] + 1
+            before[rows] = after[rows - 1]
+        self._obs[MEMORY], self._next[MEMORY] = before, after
+
     def steps(self, envs: int, rank: int, processes: int) -> Iterator[tuple[Step, NDArray[Any]]]:
         """Yield vector steps and their actions. Each env of each rank gets a contiguous slice."""
         length = -(-len(self) // (envs * processes))
@@ -180,9 +195,7 @@ class CheckedLogs:
         earlier = (rows[:, None] + np.arange(1 - self._history, 1)).clip(
             self._episode_starts[rows, None]
         )
-        obs |= {
-            name: part[earlier] for name, part in self._obs.items() if name not in (MASK, THRESHOLD)
-        }
+        obs |= {name: part[earlier] for name, part in self._obs.items() if name not in UNSTACKED}
         return obs, push_stacks(obs, after)
 
 

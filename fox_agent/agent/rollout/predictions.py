@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fox_agent.agent.model.policy import Policy
-from fox_agent.agent.model.queries import distribution_at
+from fox_agent.agent.model.values import distribution_at
 from fox_agent.agent.rollout.envs import greedy_steps
 from fox_agent.agent.rollout.runner import EnvRunner
 from fox_agent.agent.settings import C51Settings

@@ -14,6 +14,7 @@ from torch import Tensor
 from fox_agent.agent.rollout.serialization import pack, unpack
 from fox_agent.agent.rollout.wrappers import observation_error, set_shaping_gamma
 from fox_agent.agent.spaces.layout import (
+    MEMORY,
     THRESHOLD,
     Fields,
     Layout,
@@ -22,6 +23,7 @@ from fox_agent.agent.spaces.layout import (
     push_stacks,
 )
 from fox_agent.agent.spaces.masks import MASK, masks_from_info
+from fox_agent.agent.spaces.memory import Memory
 from fox_agent.errors import InvalidInputError
 from fox_kernels.nn.jit import kernel
 
@@ -58,6 +60,7 @@ class EnvRunner:
         can_stay_on_device: Whether `step_on_device` supports this env.
         first_thresholds: If set, it gives (count, 1) thresholds for episodes that start. They are
             then a field of the observations, which falls by each reward.
+        memory: If set, its summaries of each episode are a field too.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class EnvRunner:
         self.device: torch.device | None = None
         self.can_stay_on_device = False
         self.first_thresholds: Callable[[int], NDArray[np.float32]] | None = None
+        self.memory: Memory | None = None
         self._restore_gamma = set_shaping_gamma(env, gamma)
         self._layout, self._history, self._masked = layout, history, masked
         self._owned = owned
@@ -93,8 +97,10 @@ class EnvRunner:
         if self._partial_resets and self.obs and needed is not None:
             options["options"] = {"reset_mask": (wanted := np.arange(self.count) < needed)}
         self.obs = self._reset(wanted, seed=seed, **options)
+        remembered = {} if self.memory is None else {MEMORY: self.memory.start(self.obs)}
         if self._history > 1:
             self.obs = init_stacks(self.obs, self._history)
+        self.obs |= remembered
         if self.first_thresholds is not None:
             self.obs[THRESHOLD] = self.first_thresholds(self.count)
         self._resetting = np.zeros(self.count, dtype=bool)
@@ -131,9 +137,14 @@ class EnvRunner:
             self.obs = self._reset(ended, options={"reset_mask": ended})
             if self._masked:
                 self.obs[MASK][~ended] = after[MASK][~ended]
+        if self.memory is not None:
+            remembered = self.memory.after(before[MEMORY], choices, rewards, after)
+            restarted = self.memory.restarted(remembered, self.obs, is_first)
         if self._history > 1:
             stacks = push_stacks(before, self.obs, is_first)
             self.obs, after = stacks, stacks if after is self.obs else push_stacks(before, after)
+        if self.memory is not None:
+            after, self.obs = after | {MEMORY: remembered}, self.obs | {MEMORY: restarted}
         if self.first_thresholds is not None:
             after = after | {THRESHOLD: before[THRESHOLD] - rewards.astype(np.float32)[:, None]}
             self.obs = self.obs | {THRESHOLD: after[THRESHOLD].copy()}

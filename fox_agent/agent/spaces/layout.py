@@ -18,6 +18,12 @@ from fox_agent.errors import InvalidInputError
 THRESHOLD = "threshold"
 """The field, (batch, 1), that an agent needs for the CVaR of whole episodes."""
 
+MEMORY = "memory"
+"""The field, (batch, width), of an agent that remembers its episode."""
+
+UNSTACKED = frozenset({MASK, THRESHOLD, MEMORY})
+"""The fields that `history` does not stack."""
+
 Fields = dict[str, NDArray[Any]]
 """A batch of observations: one array for each leaf of the observation space."""
 
@@ -327,7 +333,7 @@ def push_stacks(
 ) -> Fields:
     """Return the stacks with `fields` appended and the oldest dropped, restarted if `is_first`."""
     result = dict(fields)
-    for name in fields.keys() - {MASK, THRESHOLD}:
+    for name in fields.keys() - UNSTACKED:
         latest = fields[name][:, None]
         result[name] = np.concatenate([stacks[name][:, 1:], latest], 1)
         if is_first is not None:

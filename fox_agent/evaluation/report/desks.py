@@ -19,7 +19,7 @@ def profits(desk: Mapping[str, Any]) -> Figure:
     edges = histogram["edges"]
     with panels() as (figure, (axes,)):
         for name, colour in _colours(desk).items():
-            style = {"fill": True, "alpha": 0.45} if name == "agent" else {"lw": 1.2}
+            style: Any = {"fill": True, "alpha": 0.45} if name == "agent" else {"lw": 1.2}
             axes.stairs(histogram["shares"][name], edges, color=colour, label=name, **style)
             axes.axvline(rows[name]["cvar"], color=colour, lw=1.1, ls=":")
         axes.set(xlabel=f"Profit, in {desk['unit']}", ylabel="Episodes", xlim=(edges[0], edges[-1]))

@@ -66,6 +66,7 @@ _ENV_ONLY = (
     "eval_epsilon",
     "action_mask",
     "history",
+    "memory",
     "grid_reach",
 )
 # Feature counts, written out so that resolving settings does not import `fox_envs`.

@@ -142,4 +142,6 @@ def _desk(config: Config, frame: pd.DataFrame | None, terms: dict[str, Any]) -> 
     if frame is not None:  # They have been loaded and adjusted once.
         terms = terms | {"bars": frame, "loading": {"adjust": False}}
     level = config.agent.cvar
-    return Desk(f"fox_envs:{config.desk}", terms, None if level == 1 else level)
+    return Desk(
+        f"fox_envs:{config.desk}", terms, None if level == 1 else level, config.agent.memory
+    )
