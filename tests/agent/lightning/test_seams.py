@@ -73,6 +73,7 @@ def test_a_heads_parameters_have_a_target_copy_that_follows_them_and_is_saved(tm
 
 def test_popart_preserves_the_values_of_a_head_that_rescales_itself():
     agent, obs = small_agent(head=IQN()), np.ones(4, np.float32)
+    agent.normalizer.set_statistics(0.0, 1.0)  # The first leave the outputs alone.
     before = agent.q_values(obs)
     agent.normalizer.set_statistics(0.5, 7.0)
     np.testing.assert_allclose(agent.q_values(obs), before, atol=1e-2)
