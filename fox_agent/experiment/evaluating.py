@@ -9,11 +9,8 @@ from fox_agent.errors import InvalidInputError, OccupiedError
 from fox_agent.experiment.config.resolution import Config, merge, resolve
 from fox_agent.experiment.config.schema import convert
 from fox_agent.experiment.data.sources import RunSource
-from fox_agent.experiment.execution.holdout import (
-    evaluate_as_trial,
-    evaluate_at_desk,
-    evaluate_on_env,
-)
+from fox_agent.experiment.execution.episodes import evaluate_at_desk, evaluate_on_env
+from fox_agent.experiment.execution.holdout import evaluate_as_trial
 from fox_agent.experiment.execution.progress import Reporter
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.store import owner, staging
