@@ -37,7 +37,8 @@ class Execution(Model):
         impact: What even slices cost at the usual volume.
         risk_aversion: The reward is the profit, less this times the variance of what is unsold.
         reward: "denoised" has the same best policy, and is easier to learn from. It leaves out the
-            price's own moves, and is shaped by the cost of selling the rest evenly.
+            price's own moves, takes simulated costs at their expected value, and is shaped by the
+            cost of selling the rest evenly.
         volatility: Of the price over the whole order. None is 100.
         volume_noise: The standard deviation of log volume around its profile. None is 0.5.
         persistence: That noise's autocorrelation. None is 0.8.
@@ -118,17 +119,18 @@ class Execution(Model):
         self._first = np.exp(-(_LEVELS**2) / 2) / np.exp(-(_LEVELS**2) / 2).sum()
         thresholds = np.cumsum([*self._moves, self._first], 1)[:, :-1]
         self._tables = arrays(self._profile[None]), arrays(self._levels), arrays(thresholds)
+        # The expected 1 / v of each step and its sum over the later ones, given the last level.
+        inverse_profile = np.exp(-_schedule(np, self._profile[None])["profile"][0, :-1, None])
+        now = inverse_profile * (self._moves @ np.exp(-self._levels))
+        later = np.zeros_like(now)
+        for time in reversed(range(self.steps - 1)):
+            later[time] = self._moves @ (now[time + 1] + later[time + 1])
+        self._inverse = {"inverse_now": arrays(now.ravel()), "inverse_later": arrays(later.ravel())}
 
     def start(self, random: Streams, windows: Array | None) -> State:
-        drawn = self._simulated(random) if windows is None else self._replayed(windows)
-        moves, surprises, profile, volatility = drawn
-        return {
-            "moves": moves,
-            "surprises": surprises,
-            "volatility": volatility,
-            "lots": self.xp.full_like(volatility, self.lots),
-            **_schedule(self.xp, profile),
-        }
+        state = self._simulated(random) if windows is None else self._replayed(windows)
+        state["lots"] = self.xp.full_like(state["volatility"], self.lots)
+        return state
 
     def step(
         self, state: State, time: Array, actions: Array, random: Streams
@@ -142,10 +144,12 @@ class Execution(Model):
         profit = lots / self.lots * at(state["moves"], time) - costs
         reward = profit - penalty
         if self.terms["reward"] == "denoised":
-            before, after = (
-                self._even_cost(*each, state["volatility"])
-                for each in ((state["lots"], steps_left), (lots, steps_left - 1))
-            )
+            now, later = xp.ones_like(lots), steps_left - 1
+            if "inverse_now" in state:
+                now, later = at(state["inverse_now"], time), at(state["inverse_later"], time)
+                costs, _ = self._costs(sold, lots, now, state["volatility"])
+            before = self._even_cost(state["lots"], steps_left, now + later, state["volatility"])
+            after = self._even_cost(lots, steps_left - 1, later, state["volatility"])
             reward = before - after - costs - penalty
         return {"lots": lots}, profit, reward
 
@@ -215,10 +219,15 @@ class Execution(Model):
             volatility * left
         ) ** 2
 
-    def _even_cost(self, lots: Array, steps_left: Array, volatility: Array) -> Array:
-        """About what even slices of the rest would cost at the usual volume, with their risk."""
-        terms = self.terms
-        impact = terms["impact"] * self.steps / self.xp.clip(steps_left, min=1.0)
+    def _even_cost(
+        self, lots: Array, steps_left: Array, inverse_volume: Array, volatility: Array
+    ) -> Array:
+        """About what even slices of the rest would cost, with their risk.
+
+        `inverse_volume` is the expected sum of 1 / v over the steps left.
+        """
+        terms, slices = self.terms, self.xp.clip(steps_left, min=1.0)
+        impact = terms["impact"] * self.steps / slices * (inverse_volume / slices)
         risk = terms["risk_aversion"] * volatility**2 * steps_left / 3
         return (lots / self.lots) ** 2 * (impact + terms["permanent_impact"] / 2 + risk)
 
@@ -227,9 +236,9 @@ class Execution(Model):
         time_left, left = 1 - time / self.steps, lots / self.lots
         return [time_left, left, left - time_left, surprise, relative, vwap, xp.log1p(volatility)]
 
-    def _simulated(self, random: Streams) -> tuple[Array, ...]:
-        """The price moves, the surprises in log volume from the step before the first, the
-        expected log volumes, and one step's volatility."""
+    def _simulated(self, random: Streams) -> State:
+        """The price moves, the surprises in log volume from the step before the first, one
+        step's volatility, and the schedule."""
         xp, (profile, levels, thresholds) = self.xp, self._tables
         draws, path = random.uniform(self.steps + 1), [random.counters * 0 + len(_LEVELS)]
         for step in range(self.steps + 1):  # The thresholds' last row is that of the first level.
@@ -237,10 +246,16 @@ class Execution(Model):
             path.append(xp.sum(self.arrays.integers(below), axis=1))
         volatility = xp.full_like(draws[:, 0], self.terms["volatility"] / math.sqrt(self.steps))
         moves = volatility[:, None] * random.normal(self.steps)
-        surprises = self.arrays.lookup(levels, xp.stack(path[1:], axis=1))
-        return moves, surprises, profile + xp.zeros_like(moves), volatility
+        visited, lookup = xp.stack(path[1:], axis=1), self.arrays.lookup
+        state = {"moves": moves, "surprises": lookup(levels, visited), "volatility": volatility}
+        if self.terms["reward"] == "denoised":
+            cells = visited[:, :-1] + len(_LEVELS) * xp.arange(
+                self.steps, device=self.arrays.device
+            )
+            state |= {name: lookup(table, cells) for name, table in self._inverse.items()}
+        return state | _schedule(xp, profile + xp.zeros_like(moves))
 
-    def _replayed(self, windows: Array) -> tuple[Array, ...]:
+    def _replayed(self, windows: Array) -> State:
         """Like `_simulated`. The profile and the volatility are forecast at the window's start."""
         xp, lookup = self.xp, self.arrays.lookup
         rows = (
@@ -258,7 +273,9 @@ class Execution(Model):
             xp.cumulative_sum(lookup(self._returns, rows[:, 1:]), axis=1, include_initial=True)
         )
         volatility = 1e4 * xp.take(self._volatility, rows[:, 0])
-        return prices[:, 1:] - prices[:, :-1], surprises, expected[:, 1:], volatility
+        moves = prices[:, 1:] - prices[:, :-1]
+        state = {"moves": moves, "surprises": surprises, "volatility": volatility}
+        return state | _schedule(xp, expected[:, 1:])
 
     def _towards(self, observations: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         """The actions that leave the nearest to a share `wanted` of the order."""

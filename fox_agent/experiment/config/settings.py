@@ -58,7 +58,7 @@ DESK_DEFAULTS: dict[str, dict[str, Any]] = {
     | {"steps": 4_800_000, "episodes": 10_000, "final_learning_rate_fraction": 0.001}
     # The two sides' values nearly add up, so each is valued alone.
     | {"gamma": 0.995, "joint_actions": False},
-    "FoxExecution-v0": _ANY_DESK | {"steps": 6_400_000},
+    "FoxExecution-v0": _ANY_DESK | {"steps": 4_800_000},
 }
 DESK_STEPS_ON_BARS = 1_280_000  # A longer run would only fit the same windows more closely.
 

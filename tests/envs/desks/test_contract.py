@@ -28,6 +28,7 @@ CASES = {
     "quotes": (MARKET_MAKING, {"adverse_selection": 0.1, "max_inventory": 2}),
     "denoised quotes": (MARKET_MAKING, {"reward": "denoised"}),
     "order": (EXECUTION, {}),
+    "denoised order": (EXECUTION, {"reward": "denoised"}),
     "order on bars": (EXECUTION, {"bars": BARS, "reward": "denoised"}),
 }
 every_case = pytest.mark.parametrize(("env_id", "terms"), CASES.values(), ids=CASES)
