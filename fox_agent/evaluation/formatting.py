@@ -221,6 +221,11 @@ def coverage_table(calibration: Mapping[str, Any]) -> Table:
     return ["Predicted interval", "Returns inside", interval_label(calibration)], rows
 
 
+def signed(value: float) -> str:
+    """Three significant digits and a sign, with no exponent below a million."""
+    return f"{float(f'{value:.3g}'):+,g}"
+
+
 def _desk_columns(desk: Mapping[str, Any]) -> dict[str, str]:
     columns = {"mean": "Mean", "deviation": "Deviation", "cvar": f"CVaR {desk['level'] * 100:g}%"}
     reward = "Mean reward" if desk["objective"] == "mean" else "CVaR of reward"
@@ -231,7 +236,9 @@ def desk_table(desk: Mapping[str, Any]) -> Table:
     columns, exact = _desk_columns(desk), desk["exact"]
     rows = [["agent", *(number(desk["agent"][name]) for name in columns)]]
     for name, rule in desk["rules"].items():
-        label = f"{name}, {rule['parameter']} {rule['value']:.2g}" if rule["parameter"] else name
+        label = (
+            f"{name}, {rule['parameter']} {number(rule['value'])}" if rule["parameter"] else name
+        )
         rows.append([label, *(number(rule[each]) for each in columns)])
     if not exact:
         return ["", *columns.values()], rows
@@ -243,7 +250,7 @@ def desk_table(desk: Mapping[str, Any]) -> Table:
 
 def desk_differences(desk: Mapping[str, Any]) -> Table:
     def cell(each: Mapping[str, Any]) -> str:
-        return f"{each['estimate']:+.3g} ({span(each['low'], each['high'], '{:+.2g}'.format)})"
+        return f"{signed(each['estimate'])} ({span(each['low'], each['high'], signed)})"
 
     columns = _desk_columns(desk)
     rows = [

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from fox_agent.evaluation.report.charts import AGENT, BASELINE
@@ -23,7 +22,7 @@ def profits(desk: Mapping[str, Any]) -> Figure:
             axes.stairs(histogram["shares"][name], edges, color=colour, label=name, **style)
             axes.axvline(rows[name]["cvar"], color=colour, lw=1.1, ls=":")
         axes.set(xlabel=f"Profit, in {desk['unit']}", ylabel="Episodes", xlim=(edges[0], edges[-1]))
-        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1, decimals=0))
+        axes.yaxis.set_major_formatter(lambda share, _: f"{share * 100:g}%")
     return figure
 
 
