@@ -102,8 +102,8 @@ def publish(results: list[Run]) -> None:
             f"{(max(others) - plain) / (optimum - plain):.0%}",
         )
         shares = harness.spread(exact["shares"], ".1%")
-        rows.append([case["env"], described(case), *figures, shares, str(case["seconds"])])
-    header = ["Env", "Terms", "Plain rule", "Optimum", "Best other rule", "Agent", "Seconds"]
+        rows.append([case["env"], described(case), *figures, shares])
+    header = ["Env", "Terms", "Plain rule", "Optimum", "Best other rule", "Agent"]
     harness.publish("optimum", header, rows, "desks.md")
 
     rows = []
