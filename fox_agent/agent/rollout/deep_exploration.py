@@ -60,7 +60,7 @@ class DeepExploration(Exploration):
             "successors": np.zeros((*shape, _SUCCESSORS), np.int16),  # -1 after an episode's end
             "values": np.tile(_UNTRIED, (capacity + 1, 1)),  # The last row is that of -1.
         }
-        self._largest_reward, self._cursor, self._resets_late = 0.0, 0, False
+        self._largest_reward, self._cursor = 0.0, 0
         self.reset(0, ())
 
     def reset(self, envs: int, sizes: tuple[int, ...]) -> None:
@@ -117,9 +117,7 @@ class DeepExploration(Exploration):
         taken = envs["cells"], envs["choices"], step.valid, step.reward, following
         _record(*taken, table["counts"], table["rewards"], table["successors"])
         self._largest_reward = max(self._largest_reward, float(np.abs(step.reward).max()))
-        # An env that resets on its next step shows its final observation first, which is no start.
-        self._resets_late |= not step.valid.all()
-        envs["is_first"] = ~step.valid if self._resets_late else outcome.ended
+        envs["is_first"] = outcome.ended | ~step.valid
         envs["recent"][:, 1:] = envs["recent"][:, :-1]
         envs["recent"][envs["is_first"] | (step.reward > 0)] = np.nan
         envs["recent"][:, 0] = points @ np.sqrt(np.arange(2, 2 + points.shape[1]))
@@ -127,11 +125,7 @@ class DeepExploration(Exploration):
 
     def state_dict(self) -> dict[str, Any]:
         parts = {"dither": self._dither.state_dict(), "cells": self._cells.state_dict()}
-        scalars = {
-            "largest_reward": self._largest_reward,
-            "cursor": self._cursor,
-            "resets_late": self._resets_late,
-        }
+        scalars = {"largest_reward": self._largest_reward, "cursor": self._cursor}
         return parts | scalars | {"table": self._table, "envs": self._envs}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -139,7 +133,6 @@ class DeepExploration(Exploration):
         self._cells.load_state_dict(state["cells"])
         self._table, self._envs = state["table"], state["envs"]
         self._largest_reward, self._cursor = state["largest_reward"], state["cursor"]
-        self._resets_late = state["resets_late"]
 
 
 @kernel
