@@ -98,40 +98,32 @@ class Collector:
         """
         self._policy.is_exploring = True
         try:
-            self._collect(steps, epsilon, replay, actor, after_step)
+            if actor is not None and self._can_stay_on_device(replay):
+                seed, layout = int(self._random.integers(2**63)), self._policy.layout
+                assert isinstance(self._exploration, EpsilonGreedy)
+                rollout = DeviceRollout(self.runner, layout, self._exploration, epsilon, seed)
+                try:
+                    for _ in range(steps):
+                        rollout.step(actor)
+                        after_step()
+                finally:
+                    self._store_device_rollout(rollout, replay)
+            else:
+                for left in reversed(range(steps)):
+                    self._step(epsilon, replay, actor, has_next_step=left > 0)
+                    after_step()
         finally:
             self._policy.is_exploring = False
         self.returns.bootstrap_truncations()
 
-    def _collect(
-        self,
-        steps: int,
-        epsilon: float,
-        replay: TransitionReplay,
-        actor: GpuActor | None,
-        after_step: Callable[[], object],
-    ) -> None:
-        exploration = self._exploration
-        can_stay_on_device = self.runner.can_stay_on_device and self.runner.device == replay.device
-        is_plain = not self._policy.is_augmented and self.thresholds is None
-        if (
-            actor is not None
-            and can_stay_on_device
-            and is_plain
-            and type(exploration) is EpsilonGreedy
-        ):
-            seed = int(self._random.integers(2**63))
-            rollout = DeviceRollout(self.runner, self._policy.layout, exploration, epsilon, seed)
-            try:
-                for _ in range(steps):
-                    rollout.step(actor)
-                    after_step()
-            finally:
-                self._store_device_rollout(rollout, replay)
-        else:
-            for left in reversed(range(steps)):
-                self._step(epsilon, replay, actor, has_next_step=left > 0)
-                after_step()
+    def _can_stay_on_device(self, replay: TransitionReplay) -> bool:
+        return (
+            self.runner.can_stay_on_device
+            and self.runner.device == replay.device
+            and not self._policy.is_augmented
+            and self.thresholds is None
+            and type(self._exploration) is EpsilonGreedy
+        )
 
     def store(
         self,

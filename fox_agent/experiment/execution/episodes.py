@@ -51,12 +51,10 @@ def evaluate_on_env(run: RunFolder, config: Config, seed: int = 0) -> ResultFile
         steps = run.training(job)["best"]["steps"]
         rows.append({"seed": job.seed, "checkpoint_steps": steps, **statistics})
         rows[-1]["returns"] = returns.tolist()
-    means = [row["mean_return"] for row in rows]
     metrics = {
         "env": config.run.env,
         "episodes": config.run.episodes,
-        "mean_return": float(np.mean(means)),
-        "median_return": float(np.median(means)),
+        **_over_seeds([row["mean_return"] for row in rows]),
         "seeds": rows,
         "calibration": calibrate_returns(predictions) if predictions else None,
     }
@@ -101,12 +99,10 @@ def evaluate_at_desk(
             for agent in agents[: int(has_distribution)]
         ]
     found |= {"bars": bars and bars.name, "test": bars and bars.test_period.to_dict()}
-    means = [row["mean"] for row in found["agent"]["seeds"]]
     metrics = {
         "env": config.run.env,
         "episodes": found["episodes"],
-        "mean_return": float(np.mean(means)),
-        "median_return": float(np.median(means)),
+        **_over_seeds([row["mean"] for row in found["agent"]["seeds"]]),
         "seeds": [
             {"seed": job.seed, "checkpoint_steps": training["best"]["steps"], **row}
             for job, training, row in zip(
@@ -120,3 +116,7 @@ def evaluate_at_desk(
         else None,
     }
     return ResultFiles(metrics, render_episodes(metrics, trainings, config.to_yaml())), trial
+
+
+def _over_seeds(means: list[float]) -> dict[str, float]:
+    return {"mean_return": float(np.mean(means)), "median_return": float(np.median(means))}
