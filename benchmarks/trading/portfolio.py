@@ -18,7 +18,7 @@ from benchmarks.shared.harness import Run, matching
 from benchmarks.shared.known_series import BP, Series, best_positions
 from fox_agent.evaluation import formatting
 from fox_agent.experiment import train, walk_forward
-from fox_envs import Features, with_standing
+from fox_envs import Features, with_peers, with_standing
 
 ASSETS, BARS, KNOWN, VALIDATION, FEE = 20, 4_000, 2_500, 500, 5 * BP
 PLANTED = {
@@ -63,7 +63,7 @@ def market(kind: str, seed: int) -> dict[str, Series]:
 
 def pooled_ridge(assets: dict[str, pd.DataFrame], extra: list[str]) -> list[np.ndarray]:
     """One regression for all assets on the agent's features, with its penalty from validation."""
-    frames = list(with_standing(assets, extra).values())
+    frames = list(with_peers(with_standing(assets, extra)).values())
     features = Features.fit(frames[0][:KNOWN], list(frames[0].columns[5:]), extended=True)
     x = np.stack([features.transform(bars) for bars in frames], 1).astype(float)
     x = ((x - x[:KNOWN].mean((0, 1))) / x[:KNOWN].std((0, 1)).clip(1e-9)).clip(-4, 4)
@@ -112,6 +112,7 @@ def stocks(positions: list[int], folder: str) -> Run:
 
     metrics = walk_forward(
         load_sp500_dataset(),
+        adjust=False,  # They are adjusted, and Apple's real halving in 2000 looks like a split.
         portfolio=True,
         positions=positions,
         fee=FEE,

@@ -7,6 +7,7 @@ expected profit after costs, so the test's own luck does not count. It can be st
 again. The defaults were tuned on seeds from 100 up.
 """
 
+import re
 import statistics
 import tempfile
 from typing import Any
@@ -21,6 +22,23 @@ KNOWN, VALIDATION = 8_000, 2_000
 FIRST = KNOWN - 1  # the bar at whose close the test's first order is decided
 LEVELS = (0.5, 0.25, 0.1, 0.05)
 PAGE = "counterfactuals.md"
+# What an effect must be of, to count as the planted one. A trend shows at several horizons.
+_TRENDS = r"(trend|stretch)_\w+|close_in_channel"
+TRUE_FEATURES = {
+    "reversal": "return",
+    "trend": _TRENDS,
+    "switching": r"return \* volatility\w*",
+    "hour": r"time_of_day\w*",
+    "drift": r"\(drift\)",
+    "weekday": "weekday",
+    "big_moves": r"return( \* \w+)?",
+    "volume": r"return \* relative_volume",
+    "overnight": "overnight_gap",
+    "one_column": "x7",
+    "many_columns": r"x\d+",
+    "two_columns": r"x1 \* x3",
+    "pull_back": _TRENDS,
+}
 
 
 def trained(series: Series, folder: str, seeds: int, **settings: Any) -> Any:
@@ -83,6 +101,7 @@ def measure(job: Run) -> Run:
         run = trained(series, folder, 1 + is_paired)
         positions = decided(run, series)
         found |= {"agent": series.profit(positions, FIRST), **calibration(run, series)}
+        found["effects"] = run.explain()[["feature", "held"]][:3].to_numpy().tolist()
         if is_paired:
             found["agreement"] = float(np.mean(positions == decided(run, series, 1)))
         if kind == "crashes":
@@ -131,6 +150,20 @@ def publish(results: list[Run]) -> None:
         lines.append([kind, f"{mean(rows, 'agreement'):.0%} ({min(agreements):.0%})", change])
     header = ["Signal", "Bars on which two seeds agree (least)", "Profit's change from one gap"]
     harness.publish("steadiness", header, lines, PAGE)
+
+    lines = []
+    for kind, pattern in TRUE_FEATURES.items():
+        lists = [row["effects"] for row in matching(plain, kind=kind)]
+        found = [[held for name, held in each if re.fullmatch(pattern, name)] for each in lists]
+        first = statistics.mode(each[0][0] for each in lists if each)
+        counts = sum(map(bool, found)), sum("yes" in each for each in found)
+        lines.append(
+            [kind.replace("_", " "), f"`{first}`", *(f"{n} of {len(lists)}" for n in counts)]
+        )
+    empty = sum(not row["effects"] for row in noise)
+    lines.append(["noise", f"nothing, in {empty} of {len(noise)}", "", ""])
+    header = ["Signal", "Usually first", "True feature in the first three", "And held in the test"]
+    harness.publish("explained", header, lines, "sizing.md")
 
     by_level = list(zip(*(row["levels"] for row in matching(plain, kind="crashes")), strict=True))
     lines = []

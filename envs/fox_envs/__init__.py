@@ -27,6 +27,7 @@ from fox_envs._envs.trading import (
 from fox_envs._errors import BarsError, BarsWarning, LeakWarning, Note, Option, Refusal
 from fox_envs._features import Features
 from fox_envs._features.cross_section import with_standing
+from fox_envs._features.peers import with_peers
 from fox_envs._leaks import suspected_leak
 from fox_envs._ledger.backtest import Ledger, PortfolioLedger
 from fox_envs._prices.assets import load_assets
@@ -64,6 +65,7 @@ __all__ = [
     "load_bars",
     "run_actions",
     "suspected_leak",
+    "with_peers",
     "with_standing",
 ]
 

@@ -43,6 +43,7 @@ RELEASED_VALUES: dict[str, Any] = {
     "per_beta_annealing_steps": None,
     "counterfactual": False,
     "members": 5,
+    "risk_aversion": 1.0,
     "action_mask": False,
     "history": 1,
     "memory": False,
@@ -108,6 +109,8 @@ class C51Settings:
         counterfactual: Learn from full-information feedback (every action's reward at every step),
             without exploring. None does so if the env provides them, as FoxTrading-v0 does.
         members: Models in the ensemble that learns from counterfactuals.
+        risk_aversion: Relative risk aversion of the agent that sizes positions on prices. 1
+            maximises log growth (Kelly), 2 is half Kelly, and 0 maximises the expected return.
         exploration: "epsilon" is temporally extended epsilon-greedy. "deep" spends that share of
             the episodes seeking what it has not tried. `C51` also takes an `Exploration`.
         epsilon_start: Fraction of actions that are random at the start.
@@ -188,6 +191,7 @@ class C51Settings:
     # Counterfactuals
     counterfactual: bool | None = None
     members: int = ranged(5, at_least=2, at_most=64)
+    risk_aversion: float = ranged(1.0, at_least=0, at_most=1_000)
 
     # Acting
     exploration: Literal["epsilon", "deep"] = "epsilon"

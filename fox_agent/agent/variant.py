@@ -16,6 +16,9 @@ class Variant(NamedTuple):
             "input" of the network, or only enters the "ranking" of actions.
         staged: Whether a MultiDiscrete action is chosen in `Stages`.
         memory: The version of the `Memory` that the network sees, or 0 for none.
+        risk_aversion: Set if a counterfactual model forecasts one return, and derives each
+            position's growth from it. None forecasts the rewards themselves.
+        knots: If it interpolates the values of a long list of positions, from how many. Else 0.
     """
 
     levels: int | None = None
@@ -24,6 +27,8 @@ class Variant(NamedTuple):
     threshold: Literal["input", "ranking"] | None = None
     staged: bool = False
     memory: int = 0
+    risk_aversion: float | None = None
+    knots: int = 0
 
     @classmethod
     def from_plain(cls, plain: Mapping[str, Any]) -> "Variant":

@@ -21,6 +21,8 @@ from fox_agent.io.files import to_json
 if TYPE_CHECKING:
     from fox_agent.experiment import Comparison
 
+_EFFECTS_SHOWN, _ACTIONS_SHOWN = 3, 12
+
 
 class _EscapingConsole(Console):
     """A console that escapes control characters, since lines and cells quote file names."""
@@ -79,6 +81,8 @@ def _show_prices(metrics: dict[str, Any], folder: Path) -> None:
     out.print(verdict["headline"] + ".", style="bold")
     for statement, evidence in formatting.findings(verdict):
         out.print(f"  {statement}: {evidence}")
+    if effects := metrics.get("effects"):
+        out.print(table(*formatting.effects_table(effects[:_EFFECTS_SHOWN])), soft_wrap=False)
     for flag in metrics["flags"].values():
         out.print(f"Note: {flag}")
     if "refit" in metrics:
@@ -121,9 +125,11 @@ def show_prediction(prediction: dict[str, Any]) -> None:
     on_cvar, whose = prediction["acts_on"] == "cvar", f"Seed {prediction['seed']}'s own estimates"
     if "next_bar" in prediction["actions"][0]:
         header = ["Value", "Next bar's return", f"Its {tail}"]
+        is_kelly = prediction["risk_aversion"] == 1
+        aim = "the expected return" if is_kelly else "the certainty-equivalent return"
         meaning = (
             f"{whose}, as log returns. It takes the action of most value: what that adds to "
-            f"{'the CVaR' if on_cvar else 'the expected return'} from now on, after costs."
+            f"{'the CVaR' if on_cvar else aim} from now on, after costs."
         )
     else:
         header = ["Expected return", tail]
@@ -131,9 +137,23 @@ def show_prediction(prediction: dict[str, Any]) -> None:
             f"{whose} of log return after costs, discounted by {prediction['gamma']:g} a bar. "
             f"It acts on {'CVaR' if on_cvar else 'the expected return'}."
         )
-    rows = [_action_row(action, on_cvar) for action in prediction["actions"]]
+    actions = prediction["actions"]
+    step = (
+        1 if len({each["branch"] for each in actions}) > 1 else len(actions) // _ACTIONS_SHOWN + 1
+    )
+    rows = [_action_row(a, on_cvar) for n, a in enumerate(actions) if a["chosen"] or n % step == 0]
     out.print(table(["Action", *header, ""], rows), soft_wrap=False)
     out.print(meaning)
+    if volatility := prediction["target_volatility"]:
+        out.print(f"The chosen position is then scaled to a volatility of {volatility * 100:g}%.")
+    if "forecast_bp" in prediction:
+        parts = ", ".join(
+            f"{each['feature']} {each['bp']:+.2f}" for each in prediction["contributions"]
+        )
+        out.print(
+            f"Expected return of the asset: {prediction['forecast_bp']:+.2f} bp"
+            + f", from {parts}" * bool(parts)
+        )
     if len(prediction["seeds"]) > 1:
         votes = Counter(order["target_position"] for order in prediction["seeds"])
         tally = ", ".join(f"{count} for {value:g}" for value, count in votes.most_common())
@@ -147,10 +167,12 @@ def show_portfolio(predictions: list[dict[str, Any]]) -> None:
         held, target = each["current_position"], each["target_position"]
         bar = each["time"].replace("T", " "), f"{each['close']:.8g}"
         order = "keep" if each["treated_as"] == target else "trade"
-        rows.append([each["series"], *bar, f"{held:.4g}", f"{target:.4g}", order])
+        why = (f"{part['feature']} {part['bp']:+.1f} bp" for part in each.get("contributions", ()))
+        rows.append([each["series"], *bar, f"{held:.4g}", f"{target:.4g}", order, next(why, "")])
     out = console()
     out.print("Target positions for the next bar, as shares of the account", style="bold")
-    out.print(table(["Asset", "As of", "Close", "Held", "Target", ""], rows), soft_wrap=False)
+    header = ["Asset", "As of", "Close", "Held", "Target", "", "Largest effect"]
+    out.print(table(header, rows), soft_wrap=False)
     _show_verdict(predictions[0])
 
 

@@ -325,7 +325,7 @@ def account_of(record: pd.DataFrame) -> pd.DataFrame:
 def net_log_return(market: Market, segment: Segment) -> float:
     """One agent's log return after costs over its period, on all series: its validation score."""
     market = market.closed_by(segment.period.last).within(segment.period)
-    orders = {name: market.orders(each) for name, each in decide_all(market, [segment]).items()}
+    orders = decide_all(market, [segment]).orders
     return log_growth(market.capital, accounts_of(market, segment.period).final_equity(orders))
 
 

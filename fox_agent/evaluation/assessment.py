@@ -43,6 +43,7 @@ class Metrics(TypedDict):
     costs: dict[str, float]
     terms: dict[str, Any]
     portfolio: bool
+    target_volatility: float | None
     initial_capital: float
     agent: dict[str, Any]
     buy_and_hold: dict[str, Any]
@@ -52,6 +53,7 @@ class Metrics(TypedDict):
     delayed: dict[str, dict[str, Any]]
     break_even_fee: float | None
     round_trips: dict[str, float | None]
+    sides: dict[str, dict[str, float | None]]
     seeds: list[dict[str, float]]
     folds: list[dict[str, Any]]
     series: dict[str, dict[str, Any]]
@@ -61,6 +63,8 @@ class Metrics(TypedDict):
     kind: NotRequired[str]
     best_seed: NotRequired[int]
     calibration: NotRequired[dict[str, Any] | None]
+    effects: NotRequired[list[dict[str, Any]] | None]
+    risk_aversion: NotRequired[float]
     cvar: NotRequired[float | None]
     counterfactual: NotRequired[bool]
     learned_validation: NotRequired[bool]
@@ -129,11 +133,9 @@ def assess(market: Market, segments: Mapping[int, Sequence[Segment]], **options:
     """Run each seed's policies and `assess_orders`. All seeds cover the same periods."""
     any_seed = next(iter(segments.values()))
     market = market.within(span(any_seed))
-    actions = {seed: decide_all(market, each) for seed, each in segments.items()}
-    orders = {
-        seed: {name: market.orders(each) for name, each in by_series.items()}
-        for seed, by_series in actions.items()
-    }
+    decided = {seed: decide_all(market, each) for seed, each in segments.items()}
+    actions = {seed: each.actions for seed, each in decided.items()}
+    orders = {seed: each.orders for seed, each in decided.items()}
     folds = [segment.period for segment in any_seed]
     return replace(assess_orders(market, folds, orders, **options), actions=actions)
 
@@ -186,6 +188,7 @@ def assess_orders(
         costs=market.costs,
         terms=market.terms,
         portfolio=bool(market.portfolio),
+        target_volatility=market.target_volatility,
         initial_capital=market.capital,
         agent=agent,
         buy_and_hold=test.benchmark_metrics(),
@@ -195,6 +198,10 @@ def assess_orders(
         delayed={"agent": test.rerun(test.accounts, delayed)},
         break_even_fee=break_even_fee,
         round_trips=_round_trip_metrics(round_trips, len(orders)),
+        sides={
+            side: _round_trip_metrics(round_trips[round_trips["side"] == side], len(orders))
+            for side in ("long", "short")
+        },
         seeds=[{"seed": seed, **test.clock.average([row])} for seed, row in test.by_seed.items()],
         folds=[test.fold_metrics(fold) for fold in folds],
         series=test.accounts.by_series([*test.records.values()], test.benchmark_records, test.cash),
@@ -451,7 +458,7 @@ def _stacked(
 
 
 def _round_trip_metrics(round_trips: pd.DataFrame, seeds: int) -> dict[str, float | None]:
-    """The count is the mean per seed. The rest pool all seeds, and are None with no round trip."""
+    """The count and the profit are means per seed. The rest pool all seeds, or are None."""
     profit, returns = round_trips["profit"], round_trips["return"]
     pooled = {
         "won": (profit > 0).mean(),
@@ -463,4 +470,4 @@ def _round_trip_metrics(round_trips: pd.DataFrame, seeds: int) -> dict[str, floa
         "median_days": round_trips["days"].median(),
     }
     known = {name: float(value) if len(profit) else None for name, value in pooled.items()}
-    return {"count": len(profit) / seeds, **known}
+    return {"count": len(profit) / seeds, "profit": float(profit.sum()) / seeds, **known}

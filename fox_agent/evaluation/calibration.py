@@ -212,7 +212,7 @@ def one_bar_forecasts(
     market: Market,
     name: str,
     segments: Sequence[Segment],
-    forecasts: Sequence[Callable[[np.ndarray], Any]],
+    forecasts: Sequence[Callable[[np.ndarray, list[int]], Any]],
     action: int,
 ) -> pd.DataFrame:
     """Like `discounted_forecasts`, for the return of ``action`` from one fill to the next.
@@ -237,7 +237,7 @@ def one_bar_forecasts(
             observations = np.pad(
                 rows[in_segment[at : at + BATCH]], [(0, 0), (0, 1 + market.observes_trade)]
             )
-            atoms, masses = (each[:, action] for each in forecast(observations))
+            atoms, masses = (each[:, 0] for each in forecast(observations, [action]))
             predicted.append(np.c_[(atoms * masses).sum(axis=1), quantile_of(atoms, masses)])
         first += len(rows)
     table = np.c_[np.concatenate(predicted), np.log1p(gains.clip(_RUINED))]

@@ -5,19 +5,21 @@ policy once per bar. Three methods give exactly that loop's actions from a few l
 
     _ActionTable          the account's state is just the last action
     _by_speculation       the state depends on the whole path
-    _with_shared_limits   a portfolio's assets constrain each other
+    _bar_by_bar           limits or a volatility target stand between the action and the position
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fox_agent.evaluation.market import Market
 from fox_agent.evaluation.splits import Period
+from fox_agent.evaluation.volatility import VolatilityTarget, side_levels
 from fox_envs import Features, Ledger
 
 Policy = Callable[[np.ndarray], Any]
@@ -25,6 +27,7 @@ Policy = Callable[[np.ndarray], Any]
 BATCH = 4_096
 # Shorter chunks start from a wrong guess so often that evaluating every state is as fast.
 _SHORTEST_CHUNK, _GUESSES = 8, 3
+_FEW_STATES = 8  # With more, evaluating the policy in every state costs too much.
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 32, 16_384
 _ACCOUNT_STATE = ("position", "trade_return")
 
@@ -43,11 +46,21 @@ def span(segments: Sequence[Segment]) -> Period:
     return Period(segments[0].period.first, segments[-1].period.last)
 
 
-def decide_all(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
-    """`decide` for each series."""
-    if market.has_exposure_limits:
-        return _with_shared_limits(market, segments)
-    return {name: decide(market, name, segments) for name in market.series}
+class Decisions(NamedTuple):
+    """The policy's actions, and the orders that they lead to, each by the name of the series."""
+
+    actions: dict[str, np.ndarray]
+    orders: dict[str, np.ndarray]
+
+
+def decide_all(market: Market, segments: Sequence[Segment]) -> Decisions:
+    if market.portfolio and (market.has_exposure_limits or market.target_volatility):
+        return _bar_by_bar(market, segments)
+    if market.target_volatility:
+        alone = {name: _bar_by_bar(market.only(name), segments) for name in market.series}
+        return Decisions(*({name: alone[name][field][name] for name in alone} for field in (0, 1)))
+    actions = {name: decide(market, name, segments) for name in market.series}
+    return Decisions(actions, {name: market.orders(each) for name, each in actions.items()})
 
 
 def decide(market: Market, name: str, segments: Sequence[Segment]) -> np.ndarray:
@@ -74,41 +87,71 @@ def _predict(policy: Policy, observations: np.ndarray) -> np.ndarray:
     return np.concatenate([policy(batch) for batch in batches])
 
 
-def _with_shared_limits(market: Market, segments: Sequence[Segment]) -> dict[str, np.ndarray]:
-    """Each asset's actions in a portfolio with a gross or net limit.
-
-    The policy is evaluated for every bar, asset and position, and the ledger then steps through the
-    bars. Each asset observes the target nearest to its actual weight, as it does in `predict`.
-    """
+def _bar_by_bar(market: Market, segments: Sequence[Segment]) -> Decisions:
+    """Step one account's ledger. Each asset observes its actual position as `predict` shows it."""
     period, choices = span(segments), np.array(market.choices["positions"], float)
-    ledger, timeline = market.portfolio_ledger(period), market.timeline(period)
-    states, assets = np.union1d(choices, 0.0), np.arange(len(market.series))
+    timeline = market.timeline(period)
+    times = timeline.times[timeline.first :]
     rows = [opens[1:] - timeline.first for opens in timeline.opens]
+    has_bar = np.zeros((len(times), len(rows)), bool)
+    for asset, own in enumerate(rows):
+        has_bar[own, asset] = True
+    target = VolatilityTarget(market) if market.target_volatility else None
+    states = np.union1d(side_levels(market, choices) if target else choices, 0.0)
+    choose = _chooser(market, segments, times, has_bar, states)
+    actions = np.full(has_bar.shape, np.abs(choices).argmin())
+    orders = choices[actions] / market.position_scale
 
-    def outputs_for(name: str, state: float) -> np.ndarray:
-        parts = [(each, market.feature_rows(name, each.period, each.features)) for each in segments]
-        # A shared account has no trades of its own, so any trade return is shown as 0.
-        account = market.account_columns(np.array([state]), np.zeros(1))
-        return np.concatenate(
-            [
-                _predict(s.policy, np.hstack([x, account.repeat(len(x), 0)]))
-                for s, x in parts
-                if len(x)
-            ]
+    def targets(row: int, held: np.ndarray) -> np.ndarray:
+        if target is None:
+            actions[row] = choose(row, market.nearest_positions(held * market.position_scale))
+            orders[row] = choices[actions[row]] / market.position_scale
+        else:
+            actions[row] = choose(row, observed := side_levels(market, held))
+            levels = np.where(has_bar[row], choices[actions[row]], observed)
+            orders[row] = target.weights(levels, held, times[row])
+        return orders[row]
+
+    market.run_policy(period, targets)
+    return Decisions(
+        *(
+            {name: each[rows[asset], asset] for asset, name in enumerate(market.series)}
+            for each in (actions, orders)
         )
+    )
 
-    outputs = np.zeros((len(ledger.timeline), len(assets), len(states)), np.int16)
+
+def _chooser(
+    market: Market,
+    segments: Sequence[Segment],
+    times: pd.DatetimeIndex,
+    has_bar: np.ndarray,
+    states: np.ndarray,
+) -> Callable[[int, np.ndarray], np.ndarray]:
+    """A function from a row of ``times`` and the observed positions to each asset's action.
+
+    If the ``states`` are few, the policy is evaluated in all of them beforehand, in large batches.
+    """
+    numbers = pd.DatetimeIndex([each.period.first for each in segments[1:]], dtype=times.dtype)
+    segment_of, assets = numbers.searchsorted(times, side="right"), np.arange(has_bar.shape[1])
+    features = np.zeros((*has_bar.shape, len(segments[0].features.names)), np.float32)
     for asset, name in enumerate(market.series):
-        outputs[rows[asset], asset] = np.column_stack([outputs_for(name, each) for each in states])
-    actions = outputs[:, :, states.searchsorted(0.0)].astype(np.int64)
+        parts = [market.feature_rows(name, each.period, each.features) for each in segments]
+        features[has_bar[:, asset], asset] = np.concatenate(parts)
 
-    def targets(row: int, weights: np.ndarray) -> np.ndarray:
-        observed = states.searchsorted(market.nearest_positions(weights * market.position_scale))
-        actions[row] = outputs[row, assets, observed]
-        return choices[actions[row]] / market.position_scale
+    def actions_of(number: int, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        # A shared account has no trades of its own, so any trade return is shown as 0.
+        account = market.account_columns(positions, np.zeros(len(rows)))
+        return _predict(segments[number].policy, np.hstack([rows, account]))
 
-    ledger.run_policy(market.capital, targets, **market.portfolio_ledger_keywords)
-    return {name: actions[rows[asset], asset] for asset, name in enumerate(market.series)}
+    if len(states) > _FEW_STATES:
+        return lambda row, observed: actions_of(segment_of[row], features[row], observed)
+    outputs = np.zeros((*has_bar.shape, len(states)), np.int16)
+    for number in range(len(segments)):
+        rows = features[wanted := has_bar & (segment_of == number)[:, None]]
+        for column, state in enumerate(states if len(rows) else ()):
+            outputs[wanted, column] = actions_of(number, rows, np.full(len(rows), state))
+    return lambda row, observed: outputs[row, assets, states.searchsorted(observed)]
 
 
 class _ActionTable:
@@ -127,7 +170,7 @@ class _ActionTable:
         self._states = [*positions] if 0 in positions else [*positions, 0.0]
         self._length = max(-(-len(rows) // BATCH), _SHORTEST_CHUNK)
         self._firsts = np.arange(0, len(rows), self._length)
-        self._outputs = np.full((len(rows), len(self._states)), -1, np.int32)
+        self._outputs = np.full((len(rows), len(self._states)), -1, np.int16)
         self._actions = np.zeros(len(rows), np.int64)
 
     def roll_out(self, held: float) -> tuple[np.ndarray, float]:
@@ -136,13 +179,18 @@ class _ActionTable:
         ends = np.full((len(chunks), len(self._states)), -1)
         starts, tried = np.full(len(chunks), opening), np.full(len(chunks), -1)
         guesses = _GUESSES if len(self._rows) > BATCH else 0
+        if len(self._states) > _FEW_STATES:
+            guesses = -1
+            for extreme in (np.argmin(self._states), np.argmax(self._states)):
+                ends[:, extreme] = self._roll_out_chunks(chunks, np.full(len(chunks), extreme))
+            starts = self._starting_states(ends, opening)
         while (wrong := chunks[starts != tried]).size:
             if guesses == 0:  # Try every starting state, then roll out the right ones.
                 unknown = np.nonzero(ends < 0)
                 ends[unknown] = self._roll_out_chunks(*unknown)
-                starts, wrong = _starting_states(ends, opening), chunks
+                starts, wrong = self._starting_states(ends, opening), chunks
             ends[wrong, starts[wrong]] = self._roll_out_chunks(wrong, starts[wrong])
-            tried, starts, guesses = starts, _starting_states(ends, opening), guesses - 1
+            tried, starts, guesses = starts, self._starting_states(ends, opening), guesses - 1
         return self._actions, self._states[ends[-1, starts[-1]]]
 
     def _roll_out_chunks(self, chunks: np.ndarray, starts: np.ndarray) -> np.ndarray:
@@ -160,21 +208,25 @@ class _ActionTable:
             now[:] = np.where(self._traded[bars], actions, now)
         return states
 
+    def _starting_states(self, ends: np.ndarray, state: int) -> np.ndarray:
+        """Each chunk's starting state, given ``ends`` (chunks, starting states), -1 if unknown.
 
-def _starting_states(ends: np.ndarray, state: int) -> np.ndarray:
-    """Each chunk's starting state, given ``ends`` (chunks, starting states), with -1 if unknown.
-
-    An unknown end is guessed from a known one of the same chunk. If that kept its position, so does
-    the guess. Otherwise the guess is the same end state.
-    """
-    other = ends.argmax(axis=1)
-    known = ends.max(axis=1)
-    guessed = np.where((known == other)[:, None], np.arange(ends.shape[1]), known[:, None])
-    starts = []
-    for row in np.where(ends < 0, guessed, ends).tolist():
-        starts.append(state)
-        state = row[state]
-    return np.array(starts)
+        An unknown end is guessed as a no-trade band would give it: the position is kept, within the
+        ends of any known starts below and above it. If the only one has moved, it joins that.
+        """
+        levels, is_known = np.array(self._states), ends >= 0
+        lowest, highest = (
+            np.where(is_known, side * levels, np.inf).argmin(axis=1).tolist() for side in (1, -1)
+        )
+        starts = []
+        for chunk, (low, high) in enumerate(zip(lowest, highest, strict=True)):
+            starts.append(state)
+            if is_known[chunk, state]:
+                state = ends.item(chunk, state)
+            elif low != high or ends[chunk, low] != low:
+                bounds = ends.item(chunk, low), state, ends.item(chunk, high)
+                state = sorted(bounds, key=self._states.__getitem__)[1]
+        return np.array(starts)
 
 
 def _by_speculation(

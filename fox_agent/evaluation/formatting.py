@@ -13,6 +13,7 @@ BASELINES = {"buy_and_hold": "buy-and-hold", "flat": "staying flat"}
 FIGURES = {
     "return": ("Return", "+,.1%"),
     "annual_return": ("Return a year", "+,.1%"),
+    "volatility": ("Volatility", ".1%"),
     "sharpe": ("Sharpe", ".2f"),
     "sortino": ("Sortino", ".2f"),
     "max_drawdown": ("Max drawdown", ".1%"),
@@ -114,6 +115,18 @@ def findings(verdict: Mapping[str, Any]) -> list[tuple[str, str]]:
 
 
 Table = tuple[list[str], list[list[str]]]
+
+
+def effects_table(effects: Sequence[Mapping[str, Any]]) -> Table:
+    rows = [
+        [
+            *(each["feature"], each["direction"], f"{each['size_bp']:.3g}"),
+            *(f"{each['members']:.0%}", f"{each['folds']:.0%}"),
+            *(figure(each["test_slope"], "beta"), each["held"] or "n/a"),
+        ]
+        for each in effects
+    ]
+    return ["Feature", "Direction", "Size, bp", "Members", "Folds", "Test slope", "Held"], rows
 
 
 def aligned(header: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,7 @@ class Market:
         reward: The env's reward, by name.
         terms: The env keywords in `TERMS` that are in use.
         portfolio: The number of assets that share one account, or 0 for separate accounts.
+        target_volatility: The yearly volatility to which each account's positions are scaled.
     """
 
     series: dict[str, pd.DataFrame]
@@ -55,6 +57,7 @@ class Market:
     reward: str = "log_return"
     terms: dict[str, Any] = field(default_factory=dict)
     portfolio: int = 0
+    target_volatility: float | None = None
     _cache: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @property
@@ -248,6 +251,15 @@ class Market:
             rows = [self._test_rows(name, period) for name in self.series]
             self._cache[key] = PortfolioLedger(self.series, rows, **self._timing)
         return self._cache[key]
+
+    def run_policy(self, period: Period, policy: Callable[[int, np.ndarray], np.ndarray]) -> None:
+        """Step the ledger of a market that has one account, asking ``policy`` for each target."""
+        if self.portfolio:
+            keywords = self.portfolio_ledger_keywords
+            self.portfolio_ledger(period).run_policy(self.capital, policy, **keywords)
+        else:
+            (name,) = self.series
+            self.ledger(name, period).run_policy(self.capital, policy, **self.ledger_keywords)
 
     def feature_rows(self, name: str, period: Period, features: Features) -> np.ndarray:
         """The features on which the order for each bar of ``period`` is decided."""

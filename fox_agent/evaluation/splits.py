@@ -47,6 +47,10 @@ class Fold:
     def periods(self) -> dict[str, Period]:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
+    def learned(self, with_validation: bool) -> Period:
+        """The period that an agent learns from."""
+        return Period(self.train.first, self.validation.last) if with_validation else self.train
+
     def to_dict(self) -> dict[str, dict[str, str]]:
         return {name: period.to_dict() for name, period in self.periods().items()}
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fox_agent.errors import InvalidInputError
+from fox_agent.evaluation.effects import BP, effect_names
 from fox_agent.evaluation.market import Market
+from fox_agent.evaluation.volatility import VolatilityTarget, side_levels
 from fox_agent.experiment.config.resolution import merge, resolve
 from fox_agent.experiment.config.schema import convert
 from fox_agent.experiment.data.dataset import Dataset, warn_all
@@ -33,6 +35,7 @@ from fox_envs import Features, Ledger, Note, PortfolioLedger
 
 # The CVaR level that is reported when the policy acts on the mean.
 _DEFAULT_CVAR = 0.05
+_CONTRIBUTIONS, _NEGLIGIBLE_BP = 5, 0.005
 # Two feeds of one instrument differ by less than this share of the price.
 _OTHER_INSTRUMENT = 0.1
 # A position drifts from its target by less than this factor.
@@ -51,6 +54,17 @@ class _Query:
 
     source: RunSource
     states: Callable[[Sequence[str]], Sequence[tuple[float, float | None]]]
+
+
+class _Account(NamedTuple):
+    """What was read for a `_Query`.
+
+    Attributes:
+        series: Each one's observation, and its fields of the prediction.
+    """
+
+    series: list[tuple[np.ndarray, dict[str, Any]]]
+    target: VolatilityTarget | None
 
 
 def predict(
@@ -111,7 +125,8 @@ def _predict_all(
 ) -> list[dict[str, Any]]:
     job, original = run.choose(seed), Dataset.load(run)
     # Every file is read, and may be refused, before the agents are loaded.
-    observed = [each for query in queries for each in _observe(run, original, job, query, settings)]
+    accounts = [_observe(run, original, job, query, settings) for query in queries]
+    observed = [each for account in accounts for each in account.series]
     config = resolve(merge(run.config.values(), settings))
 
     from fox_agent.agent.checkpoint.inference import StoredAgent
@@ -120,12 +135,11 @@ def _predict_all(
     with isolated(config.run.threads):
         agents = {n: load_best(StoredAgent, run, Job(job.fold, n), config) for n in config.seeds}
         orders = {
-            n: [_order(market, agent, each) for each, _ in observed] for n, agent in agents.items()
+            n: [order for each in accounts for order in _orders(market, agent, each)]
+            for n, agent in agents.items()
         }
-        if market.portfolio:
-            listed = np.array([fields["listed"] for _, fields in observed])
-            orders = {n: _as_weights(market, each, listed) for n, each in orders.items()}
         for index, (observation, fields) in enumerate(observed):
+            agent = agents[job.seed]
             predictions.append(
                 {
                     **fields,
@@ -134,7 +148,10 @@ def _predict_all(
                     "acts_on": "cvar" if config.agent.cvar else "mean",
                     "cvar_level": level,
                     "gamma": config.agent.gamma,
-                    "actions": _action_values(market, agents[job.seed], observation, level),
+                    "risk_aversion": config.agent.risk_aversion,
+                    "target_volatility": market.target_volatility,
+                    "actions": _action_values(market, agent, observation, level),
+                    **_contributions(agent, observation, original.features[job.fold]),
                     "seeds": [{"seed": n, **each[index]} for n, each in orders.items()],
                     **_verdict(run),
                 }
@@ -144,8 +161,7 @@ def _predict_all(
 
 def _observe(
     run: RunFolder, original: Dataset, job: Job, query: _Query, settings: dict[str, Any]
-) -> Iterator[tuple[np.ndarray, dict[str, Any]]]:
-    """For each series of ``query``: its observation, and its fields of the prediction."""
+) -> _Account:
     config = resolve(merge(run.config.values(), settings | query.source.settings))
     latest, features = original.with_source(config, query.source), original.features[job.fold]
     market, names = latest.market, list(latest.market.series)
@@ -162,24 +178,39 @@ def _observe(
         name: ends and timeline.times[-1] - market.series[name].index[-1] > _MAX_OUTAGE
         for name, ends in zip(names, timeline.delisted, strict=True)
     }
+    account = _Account([], _volatility_target(market, original.market))
     for name, (position, trade_return) in zip(names, query.states(names), strict=True):
         bars = market.series[name]
-        held = _target_before_drift(market, position * assets)
+        held = _observed_position(market, position * assets)
         trade_return = _checked_trade(market, held, trade_return)
         texts = [note.render(flags=True) for note in shared]
         texts += [warning.about(name) for warning in warnings[name]]
-        yield (
-            market.observe(name, features, held, trade_return),
-            {
-                "series": name,
-                "time": bars.index[-1].isoformat(),
-                "close": float(bars["close"].iloc[-1]),
-                "current_position": position,
-                "treated_as": held / assets,
-                **({"listed": not delisted[name]} if market.portfolio else {}),
-                "warnings": texts,
-            },
-        )
+        fields = {
+            "series": name,
+            "time": bars.index[-1].isoformat(),
+            "close": float(bars["close"].iloc[-1]),
+            "current_position": position,
+            "treated_as": position if account.target else held / assets,
+            **({"listed": not delisted[name]} if market.portfolio else {}),
+            "warnings": texts,
+        }
+        account.series.append((market.observe(name, features, held, trade_return), fields))
+    return account
+
+
+def _volatility_target(market: Market, original: Market) -> VolatilityTarget | None:
+    if not market.target_volatility:
+        return None
+    if not market.portfolio:  # The series was read alone, with all the capital.
+        market = dataclasses.replace(market, capital=original.account_capital)
+        original = original.only(_history_of(next(iter(market.series)), original))
+    return VolatilityTarget(market, original)
+
+
+def _history_of(name: str, original: Market) -> str:
+    """The run's series of that name, or else its longest."""
+    series = original.series
+    return name if name in series else max(series, key=lambda each: len(series[each]))
 
 
 def _merged(warnings: Mapping[str, list[SeriesWarning]]) -> list[Note]:
@@ -198,9 +229,7 @@ def _series_warnings(
     name: str, bars: pd.DataFrame, original: Market, features: Features
 ) -> list[SeriesWarning]:
     """Check the latest ``bars`` of one series against the run's ``original`` market."""
-    history = (
-        original.series[name] if name in original.series else max(original.series.values(), key=len)
-    )
+    history = original.series[_history_of(name, original)]
     warnings = [
         *_missing_features(name, bars, history, features.columns),
         *_mismatches(bars, original),
@@ -222,14 +251,38 @@ def _series_warnings(
     return warnings
 
 
-def _as_weights(
-    market: Market, orders: list[dict[str, float]], listed: np.ndarray
-) -> list[dict[str, float]]:
-    """Convert each asset's target to a weight of the one account, within its limits."""
+def _orders(market: Market, agent: Any, account: _Account) -> list[dict[str, float]]:
+    """Each series' order, scaled to any volatility target. A portfolio's are weights, in limits."""
+    orders = [_order(market, agent, observation) for observation, _ in account.series]
+    if not (market.portfolio or account.target):
+        return orders
+    listed = [fields.get("listed", True) for _, fields in account.series]
     levels = np.where(listed, [order["target_position"] for order in orders], 0.0)
-    limits = {name: market.terms.get(name) for name in ("max_gross", "max_net")}
-    weights = PortfolioLedger.apply_limits(levels / max(market.portfolio, len(levels)), **limits)
+    if account.target:
+        held = np.array([fields["current_position"] for _, fields in account.series])
+        weights = account.target.weights(levels, held)
+    else:
+        limits = {name: market.terms.get(name) for name in ("max_gross", "max_net")}
+        levels = levels / max(market.portfolio, len(levels))
+        weights = PortfolioLedger.apply_limits(levels, **limits)
     return [{"target_position": weight} for weight in weights.tolist()]
+
+
+def _contributions(agent: Any, observation: np.ndarray, features: Features) -> dict[str, Any]:
+    """The forecast of the asset's return over the next bar, and its largest parts."""
+    from fox_agent.agent.counterfactual.effects import effects_at
+
+    if not agent.settings.counterfactual:
+        return {}
+    effects = effects_at(agent._policy, observation[None, : len(features.names)])
+    parts = pd.Series(
+        effects.contributions.mean(0)[0] / BP, effect_names(effects.columns, features)
+    )
+    sizes = parts.abs()[parts.abs() >= _NEGLIGIBLE_BP].nlargest(_CONTRIBUTIONS)
+    return {
+        "forecast_bp": float(parts.sum()),
+        "contributions": [{"feature": name, "bp": float(parts[name])} for name in sizes.index],
+    }
 
 
 def _verdict(run: RunFolder) -> dict[str, Any]:
@@ -268,13 +321,15 @@ def _mismatches(bars: pd.DataFrame, original: Market) -> Iterator[SeriesWarning]
         yield SeriesWarning("", "may be another instrument: its prices differ from the run's")
 
 
-def _target_before_drift(market: Market, position: float) -> float:
-    """The target that ``position`` has drifted from, which is what the agent saw in training."""
+def _observed_position(market: Market, position: float) -> float:
+    """The target that ``position`` has drifted or been scaled from, which the agent observes."""
     held = float(market.nearest_positions(np.array([position]))[0])
     if market.contract and position % 1:
         raise InvalidInputError(
             Message(option("position"), f" is a whole number of contracts, not {position:g}")
         )
+    if market.target_volatility:
+        return float(side_levels(market, np.array(position)))
     targets = market.positions
     # In the test, the agent observed the contracts that its margin or cap had left it.
     if market.caps_contracts and targets.min(initial=0) <= position <= targets.max(initial=0):

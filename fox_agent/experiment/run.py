@@ -261,6 +261,27 @@ class Run(Results):
         return self._read(load)
 
     @public_call
+    def explain(self) -> pd.DataFrame:
+        """The effects in the agents' forecast of the next bar's return, the largest first.
+
+        Each has its "feature", its "direction" and its "size_bp", the shares of the "members" and
+        the "folds" that have it, and whether it "held" in the test. On noise the table is empty.
+        """
+
+        def read(folder: RunFolder) -> pd.DataFrame:
+            _require_prices(folder, "explain")
+
+            import pandas as pd
+
+            from fox_agent.evaluation.effects import COLUMNS
+            from fox_agent.experiment.execution.explanation import explain
+
+            with filtered_warnings:
+                return pd.DataFrame(explain(folder), columns=list(COLUMNS))
+
+        return self._read(read)
+
+    @public_call
     def predict(
         self,
         bars: Bars | Sequence[Bars] | Mapping[str, Bars],

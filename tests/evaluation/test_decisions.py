@@ -14,6 +14,7 @@ BARS = make_bars(1400, momentum=0.3)
 BARS["volume"] *= np.random.default_rng(0).random(1400) < 0.9
 COSTS = {"fee": 1e-3, "spread": 0.0, "slippage": 0.0, "borrow_rate": 0.05}
 POSITIONS = {"positions": (-1.0, 0.0, 1.0)}
+FINE = {"positions": tuple(np.linspace(-1, 1, 201))}
 BRACKETS = {"sizes": (0.5, 1.0), "stop_losses": (0.01, 0.05), "take_profits": (0.02,)}
 FEATURES = Features()
 HELD = len(FEATURES.names)
@@ -52,6 +53,8 @@ def between(first, last):
         (POSITIONS, "log_return", 4096),
         (POSITIONS, "log_return", 64),
         ({"positions": (-0.5, 1.0)}, "log_return", 64),
+        (FINE, "log_return", 4096),
+        (FINE, "log_return", 64),
         (POSITIONS, "shaped", 64),
         (BRACKETS, "log_return", 4096),
     ],
@@ -77,6 +80,27 @@ def test_the_policy_is_asked_seldom_and_about_few_states(choices, rows_a_bar):
     decide(market, "a", [Segment(period, FEATURES, lambda x: sizes.append(len(x)) or policy(x))])
     assert len(sizes) < len(bars) / 30
     assert sum(sizes) < rows_a_bar * len(bars)
+
+
+def within_a_band(x):
+    """The index in `FINE` that is nearest to the position held, within 0.3 of a slow trend."""
+    held = np.clip(x[:, HELD], 0.3 * x[:, 5] - 0.3, 0.3 * x[:, 5] + 0.3)
+    return np.rint(100 + 100 * held.clip(-1, 1)).astype(int)
+
+
+@pytest.mark.parametrize("terms", [{}, {"max_gross": 5.0}])
+def test_a_long_list_of_positions_is_not_tried_in_every_state(terms):
+    market, sizes = Market({"a": BARS}, COSTS, 1000.0, FINE, terms=terms, portfolio=len(terms)), []
+    env, stepped = market.env("a", between(300, 1399), FEATURES), []
+    observation = env.reset()[0]
+    for _ in range(1100):
+        stepped.append(within_a_band(observation[None])[0])
+        observation = env.step(stepped[-1])[0]
+    segment = Segment(
+        between(300, 1399), FEATURES, lambda x: sizes.append(len(x)) or within_a_band(x)
+    )
+    np.testing.assert_array_equal(decisions.decide_all(market, [segment]).actions["a"], stepped)
+    assert sum(sizes) < 3 * 1100
 
 
 def test_a_market_at_other_costs_reuses_the_ledgers_that_were_built():

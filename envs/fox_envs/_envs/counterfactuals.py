@@ -32,13 +32,15 @@ def counterfactuals_of(simulation: TradingSimulation) -> dict[str, Any] | None:
     market, positions = simulation.market, simulation.orders[:, 0]
     if simulation.has_brackets:
         positions, holds = np.unique(positions + 0.0, return_inverse=True)
-    rows, rewards, cost = [], [], unit_trade_cost(market.bars, simulation.terms, simulation.capital)
+    cost = unit_trade_cost(market.bars, simulation.terms, simulation.capital)
+    rows, returns, rewards = [], [], []
     for offset, first, stop in zip(market.offsets, market.firsts, market.offsets[1:], strict=False):
         bars = market.bars[offset + first + 1 : stop]
-        fills, gains = holding_gains(bars, positions, simulation.terms, simulation.capital)
-        gains -= np.outer(ends_flat(bars, fills), cost * np.abs(positions))
+        fills, moves, gains = holding_gains(bars, positions, simulation.terms, simulation.capital)
+        gains[ends_flat(bars, fills)] -= cost * np.abs(positions)
+        returns.append(np.bincount(fills, moves, len(bars)))
         rewards.append(np.zeros((len(bars), len(positions))))
-        rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1))
+        rewards[-1][fills] = np.log1p(gains.clip(holding.RUIN_SHARE - 1, out=gains), out=gains)
         rows.append(np.arange(offset + first, stop - 1))
     decisions = np.concatenate(rows)
     # With flat sessions, drop the decisions that cannot be filled: a free change of position there
@@ -51,6 +53,7 @@ def counterfactuals_of(simulation: TradingSimulation) -> dict[str, Any] | None:
     table = {
         "observations": market.features[decisions[kept]],
         "rewards": np.concatenate(rewards)[kept],
+        "returns": np.concatenate(returns)[kept],
         "levels": positions[:, None].copy(),
         "costs": np.array([cost]),
         "ends": np.diff(ended) > 0,

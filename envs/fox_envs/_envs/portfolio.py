@@ -23,6 +23,7 @@ from fox_envs._envs.trading_simulation import start_bar
 from fox_envs._errors import EnvTypeError, EnvValueError
 from fox_envs._features import Features
 from fox_envs._features.cross_section import cross_sectional_names, with_standing
+from fox_envs._features.peers import PEER_NAMES, with_peers
 from fox_envs._leaks import warn_of_leaks
 from fox_envs._ledger import holding, multi_asset
 from fox_envs._ledger.bars import AlignedBars
@@ -65,6 +66,7 @@ class PortfolioSimulation(Simulation):
         reward: str | Callable[[dict[str, Any]], float] = "log_return",
         render_mode: None = None,
         loading: Mapping[str, Any] | None = None,
+        peers: bool = False,
     ) -> None:
         if not (callable(reward) or reward == "log_return"):
             raise EnvValueError(f"reward must be 'log_return' or a function, got {reward!r}")
@@ -86,10 +88,11 @@ class PortfolioSimulation(Simulation):
         self.timeline, self.bars = shared.times, shared.bars
         self._checksum = zlib.crc32(shared.as_saved().data)
         self._times = self.timeline.asi8.view(UNIT)
-        added = cross_sectional_names(features.columns)
+        added = [*cross_sectional_names(features.columns), *(PEER_NAMES if peers else ())]
         self.feature_names = (*features.names, *added, "has_bar")
         self.features = np.zeros((*self.bars.shape[:2], len(self.feature_names)), np.float32)
         extended = with_standing(assets, features.columns, features.lookback)
+        extended = with_peers(extended) if peers else extended
         all_rows = shared.timeline.first + np.arange(len(self.bars))
         for asset, frame in enumerate(extended.values()):
             closes = shared.timeline.closes[asset]
@@ -166,7 +169,8 @@ class PortfolioEnv(SingleEnv[PortfolioSimulation]):
     """Action i in branch j targets `positions[i]` times asset j's equal share of equity.
 
     `bars` is what `load_assets` takes. The settings are those of `TradingEnv`, with `max_gross` and
-    `max_net` in place of `max_leverage`, and no `contract`.
+    `max_net` in place of `max_leverage`, and no `contract`. `peers=True` adds the pair features of
+    `with_peers`.
 
     Attributes:
         assets: Their names, in the order of the branches.

@@ -33,9 +33,7 @@ def with_standing(
             f"a column's name is taken by a cross-sectional feature, which are {', '.join(names)}"
         )
 
-    timeline = Timeline([bars.index for bars in assets.values()])
-    closes = timeline.closes if timeline.synchronous else timeline.close_times
-    known_at = dict(zip(assets, map(pd.Index, closes), strict=True))
+    known_at = close_keys(assets)
 
     def table(values: Mapping[str, pd.Series]) -> pd.DataFrame:
         by_close = {name: each.set_axis(known_at[name]) for name, each in values.items()}
@@ -60,6 +58,13 @@ def with_standing(
         return {n: np.nan_to_num(v, posinf=0, neginf=0) for n, v in zip(names, values, strict=True)}
 
     return {name: bars.assign(**columns_of(name)) for name, bars in assets.items()}
+
+
+def close_keys(assets: Mapping[str, pd.DataFrame]) -> dict[str, pd.Index]:
+    """Rising labels for each asset's bars, which are equal for bars that close together."""
+    timeline = Timeline([bars.index for bars in assets.values()])
+    closes = timeline.closes if timeline.synchronous else timeline.close_times
+    return dict(zip(assets, map(pd.Index, closes), strict=True))
 
 
 def _ranks(values: pd.DataFrame) -> pd.DataFrame:

@@ -133,12 +133,23 @@ class Ledger:
         )
         return dict(zip(keys, record, strict=True))
 
+    def run_policy(
+        self, capital: float, policy: Callable[[int, np.ndarray], np.ndarray], **terms: Any
+    ) -> None:
+        """Trade to the one target of `policy(row, [current position])` at each row, until ruin."""
+        account, checked, order = self.account(capital), terms_of(**terms), np.zeros(3)
+        for row, bar in enumerate(self._bars):
+            order[:1] = policy(row, account[[holding.POSITION]])
+            if single_asset.trade_bar(account, order, False, bar, checked):
+                return
+
     def gains(self, position: float, capital: float, **terms: Any) -> tuple[np.ndarray, np.ndarray]:
         """The tradable bars, and the return on `position` from each fill to the next.
 
         Returns are fractions of `capital`, before trading costs. `terms` are as for `settle`.
         """
-        fills, gains = holding_gains(self._bars, np.array([position]), terms_of(**terms), capital)
+        held = np.array([position])
+        fills, _, gains = holding_gains(self._bars, held, terms_of(**terms), capital)
         return fills, gains[:, 0]
 
 

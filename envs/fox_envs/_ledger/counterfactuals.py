@@ -9,8 +9,10 @@ from fox_envs._ledger.terms import BORROW_RATE, CASH_RATE, COMMISSION, COST_RATE
 
 def holding_gains(
     bars: np.ndarray, positions: np.ndarray, terms: np.ndarray, capital: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """The tradable bars, and (fills, positions) returns on equity before trading costs.
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tradable bars, the asset's return at each, and (fills, positions) returns on equity.
+
+    All are before trading costs, and the asset's is before interest too.
 
     A decision earns from its fill to the next one, so an overnight gap counts for the decision
     that held through it, unless its session ends flat first.
@@ -36,8 +38,8 @@ def holding_gains(
             + (positions - 1).clip(0) * max(terms[BORROW_RATE], terms[CASH_RATE])
             + (-positions).clip(0) * terms[BORROW_RATE]
         )
-    interest = years[:, None] * terms[CASH_RATE] - np.outer(held, forgone)
-    return fills, np.outer(moves, positions) + interest
+    rates = np.stack([positions, np.full(len(positions), terms[CASH_RATE]), -forgone])
+    return fills, moves, np.column_stack([moves, years, held]) @ rates
 
 
 def flattens(bars: np.ndarray) -> np.ndarray:

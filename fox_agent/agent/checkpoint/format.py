@@ -38,6 +38,7 @@ _FIXED_SETTINGS = (
     "gamma",
     "counterfactual",
     "members",
+    "risk_aversion",
     "action_mask",
     "history",
     "memory",
@@ -50,6 +51,7 @@ _ALWAYS_FINITE = (
     *("network.hidden.", "network.last."),
     *("network.regression.coefficients", "network.log_noise.coefficients", "network.residual."),
     *("network.shape.", "network.placement.", "network.base", "network.loadings"),
+    "network.growth.",
     *("normalizer.center", "normalizer.scale", "head.support."),
 )
 _REQUIRED_KEYS = {"settings", "layout", "envs", "own_encoder", "training"}

@@ -17,6 +17,10 @@ from fox_agent.errors import InvalidInputError
 
 _MIN_ROWS_PER_MEMBER = 3
 _MAX_ACTIONS_WITH_EXITS = 2_048
+NEEDS_RETURN_FORECAST = (
+    "risk_aversion is for the agent that forecasts an asset's return, as the default one on prices "
+    "does, and this agent does not. Leave it out: cvar makes any categorical agent averse to risk."
+)
 
 
 def applies(settings: C51Settings, features: int, holdings: int, actions: int) -> bool:

@@ -62,12 +62,17 @@ class ExitLearner(CounterfactualLearner):
         network, normalizer = self.network, self.policy.normalizer
         self._table, self._states = table, torch.from_numpy(table.states).to(self.device)
         network.holds.copy_(torch.from_numpy(table.holds))
-        network.deviations.copy_(winsorize(self._rewards.cpu()).std(0) / float(normalizer.scale))
+        deviations = winsorize(torch.from_numpy(table.rewards)).std(0)
+        network.deviations.copy_(deviations / float(normalizer.scale))
         network.idle.copy_(-normalizer.shift / normalizer.scale)
         nearest, quantiles = network.nearest_holdings(self._states), torch.linspace(0, 1, KNOTS)
         for holding in nearest.unique().tolist():
             path = self._states[nearest == holding, network.levels.shape[1] :].cpu()
             network.knots[holding] = path.quantile(quantiles, dim=0).T if path.numel() else 0.0
+
+    @torch.no_grad()
+    def warm_start(self) -> None:
+        super().warm_start()
         self._fit_gain_regression()
 
     @torch.no_grad()
@@ -199,8 +204,11 @@ class ExitLearner(CounterfactualLearner):
     ) -> Tensor:
         """Return each action's standardised reward on the atoms: (rows, actions, atoms)."""
         network = self.network
-        units = (regressed.noise * network.spreads.clamp(min=1e-6))[:, network.holds]
-        noise = self._standardized_noise(rows, regressed)[:, network.holds] + gains / units
+        units = (regressed.noise * network.scales.where(network.scales != 0, 1e-6))[
+            :, network.holds
+        ]
+        held = self._standardized_noise(rows, regressed).expand(-1, len(network.levels))
+        noise = held[:, network.holds] + gains / units
         points = noise[few].reshape(-1, 1, 1)
         probs = project(self.policy.head.support.atoms, points, torch.ones_like(points))
         return probs.view(-1, len(network.holds), probs.shape[-1])

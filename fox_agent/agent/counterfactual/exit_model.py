@@ -66,7 +66,7 @@ class ExitForecaster(Forecaster):
     trust_exit: Tensor
 
     def __init__(self, entries: int, actions: int, variant: Variant, settings: C51Settings) -> None:
-        super().__init__(entries, variant.levels or 0, variant.holdings, settings)
+        super().__init__(entries, variant.holdings, variant, settings)
         members, hidden, atoms = settings.members, settings.hidden_sizes, settings.num_atoms
         self.size = max(self.size, checked_size(settings, entries, (1, actions, atoms)))
         self.register_buffer("holds", torch.zeros(actions, dtype=torch.int64))
@@ -143,7 +143,7 @@ class ExitForecaster(Forecaster):
         features = self.features(context, states)
         gains = self.exit_gain(features)
         gain = gains.mean(0) if folds is None else out_of_fold(gains, folds)
-        held = context.reward - self.cost(states[:, : self.levels.shape[1]])
+        held = context.reward - self.cost(states[:, : self.levels.shape[1]], self.levels)
         return (
             held[:, self.holds]
             + self.continuation_scale * self.scaled_continuation(context, features)
@@ -151,7 +151,8 @@ class ExitForecaster(Forecaster):
         )
 
     def order_logits(self, logits: Tensor, features: Tensor) -> Tensor:
-        """Map the holdings' logits to (rows, actions, atoms)."""
+        """Map the outcomes' logits to (rows, actions, atoms)."""
+        logits = logits.expand(*logits.shape[:-2], len(self.levels), -1)
         offsets = self.exit_shape(features.mean(0))[0].unflatten(1, (len(self.holds), -1))
         return logits[..., self.holds, :] + offsets
 

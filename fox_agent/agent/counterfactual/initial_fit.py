@@ -1,4 +1,4 @@
-"""The closed-form part of training, on the whole table: PCA of the rewards, and two regressions."""
+"""The closed-form part of training, on the whole table: the outcomes' PCA, and two regressions."""
 
 import torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from fox_agent.agent.counterfactual.cross_validation import (
     out_of_fold,
     regression_shrinkage,
 )
-from fox_agent.agent.counterfactual.model import Forecaster, RegressionOutputs
+from fox_agent.agent.counterfactual.model import PRIOR_NOISE_POWER, Forecaster, RegressionOutputs
 from fox_agent.agent.counterfactual.regression import SharedNoise, build_candidates, fit_terms
 
 _EXPLAINED_VARIANCE = 0.99  # by the principal components that are forecast
@@ -17,6 +17,7 @@ _WINSOR_COVERAGE = 0.999
 _SAMPLE_ROWS = 100_000
 _SIGNIFICANT_MEAN = 8.0  # standard errors, beyond which a mean is not shrunk
 _CHUNK = 4_096
+_POWERS, _POWER_TOLERANCE = torch.linspace(0, 1, 5), 0.1  # a smaller change is not worth a refit
 
 
 @torch.no_grad()
@@ -33,7 +34,7 @@ def initial_fit(
     Args:
         network: The model to fit, on the CPU.
         observations: (rows, entries).
-        rewards: (rows, actions), in normalised units.
+        rewards: (rows, outcomes), in normalised units.
         zero: A raw reward of 0 in those units, towards which forecasts shrink.
         folds: (rows,) the member that holds each row out.
         times: (rows,) each row's time, counted from 0.
@@ -70,13 +71,29 @@ def initial_fit(
     deviations = errors.std(0).clamp(min=1e-3)
     y = (first_pass[:, :count] + errors * noise) / deviations
     network.loadings[:count] *= deviations.unsqueeze(1)
-    shared, row_scales = SharedNoise.estimate(times, errors / deviations), noise[:, 0].rsqrt()
-    fit_terms(network.regression, candidates, inputs, y / noise, row_scales, folds, shared)
-    signal = torch.cat([network.regression(part)[..., :count] for part in inputs.split(_CHUNK)], 1)
-    fitted = RegressionOutputs(inputs, noise, signal * noise.sqrt())
+    shared, power = SharedNoise.estimate(times, errors / deviations), PRIOR_NOISE_POWER
+    for _ in range(2):
+        row_scales = noise[:, 0] ** (power - 1)
+        fit_terms(network.regression, candidates, inputs, y / noise, row_scales, folds, shared)
+        parts = [network.regression(part)[..., :count] for part in inputs.split(_CHUNK)]
+        signal = torch.cat(parts, 1)
+        network.noise_power.fill_(used := power)
+        power = _noise_power(out_of_fold(signal, folds), y, noise, shared)
+        if abs(power - used) < _POWER_TOLERANCE:
+            break
+    fitted = RegressionOutputs(inputs, noise, signal * noise**network.noise_power)
     held_out = (shared.whiten(each / noise) for each in (out_of_fold(fitted.signal, folds), y))
     network.trust_regression.copy_(regression_shrinkage(*held_out))
     return fitted, y
+
+
+def _noise_power(forecasts: Tensor, y: Tensor, noise: Tensor, shared: SharedNoise) -> float:
+    """Return the posterior mean of the power of the noise that scales the held-out `forecasts`."""
+    outcomes, evidence = shared.whiten(y / noise), []
+    for power in _POWERS:
+        x = shared.whiten(forecasts * noise ** (power - 1))
+        evidence.append((x * outcomes).sum().clamp(min=0) ** 2 / (2 * x.square().sum() + 1e-12))
+    return float(torch.stack(evidence).softmax(0) @ _POWERS)
 
 
 def _fit_components(network: Forecaster, rewards: Tensor, zero: float, sample: Tensor) -> Tensor:

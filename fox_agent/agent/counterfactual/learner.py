@@ -10,8 +10,13 @@ from fox_agent.agent.counterfactual.cross_validation import (
     network_shrinkage,
     out_of_fold,
 )
+from fox_agent.agent.counterfactual.growth import interpolation_weights
 from fox_agent.agent.counterfactual.initial_fit import initial_fit, winsorize
-from fox_agent.agent.counterfactual.model import Forecaster, RegressionOutputs
+from fox_agent.agent.counterfactual.model import (
+    Forecaster,
+    InterpolatedForecaster,
+    RegressionOutputs,
+)
 from fox_agent.agent.counterfactual.policy import ForecastPolicy
 from fox_agent.agent.counterfactual.table import CounterfactualTable
 from fox_agent.agent.seeding import derived_seed
@@ -22,6 +27,7 @@ from fox_kernels import project
 _CALIBRATION_ROWS = 16_384
 # Divided by the square root of the rows, which is the size of a gradient that is pure noise.
 _L1_PENALTY = 1.0
+_NEAR_RUIN = -0.9
 
 BACKTEST_ROWS = 16_384
 
@@ -50,7 +56,8 @@ class CounterfactualLearner(BaseLearner):
         """Fit the regressions to `table`, and cache the tensors that the updates need."""
         network, normalizer, device = self.network, self.policy.normalizer, self.device
         shift, scale = float(normalizer.shift), float(normalizer.scale)
-        rewards = torch.from_numpy((table.rewards - shift) / scale).float()
+        raw = table.outcomes
+        normalized = torch.from_numpy((raw - shift) / scale).float()
         seed = derived_seed(self.settings.seed, "folds")
         times = torch.from_numpy(np.unique(table.times, return_inverse=True)[1])
         folds = assign_folds(times, self.settings.members, seed)
@@ -60,16 +67,17 @@ class CounterfactualLearner(BaseLearner):
             network.costs.copy_(torch.from_numpy(table.costs / scale))
             observations = torch.from_numpy(table.observations)
             regressed, outcomes = initial_fit(
-                network, observations, rewards, -shift / scale, folds, times
+                network, observations, normalized, -shift / scale, folds, times
             )
         finally:
             network.to(device)
-        self.policy.head.usual.copy_(rewards.std(0).max())
+        self._fit_positions(table)
+        self.policy.head.usual.fill_(table.rewards.std(0).max() / scale)
         self._regressed = RegressionOutputs(*(part.to(device) for part in regressed))
         self._outcomes, self._folds = outcomes.to(device), folds.to(device)
         # Not winsorised, so the distribution keeps its tails. In raw units, as PopArt's may change.
-        self._rewards = torch.from_numpy(table.rewards - table.rewards.mean(0)).float().to(device)
-        self._means = torch.from_numpy(table.rewards.mean(0))
+        self._centered = torch.from_numpy(raw - raw.mean(0)).float().to(device)
+        self._means = torch.from_numpy(raw.mean(0))
         self.cache_normalized_means()
         self._continues = torch.from_numpy(~table.ends).to(device)
         generator = torch.Generator().manual_seed(seed)
@@ -78,6 +86,24 @@ class CounterfactualLearner(BaseLearner):
         self._calibration_rows, self._calibration_times = rows, times[rows.cpu()]
         self._shape_calibration_rows = rows[self._folds[rows] == 0]
 
+    def _fit_positions(self, table: CounterfactualTable) -> None:
+        """Set what turns the forecast of an asset's return into its positions' values."""
+        network, normalizer, levels = self.network, self.policy.normalizer, table.levels
+        if network.growth is None:
+            return
+        gains = table.outcomes * levels[:, 0]
+        # Where a position is ruined, its reward is a floor, and tells nothing of the interest.
+        interest = np.where(gains > _NEAR_RUIN, np.expm1(table.rewards) - gains, 0.0)
+        network.growth.carry.copy_(torch.from_numpy(interest.mean(0)))
+        network.growth.scale.copy_(normalizer.scale)
+        network.growth.shift.copy_(normalizer.shift)
+        self.policy.head.get_buffer("unit").copy_(normalizer.scale)
+        if isinstance(network, InterpolatedForecaster):
+            assert table.positions is not None
+            weights = interpolation_weights(levels[:, 0], table.positions)
+            network.positions.copy_(torch.from_numpy(table.positions).unsqueeze(1))
+            network.interpolation.copy_(torch.from_numpy(weights))
+
     def cache_normalized_means(self) -> None:
         """Read the normaliser once per round, so that no update synchronises with the host."""
         normalizer = self.policy.normalizer
@@ -85,7 +111,7 @@ class CounterfactualLearner(BaseLearner):
         self._normalized_means = means.to(self.network.base)
 
     @torch.no_grad()
-    def feed_support(self) -> None:
+    def warm_start(self) -> None:
         """Give the support the standardised noise, from which `AtomWarmStart` places the atoms."""
         support, rows = self.policy.head.support, self._calibration_rows
         noise = winsorize(self._standardized_noise(rows, self._regressed_at(rows)).cpu())
@@ -99,6 +125,8 @@ class CounterfactualLearner(BaseLearner):
         rows = self._calibration_rows
         counts = self._projected_noise(rows, self._regressed_at(rows)).sum(0)
         self.network.logits.copy_((counts + 0.01).log())
+        if (growth := self.network.growth) is not None:
+            growth.atoms.copy_(self.policy.head.support.atoms[0] * self.policy.normalizer.scale)
 
     def update(self, replay: PrioritizedReplay, optimization: Optimization) -> Tensor:
         """Make one update of all three networks, and return the loss."""
@@ -172,7 +200,9 @@ class CounterfactualLearner(BaseLearner):
         q_values = reward + network.continuation(regressed, reward)
         if cvar is not None:
             q_values = self.policy.head.cvar(network.outputs(regressed, q_values), cvar)[:, 0]
-        return q_values.unsqueeze(1) - network.cost(F.pad(network.levels, (0, 0, 0, 1)))
+        return q_values.unsqueeze(1) - network.cost(
+            F.pad(network.levels, (0, 0, 0, 1)), network.levels
+        )
 
     @torch.no_grad()
     def backtest_return(self, table: CounterfactualTable, *, held_out: bool) -> float:
@@ -204,9 +234,10 @@ class CounterfactualLearner(BaseLearner):
     def _expected_rewards(
         self, rows: Tensor, regressed: RegressionOutputs, held_out: bool
     ) -> Tensor:
-        signals = self.network.signals(regressed)
-        signal = out_of_fold(signals, self._folds[rows]) if held_out else signals.mean(0)
-        return self.network.base + signal @ self.network.loadings
+        if not held_out:
+            return self.network.reward(regressed)
+        signal = out_of_fold(self.network.signals(regressed), self._folds[rows])
+        return self.network.reward(regressed, signal)
 
     def _regressed_at(self, rows: Tensor) -> RegressionOutputs:
         inputs, noise, signal = self._regressed
@@ -220,15 +251,15 @@ class CounterfactualLearner(BaseLearner):
         return (outcomes - explained) / regressed.noise
 
     def _standardized_noise(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:
-        """Return the rewards' residuals, rescaled to the typical noise: (rows, actions)."""
+        """Return the outcomes' residuals, rescaled to the typical noise: (rows, outcomes)."""
         network, normalizer = self.network, self.policy.normalizer
         signal = network.trust_regression * regressed.signal.mean(0) @ network.loadings
         offset = self._normalized_means - network.base
-        noise = self._rewards[rows] / normalizer.scale + offset - signal
+        noise = self._centered[rows] / normalizer.scale + offset - signal
         return noise / (regressed.noise * network.spreads.clamp(min=1e-6))
 
     def _projected_noise(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:
-        """Return the standardised noise projected onto the atoms: (rows, actions, atoms)."""
+        """Return the standardised noise projected onto the atoms: (rows, outcomes, atoms)."""
         points = self._standardized_noise(rows, regressed).reshape(-1, 1, 1)
         probs = project(self.policy.head.support.atoms, points, torch.ones_like(points))
         return probs.view(len(rows), *self.network.logits.shape)

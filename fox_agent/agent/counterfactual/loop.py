@@ -62,12 +62,8 @@ class CounterfactualLoop(BaseLoop):
         planned_env_steps: int,
         is_customised: Callable[[], bool],
     ) -> None:
-        table, policy, group = require_table(envs), self.learner.policy, optimization.group
-        if table.variant != policy.variant:
-            raise InvalidInputError(
-                "The env's counterfactuals do not fit the agent. Their levels, path entries and "
-                f"holdings with exits are {table.variant[:3]}, not {policy.variant[:3]}."
-            )
+        policy, group = self.learner.policy, optimization.group
+        table = require_table(envs).for_variant(policy.variant)
         fingerprint = table.fingerprint()
         if len(set(group.gather(fingerprint))) > 1:
             raise InvalidInputError(
@@ -91,8 +87,8 @@ class CounterfactualLoop(BaseLoop):
         self._needs_warm_start = self._needs_warm_start or fingerprint != self._fingerprint
         if self._needs_warm_start:
             policy.normalizer.pool.clear()
-            rewards = table.rewards[:: len(table) // _NORMALIZER_ROWS + 1]
-            policy.normalizer.observe(torch.from_numpy(rewards[:, rewards.std(0) > 0]).flatten())
+            sample = table.outcomes[:: len(table) // _NORMALIZER_ROWS + 1]
+            policy.normalizer.observe(torch.from_numpy(sample[:, sample.std(0) > 0]).flatten())
         else:  # a checkpoint holds only the pools of rank 0
             pools = [each for each in policy.modules() if isinstance(each, Pool)]
             states = group.gather([pool.get_extra_state() for pool in pools])[0]
@@ -120,7 +116,7 @@ class CounterfactualLoop(BaseLoop):
             learner.fit_base_logits()
             self._logit_atoms = atoms.clone()
         if self._needs_warm_start:  # updates begin once `AtomWarmStart` has acted on this
-            learner.feed_support()
+            learner.warm_start()
             self._needs_warm_start = False
         else:
             batches = self._num_envs / settings.batch_size

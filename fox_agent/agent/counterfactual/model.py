@@ -6,22 +6,28 @@
 The reward has a distribution, whose atoms the other two terms shift. The continuation value is the
 discounted value of the action's levels over that of levels of 0, and is bounded by the cost of
 moving between the two. The cost is known, not learned.
+
+The *outcomes* that are forecast are either the actions' rewards, or an asset's one return, from
+which each position's reward follows by `Growth`.
 """
 
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fox_agent.agent.counterfactual.growth import Growth
 from fox_agent.agent.model.network import checked_size
 from fox_agent.agent.settings import C51Settings
+from fox_agent.agent.variant import Variant
 
 _CLIP = 4.0  # standard deviations, which bounds each row's leverage
 _EXTRA_MEAN_TERMS, _NOISE_TERMS = 64, 32  # the mean also has one term for each input
+PRIOR_NOISE_POWER = 0.5
 _MAX_LOG_NOISE = 4.0  # bounds the log of the noise's scale over its typical scale
 
 
@@ -66,8 +72,19 @@ class SparseRegression(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map (rows, inputs) to (members, rows, outputs)."""
+        return torch.einsum("tr,mto->mro", self.terms(inputs), self.coefficients)
+
+    def terms(self, inputs: Tensor) -> Tensor:
+        """Map (rows, inputs) to (terms, rows)."""
         left, right = self._basis().evaluate(inputs.T.contiguous()).chunk(2)
-        return torch.einsum("tr,mto->mro", left * right, self.coefficients)
+        return left * right
+
+    def columns(self) -> list[tuple[int, ...]]:
+        """Return the inputs on which each term depends: none, one or two."""
+        basis = self._basis()
+        varies = (basis.slope != 0) | (basis.inside != basis.outside)
+        pairs = basis.column.where(varies, -1).view(2, -1).T.tolist()
+        return [tuple(sorted({*pair} - {-1})) for pair in pairs]
 
     def set(self, left: BasisFunctions, right: BasisFunctions, coefficients: Tensor) -> None:
         """Set the terms and their (members, terms, outputs) coefficients. Any others become 0."""
@@ -112,8 +129,8 @@ class RegressionOutputs(NamedTuple):
 
     Attributes:
         inputs: (rows, entries), standardised.
-        noise: (rows, 1) the scale of the reward's noise, relative to its typical scale.
-        signal: (members, rows, components) the expected reward's scores on `Forecaster.loadings`.
+        noise: (rows, 1) the scale of the outcomes' noise, relative to its typical scale.
+        signal: (members, rows, components) their mean's scores on `Forecaster.loadings`.
     """
 
     inputs: Tensor
@@ -129,12 +146,14 @@ class Forecaster(nn.Module):
     Attributes:
         center, gain: (entries,) the inputs' mean and reciprocal standard deviation.
         levels, costs: Those of the `CounterfactualTable`, with the costs in normalised units.
-        base: (actions,) the constant part of the expected reward.
-        loadings: (components, actions) the principal components of the rewards, scaled by their
-            typical noise. A long and a short position share one.
-        spreads: (actions,) each reward's standard deviation, relative to the largest.
-        logits: (actions, atoms) the unconditional distribution of the rewards' noise.
-        regression, log_noise: The regressions of the rewards' mean and of their log scale.
+        base: (outcomes,) the constant part of their mean.
+        loadings: (components, outcomes) their principal components, scaled by the typical noise.
+        spreads: (outcomes,) each one's standard deviation, relative to the largest.
+        logits: (outcomes, atoms) the unconditional distribution of their noise.
+        regression, log_noise: The regressions of the outcomes' mean and of their log scale.
+        noise_power: The mean's effects grow as this power of the noise: 0 if they are constant
+            returns, and 1 if they are constant Sharpe ratios.
+        growth: Set if the one outcome is an asset's return.
         residual: The networks that learn the residuals of `regression`.
         shape: The network that adds each row's offsets to `logits`.
         placement: The network that learns the continuation value.
@@ -150,12 +169,15 @@ class Forecaster(nn.Module):
     loadings: Tensor
     spreads: Tensor
     logits: Tensor
+    noise_power: Tensor
     trust_regression: Tensor
     trust_residual: Tensor
     trust_shape: Tensor
 
-    def __init__(self, entries: int, levels: int, actions: int, settings: C51Settings) -> None:
+    def __init__(self, entries: int, actions: int, variant: Variant, settings: C51Settings) -> None:
         super().__init__()
+        levels, aversion = variant.levels or 0, variant.risk_aversion
+        outcomes = actions if aversion is None else 1
         self.entries, self.gamma = entries, settings.gamma
         members, hidden, atoms = settings.members, settings.hidden_sizes, settings.num_atoms
         self.size = checked_size(settings, entries, (1, actions, atoms), copies=members + 2)
@@ -164,39 +186,65 @@ class Forecaster(nn.Module):
             "gain": (entries,),
             "levels": (actions, levels),
             "costs": (levels,),
-            "base": (actions,),
-            "loadings": (actions, actions),
-            "spreads": (actions,),
-            "logits": (actions, atoms),
+            "base": (outcomes,),
+            "loadings": (outcomes, outcomes),
+            "spreads": (outcomes,),
+            "logits": (outcomes, atoms),
             **{f"trust_{part}": () for part in ("regression", "residual", "shape")},
         }
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape))
-        self.regression = SparseRegression(entries + _EXTRA_MEAN_TERMS, members, actions)
+        self.register_buffer("noise_power", torch.tensor(PRIOR_NOISE_POWER))
+        self.growth = None if aversion is None else Growth(actions, atoms, aversion)
+        self.regression = SparseRegression(entries + _EXTRA_MEAN_TERMS, members, outcomes)
         self.log_noise = SparseRegression(_NOISE_TERMS, members, 1)
-        self.residual = EnsembleMLP(members, entries, hidden, actions)
-        self.shape = EnsembleMLP(1, entries, hidden, actions * atoms)
+        self.residual = EnsembleMLP(members, entries, hidden, outcomes)
+        self.shape = EnsembleMLP(1, entries, hidden, outcomes * atoms)
         self.placement = EnsembleMLP(1, entries + actions, hidden, actions)
 
     def forward(self, parts: list[Tensor]) -> Tensor:
-        return self.outputs(*self.values(parts))
+        regressed, values = self.values(parts)
+        return self.outputs(regressed, values, self.action_scales)
 
     def values(self, parts: list[Tensor]) -> tuple[RegressionOutputs, Tensor]:
         """Return the regression outputs, and the (rows, actions) Q-values."""
         regressed = self.regress(parts[0][:, : self.entries])
         held_levels = parts[0][:, self.entries : self.entries + len(self.costs)]
         reward = self.reward(regressed)
-        return regressed, reward + self.continuation(regressed, reward) - self.cost(held_levels)
+        values = self.at_actions(reward + self.continuation(regressed, reward))
+        return regressed, values - self.cost(held_levels, self.action_levels)
 
-    def forecast(self, parts: list[Tensor]) -> Tensor:
-        """Like `forward`, for the one-step reward before its cost."""
+    def forecast(self, parts: list[Tensor], actions: list[int] | slice) -> Tensor:
+        """Like `forward`, for the one-step reward of some actions, before its cost."""
         regressed = self.regress(parts[0][:, : self.entries])
-        return self.outputs(regressed, self.reward(regressed))
+        rewards = self.at_actions(self.reward(regressed, log=True))
+        if self.growth is None:
+            return self.outputs(regressed, rewards)[:, :, actions]
+        return self.outputs(regressed, rewards[:, actions], self.action_scales[actions])
 
-    def outputs(self, regressed: RegressionOutputs, values: Tensor) -> Tensor:
-        logits = self.logits + self.trust_shape * self.logit_offsets(regressed)
-        spreads = regressed.noise * self.spreads
-        return torch.cat([logits, values.unsqueeze(-1), spreads.unsqueeze(-1)], -1).unsqueeze(1)
+    def at_actions(self, values: Tensor) -> Tensor:
+        """Extend values from the rows of `levels` to those of `action_levels`."""
+        return values
+
+    @property
+    def action_levels(self) -> Tensor:
+        return self.levels
+
+    @property
+    def scales(self) -> Tensor:
+        """The noise of each row of `levels`, in units of its outcome's. A short's is negative."""
+        return self.spreads if self.growth is None else self.levels[:, 0]
+
+    @property
+    def action_scales(self) -> Tensor:
+        return self.spreads if self.growth is None else self.action_levels[:, 0]
+
+    def outputs(
+        self, regressed: RegressionOutputs, values: Tensor, scales: Tensor | None = None
+    ) -> Tensor:
+        logits = self.shrunk_logits(regressed).expand(-1, values.shape[1], -1)
+        scales = regressed.noise * (self.scales if scales is None else scales)
+        return torch.cat([logits, values.unsqueeze(-1), scales.unsqueeze(-1)], -1).unsqueeze(1)
 
     def standardised(self, observations: Tensor) -> Tensor:
         return ((observations - self.center) * self.gain).clamp(-_CLIP, _CLIP)
@@ -205,17 +253,26 @@ class Forecaster(nn.Module):
         return self.log_noise(inputs).mean(0).clamp(-_MAX_LOG_NOISE, _MAX_LOG_NOISE).exp()
 
     def regress(self, observations: Tensor) -> RegressionOutputs:
-        """Run both regressions.
-
-        Some signals grow with the noise and others do not, so the mean scales with its square root.
-        """
         inputs = self.standardised(observations)
         noise = self.noise(inputs)
-        return RegressionOutputs(inputs, noise, self.regression(inputs) * noise.sqrt())
+        return RegressionOutputs(inputs, noise, self.regression(inputs) * noise**self.noise_power)
 
-    def reward(self, regressed: RegressionOutputs) -> Tensor:
-        """Return each action's expected reward, averaged over the members: (rows, actions)."""
-        return self.base + self.signals(regressed).mean(0) @ self.loadings
+    def mean(self, signal: Tensor) -> Tensor:
+        """Map (rows, components) scores to the (rows, outcomes) mean."""
+        return self.base + signal @ self.loadings
+
+    def reward(
+        self, regressed: RegressionOutputs, signal: Tensor | None = None, log: bool = False
+    ) -> Tensor:
+        """Return the expected reward, or the `Growth`, of each row of `levels`.
+
+        `signal` is one of `signals` for each row. By default it is their mean.
+        """
+        mean = self.mean(self.signals(regressed).mean(0) if signal is None else signal)
+        if self.growth is None:
+            return mean
+        probs = self.shrunk_logits(regressed)[:, 0].softmax(-1)
+        return self.growth(self.levels[:, 0], mean, regressed.noise, probs, log)
 
     def signals(self, regressed: RegressionOutputs) -> Tensor:
         """Return each member's shrunk regression plus its shrunk residual network."""
@@ -223,12 +280,15 @@ class Forecaster(nn.Module):
         return self.trust_regression * regressed.signal + self.trust_residual * residual
 
     def logit_offsets(self, regressed: RegressionOutputs) -> Tensor:
-        """Return each row's offsets to `logits`, before shrinkage: (rows, actions, atoms)."""
+        """Return each row's offsets to `logits`, before shrinkage: (rows, outcomes, atoms)."""
         return self.shape(regressed.inputs)[0].unflatten(1, self.logits.shape)
 
-    def cost(self, held_levels: Tensor) -> Tensor:
-        """Return the cost of each action, from levels shaped (..., levels)."""
-        return ((self.levels - held_levels.unsqueeze(-2)).abs() * self.costs).sum(-1)
+    def shrunk_logits(self, regressed: RegressionOutputs) -> Tensor:
+        return self.logits + self.trust_shape * self.logit_offsets(regressed)
+
+    def cost(self, held_levels: Tensor, levels: Tensor) -> Tensor:
+        """Return the cost of moving to each row of `levels`, from levels shaped (..., levels)."""
+        return ((levels - held_levels.unsqueeze(-2)).abs() * self.costs).sum(-1)
 
     @property
     def continuation_bound(self) -> Tensor:
@@ -254,3 +314,36 @@ class Forecaster(nn.Module):
         self.base.mul_(gain).add_(offset)
         self.loadings.mul_(gain)
         self.costs.mul_(gain)
+        if self.growth is not None:
+            self.growth.rescale(gain, offset)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """Migrate files before version 3, whose `noise_power` was not fitted."""
+        state, prefix, *_ = args
+        if prefix + "base" in state:
+            state.setdefault(prefix + "noise_power", torch.tensor(PRIOR_NOISE_POWER))
+        super()._load_from_state_dict(*args, **kwargs)
+
+
+class InterpolatedForecaster(Forecaster):
+    """A `Forecaster` whose `levels` are a few knots in a long list of positions.
+
+    Attributes:
+        positions: (actions, 1) the whole list.
+        interpolation: (knots, actions) from `interpolation_weights`.
+    """
+
+    positions: Tensor
+    interpolation: Tensor
+
+    def __init__(self, entries: int, actions: int, variant: Variant, settings: C51Settings) -> None:
+        super().__init__(entries, variant.knots, variant, settings)
+        self.register_buffer("positions", torch.zeros(actions, 1))
+        self.register_buffer("interpolation", torch.zeros(variant.knots, actions))
+
+    def at_actions(self, values: Tensor) -> Tensor:
+        return values @ self.interpolation
+
+    @property
+    def action_levels(self) -> Tensor:
+        return self.positions

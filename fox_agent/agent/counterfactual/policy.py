@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.counterfactual.exit_model import ExitForecaster
-from fox_agent.agent.counterfactual.model import Forecaster
+from fox_agent.agent.counterfactual.growth import RUINED
+from fox_agent.agent.counterfactual.model import Forecaster, InterpolatedForecaster
 from fox_agent.agent.model.heads import CategoricalHead
 from fox_agent.agent.model.inputs import Inputs
 from fox_agent.agent.model.policy import Policy, check_finite
@@ -24,6 +25,7 @@ from fox_kernels import project
 
 _MAX_GAMMA = 0.9999  # replaces a discount of 1, at which the future variance is infinite
 _BISECTIONS = 12
+_MAX_DISTRIBUTIONS = 2**16  # rows times actions in one pass
 
 
 class LocationScaleHead(CategoricalHead):
@@ -92,6 +94,33 @@ class LocationScaleHead(CategoricalHead):
         return values + (quantile[..., 0] - (probs * shortfall).sum(-1) / level - future_cvar)
 
 
+class LogReturnHead(LocationScaleHead):
+    """The support's atoms are the noise of an asset's return, and an action's are of a position's
+    log return. Its scale is the position times the noise's.
+
+    Attributes:
+        unit: A normalised 1 in raw units.
+    """
+
+    unit: Tensor
+
+    def __init__(self, num_atoms: int, gamma: float) -> None:
+        super().__init__(num_atoms, gamma)
+        self.register_buffer("unit", torch.ones(()))
+
+    def rescale(self, gain: float, offset: float) -> None:
+        super().rescale(gain, offset)
+        self.unit.div_(gain)
+
+    def distribution(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        atoms, probs = self.support.atoms[0], outputs[..., :-2].softmax(-1)
+        scales, unit = outputs[..., -1:], self.unit
+        deviations = atoms - (probs * atoms).sum(-1, keepdim=True)
+        logs = (scales * unit * deviations).clamp(min=RUINED).log1p() / unit
+        points = outputs[..., -2:-1] + logs - (probs * logs).sum(-1, keepdim=True)
+        return points.where(scales >= 0, points.flip(-1)), probs.where(scales >= 0, probs.flip(-1))
+
+
 def _normal_cdf(z: Tensor) -> Tensor:
     return (1 + torch.erf(z / math.sqrt(2))) / 2
 
@@ -119,28 +148,35 @@ class ForecastPolicy(Policy):
             self.sizes,
             self.variant,
         )
-        levels = variant.levels or 0
-        entries = leaf.shape[0] - levels - variant.path_entries
-        network = (
-            ExitForecaster(entries, actions, variant, settings)
-            if variant.holdings
-            else Forecaster(entries, levels, actions, settings)
+        entries = leaf.shape[0] - (variant.levels or 0) - variant.path_entries
+        kind = InterpolatedForecaster if variant.knots else Forecaster
+        network = (ExitForecaster if variant.holdings else kind)(
+            entries, actions, variant, settings
         )
-        return network, Normalizer(), LocationScaleHead(settings.num_atoms, settings.gamma)
+        head = LocationScaleHead if variant.risk_aversion is None else LogReturnHead
+        return network, Normalizer(), head(settings.num_atoms, settings.gamma)
 
     def categorical(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         return self.head.on_shared_atoms(outputs)
 
     @torch.no_grad()
-    def forecast(self, fields: Fields) -> Tensor:
-        """Return (batch, 1, columns of the table, outputs), for the one-step reward."""
-        return self.network.forecast(self.inputs(self.on_device(fields)))
+    def forecast(self, fields: Fields, actions: list[int] | slice) -> Tensor:
+        """Return (batch, 1, actions, outputs), for the one-step reward of the table's columns."""
+        return self.network.forecast(self.inputs(self.on_device(fields)), actions)
 
     @torch.no_grad()
     def greedy(self, fields: Fields, cvar: float | None = None) -> NDArray[np.int64]:
         if cvar or self.cvar or MASK in fields:
-            return super().greedy(fields, cvar)
-        # skips the logits, which would double the cost
+            rows, size = (
+                len(next(iter(fields.values()))),
+                max(_MAX_DISTRIBUTIONS // self.sizes[0], 1),
+            )
+            parts = [
+                {name: each[first : first + size] for name, each in fields.items()}
+                for first in range(0, max(rows, 1), size)
+            ]
+            return np.concatenate([Policy.greedy(self, each, cvar) for each in parts])
+        # skips the distributions, which would double the cost
         _, values = self.network.values(self.inputs(self.on_device(fields)))
         actions = check_finite(values.cpu().double().numpy()).argmax(-1)
         return actions[:, None] if self.stages is None else self.stages.combinations[0][actions]

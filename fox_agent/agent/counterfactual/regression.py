@@ -267,9 +267,12 @@ def posterior_mean(
     bases = [np.linalg.eigh(gram[np.ix_(group, group)]) for group in groups]
     effects = np.zeros((_SINGLE_EFFECTS + len(groups), len(xy)))
     residual = xy.copy()  # `X.T @` the residual of all effects
+    # The first group is the constant. It goes first, or step functions would share out a drift.
+    order = sorted(range(len(effects)), key=lambda number: number != _SINGLE_EFFECTS)
     for _ in range(_MAX_SWEEPS):
         moved = 0.0
-        for number, effect in enumerate(effects):
+        for number in order:
+            effect = effects[number]
             partial = residual + gram @ effect
             new = np.zeros_like(effect)
             if number < _SINGLE_EFFECTS:

@@ -1,5 +1,6 @@
 """The table in which an env reports every action's reward at every step."""
 
+import dataclasses
 import math
 import zlib
 from collections.abc import Callable, Mapping
@@ -10,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import NDArray
 
+from fox_agent.agent.counterfactual.growth import MAX_KNOTS, choose_knots
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.spaces.layout import Layout
 from fox_agent.agent.variant import Variant
@@ -17,6 +19,7 @@ from fox_agent.errors import InvalidInputError
 
 _KEYS = ("observations", "rewards", "levels", "costs", "ends", "times")
 _PATH_KEYS = ("states", "holds", "exits")
+_ALL_KEYS = (*_KEYS, "returns", *_PATH_KEYS)
 # Wrappers that change neither observations nor rewards.
 _PASSIVE_WRAPPERS = (
     gym.wrappers.OrderEnforcing,
@@ -44,6 +47,9 @@ class CounterfactualTable:
         states: (any, levels + path entries) a sample of the ends of observations.
         holds: (actions,) the column of `rewards` and row of `levels` that each action holds.
         exits: See `run_exits`. None if every action holds its levels through the step.
+        returns: (steps,) if the one level is a position in an asset, that asset's simple return.
+            A reward is then `log(1 + position * return + interest)`.
+        positions: (actions,) the whole list, if `rewards` and `levels` are only those of its knots.
     """
 
     observations: NDArray[np.float32]
@@ -55,18 +61,17 @@ class CounterfactualTable:
     states: NDArray[np.float32]
     holds: NDArray[np.int64]
     exits: Callable[..., Any] | None
+    returns: NDArray[np.float64] | None = None
+    positions: NDArray[np.float32] | None = None
 
     @classmethod
     def read(cls, given: Any, layout: Layout) -> "CounterfactualTable":
         """Validate what an env's `counterfactuals()` returned against its spaces."""
-        if not isinstance(given, Mapping) or not {*_KEYS[:2]} <= given.keys() <= {
-            *_KEYS,
-            *_PATH_KEYS,
-        }:
+        if not isinstance(given, Mapping) or not {*_KEYS[:2]} <= given.keys() <= {*_ALL_KEYS}:
             found = list(given) if isinstance(given, Mapping) else type(given).__name__
             raise InvalidInputError(
                 "counterfactuals() must return None, or a dict with observations and rewards, and "
-                f"perhaps {', '.join(_KEYS[2:] + _PATH_KEYS)}. It gave {found}."
+                f"perhaps {', '.join(_ALL_KEYS[2:])}. It gave {found}."
             )
         leaves = list(layout.observations.leaves.values())
         exits = given.get("exits")
@@ -101,6 +106,12 @@ class CounterfactualTable:
             "ends": ((steps,), np.bool_, np.zeros(steps)),
             "times": ((steps,), np.float64, np.arange(steps)),
         }
+        if "returns" in given:
+            if levels != (1,):
+                raise InvalidInputError(
+                    "counterfactuals() must give returns together with one level, the position."
+                )
+            expected["returns"] = ((steps,), np.float64, None)
         arrays: dict[str, Any] = {}
         for name, (shape, dtype, default) in expected.items():
             array: NDArray[Any] = np.array(given.get(name, default), dtype)
@@ -118,11 +129,35 @@ class CounterfactualTable:
         arrays["ends"][-1:] = True
         return cls(**arrays, exits=exits)
 
-    @property
-    def variant(self) -> Variant:
-        """The model that learns from this table."""
+    def variant(self, risk_aversion: float | None) -> Variant:
+        """Return the model that learns from this table. With None, it ignores `returns`."""
         holdings, levels = self.levels.shape
-        return Variant(levels, self.states.shape[1] - levels, holdings * (self.exits is not None))
+        plain = Variant(levels, self.states.shape[1] - levels, holdings * (self.exits is not None))
+        if self.returns is None or risk_aversion is None:
+            return plain
+        is_long = self.exits is None and len(np.unique(self.levels)) > MAX_KNOTS
+        return plain._replace(risk_aversion=risk_aversion, knots=MAX_KNOTS * is_long)
+
+    def for_variant(self, variant: Variant) -> "CounterfactualTable":
+        """Return the part of this table that the model learns from, or raise if it cannot."""
+        if (offered := self.variant(variant.risk_aversion)) != variant:
+            raise InvalidInputError(
+                f"The env's counterfactuals do not fit the agent: they are for {offered}, and it "
+                f"is {variant}."
+            )
+        if not variant.knots:
+            return (
+                dataclasses.replace(self, returns=None) if offered.risk_aversion is None else self
+            )
+        knots = choose_knots(positions := self.levels[:, 0])
+        return dataclasses.replace(
+            self, rewards=self.rewards[:, knots], levels=self.levels[knots], positions=positions
+        )
+
+    @property
+    def outcomes(self) -> NDArray[np.float64]:
+        """(steps, outcomes) what is forecast: the asset's return, or else the rewards."""
+        return self.rewards if self.returns is None else self.returns[:, None]
 
     def run_exits(
         self, rows: NDArray[np.int64], states: NDArray[np.float32]

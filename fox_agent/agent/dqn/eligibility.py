@@ -41,7 +41,7 @@ OUTSIDE_THE_UPDATE = {
     *("per_beta_max", "per_beta_annealing_steps", "per_topk_fraction", "per_cooldown"),
     *("per_window_share", "atom_warm_start", "popart", "curriculum", "curriculum_warmup_epochs"),
     *("eval_episodes", "eval_max_steps", "cuda_graph", "save_replay"),
-    *("cut_returns", "members", "exploration"),
+    *("cut_returns", "members", "risk_aversion", "exploration"),
     *("eval_epsilon", "eval_time_share", "replay_save_minutes"),
 }
 

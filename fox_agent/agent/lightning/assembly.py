@@ -22,10 +22,15 @@ _MAX_STAGES, _MAX_STEP_BYTES = 16, 10_000
 def choose_variant(settings: C51Settings, envs: AgentEnvs, custom_parts: Sequence[str]) -> Variant:
     """`custom_parts` names what the user replaced or added."""
     table = require_table(envs) if settings.counterfactual else envs.table
-    if table is not None and eligibility.accepts_table(
-        settings, len(table), table.observations.shape[1], table.rewards.shape[1], len(table.holds)
-    ):
-        return table.variant
+    variant = Variant()
+    if table is not None:
+        offered = table.variant(settings.risk_aversion)
+        sizes = table.observations.shape[1], offered.knots or len(table.levels), len(table.holds)
+        variant = offered if eligibility.accepts_table(settings, len(table), *sizes) else variant
+    if settings.risk_aversion != 1 and variant.risk_aversion is None:
+        raise InvalidInputError(eligibility.NEEDS_RETURN_FORECAST)
+    if variant.levels is not None:
+        return variant
     # The user's code is written for the env's own observations and branches.
     custom_code = [name for name in custom_parts if name not in ("an exploration", "logs")]
     conflicts = [*custom_code, *["logs"] * (envs.logs is not None)]

@@ -232,7 +232,7 @@ class Policy(nn.Module):
         assert self.support is not None
         return self.support.atoms, self.head.distribution(outputs)[1]
 
-    def forecast(self, fields: Fields) -> Tensor:
+    def forecast(self, fields: Fields, actions: list[int] | slice) -> Tensor:
         """Return outputs for the one-step reward, which only a counterfactual policy models."""
         raise InvalidInputError(
             "Only an agent that learns from counterfactuals forecasts single rewards. Use "

@@ -1,5 +1,6 @@
 """The public inference methods: actions, Q-values and distributions, as NumPy arrays."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from fox_agent.agent.model.actor import Actor
@@ -62,15 +63,17 @@ class QueryMixin:
         """Return the atoms, in the env's reward units, and each action's probabilities on them."""
         return distribution_at(self._policy, *self._policy.layout.fields(obs))
 
-    def forecast(self, obs: Any) -> ReturnDistribution:
+    def forecast(self, obs: Any, actions: Sequence[int] | None = None) -> ReturnDistribution:
         """Return the distribution of each action's one-step reward, before its cost.
 
         Each action has its own atoms. Only an agent that learned from counterfactuals has this. If
         its actions can exit, the rows are the holdings, such as the positions in rising order.
+        `actions` selects some of the rows, which saves time if there are many.
         """
         policy = self._policy
         fields, single = policy.layout.fields(obs)
-        points, probs = policy.head.distribution(policy.forecast(fields))
+        outputs = policy.forecast(fields, slice(None) if actions is None else list(actions))
+        points, probs = policy.head.distribution(outputs)
         rows = 0 if single else slice(None)
         atoms = check_finite(policy.to_raw(points)[rows, 0])
         return ReturnDistribution(atoms, renormalised(probs)[rows, 0])

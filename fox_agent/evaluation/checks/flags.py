@@ -19,6 +19,7 @@ CHURN_SHARE = 0.25
 # On short bars, far fewer trades are churn too: costs of this share of equity, in all and a year.
 CHURN_COSTS = 0.1
 IDLE_SHARE = 0.01
+VOLATILITY_MISS = 0.2  # a share of the target
 # Exposure is flagged at this multiple of its target, if it also exceeds the target by this much.
 DRIFT, MIN_DRIFT = 2.0, 0.25
 
@@ -45,6 +46,18 @@ def result_flags(metrics: Mapping[str, Any], logs: np.ndarray, ruined: list[int]
     if logs.max() >= logs.sum() > 0:
         rest = float(np.expm1(logs.sum() - logs.max()))
         flags["one_bar"] = f"One bar makes the whole gain: without it the return is {figure(rest)}."
+    target = metrics["target_volatility"]
+    is_one_account = metrics["portfolio"] or len(metrics["series"]) == 1
+    if target and is_one_account and abs(agent["volatility"] / target - 1) > VOLATILITY_MISS:
+        reason = (
+            "the account was often flat, or at its limit on leverage"
+            if agent["volatility"] < target
+            else "the risk rose faster than past returns foretold"
+        )
+        flags["volatility"] = (
+            f"The volatility was {agent['volatility']:.1%} against a target of {target:.1%}: "
+            f"{reason}."
+        )
     if agent["trades"] == 0:
         flags["never_traded"] = "The agent stayed flat throughout."
     if ruined:

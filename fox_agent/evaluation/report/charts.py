@@ -192,11 +192,12 @@ def learning(axes: Axes, trainings: Sequence[Mapping[str, Any]], key: str) -> No
 def distribution(
     axes: Axes, branch: str, values: Sequence[float], atoms: np.ndarray, probabilities: np.ndarray
 ) -> None:
-    """Each action's return CDF, which unlike a histogram needs no evenly spaced atoms."""
+    """Up to five actions' return CDFs, which unlike histograms need no evenly spaced atoms."""
     colours = LinearSegmentedColormap.from_list("side", [SHORT, "#8a929c", LONG])
     reach = max(map(abs, values))
     cumulative = probabilities.cumsum(axis=1)
-    for value, row in zip(values, cumulative, strict=True):
+    drawn = np.argsort(values)[np.unique(np.linspace(0, len(values) - 1, 5).round().astype(int))]
+    for value, row in zip(np.array(values)[drawn], cumulative[drawn], strict=True):
         colour = colours(0.5 + value / reach / 2)
         axes.step(atoms, row, where="post", color=colour, label=f"{branch.capitalize()} {value:g}")
     axes.plot(atoms, np.full(len(atoms), -0.05), "|", color="#1c2330", ms=6, mew=0.7, label="Atoms")

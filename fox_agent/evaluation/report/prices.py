@@ -17,7 +17,7 @@ from fox_agent.evaluation.report import charts
 from fox_agent.evaluation.report.charts import HALF, NARROW, WIDE
 from fox_agent.evaluation.report.templates import render
 
-_SERIES_DRAWN = 6
+_SERIES_DRAWN, _EFFECTS_SHOWN = 6, 10
 _MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 
 
@@ -98,6 +98,7 @@ def render_report(
         evidence=formatting.evidence,
         warnings=formatting.group_warnings(metrics["data_warnings"], market.series),
         years=_by_year(metrics["months"]),
+        effects_shown=_EFFECTS_SHOWN,
         month_names=_MONTHS,
         notes=notes,
         settings=settings,

@@ -70,7 +70,7 @@ _ENV_ONLY = (
     "grid_reach",
 )
 # Feature counts, written out so that resolving settings does not import `fox_envs`.
-_BUILT_IN_FEATURES, _CROSS_SECTIONAL_FEATURES = 31, 10
+_BUILT_IN_FEATURES, _CROSS_SECTIONAL_FEATURES = 31, 13
 _BRACKET_ONLY = ("sizes", "stop_losses", "take_profits")
 
 
@@ -109,7 +109,7 @@ class Config:
         trading = self.trading
         entries = _BUILT_IN_FEATURES + len(self.columns) + len(trading.features)
         entries += (_CROSS_SECTIONAL_FEATURES + len(self.columns)) * trading.portfolio
-        holdings = actions = len(trading.positions)
+        holdings, actions = 1, len(trading.positions)  # A long list is interpolated.
         if trading.bracket:
             holdings = 2 * len(trading.sizes) + 1
             actions = 3 * math.prod(
@@ -227,7 +227,8 @@ def _flatten(document: Any) -> dict[str, Any]:
     if not values.get("env"):
         values = {"learn_validation": False} | values
     observes_trade = values.get("bracket") or values.get("reward") == "shaped"
-    if version == 1 and observes_trade and values.get("counterfactual") is None:
+    is_long = len(values.get("positions", ())) > MAX_TABLE_ACTIONS
+    if version == 1 and (observes_trade or is_long) and values.get("counterfactual") is None:
         values["counterfactual"] = False  # These runs always stepped through the env.
     unused = () if values.get("env") else _ENV_ONLY
     return {name: old for name, old in RELEASED_VALUES.items() if name not in unused} | values
@@ -290,12 +291,16 @@ def resolve(given: Mapping[str, Any], *, walk_forward: bool = False) -> Config:
     config = _config_of(values)
     if trades:
         defaults = COUNTERFACTUAL_DEFAULTS if config.counterfactual else EXPLORING_DEFAULTS
+        if config.counterfactual and config.trading.target_volatility:
+            defaults = defaults | {"risk_aversion": 0.0}  # The target has settled the risk.
         config = _config_of(defaults | values)
+    if trades and config.agent.risk_aversion != 1 and not config.counterfactual:
+        raise InvalidInputError(eligibility.NEEDS_RETURN_FORECAST)
     if trades and config.agent.counterfactual and not config.counterfactual:
         raise InvalidInputError(
             "learning from counterfactuals needs the categorical head, and "
-            f"at most {MAX_TABLE_ACTIONS} positions and {MAX_TABLE_FEATURES} "
-            "features: leave counterfactual out"
+            f"at most {MAX_TABLE_FEATURES} features and, with brackets, "
+            f"{MAX_TABLE_ACTIONS // 2 - 1} sizes: leave counterfactual out"
         )
     if (agents := config.run.seeds * (config.evaluation.folds or 1)) > MAX_AGENTS:
         raise SettingError("seeds times folds", agents, f"at most {MAX_AGENTS:,}")

@@ -198,6 +198,8 @@ class TradingSettings:
             of 1 is then an asset's equal share. One table may hold them all.
         max_gross: In a portfolio, the most that the holdings' sizes add up to, in times equity.
         max_net: In a portfolio, the most by which longs and shorts differ, in times equity.
+        target_volatility: Scale the agent's positions so that the account's forecast volatility is
+            this much a year: 0.1 is 10%. risk_aversion is then 0 unless it is given.
     """
 
     fee: float = ranged(5e-4, **_COST)
@@ -225,6 +227,9 @@ class TradingSettings:
     portfolio: bool = False
     max_gross: float | None = ranged(None, above=0)
     max_net: float | None = ranged(None, at_least=0)
+    target_volatility: float | None = ranged(
+        None, above=0, at_most=2, note="a share of equity a year: 0.1 is 10%"
+    )
 
     def __post_init__(self) -> None:
         check_fields(self)
@@ -236,6 +241,11 @@ class TradingSettings:
                 )
         if not self.portfolio and (self.max_gross, self.max_net) != (None, None):
             raise InvalidInputError("max_gross and max_net are a portfolio's: use max_leverage")
+        if self.target_volatility and (self.bracket or self.reward == "shaped"):
+            raise InvalidInputError(
+                "target_volatility rescales positions, and with bracket orders or the shaped "
+                "reward the agent follows its own trade's return: leave one of them out"
+            )
         if len(set(self.positions)) < 2:
             raise SettingError("positions", self.positions, "two or more positions")
         for name in ("positions", "sizes", "stop_losses", "take_profits", "features"):

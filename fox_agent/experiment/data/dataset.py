@@ -126,7 +126,8 @@ class Dataset:
             bars.drop(columns=[*self.functions.history]) for bars in self.market.series.values()
         )
         pairs = zip(theirs.values(), ours, strict=True)
-        return all(_in_utc(first).equals(_in_utc(second)) for first, second in pairs)
+        # A stored run lacks the features that were added since.
+        return all(_in_utc(new.filter(old.columns)).equals(_in_utc(old)) for new, old in pairs)
 
     def describe(self) -> list[str]:
         """Lines for the progress display: the loader's notes and each fold's periods."""
@@ -329,6 +330,7 @@ def market_of(config: Config, series: dict[str, pd.DataFrame]) -> Market:
             if (value := getattr(trading, name)) or (name == "max_net" and value is not None)
         },
         portfolio=len(series) * trading.portfolio,
+        target_volatility=trading.target_volatility,
     )
 
 

@@ -66,7 +66,7 @@ def with_history(original: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame | N
         follows = is_next and abs(bars["open"].iloc[0] - last) <= _MAX_JUMP * abs(last)
     if not follows:
         return None
-    return pd.concat([original.loc[original.index < bars.index[0], bars.columns], bars])
+    return pd.concat([original[original.index < bars.index[0]].reindex(columns=bars.columns), bars])
 
 
 def _rescaled(original: pd.DataFrame, bars: pd.DataFrame) -> pd.DataFrame:

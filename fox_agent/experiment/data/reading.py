@@ -14,8 +14,17 @@ from fox_agent.experiment.data.sources import RunSource
 from fox_agent.experiment.store.folder import RunFolder, is_run
 from fox_agent.experiment.store.layout import bars_file
 from fox_agent.io import checksums
-from fox_envs import BarsError, Note, Option, demo_bars, load_assets, load_bars, with_standing
-from fox_envs._internal import cross_sectional_names, to_common_zone
+from fox_envs import (
+    BarsError,
+    Note,
+    Option,
+    demo_bars,
+    load_assets,
+    load_bars,
+    with_peers,
+    with_standing,
+)
+from fox_envs._internal import PEER_NAMES, cross_sectional_names, to_common_zone
 
 DEMO_NAME = "NASDAQ Composite"
 # A run has no negative_prices option: it allows them when it trades contracts.
@@ -45,15 +54,17 @@ def read_series(config: Config, source: RunSource, *, for_agent: bool = True) ->
 def with_cross_sectional(
     series: dict[str, pd.DataFrame], config: Config
 ) -> dict[str, pd.DataFrame]:
-    """Add the cross-sectional features.
+    """Add the cross-sectional and the pair features, or compute them again.
 
     Their horizons do not follow ``lookback``, since a search tries several on the same bars.
     """
-    return with_standing(series, config.columns)
+    stale = [name for name in PEER_NAMES if name not in config.columns]
+    series = {name: bars.drop(columns=stale, errors="ignore") for name, bars in series.items()}
+    return with_peers(with_standing(series, config.columns))
 
 
 def cross_sectional_columns(config: Config) -> list[str]:
-    return cross_sectional_names(config.columns) if config.trading.portfolio else []
+    return [*cross_sectional_names(config.columns), *PEER_NAMES] * config.trading.portfolio
 
 
 def _read_all(config: Config, source: RunSource) -> LoadedSeries:

@@ -14,7 +14,6 @@ from fox_agent.agent.settings import changed_dqn_only_settings
 from fox_agent.errors import InvalidInputError
 from fox_agent.evaluation.accounts import net_log_return
 from fox_agent.evaluation.decisions import Segment
-from fox_agent.evaluation.splits import Period
 from fox_agent.experiment.config.resolution import Config
 from fox_agent.experiment.data.desk_bars import DeskBars, held_out_desk, training_desk
 from fox_agent.experiment.isolation import isolated
@@ -71,9 +70,7 @@ def make_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) -> 
     def validation(agent: Any) -> float:
         return net_log_return(market, Segment(fold.validation, features, agent.predict))
 
-    learned = (
-        Period(fold.train.first, fold.validation.last) if config.learns_validation else fold.train
-    )
+    learned = fold.learned(config.learns_validation)
     env, keywords = market.training_env(learned, features, config.trading.episode_length)
     settings["counterfactual"] = config.counterfactual
     if config.counterfactual:  # The run has warned of these already.

@@ -36,12 +36,15 @@ def evaluate_on_prices(
     ``trials`` counts the recipes that have been tested on these bars, this one included.
     """
     from fox_agent.evaluation.report.prices import render_report
+    from fox_agent.experiment.execution.explanation import effects_of
 
     last = run.folds[-1]
     best = run.best_seed(last)
     with isolated(config.run.threads):
         assessment, agents, segments = _assess(run, config, dataset, period, trials)
         calibration = _calibration(assessment, dataset.market, segments, agents, config)
+        is_own_test = config.counterfactual and period is None
+        effects = effects_of(config, dataset, agents) if is_own_test else None
         distribution = _last_distribution(
             agents[Job(last, best)], dataset, assessment.records[best]
         )
@@ -58,6 +61,8 @@ def evaluate_on_prices(
         {
             "best_seed": best,
             "calibration": calibration,
+            "effects": effects,
+            "risk_aversion": config.agent.risk_aversion,
             "cvar": config.agent.cvar,
             "counterfactual": config.counterfactual,
             "learned_validation": config.learns_validation,
@@ -163,6 +168,8 @@ def _last_distribution(
     agent: Any, dataset: Dataset, records: dict[str, Any]
 ) -> tuple[Any, Any] | None:
     """Atoms and probabilities of the first action branch, at the first series' last bar."""
+    from fox_agent.evaluation.volatility import side_levels
+
     if agent.settings.head == "scalar":
         return None
     series = dataset.market.series
@@ -173,6 +180,8 @@ def _last_distribution(
     state = record.iloc[-1]
     trade_return = state.get("trade_return", 0.0)
     position = state.position * dataset.market.position_scale
+    if dataset.market.target_volatility:
+        position = float(side_levels(dataset.market, position))
     observation = dataset.market.observe(name, dataset.features[-1], position, trade_return)
     atoms, probabilities = agent.return_distribution(observation)
     return (atoms[0], probabilities[0]) if dataset.market.bracket else (atoms, probabilities)

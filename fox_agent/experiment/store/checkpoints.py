@@ -22,7 +22,7 @@ from fox_agent.io import checksums
 Agent = TypeVar("Agent")
 
 # The settings that must match between a run's config and its checkpoints.
-_MUST_MATCH = ("head", "gamma", "hidden_sizes", "num_atoms")
+_MUST_MATCH = ("head", "gamma", "hidden_sizes", "num_atoms", "risk_aversion")
 
 
 def load_best(

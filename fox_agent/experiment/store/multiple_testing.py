@@ -33,7 +33,7 @@ _SAMPLES, _MATCHES, _TOLERANCE = 64, 3, 1e-6
 _NOT_THE_RECIPE = {*INCIDENTAL, "demo", "confidence", "initial_capital", "features"}
 _OMITTED_IF_DEFAULT = (
     *("contract", "session", "funding", "cash_rate", "max_leverage", "impact", "portfolio"),
-    *("max_gross", "max_net", "splits", "exploration"),
+    *("max_gross", "max_net", "splits", "exploration", "risk_aversion", "target_volatility"),
 )
 _HASHED_LAST = (
     *("robust_observations", "atom_source", "cut_returns", "adaptive_repeat", "per_signal"),
