@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from fox_agent.errors import InvalidTypeError, SettingError
 from fox_agent.ranges import Range, check_fields, ranged
-from fox_kernels.state import LARGEST, MAX_CAPACITY, SamplerSettings
+from fox_kernels.state import LARGEST, MAX_CAPACITY, MAX_MASS_WINDOW, SamplerSettings
 
 # The largest sizes that a buffer accepts. Each is far above real use.
 MAX_BATCH_SIZE = 2**24
@@ -19,12 +19,12 @@ MAX_ENVS = 2**16
 
 _INT64_END = 2**63
 
-# cooldown="auto" ends a window once this share of the mass is cooling, or after this many batches.
+# cooldown="auto" ends a window once this share of the mass is cooling, or at MAX_MASS_WINDOW.
 _AUTO_MASS_SHARE = 0.05
-_AUTO_LONGEST = 50
 # It re-ranks once it has drawn this share of the items, but no sooner than this many batches.
 _AUTO_STALE_SHARE = 0.25
 _AUTO_SOONEST = 10
+_AUTO_SPARE_RANKS = 1_024
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class SamplingOptions:
     @property
     def longest_window(self) -> int:
         """The most batches that a window can last."""
-        return _AUTO_LONGEST if self.cooldown == "auto" else self.cooldown
+        return MAX_MASS_WINDOW if self.cooldown == "auto" else self.cooldown
 
     def top_rows(self, batch_size: int) -> int:
         return int(self.topk_fraction * batch_size + 1e-9)  # 0.29 * 100 falls just short of 29
@@ -90,7 +90,13 @@ class SamplingOptions:
             return max(self.longest_window, 1) * batch_size, self.refresh_interval
         # The highest quarter of the items holds more mass than a window draws.
         batches = max(math.ceil(_AUTO_STALE_SHARE * items / batch_size), _AUTO_SOONEST)
-        return min(batches, _AUTO_LONGEST) * batch_size, min(batches, self.refresh_interval)
+        most, lasts = (
+            min(batches, MAX_MASS_WINDOW) * batch_size,
+            min(batches, self.refresh_interval),
+        )
+        # The scan passes only its top rows, and the few ranked items that are drawn or overwritten.
+        scanned = 3 * self.top_rows(batch_size) * lasts // 2 + 2 * batch_size + _AUTO_SPARE_RANKS
+        return min(most, scanned), lasts
 
     def sweeps(self, items: int, batch_size: int) -> bool:
         """Return whether a fixed window draws half of the items, where "auto" could draw fewer."""

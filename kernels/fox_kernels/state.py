@@ -28,6 +28,9 @@ SMALLEST, LARGEST = 1e-30, 1e30
 LOOKAHEAD = 16
 """To be a top row again, an item must outrank this many entries after the ranking's frontier."""
 
+MAX_MASS_WINDOW = 50
+"""The most batches in a window that ends by mass."""
+
 PADDING = -1
 """The id of a sequence's steps beyond its end."""
 
@@ -84,7 +87,7 @@ class SamplerSettings:
     max_priority: float = LARGEST
     cooldown: int = 50
     window_share: float = 0.0  # 0 is off
-    mass_share: float = 0.0  # 0 is off. Otherwise `cooldown` is at least 2.
+    mass_share: float = 0.0  # 0 is off. Otherwise `cooldown` is from 2 to MAX_MASS_WINDOW.
     by_rank: bool = False
     normalize_by_buffer: bool = False
 

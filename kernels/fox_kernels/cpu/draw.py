@@ -19,13 +19,15 @@ from fox_kernels.cpu.tree import (
     descend,
     live_mass,
     prefetch_group,
-    repair_live,
+    repair_live_ancestors,
+    repair_live_parent,
     top_level,
     total_mass,
     tree_at,
 )
 from fox_kernels.state import LARGEST, LOOKAHEAD, SMALLEST, Counter, Gauge
 
+_AHEAD = 16  # rows being fetched while one is handled
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -46,9 +48,7 @@ def sample(address: int, size: int, top: int, ids: int, weights: int, is_top: in
     while filled < size:
         if not plain:
             gauges[Gauge.DRAW_RATE.value] += (size - filled) * total_mass(tree) / live_mass(tree)
-        start, filled = filled, _draw_round(tree, slots, filled, size, round_, distinct)
-        if distinct:
-            _cool(tree, slots, start, filled)
+        filled = _draw_round(tree, slots, f32(weights), filled, size, round_, distinct)
         round_ += 1
     _write_weights(tree, slots, size, top, taken, plain, weights)
     if tree.mass_share > 0 and not plain:
@@ -80,12 +80,20 @@ def _mix(z: np.uint64) -> np.uint64:
 
 
 @internal
-def _draw_round(tree: Any, slots: Any, filled: int, size: int, round_: int, distinct: bool) -> int:
-    """Step 4: draw once for each unfilled row, and return how many rows are then filled."""
+def _draw_round(
+    tree: Any, slots: Any, masses: Any, filled: int, size: int, round_: int, distinct: bool
+) -> int:
+    """Step 4: draw once for each unfilled row, and return how many rows are then filled.
+
+    Rows start cooling while their leaves are still in the cache. Later draws of the round lie
+    further right, so they never see that, provided that the latest draw's group of parents and all
+    higher levels are left for later.
+    """
     counters, points, nodes = i64(tree.counters), f64(tree.points), i64(tree.nodes)
     seed, batch = np.uint64(counters[Counter.SEED.value]), counters[Counter.BATCHES.value]
     key = _mix(_mix(seed) + _GOLDEN * np.uint64(batch + 1))
     missing, live, previous = size - filled, live_mass(tree), -1
+    start = cooled = filled
     for first in range(0, missing, CHUNK):
         count = min(CHUNK, missing - first)
         for i in range(count):
@@ -95,9 +103,20 @@ def _draw_round(tree: Any, slots: Any, filled: int, size: int, round_: int, dist
         descend(tree, points, nodes, count)
         for i in range(count):
             slot = slots[filled] = nodes[i]
+            masses[filled] = f32(tree.mass)[slot]
             # A point that rounds onto the next stratum's start must not lead to a later repeat.
             filled += slot > previous or not distinct
             previous = max(previous, slot)
+        if distinct:
+            stop = filled
+            while (
+                first + count < missing and stop > cooled and slots[stop - 1] >> 8 == previous >> 8
+            ):
+                stop -= 1
+            _cool_leaves(tree, slots, cooled, stop, np.int64(0))
+            cooled = stop
+    if distinct:
+        repair_live_ancestors(tree, slots, start, filled)
     return filled
 
 
@@ -163,30 +182,40 @@ def _update_window_by_mass(tree: Any, size: int) -> None:
         else:
             _free_all(tree)
         if fits:
-            _cool(tree, previous, np.int64(0), carried)
+            _cool(tree, previous, carried)
     else:
         counters[Counter.FALLBACKS.value] += drawable < size
     f64(tree.gauges)[Gauge.DRAW_RATE.value] = f64(tree.gauges)[Gauge.MIN_PROB.value] = 0.0
 
 
 @internal
-def _cool(tree: Any, slots: Any, start: int, stop: int) -> None:
-    """Start the cooldown of `slots[start:stop]`, which takes their mass out of the live tree."""
-    cooling, nodes, counters = i64(tree.cooling), i64(tree.nodes), i64(tree.counters)
+def _cool_leaves(tree: Any, slots: Any, start: int, stop: int, ahead: int) -> None:
+    """Start the cooldown of `slots[start:stop]`, and take their mass out of their parents' alone.
+
+    It prefetches that many rows `ahead`.
+    """
+    cooling, counters = i64(tree.cooling), i64(tree.counters)
     window = counters[Counter.WINDOW.value]
-    for first in range(start, stop, CHUNK):
-        count = min(CHUNK, stop - first)
-        for i in range(count):
-            slot = nodes[i] = slots[first + i]
-            bits = cooling_bits(cooling[slot >> 4], window) | 1 << (slot & 15)
-            cooling[slot >> 4] = window << 16 | bits
-            prefetch(i32(tree.mass), slot)
+    for i in range(start - ahead, stop):
+        if ahead and i + ahead < stop:
+            slot = slots[i + ahead]
+            prefetch(f32(tree.mass), slot)
+            prefetch(cooling, slot >> 4)
             prefetch_group(f64(tree.live), slot >> 4)
             prefetch_group(f64(tree.total), slot >> 4)
-            prefetch(i64(tree.stamp), slot >> 8)
-            prefetch(i32(tree.place), slot)  # for its weight
-        repair_live(tree, nodes, count)
+        if i >= start:
+            slot = np.int64(slots[i])
+            bits = cooling_bits(cooling[slot >> 4], window) | 1 << (slot & 15)
+            cooling[slot >> 4] = window << 16 | bits
+            repair_live_parent(tree, slot, window)
     counters[Counter.COOLING.value] += stop - start
+
+
+@internal
+def _cool(tree: Any, slots: Any, count: int) -> None:
+    """Start the cooldown of the first `count` slots, which takes their mass out of the live tree."""
+    _cool_leaves(tree, slots, np.int64(0), count, np.int64(_AHEAD))
+    repair_live_ancestors(tree, slots, np.int64(0), count)
 
 
 @internal
@@ -210,9 +239,12 @@ def _take_top(tree: Any, slots: Any, wanted: int) -> int:
     frontier = counters[Counter.FRONTIER.value]
     threshold = _top_threshold(tree, wanted) if cursor < frontier else 0.0
     while found < wanted and cursor < ranked:
-        ahead = ranking[min(cursor + 16, ranked - 1)]
-        prefetch(place, ahead)
-        prefetch(cooling, ahead >> 4)
+        ahead = ranking[min(cursor + _AHEAD, ranked - 1)]
+        if cursor + _AHEAD < frontier:
+            prefetch(f32(tree.priority), ahead)
+        else:
+            prefetch(place, ahead)
+            prefetch(cooling, ahead >> 4)
         slot = slots[found] = ranking[cursor]
         if cursor >= frontier or f32(tree.priority)[slot] > threshold:
             found += (place[slot] == cursor) & (_is_cooling(cooling, slot, window) == 0)
@@ -220,7 +252,7 @@ def _take_top(tree: Any, slots: Any, wanted: int) -> int:
     counters[Counter.CURSOR.value] = counters[Counter.SCANNED.value] = cursor
     if tree.mass_share > 0:
         counters[Counter.FRONTIER.value] = max(frontier, cursor)
-    _cool(tree, slots, np.int64(0), found)
+    _cool(tree, slots, found)
     return int(found)
 
 
@@ -288,7 +320,10 @@ def _length_by_mass(tree: Any, size: int) -> int:
 def _carried_inclusion(hit: float, batches: int) -> float:
     """Like `_inclusion`, where a window's last batch is excluded from the next one's first."""
     missed = max(1.0 - hit, SMALLEST)
-    between = simd.exp((batches - 2) * simd.log(missed))
+    between, square = 1.0, missed
+    for bit in range(6):  # missed ** (batches - 2), for at most MAX_MASS_WINDOW batches
+        between *= square if (batches - 2) >> bit & 1 else 1.0
+        square = max(square * square, SMALLEST)
     barred = hit * between / (1.0 + hit)
     prob = 1.0 - between * missed * (missed + hit * barred)
     return hit * batches if hit < 1e-7 else prob
@@ -327,10 +362,8 @@ def _probs_by_mass(tree: Any, slots: Any, size: int, top: int, taken: int, out: 
 def _write_weights(
     tree: Any, slots: Any, size: int, top: int, taken: int, plain: bool, out: int
 ) -> None:
-    """Steps 5 and 6: write the importance weights. The first `taken` rows are top rows."""
-    gauges, values, mass = f64(tree.gauges), f32(out), f32(tree.mass)
-    for i in range(size):
-        values[i] = mass[slots[i]]
+    """Steps 5 and 6: turn the masses at `out` into weights. The first `taken` rows are top rows."""
+    gauges, values = f64(tree.gauges), f32(out)
     floor = f32(tree.points)
     floor[0] = (
         simd.lowest(f32(tree.min_masses), top_level(tree)) if tree.normalize_by_buffer else 1.0
@@ -366,9 +399,13 @@ def _write_weights(
         reference = np.float64(floor[0])
 
     beta, anchor = _beta(tree), simd.log(reference)
-    for i in range(size):
-        exponent = beta * min(anchor - simd.log(np.float64(values[i])), 0.0)
-        values[i] = max(simd.exp(exponent), SMALLEST)
+    last_top = max(taken - 1, 0)  # the top rows share one weight
+    rest = f32(out + 4 * last_top)
+    for i in range(size - last_top):
+        exponent = beta * min(anchor - simd.log(np.float64(rest[i])), 0.0)
+        rest[i] = max(simd.exp(exponent), SMALLEST)
+    for i in range(last_top):
+        values[i] = rest[0]
     first = second = 0.0
     for i in range(size):
         weight = np.float64(values[i])

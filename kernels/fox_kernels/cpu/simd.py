@@ -23,6 +23,7 @@ from fox_kernels.cpu.jit import inlined
 
 _INT16, _INT32, _INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
 _DOUBLES = ir.VectorType(ir.DoubleType(), 16)
+_FLOATS = ir.VectorType(ir.FloatType(), 16)
 _INTS = ir.VectorType(_INT32, 16)
 _FLAGS = ir.VectorType(ir.IntType(1), 16)
 _ZEROS = ir.Constant(_DOUBLES, [0.0] * 16)
@@ -36,12 +37,12 @@ def _load(builder: Any, pointer: Any, at: Any, vector: Any) -> Any:
 
 
 def _visible(builder: Any, dtype: Any, pointer: Any, at: Any, masked: Any) -> Any:
-    if dtype == types.float32:
-        floats = _load(builder, pointer, at, ir.VectorType(ir.FloatType(), 16))
-        values = builder.fpext(floats, _DOUBLES)
-    else:
-        values = _load(builder, pointer, at, _DOUBLES)
-    return builder.select(builder.bitcast(builder.trunc(masked, _INT16), _FLAGS), _ZEROS, values)
+    """Load the siblings as float64. Only leaves, which are float32, can be masked."""
+    if dtype != types.float32:
+        return _load(builder, pointer, at, _DOUBLES)
+    flags = builder.bitcast(builder.trunc(masked, _INT16), _FLAGS)
+    floats = builder.select(flags, _FLOATS(None), _load(builder, pointer, at, _FLOATS))
+    return builder.fpext(floats, _DOUBLES)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:

@@ -133,25 +133,47 @@ def repair(tree: Any, slots: Any, count: int) -> None:
                 min_masses[here + slots[i]] = simd.lowest(children, 16 * slots[i])
 
 
+@inlined
+def _set_live(tree: Any, node: int, value: float, window: int) -> None:
+    group = node >> 4
+    if i64(tree.stamp)[group] != window:
+        i64(tree.stamp)[group] = window
+        copy(tree.live + 128 * group, tree.total + 128 * group, 128)
+    f64(tree.live)[node] = value
+
+
+@inlined
+def repair_live_parent(tree: Any, slot: int, window: int) -> None:
+    """Recompute `live` at a slot's parent, from a correct `total`."""
+    masked = cooling_bits(i64(tree.cooling)[slot >> 4], window)
+    _set_live(tree, slot >> 4, simd.total(f32(tree.mass), slot & -16, masked), window)
+
+
+@internal
+def repair_live_ancestors(tree: Any, slots: Any, start: int, stop: int) -> None:
+    """Recompute `live` above the parents of `slots[start:stop]`, which must be correct."""
+    starts, window = i64(tree.starts), i64(tree.counters)[Counter.WINDOW.value]
+    for level in range(1, tree.depth):
+        here, below = starts[level], starts[level - 1]
+        nodes, previous = (here - below) >> 4, -1
+        is_dense = nodes <= stop - start  # then it is quicker to sweep the level
+        for i in range(nodes if is_dense else stop - start):
+            node = i if is_dense else slots[start + i] >> 4 * (level + 1)
+            if node != previous:
+                first, previous = below + 16 * node, node
+                live = simd.total(live_sums(tree, first, window), first, 0)
+                _set_live(tree, here + node, live, window)
+
+
 @internal
 def repair_live(tree: Any, slots: Any, count: int) -> None:
-    """Recompute `live` above the given slots, from a correct `total`. `slots` is overwritten."""
-    live, stamp, starts = f64(tree.live), i64(tree.stamp), i64(tree.starts)
-    mass, cooling = f32(tree.mass), i64(tree.cooling)
-    window = i64(tree.counters)[Counter.WINDOW.value]
-    for level in range(tree.depth):
-        count = _to_parents(slots, count)
-        here, below = starts[level], starts[max(level - 1, 0)]
-        for i in range(count):
-            node = slots[i]
-            group = (here + node) >> 4
-            if stamp[group] != window:
-                stamp[group] = window
-                copy(tree.live + 128 * group, tree.total + 128 * group, 128)
-            if level == 0:
-                live[node] = simd.total(mass, 16 * node, cooling_bits(cooling[node], window))
-            else:
-                live[here + node] = simd.total(live, below + 16 * node, 0)
+    """Recompute `live` above the given slots, from a correct `total`."""
+    window, previous = i64(tree.counters)[Counter.WINDOW.value], -1
+    for i in range(count):
+        if slots[i] >> 4 != previous:
+            previous = slots[i] >> 4
+            repair_live_parent(tree, slots[i], window)
+    repair_live_ancestors(tree, slots, np.int64(0), count)
 
 
 @internal

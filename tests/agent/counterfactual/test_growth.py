@@ -119,7 +119,7 @@ def test_values_survive_a_change_of_popart(kelly):
 
 @pytest.mark.parametrize("env", [Shop, "CartPole-v1"])
 def test_risk_aversion_is_refused_where_it_would_do_nothing(env):
-    with pytest.raises(InvalidInputError, match="risk_aversion is for .* cvar"):
+    with pytest.raises(InvalidInputError, match=r"risk_aversion is for .* cvar"):
         C51(env, risk_aversion=2)
 
 
