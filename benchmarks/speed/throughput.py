@@ -1,14 +1,17 @@
 """Env steps per second at equal work, and the time to solve CartPole, beside the peers.
 
-Contenders take turns in one process, on one thread. Each is warmed up once, so imports and the
+Contenders take turns in one process, on one core. Each is warmed up once, so imports and the
 loading of compiled code are not timed. Building the agent and its envs is.
 
+    pip install -e '.[bench]'
     python -m benchmarks.speed.throughput [--fresh]
 """
 
 import functools
+import os
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +22,8 @@ from benchmarks.shared import harness
 
 ENV = "CartPole-v1"
 STEPS, WARM_UP, BUDGET, EVERY, GOAL = 20_000, 1_000, 50_000, 2_000, 475
+WORK: dict[str, Any] = {"num_envs": 8, "hidden_sizes": (128, 128), "batch_size": 128}
+WORK |= {"updates_per_step": 1, "learning_starts": WARM_UP, "eval_episodes": 0}
 
 Goal = Callable[[Callable[[Any], Any]], bool]
 
@@ -26,8 +31,7 @@ Goal = Callable[[Callable[[Any], Any]], bool]
 def fox_at_equal_work(seed: int, steps: int) -> None:
     from fox_agent import C51
 
-    work = {"num_envs": 8, "hidden_sizes": (128, 128), "batch_size": 128, "updates_per_step": 1}
-    harness.fit(C51(ENV, seed=seed, learning_starts=WARM_UP, eval_episodes=0, **work), steps)
+    harness.fit(C51(ENV, seed=seed, **WORK), steps)
 
 
 def sb3_at_equal_work(seed: int, steps: int) -> None:
@@ -38,6 +42,21 @@ def sb3_at_equal_work(seed: int, steps: int) -> None:
     work |= {"policy_kwargs": {"net_arch": [128, 128]}, "buffer_size": 100_000}
     envs = make_vec_env(ENV, 8, seed=seed)
     DQN("MlpPolicy", envs, learning_starts=WARM_UP, seed=seed, device="cpu", **work).learn(steps)
+
+
+def sbx_at_equal_work(seed: int, steps: int) -> float:
+    """JAX compiles again for each model, so return the seconds that took, which are not counted."""
+    from sbx import DQN
+    from stable_baselines3.common.env_util import make_vec_env
+
+    started = time.perf_counter()
+    work: dict[str, Any] = {"batch_size": 128, "train_freq": 1, "gradient_steps": 1}
+    work |= {"policy_kwargs": {"net_arch": [128, 128]}, "buffer_size": 100_000}
+    model = DQN("MlpPolicy", make_vec_env(ENV, 8, seed=seed), learning_starts=WARM_UP, **work)
+    model.learn(WARM_UP + 100).replay_buffer.reset()
+    compiling = time.perf_counter() - started
+    model.learn(steps)
+    return compiling
 
 
 def tianshou_at_equal_work(seed: int, steps: int) -> None:
@@ -132,19 +151,37 @@ class Evaluation:
         return self.reached
 
 
-EQUAL_WORK = {
+EQUAL_WORK: dict[str, Callable[[int, int], float | None]] = {
     "fox-agent, everything on": fox_at_equal_work,
     "Stable-Baselines3 DQN, uniform replay": sb3_at_equal_work,
+    "SBX DQN (JAX), uniform replay": sbx_at_equal_work,
     "Tianshou C51, prioritized replay": tianshou_at_equal_work,
 }
+LIMIT = "The arithmetic limit"
 SOLVERS = {"fox-agent, defaults": fox_until, "Stable-Baselines3 DQN, RL Zoo settings": sb3_until}
+
+
+def arithmetic_limit() -> float:
+    """Env steps a second, if the network's dense passes ran at torch's best float32 rate.
+
+    An update makes three forward passes, and a backward pass that costs two.
+    """
+    import torch
+
+    square = torch.rand(1_024, 1_024)
+    fastest = min(timeit.repeat(lambda: square @ square, number=1, repeat=30))
+    weights = 4 * 128 + 128 * 128 + 128 * 2 * 51
+    rows = STEPS + (STEPS - WARM_UP) / 8 * 128 * 5
+    return STEPS / (rows * weights / len(square) ** 3 * fastest)
 
 
 def attempt(name: str, seed: int, steps: int | None = None) -> harness.Run:
     started = time.perf_counter()
     if name in EQUAL_WORK:
-        EQUAL_WORK[name](seed, steps or STEPS)
-        return {"score": STEPS / (time.perf_counter() - started)}
+        untimed = EQUAL_WORK[name](seed, steps or STEPS) or 0.0
+        return {"score": STEPS / (time.perf_counter() - started - untimed)}
+    if name == LIMIT:
+        return {"score": arithmetic_limit()}
     goal = Evaluation()
     taken = SOLVERS[name](goal, seed, steps or BUDGET)
     return {"score": time.perf_counter() - started, "steps": taken, "reached": goal.reached}
@@ -153,6 +190,8 @@ def attempt(name: str, seed: int, steps: int | None = None) -> harness.Run:
 @functools.cache
 def warm_up(name: str) -> None:
     harness.one_quiet_thread()
+    if hasattr(os, "sched_setaffinity"):  # JAX has no setting for its threads
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     attempt(name, 100, 2_000)
 
 
@@ -162,16 +201,18 @@ def run(job: harness.Run) -> harness.Run:
 
 
 def main() -> None:
-    jobs = [{"name": name, "seed": seed} for seed in harness.SEEDS for name in EQUAL_WORK | SOLVERS]
+    names = [*EQUAL_WORK, LIMIT, *SOLVERS]
+    jobs = [{"name": name, "seed": seed} for seed in harness.SEEDS for name in names]
     results = harness.complete("throughput", jobs, run, harness.parser(__doc__).parse_args())
-    scores = {name: harness.scores(results, name=name) for name in EQUAL_WORK | SOLVERS}
+    scores = {name: harness.scores(results, name=name) for name in names}
     medians = {name: statistics.median(values) for name, values in scores.items()}
     ours = medians[next(iter(EQUAL_WORK))]
-    harness.publish(
-        "throughput",
-        ["Agent", "Env steps per second", "fox-agent is faster by"],
-        [[n, harness.spread(scores[n], ",.0f"), f"{ours / medians[n]:.1f}x"] for n in EQUAL_WORK],
+    rows = [[n, harness.spread(scores[n], ",.0f"), f"{ours / medians[n]:.1f}x"] for n in EQUAL_WORK]
+    rows.append(
+        [LIMIT, harness.spread(scores[LIMIT], ",.0f"), f"{ours / medians[LIMIT]:.0%} of it"]
     )
+    header = [f"On {results[0]['cpu']}", "Env steps per second", "fox-agent is faster by"]
+    harness.publish("throughput", header, rows)
     rows = []
     for name in SOLVERS:
         own = harness.matching(results, name=name)

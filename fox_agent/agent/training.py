@@ -52,6 +52,14 @@ class Optimization(NamedTuple):
         self.optimizer.step()
 
 
+class Customised(NamedTuple):
+    """What an agent has of its own: hooks on its modules or parameters, or either method."""
+
+    hooks: bool = False
+    forward: bool = False
+    compute_loss: bool = False
+
+
 class BaseLearner(nn.Module):
     """A policy, with the state needed to train it.
 
@@ -140,11 +148,11 @@ class BaseLoop(ABC):
         envs: AgentEnvs,
         optimization: Optimization,
         planned_env_steps: int,
-        is_customised: Callable[[], bool],
+        customised: Callable[[], Customised],
     ) -> None:
         """Prepare to train on the learner's current device.
 
-        `is_customised` tells whether the agent has hooks or overrides, which rule out fast paths.
+        `customised` tells what the agent has of its own, which rules out some fast paths.
         """
 
     @abstractmethod

@@ -27,7 +27,7 @@ def test_it_is_short_and_uses_public_names_alone(name):
 def test_it_learns_cartpole_and_reloads(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     agent, loaded = runpy.run_path(str(EXAMPLES / name))["main"](epochs=4, eval_episodes=0)
-    assert agent.update_path == "plain"
+    assert agent.update_path == ("plain" if name == "noisy_nets.py" else "fused_layers")
     assert loaded.evaluate(episodes=5).mean() > 120  # acting at random gives 22
     obs = np.random.default_rng(0).normal(0, 0.1, (5, 4))
     np.testing.assert_array_equal(loaded.q_values(obs), agent.q_values(obs))

@@ -11,7 +11,7 @@ from fox_agent.agent.counterfactual.table import CounterfactualTable, require_ta
 from fox_agent.agent.distributed import ProcessGroup
 from fox_agent.agent.rollout.envs import AgentEnvs
 from fox_agent.agent.seeding import derived_seed
-from fox_agent.agent.training import BaseLoop, Optimization
+from fox_agent.agent.training import BaseLoop, Customised, Optimization
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.buffer import PrioritizedReplay
 from fox_callbacks.pool import Pool
@@ -60,7 +60,7 @@ class CounterfactualLoop(BaseLoop):
         envs: AgentEnvs,
         optimization: Optimization,
         planned_env_steps: int,
-        is_customised: Callable[[], bool],
+        customised: Callable[[], Customised],
     ) -> None:
         policy, group = self.learner.policy, optimization.group
         table = require_table(envs).for_variant(policy.variant)

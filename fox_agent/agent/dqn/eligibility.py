@@ -12,7 +12,7 @@ from torch.nn.modules import module as all_modules
 
 from fox_agent.agent.dqn.learner import Learner
 from fox_agent.agent.model.encoder import DefaultEncoder, RelativePositionFeatures
-from fox_agent.agent.model.heads import CategoricalHead
+from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.model.inputs import DiscreteIndexer, ImageScaler, Inputs, Standardizer
 from fox_agent.agent.model.network import LookupLinear, QNetwork
 from fox_agent.agent.model.policy import Policy
@@ -25,17 +25,17 @@ from fox_kernels.nn.grid import CONV_FILTERS
 # update, or irrelevant to it. A setting that is in none turns the fused update off.
 RESTRICTED: dict[str, tuple[Any, ...]] = {
     "fused": (True,),
-    "head": ("categorical",),
     "counterfactual": (None, False),
 }
 IMPLEMENTED = {
     *("hidden_sizes", "layer_norm", "dueling", "normalize_observations", "num_atoms"),
     *("gamma", "double_q", "batch_size", "learning_rate", "target_update_rate", "cvar"),
     *("per_signal", "action_mask", "history", "grid_reach", "joint_actions", "memory"),
+    *("head", "scalar_loss"),
 }
 OUTSIDE_THE_UPDATE = {
     *("seed", "steps_per_epoch", "num_envs", "rollout_length", "async_envs", "updates_per_step"),
-    *("learning_starts", "total_steps", "scalar_loss", "atom_learning_rate", "n_steps"),
+    *("learning_starts", "total_steps", "atom_learning_rate", "n_steps"),
     *("final_learning_rate_fraction", "epsilon_start", "epsilon_end", "exploration_fraction"),
     *("exploration_repeat", "buffer_size", "use_per", "per_alpha", "per_beta_start"),
     *("per_beta_max", "per_beta_annealing_steps", "per_topk_fraction", "per_cooldown"),
@@ -55,11 +55,13 @@ _LIBRARY_MODULES = ("fox_agent.", "fox_callbacks.", "torch.")
 
 def can_fuse(learner: BaseLearner) -> bool:
     """Return whether the whole model is the default for vectors, discrete values or small grids."""
+    return isinstance(learner, Learner) and can_fuse_head(learner) and can_fuse_encoder(learner)
+
+
+def can_fuse_encoder(learner: Learner) -> bool:
     policy = learner.policy
     return (
-        isinstance(learner, Learner)
-        and can_fuse_head(learner)
-        and is_unmodified(policy.inputs, Inputs)
+        is_unmodified(policy.inputs, Inputs)
         and all(
             is_unmodified(part, Standardizer, DiscreteIndexer, ImageScaler)
             for part in policy.inputs.parts.values()
@@ -69,38 +71,43 @@ def can_fuse(learner: BaseLearner) -> bool:
     )
 
 
-def can_fuse_head(learner: BaseLearner) -> bool:
-    """Return whether everything after the encoder is the default."""
-    policy = learner.policy
+def can_fuse_head(learner: Learner) -> bool:
+    """Return whether everything after the encoder is the default, or has the scalar head."""
+    return has_default_loss(learner) and can_fuse_layers(learner)
+
+
+def can_fuse_layers(learner: Learner) -> bool:
+    """Return whether the layers between the encoder and the head are the default."""
+    policy, networks = learner.policy, (learner.policy.network, learner.target)
     return (
-        isinstance(learner, Learner)
-        and has_default_loss(learner)
-        and all(
-            _has_default_layers(each, learner.settings) for each in (policy.network, learner.target)
-        )
+        _has_default_passes(learner)
+        and all(_has_default_layers(each, learner.settings) for each in networks)
         and _are_trainable_float32(policy.network.hidden, policy.network.last)
         and all(each.dtype == torch.float32 for each in policy.network.encoder.parameters())
     )
 
 
 def has_default_loss(learner: Learner) -> bool:
-    """Return whether everything after the last layer is the default."""
+    """Return whether everything after the last layer is built in."""
     policy = learner.policy
-    parts: list[tuple[Any, type]] = [
-        (learner, Learner),
-        (learner.weighter, LossWeighter),
-        (policy, Policy),
-        (policy.network, QNetwork),
-        (learner.target, QNetwork),
-        (policy.head, CategoricalHead),
-        (policy.support, Support),
-        (policy.normalizer, Normalizer),
-    ]
     # The kernels rank by the mean or by the shortfall below a threshold, but not by a step's CVaR.
     return (
         (policy.cvar is None or policy.variant.threshold is not None)
-        and _supports_settings(learner.settings)
-        and all(is_unmodified(part, kind) for part, kind in parts)
+        and _has_default_passes(learner)
+        and is_unmodified(policy.head, CategoricalHead, ScalarHead)
+        and (policy.support is None or is_unmodified(policy.support, Support))
+        and (policy.support is not None or policy.variant.threshold is None)
+        and is_unmodified(policy.normalizer, Normalizer)
+    )
+
+
+def _has_default_passes(learner: Learner) -> bool:
+    return (
+        _supports_settings(learner.settings)
+        and is_unmodified(learner, Learner)
+        and is_unmodified(learner.weighter, LossWeighter)
+        and is_unmodified(learner.policy, Policy)
+        and all(is_unmodified(each, QNetwork) for each in (learner.policy.network, learner.target))
     )
 
 

@@ -139,11 +139,16 @@ class AutogradEncoder:
         else:
             with torch.no_grad(), eval_mode(self._encoder, exploring):
                 features = self._encoder(inputs)
+        features = self.copy_features(features, out)
+        out.encoded = features if features.requires_grad else None
+
+    def copy_features(self, features: Tensor, out: LayerInput) -> Tensor:
+        """Set `out` from the encoder's features, and return the dense ones."""
         if isinstance(self._first, LookupLinear):
             out.indices[:] = features.detach()[:, self._first.index_entries].numpy()
             features = features[:, self._first.dense_entries]
         out.tensor.copy_(features.detach().reshape(out.tensor.shape))  # `copy_` would broadcast
-        out.encoded = features if features.requires_grad else None
+        return features
 
     def backward(
         self, source: LayerInput, grad: SharedBuffer, gradients: Mapping[Tensor, Tensor]

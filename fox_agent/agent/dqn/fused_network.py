@@ -10,22 +10,18 @@ from typing import cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fox_agent.agent.dqn.fused_encoder import LayerInput, SharedBuffer
 from fox_agent.agent.model.network import LookupLinear, QNetwork
-from fox_agent.agent.model.policy import NotFiniteError
 from fox_kernels.nn import dense, head
-from fox_kernels.nn.matmul import BLOCK
-from fox_kernels.nn.simd import LANES, Array, Integers
+from fox_kernels.nn.simd import Array
 
 Op = Callable[[], object]
 
 # For larger layers `torch.mm` is as fast, and may use several threads.
 _MAX_KERNEL_WEIGHTS = 1 << 16
 _NO_ROWS, _NO_VECTOR = np.zeros((0, 0), np.float32), np.zeros(0, np.float32)
-_NO_MASK = np.zeros((0, 0, 0), np.bool_)
 
 
 def _forward_ops(linear: nn.Linear, source: SharedBuffer, weight: Tensor, out: Tensor) -> list[Op]:
@@ -153,66 +149,56 @@ class FusedTrunk:
 
 
 class FusedOutputLayer:
-    """The last layer. Call `fold` after each change of its weights, before any other method."""
+    """The last layer. Call `fold` after each change of its weights, before any other method.
 
-    def __init__(self, network: QNetwork, sizes: Integers, atoms: Array, rows: int) -> None:
-        self._network, self._sizes, self._atoms = network, sizes, atoms
-        self._folded, self._folds = self._as_folded(list(network.last.parameters()))
-        outputs, features = self._folded[0].shape
-        self._rows = SharedBuffer.zeros(min(rows, BLOCK), features).array
-        self._logits = SharedBuffer.zeros(min(rows, BLOCK), -(-outputs // LANES) * LANES).array
+    Args:
+        fold_dueling: Fold any dueling combination into the layer. Otherwise its outputs are raw.
+
+    Attributes:
+        shape: Of one row's outputs.
+        folded: The weight and the bias that give them.
+        folded_gradients: Theirs, once `bind_gradients` has been called.
+    """
+
+    def __init__(self, network: QNetwork, fold_dueling: bool = True) -> None:
+        self._network, self.sizes = network, network.sizes.numpy()
+        self._is_folded, (branches, rows, outputs) = fold_dueling and network.dueling, network.shape
+        self.shape = branches, rows - self._is_folded, outputs
+        self.folded, self._folds = self._as_folded(list(network.last.parameters()))
 
     def fold(self) -> None:
         for stored, folded in self._folds:
-            head.fold_dueling(stored, self._sizes, folded)
+            head.fold_dueling(stored, self.sizes, folded)
 
-    def best(
-        self,
-        features: Array,
-        legal: NDArray[np.bool_] | None,
-        thresholds: Array,
-        mean_weight: float,
-    ) -> Integers:
-        actions = np.empty((len(features), len(self._sizes)), np.int64)
-        choice = (
-            self._sizes,
-            _NO_MASK if legal is None else legal,
-            thresholds,
-            np.float32(mean_weight),
-            actions,
-        )
-        if not head.best_actions(features, *self._folded, self._logits, self._atoms, *choice):
-            raise NotFiniteError
-        return actions
+    def outputs(self, features: Array) -> Array:
+        out = np.empty((len(features), len(self.folded[1])), np.float32)
+        dense.linear(features, *self.folded, out)
+        return out.reshape(-1, *self.shape)
 
-    def probabilities(self, features: Array, actions: Integers, out: Array) -> None:
-        scratch = self._rows, self._logits
-        head.probabilities(features, *self._folded, *scratch, self._sizes, actions, out)
+    def bind_gradients(self, gradients: Mapping[Tensor, Tensor]) -> None:
+        own = [gradients[each] for each in self._network.last.parameters()]
+        self.folded_gradients, self._unfolds = self._as_folded(own)
 
-    def backward(
-        self, features: Array, d_features: Array, gradients: Mapping[Tensor, Tensor]
-    ) -> Callable[..., None]:
-        """Return the backward pass, which takes actions, probabilities, targets and row weights."""
-        folded, folds = self._as_folded([gradients[p] for p in self._network.last.parameters()])
-        fixed = features, self._folded[0], self._rows, self._logits, self._sizes
+    def unfold_gradients(self) -> None:
+        for stored, folded in self._unfolds:
+            head.unfold_dueling(folded, self.sizes, stored)
 
-        def run(*batch: Array) -> None:
-            head.backward(*fixed, *batch, *folded, d_features)
-            for stored, grad in folds:
-                head.unfold_dueling(grad, self._sizes, stored)
-
-        return run
+    def backward(self, features: Array, grad: Array, d_features: Array) -> None:
+        """Backpropagate the gradient of `outputs`."""
+        flat = grad.reshape(len(grad), -1)
+        dense.linear_backward(features, self.folded[0], flat, *self.folded_gradients, d_features)
+        self.unfold_gradients()
 
     def _as_folded(self, stored: list[Tensor]) -> tuple[list[Array], list[tuple[Array, Array]]]:
         """Allocate the folded weight and bias. Return them, and the (stored, folded) view pairs."""
         arrays = [each.detach().numpy() for each in stored]
-        if not self._network.dueling:
+        if not self._is_folded:
             return arrays, []
-        branches, rows, atoms = self._network.shape
-        outputs = branches * (rows - 1) * atoms
-        folded = [SharedBuffer.zeros(outputs, *each.shape[1:]).array for each in arrays]
+        branches, actions, outputs = self.shape
+        rows = branches * actions * outputs
+        folded = [SharedBuffer.zeros(rows, *each.shape[1:]).array for each in arrays]
         return folded, [
-            (one.reshape(branches, rows, -1), other.reshape(branches, rows - 1, -1))
+            (one.reshape(branches, actions + 1, -1), other.reshape(branches, actions, -1))
             for one, other in zip(arrays, folded, strict=True)
         ]
 

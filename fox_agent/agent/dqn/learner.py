@@ -29,7 +29,15 @@ class UpdateResult(NamedTuple):
 
 
 class Learner(BaseLearner):
-    """Trains a policy from replay. `update` has fixed shapes, and never waits for the GPU."""
+    """Trains a policy from replay. `update` has fixed shapes, and never waits for the GPU.
+
+    Attributes:
+        fast_outputs: While it is set, it makes the networks' passes in place of their own layers.
+        fast_loss: While it is set, it may give `compute_loss` its result.
+    """
+
+    fast_outputs: Callable[[Mapping[str, Tensor], bool], Tensor] | None = None
+    fast_loss: Callable[[TransitionBatch], Loss | None] | None = None
 
     def __init__(self, policy: Policy, settings: C51Settings) -> None:
         super().__init__(policy, settings)
@@ -80,7 +88,7 @@ class Learner(BaseLearner):
         replay = self.replay
         assert replay is not None
         batch = replay.sample(self.settings.batch_size)
-        for parameter in self._trainable(optimization):
+        for parameter in self.trainable(optimization):
             parameter.grad = None
         if fused:
             update, priorities = self._backward_by_kernels(batch, optimization)
@@ -97,10 +105,12 @@ class Learner(BaseLearner):
         losses, td_errors, points, probs, deviations = self.loss(batch, optimization)
         loss = (losses * (batch.weights * self.weighter(td_errors, batch.top))).mean()
         loss.backward()
-        priorities = td_errors
+        return UpdateResult(loss.detach(), points, probs), self.priorities(td_errors, deviations)
+
+    def priorities(self, td_errors: Tensor, deviations: Tensor | None) -> Tensor:
         if self.settings.per_signal == "surprise" and deviations is not None:
-            priorities = surprise(td_errors, deviations)
-        return UpdateResult(loss.detach(), points, probs), priorities
+            return surprise(td_errors, deviations)
+        return td_errors
 
     def _backward_by_kernels(
         self, batch: TransitionBatch, optimization: Optimization
@@ -160,6 +170,8 @@ class Learner(BaseLearner):
 
     def compute_loss(self, batch: TransitionBatch, forward: Callable[..., Tensor]) -> Loss:
         """Return each transition's n-step double-Q loss. `forward` is `outputs`, or the agent's."""
+        if self.fast_loss is not None and (loss := self.fast_loss(batch)) is not None:
+            return loss
         policy, head = self.policy, self.policy.head
         taken = head.select(forward(batch.obs), batch.action)
         with torch.no_grad(), eval_mode(policy.network):
@@ -171,18 +183,23 @@ class Learner(BaseLearner):
             taken, following, batch.reward.view(-1, 1, 1), batch.discount.view(-1, 1, 1)
         )
 
-    def _trainable(self, optimization: Optimization) -> list[Tensor]:
+    def trainable(self, optimization: Optimization) -> list[Tensor]:
         """Return the network's parameters, and any others that the optimiser holds."""
         stepped = [
             each for group in optimization.optimizer.param_groups for each in group["params"]
         ]
         return list(dict.fromkeys([*self._online, *stepped]))
 
+    def target_copies(self) -> dict[Tensor, Tensor]:
+        return dict(zip(self._online, self._target_parameters, strict=True))
+
     def to_device(self, batch: TransitionBatch) -> TransitionBatch:
         """Return the batch on the network's device, which differs if replay stays on the host."""
         return batch if batch.reward.device == self.device else _batch_to(batch, self.device)
 
     def _network_outputs(self, fields: Mapping[str, Tensor], target: bool) -> Tensor:
+        if self.fast_outputs is not None:
+            return self.fast_outputs(fields, target)
         if not target:
             return self.policy(fields)
         with eval_mode(self.target):
@@ -210,7 +227,7 @@ class Learner(BaseLearner):
     @torch.no_grad()
     def apply_gradients(self, optimization: Optimization) -> None:
         """Step the online network, and Polyak-update the target network."""
-        optimization.step(self._trainable(optimization))
+        optimization.step(self.trainable(optimization))
         torch._foreach_lerp_(
             self._target_parameters, self._online, self.settings.target_update_rate
         )

@@ -23,7 +23,7 @@ from fox_agent.agent.rollout.logs import CheckedLogs
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.stages import stage_discount
-from fox_agent.agent.training import BaseLoop, Optimization
+from fox_agent.agent.training import BaseLoop, Customised, Optimization
 from fox_agent.errors import InvalidInputError
 from fox_agent.replay.transitions import TransitionReplay
 from fox_callbacks.pool import Pool
@@ -97,7 +97,7 @@ class DQNLoop(BaseLoop):
         envs: AgentEnvs,
         optimization: Optimization,
         planned_env_steps: int,
-        is_customised: Callable[[], bool],
+        customised: Callable[[], Customised],
     ) -> None:
         device, self._num_envs = replay_device(self.learner.device), envs.num_envs
         self._is_offline = envs.is_offline
@@ -113,7 +113,7 @@ class DQNLoop(BaseLoop):
             self._record_tried([*added, *self.collector.pop_actions()])
         self._learning = False
         self._param_groups = optimization.optimizer.param_groups
-        self._updater = Updater(self.learner, optimization, is_customised)
+        self._updater = Updater(self.learner, optimization, customised)
         self.update_path = self._updater.path
 
     def close(self) -> None:

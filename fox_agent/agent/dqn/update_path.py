@@ -8,36 +8,37 @@ import torch
 
 from fox_agent.agent.cuda_graph import GraphedFunction
 from fox_agent.agent.dqn.eligibility import (
-    can_fuse,
+    can_fuse_encoder,
     can_fuse_head,
+    can_fuse_layers,
     has_default_loss,
     has_step_hooks,
     is_unmodified,
 )
-from fox_agent.agent.dqn.fused_update import FusedUpdate
+from fox_agent.agent.dqn.fused_update import FusedLayersUpdate, FusedUpdate
 from fox_agent.agent.dqn.learner import Learner, UpdateResult
 from fox_agent.agent.model.heads import CategoricalHead, ScalarHead
 from fox_agent.agent.rollout.gpu import GpuActor
-from fox_agent.agent.training import Optimization
+from fox_agent.agent.training import Customised, Optimization
 
-UpdatePath = Literal["fused", "fused_head", "cuda_graph", "plain"]
+UpdatePath = Literal["fused", "fused_head", "fused_layers", "cuda_graph", "plain"]
 
 
 class Updater:
     """Makes updates by the fastest path that is equivalent to `Learner.update`.
 
     Args:
-        is_customised: Whether the agent has hooks or overrides, which only the plain path runs.
+        customised: Tells what the agent has of its own, which may change between rounds.
 
     Attributes:
         actor: Computes the greedy actions if replay is on a GPU, and is otherwise None.
     """
 
     def __init__(
-        self, learner: Learner, optimization: Optimization, is_customised: Callable[[], bool]
+        self, learner: Learner, optimization: Optimization, customised: Callable[[], Customised]
     ) -> None:
         self._learner, self.optimization = learner, optimization
-        self._is_customised = is_customised
+        self._customised = customised
         self._cache_key: Any = None
         self._latest: UpdateResult | None = None
         self.choose()
@@ -45,14 +46,22 @@ class Updater:
     def choose(self) -> None:
         """Choose the path again, since a callback can add a hook or freeze a layer at any step."""
         learner, optimization = self._learner, self.optimization
-        self.path = path = self._fastest()
+        customised = self._customised()
+        self.path = path = self._fastest(customised)
         # The fast paths hold addresses, so they are rebuilt when a parameter is replaced.
         tensors = [(each.data_ptr(), id(each), each.requires_grad) for each in learner.parameters()]
         on_gpu = replay_is_on_gpu(learner)
-        fused = on_gpu and path != "plain" and has_default_loss(learner)
+        fused = on_gpu and path != "plain" and _has_loss_kernel(learner)
+        has_default_model = (
+            path == "fused_layers"
+            and not customised.forward
+            and has_default_loss(learner)
+            and can_fuse_encoder(learner)
+        )
         # A graph also fixes whether the targets mask untried actions.
         masks_untried = path == "cuda_graph" and learner.policy.tried.is_partial
-        cache_key = path, fused, masks_untried, tensors, id(learner.policy.network.encoder)
+        choices = path, fused, masks_untried, has_default_model
+        cache_key = *choices, tensors, id(learner.policy.network.encoder)
         if cache_key == self._cache_key:
             return
         self._cache_key, learner.policy.fast_greedy = cache_key, None
@@ -65,23 +74,30 @@ class Updater:
         elif path == "plain" or on_gpu:
             self._update = functools.partial(learner.update, optimization, fused)
         else:
-            self._update = fused_update = FusedUpdate(learner, optimization, path == "fused_head")
-            learner.policy.fast_greedy = fused_update.greedy
+            self._update = (
+                FusedLayersUpdate(learner, optimization, has_default_model)
+                if path == "fused_layers"
+                else FusedUpdate(learner, optimization, path == "fused_head")
+            )
+            learner.policy.fast_greedy = self._update.greedy
 
     def __call__(self) -> None:
         self._latest = self._update()
 
     def latest(self) -> UpdateResult:
         """Return the last update's loss and targets."""
-        latest = self._update.latest() if isinstance(self._update, FusedUpdate) else self._latest
-        assert latest is not None
-        return latest
+        if isinstance(self._update, FusedUpdate | FusedLayersUpdate):
+            return self._update.latest()
+        assert self._latest is not None
+        return self._latest
 
-    def _fastest(self) -> UpdatePath:
+    def _fastest(self, customised: Customised) -> UpdatePath:
         learner, optimization = self._learner, self.optimization
-        if self._is_customised() or has_step_hooks(optimization.optimizer):
+        if customised.hooks or has_step_hooks(optimization.optimizer):
             return "plain"
         if replay_is_on_gpu(learner):
+            if any(customised):
+                return "plain"
             is_single_process = optimization.group.size == 1
             if (
                 learner.settings.cuda_graph
@@ -89,10 +105,17 @@ class Updater:
                 and _can_capture(learner, optimization.optimizer)
             ):
                 return "cuda_graph"
-            return "fused_head" if has_default_loss(learner) else "plain"
+            return "fused_head" if _has_loss_kernel(learner) else "plain"
         if learner.device.type != "cpu" or optimization.autocast is not None:
             return "plain"
-        return "fused" if can_fuse(learner) else "fused_head" if can_fuse_head(learner) else "plain"
+        if not any(customised) and can_fuse_head(learner):
+            return "fused" if can_fuse_encoder(learner) else "fused_head"
+        return "fused_layers" if can_fuse_layers(learner) else "plain"
+
+
+def _has_loss_kernel(learner: Learner) -> bool:
+    """Return whether the GPU's kernel, which is for the categorical head, computes the loss."""
+    return learner.policy.support is not None and has_default_loss(learner)
 
 
 def replay_is_on_gpu(learner: Learner) -> bool:

@@ -30,7 +30,7 @@ _FRAMEWORK_MODULES = ("pytorch_lightning.", "lightning.", "fox_callbacks.")
 # Beyond the two networks, each float32 weight has a gradient and Adam's two moments. Each
 # activation is held at least three times: for two forward passes, and as a gradient.
 _BYTES_PER_WEIGHT = _BYTES_PER_ACTIVATION = 12
-_MIN_BYTES_TO_COLLECT = 2**20  # A full garbage collection takes some tenths of a second.
+_MIN_BYTES_TO_COLLECT = 2**26  # A full garbage collection takes some tenths of a second.
 
 
 def check_trainer(trainer: Any) -> None:

@@ -19,7 +19,7 @@ from fox_agent.agent.rollout.exploration import Exploration
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.spaces.layout import Layout
-from fox_agent.agent.training import BaseLearner, BaseLoop
+from fox_agent.agent.training import BaseLearner, BaseLoop, Customised
 from fox_agent.agent.variant import Variant
 from fox_agent.errors import InvalidInputError, InvalidTypeError
 from fox_agent.replay.transitions import TransitionBatch, TransitionReplay
@@ -82,14 +82,14 @@ class ExtensionMixin(_Module):
     def update_path(self) -> str | None:
         """How the latest updates ran, or None before a fit.
 
-        One of "fused", "fused_head" (autograd runs the encoder), "cuda_graph", "plain" and
-        "counterfactual".
+        One of "fused", "fused_head" (autograd runs the encoder), "fused_layers" (it runs the loss
+        too), "cuda_graph", "plain" and "counterfactual".
         """
         return self._training.update_path
 
     def fusable(self, precision: str = "32-true") -> bool:
         """Return whether a fit on the CPU would take the "fused" path, which no GPU beats."""
-        return precision == "32-true" and not self._is_customised() and can_fuse(self._learner)
+        return precision == "32-true" and not any(self._customised()) and can_fuse(self._learner)
 
     def forward(self, obs: Any, target: bool = False) -> Tensor:
         """Return the network's outputs, with gradients: (batch, branches, actions, `head.outputs`).
@@ -162,8 +162,8 @@ class ExtensionMixin(_Module):
     def _has_overrides(self) -> bool:
         return any(map(self._overrides, _DEFAULT_METHODS))
 
-    def _is_customised(self) -> bool:
-        return self._has_overrides() or has_hooks(self)
+    def _customised(self) -> Customised:
+        return Customised(has_hooks(self), *map(self._overrides, _DEFAULT_METHODS))
 
 
 _DEFAULT_METHODS = {"forward": ExtensionMixin.forward, "compute_loss": ExtensionMixin.compute_loss}

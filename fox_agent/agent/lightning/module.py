@@ -231,7 +231,7 @@ class C51Mixin(SaveLoadMixin, QueryMixin):
         self._planned_rounds = schedule.planned_rounds(self.trainer, self._training.rounds)
         planned_steps = round(schedule.env_steps(self._planned_rounds))
         optimization = optimization_from(self.trainer)._replace(compute_loss=self._current_loss)
-        self._training.open(self._envs, optimization, planned_steps, self._is_customised)
+        self._training.open(self._envs, optimization, planned_steps, self._customised)
         self._clock = time.perf_counter(), self.env_steps
         self._validation_budget = ValidationBudget(self.settings.eval_time_share)
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -108,14 +108,31 @@ def eval_mode(network: nn.Module, exploring: bool = False) -> Iterator[None]:
     If `exploring`, only torch's own layers change, such as dropout and batch norm. The user's keep
     their mode, since a noisy layer explores only in training mode.
     """
-    training = [m for m in network.modules() if m.training and (not exploring or _is_torchs(m))]
-    for module in training:
-        module.training = False
+    training = [m for m in _modules(network) if m.training and (not exploring or _is_torchs(m))]
+    _set_mode(training, False)
     try:
         yield
     finally:
-        for module in training:
-            module.training = True
+        _set_mode(training, True)
+
+
+def _modules(root: nn.Module) -> list[nn.Module]:
+    """Like `root.modules()`, which builds a name for each and takes five times as long."""
+    found, seen = [root], {root, None}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(cast(nn.Module, child))
+    return found
+
+
+def _set_mode(modules: list[nn.Module], training: bool) -> None:
+    for module in modules:
+        if "training" in (attributes := vars(module)):  # skips nn.Module's slow `__setattr__`
+            attributes["training"] = training
+        else:  # a scripted or compiled module
+            module.training = training
 
 
 def _is_torchs(module: nn.Module) -> bool:

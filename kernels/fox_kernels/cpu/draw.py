@@ -213,7 +213,7 @@ def _cool_leaves(tree: Any, slots: Any, start: int, stop: int, ahead: int) -> No
 
 @internal
 def _cool(tree: Any, slots: Any, count: int) -> None:
-    """Start the cooldown of the first `count` slots, which takes their mass out of the live tree."""
+    """Start the cooldown of the first `count` slots, which takes their mass off the live tree."""
     _cool_leaves(tree, slots, np.int64(0), count, np.int64(_AHEAD))
     repair_live_ancestors(tree, slots, np.int64(0), count)
 

@@ -92,6 +92,38 @@ def forward(
                 store(target, i, width - i, vector_max(value, ZERO))
 
 
+@kernel
+def linear(x: Array, weight: Array, bias: Array, out: Array) -> None:
+    weight_t = transposed(rows_of(weight, 0, len(weight)))
+    for first in range(0, len(x), BLOCK):
+        count = min(BLOCK, len(x) - first)
+        block = rows_of(out, first, count)
+        multiply(rows_of(x, first, count), weight_t, block, address(bias, 0), np.int64(0))
+
+
+@kernel
+def linear_backward(
+    x: Array, weight: Array, grad: Array, d_weight: Array, d_bias: Array, d_x: Array
+) -> None:
+    d_bias[:] = ZERO
+    for row in range(len(grad)):
+        add_row(address(d_bias, 0), address(grad, row), len(d_bias))
+    for first in range(0, len(x), BLOCK):
+        _products_backward(x, weight, grad, d_weight, d_x, first, min(BLOCK, len(x) - first))
+
+
+@routine
+def _products_backward(
+    x: Array, weight: Array, grad: Array, d_weight: Array, d_x: Array, first: int, count: int
+) -> None:
+    """Add some rows' part to `d_weight`, which the first rows overwrite, and set any `d_x`."""
+    d_z, summed, none = rows_of(grad, first, count), rows_of(d_weight, 0, len(weight)), np.int64(0)
+    addend = summed[0] if first else none
+    multiply(transposed(d_z), rows_of(x, first, count), summed, addend, summed[3])
+    if len(d_x):
+        multiply(d_z, rows_of(weight, 0, len(weight)), rows_of(d_x, first, count), none, none)
+
+
 @routine
 def add_row(target: int, source: int, width: int) -> None:
     for i in range(0, width, LANES):
@@ -157,14 +189,7 @@ def backward(
                 )
             add_row(address(d_bias, 0), g, width)
         if len(x):
-            d_z, d_weight_rows = rows_of(grad, first, count), rows_of(d_weight, 0, width)
-            addend = d_weight_rows[0] if first else np.int64(0)
-            multiply(
-                transposed(d_z), rows_of(x, first, count), d_weight_rows, addend, d_weight_rows[3]
-            )
-            if len(d_x):
-                none = np.int64(0)
-                multiply(d_z, rows_of(weight, 0, width), rows_of(d_x, first, count), none, none)
+            _products_backward(x, weight, grad, d_weight, d_x, first, count)
 
 
 @routine

@@ -49,8 +49,10 @@ def project(
 
 
 @kernel
-def errors(target: Array, probs: Array, atoms: Array, td_errors: Array, surprises: Array) -> None:
-    """Set each row's absolute TD error, averaged over branches, and its surprise priority."""
+def errors(
+    target: Array, probs: Array, atoms: Array, td_errors: Array, deviations: Array, surprises: Array
+) -> None:
+    """Set each row's absolute TD error and deviation, averaged over branches, and its surprise."""
     count = atoms.shape[1]
     for row in range(len(probs)):
         error = deviation = ZERO
@@ -68,7 +70,7 @@ def errors(target: Array, probs: Array, atoms: Array, td_errors: Array, surprise
             error += abs(reduce_sum(gaps))
             floor = np.float32(1e-3) * (atoms[branch, count - 1] - atoms[branch, 0])
             deviation += np.sqrt(reduce_sum(squares)) + floor
-        td_errors[row] = error / len(atoms)
+        td_errors[row], deviations[row] = error / len(atoms), deviation / len(atoms)
         surprises[row] = max(float(error / (2 * deviation)) ** 2, 1.0)
 
 

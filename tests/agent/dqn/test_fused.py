@@ -1,6 +1,7 @@
 """The fused update against the plain one, on batches in which no decision is a near tie."""
 
 import copy
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -10,7 +11,7 @@ from gymnasium import spaces
 from torch import nn
 from torch.utils._pytree import tree_map
 
-from fox_agent.agent.dqn.fused_update import FusedUpdate
+from fox_agent.agent.dqn.fused_update import FusedLayersUpdate, FusedUpdate
 from fox_agent.agent.spaces.layout import THRESHOLD
 from fox_agent.agent.spaces.masks import MASK
 from fox_agent.agent.training import Optimization
@@ -64,6 +65,8 @@ def adam(parameters):
         ({"dueling": False, "double_q": False, "layer_norm": False}, adam),
         ({"hidden_sizes": (300, 260), "batch_size": 430, "num_atoms": 7}, sgd),
         ({"hidden_sizes": (8, 9, 10)}, sgd),
+        ({"head": "scalar", "hidden_sizes": (24, 17)}, adam),
+        ({"head": "scalar", "scalar_loss": "squared", "dueling": False, "double_q": False}, adam),
     ],
 )
 @pytest.mark.parametrize("env", [Mixed, Boards])
@@ -137,6 +140,84 @@ def test_any_encoder_keeps_the_rest_fused(env, encoder, settings, path, optimize
     assert_equal_to_plain(agent, optimizer)
 
 
+def conservative(learner, batch):
+    """Makes a second pass with gradients, and reads padded actions too."""
+    loss = learner.compute_loss(batch, learner.outputs)
+    gap = learner.policy.head.values(learner.outputs(batch.next_obs)).logsumexp(2).mean(1)
+    return loss._replace(losses=loss.losses + gap.square())
+
+
+def gradient_penalty(learner, batch):
+    obs = batch.obs.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(learner.outputs(obs).square().sum(), obs, create_graph=True)
+    loss = learner.compute_loss(batch, learner.outputs)
+    return loss._replace(losses=loss.losses + slope.square().sum(1))
+
+
+def two_backward_passes(learner, batch):
+    loss = learner.compute_loss(batch, learner.outputs)
+    (grad,) = torch.autograd.grad(
+        loss.losses.sum(), learner.policy.network.last.bias, retain_graph=True
+    )
+    return loss._replace(losses=loss.losses / (1 + grad.norm()))
+
+
+def other_passes(learner, batch):
+    """Passes that the kernels leave to torch: of another size, and to the last hidden layer."""
+    loss = learner.compute_loss(batch, learner.outputs)
+    extra = (
+        learner.outputs(batch.obs[:5]).square().mean() + learner.features(batch.obs, False).mean()
+    )
+    return loss._replace(losses=loss.losses + extra)
+
+
+def changed_batch(learner, batch):
+    """The default loss twice: of other rewards, which the kernels take, and of other states."""
+    shaped = learner.compute_loss(batch._replace(reward=batch.reward + 1), learner.outputs)
+    noisy = learner.compute_loss(batch._replace(obs=batch.obs * 0.9), learner.outputs)
+    return shaped._replace(losses=shaped.losses * shaped.td_errors + noisy.losses)
+
+
+def differentiated_default(learner, batch):
+    loss = learner.compute_loss(batch, learner.outputs)
+    weight = learner.policy.network.last.weight
+    (grad,) = torch.autograd.grad(loss.losses.mean(), weight, create_graph=True)
+    return loss._replace(losses=loss.losses + grad.square().sum())
+
+
+def adversarial(learner, batch):
+    loss = learner.compute_loss(batch._replace(obs=batch.obs.requires_grad_()), learner.outputs)
+    (slope,) = torch.autograd.grad(loss.losses.sum(), batch.obs, retain_graph=True)
+    return loss._replace(losses=loss.losses * (1 + slope.norm(dim=1)))
+
+
+class EqualBranches(Vectors):
+    action_space = spaces.MultiDiscrete([3, 3])
+
+
+@pytest.mark.parametrize(
+    ("env", "encoder", "own_loss", "optimizer"),
+    [
+        (Mixed, None, conservative, adam),
+        (Boards, None, conservative, sgd),
+        (EqualBranches, Awkward, conservative, adam),
+        (EqualBranches, None, gradient_penalty, adam),
+        (EqualBranches, None, two_backward_passes, adam),
+        (Vectors, None, other_passes, adam),
+        (Vectors, None, changed_batch, adam),
+        (Vectors, None, differentiated_default, adam),
+        (Vectors, None, adversarial, adam),
+    ],
+)
+def test_a_loss_of_ones_own_on_the_fused_layers_equals_plain_torch(
+    env, encoder, own_loss, optimizer
+):
+    torch.manual_seed(0)
+    settings = {"hidden_sizes": (24, 17), "eval_episodes": 0, "joint_actions": False}
+    agent = trained(env, encoder=encoder and encoder(), learning_rate=1e-2, **settings)
+    assert_equal_to_plain(agent, optimizer, own_loss)
+
+
 MARGIN = 1e-5  # well above float32's rounding of these values
 
 
@@ -151,7 +232,7 @@ def tied_rows(learner, batch):
 
     with nn.modules.module.register_module_forward_pre_hook(record):
         errors = probe.loss(batch, Optimization(None)).td_errors
-    scale = policy.support.atoms.abs().max()
+    scale = 1 if policy.support is None else policy.support.atoms.abs().max()
 
     selector = policy.network if probe.settings.double_q else probe.target
     following = batch.next_obs
@@ -176,13 +257,19 @@ def batch_without_ties(learner, replay):
     return batch
 
 
-def assert_equal_to_plain(agent, optimizer):
+def assert_equal_to_plain(agent, optimizer, own_loss=None):
     plain, close = agent._learner, {"rtol": 1e-4, "atol": 1e-4}
     fast, source = copy.deepcopy(plain), copy.deepcopy(plain.replay)
-    optimization = Optimization(optimizer(plain.policy.parameters()))
-    fused = FusedUpdate(
-        fast, Optimization(optimizer(fast.policy.parameters())), agent.update_path == "fused_head"
+    optimization, for_fast = (
+        Optimization(
+            optimizer(each.policy.parameters()), compute_loss=own_loss and partial(own_loss, each)
+        )
+        for each in (plain, fast)
     )
+    if own_loss:
+        fused = FusedLayersUpdate(fast, for_fast, agent.update_path == "fused")
+    else:
+        fused = FusedUpdate(fast, for_fast, agent.update_path == "fused_head")
     for _ in range(3):
         batch = batch_without_ties(plain, source)
         with mock.patch.object(fast.replay, "sample", return_value=copy.deepcopy(batch)):

@@ -32,8 +32,9 @@ def test_other_heads_encoders_and_precisions_are_not_fused():
     class Subclass(CategoricalHead):
         pass
 
-    for settings in ({"head": "scalar"}, {"head": Subclass()}, {"encoder": nn.Identity()}):
+    for settings in ({"head": Subclass()}, {"encoder": nn.Identity()}):
         assert not small_agent(**settings).fusable()
+    assert small_agent(head="scalar").fusable()
     assert not small_agent(fused=False).fusable()
     assert not small_agent().fusable("bf16-mixed")
 

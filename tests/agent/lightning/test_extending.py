@@ -50,7 +50,7 @@ def test_an_overridden_loss_is_the_one_that_is_learned():
             return super().compute_loss(batch._replace(action=1 - batch.action))
 
     agent = fitted(Contrary, Cue, epochs=4, learning_rate=1e-2, epsilon_end=0.5)
-    assert (agent.update_path, agent.predict([0, 1]).tolist()) == ("plain", [1, 0])
+    assert (agent.update_path, agent.predict([0, 1]).tolist()) == ("fused_layers", [1, 0])
 
 
 def test_a_loss_that_is_already_averaged_is_refused():

@@ -23,7 +23,7 @@ def no_chance_collection():
 def test_a_fit_frees_the_replay_of_agents_that_are_gone():
     replays = []
     for seed in range(3):
-        replays.append(weakref.ref(trained(epochs=1, seed=seed, buffer_size=100_000).replay))
+        replays.append(weakref.ref(trained(epochs=1, seed=seed, buffer_size=2_000_000).replay))
         assert [each() for each in replays[:-1]] == [None] * seed
 
 
