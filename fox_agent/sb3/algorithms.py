@@ -26,7 +26,7 @@ class Algorithm(ABC):
 
     networks = ("critic", "critic_target")
     takes_actions = True
-    has_fast_path = False  # whether `hooks._fast_dqn_errors` gives the same errors
+    has_fast_path = False  # whether `hooks._fast_dqn_step` gives the same errors
 
     def __init__(self, model: Any) -> None:
         self.model = model

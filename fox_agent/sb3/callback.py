@@ -70,10 +70,11 @@ class PrioritizedReplayCallback(BaseCallback):
         self._counts = counts
 
     def _on_step(self) -> bool:
-        ended, interval = sum(self.locals["dones"].tolist()), self.locals.get("log_interval")
-        # SB3 dumps its logger after the step that ends every `log_interval`-th episode.
-        if ended and interval and self.model._episode_num % interval + ended >= interval:
-            self._record()
+        if True in (dones := self.locals["dones"].tolist()):
+            # SB3 dumps its logger after the step that ends every `log_interval`-th episode.
+            interval = self.locals.get("log_interval")
+            if interval and self.model._episode_num % interval + sum(dones) >= interval:
+                self._record()
         return True
 
     def _on_rollout_end(self) -> None:

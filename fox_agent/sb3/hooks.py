@@ -7,6 +7,7 @@ scaling a row's gradient at the network's output is the same as weighting that r
 from __future__ import annotations
 
 import functools
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -20,7 +21,7 @@ from fox_agent.errors import Refusal
 from fox_agent.sb3.algorithms import SUPPORTED, Algorithm
 from fox_kernels.cpu.jit import kernel
 from fox_kernels.cpu.memory import f32, i64
-from fox_kernels.tensors import has_memory, materialize
+from fox_kernels.tensors import has_memory
 
 
 class UnfamiliarLoopError(Refusal, RuntimeError):
@@ -36,6 +37,7 @@ class _GradientStep:
     weights: Tensor
     targets: Tensor | None = None
     next_values: Tensor | None = None  # in place of the targets, on DQN's fast path
+    errors: Tensor | None = None  # which that path computes with the weighted gradient
     outputs: tuple[Tensor, ...] = ()
     weighted: int = 0
     gradients: dict[int, Tensor] | None = None  # kept only on the steps that are audited
@@ -87,7 +89,7 @@ class GradientHooks:
             self.refuse("its value network was not called on the sampled batch")
         if step.weighted != len(step.outputs):
             self.refuse("its value network's output was not used in exactly one backward pass")
-        self._report(step.ids, self._errors(step))
+        self._report(step.ids, self._errors(step) if step.errors is None else step.errors)
 
     def refuse(self, reason: str) -> NoReturn:
         self.detach()
@@ -103,14 +105,16 @@ class GradientHooks:
         step = self._step
         if step is None or not inputs or inputs[0] is not step.samples.next_observations:
             return
-        batch = step.samples
         audited = step.gradients is not None
-        if self._algorithm.has_fast_path and not audited and _kernel_can_read(output, batch):
+        if self._algorithm.has_fast_path and not audited:
             step.next_values = output
-            return
+        else:
+            step.targets = self._targets(step.samples, _as_tuple(output), inputs)
+
+    def _targets(self, batch: Any, outputs: tuple[Tensor, ...], inputs: tuple[Any, ...]) -> Tensor:
         discounts = self._algorithm.model.gamma if batch.discounts is None else batch.discounts
-        values = self._algorithm.next_values(_as_tuple(output), inputs).detach()
-        step.targets = batch.rewards + (1 - batch.dones) * discounts * values
+        values = self._algorithm.next_values(outputs, inputs).detach()
+        return batch.rewards + (1 - batch.dones) * discounts * values
 
     def _after_online(self, module: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         step = self._step
@@ -123,7 +127,7 @@ class GradientHooks:
         if outputs[0].requires_grad:
             step.outputs = outputs
             for i, tensor in enumerate(outputs):
-                tensor.register_hook(functools.partial(self._weigh, i))
+                _register_hook(tensor, self._key, functools.partial(self._weigh, i))
 
     def _weigh(self, position: int, gradient: Tensor) -> Tensor:
         step = self._step
@@ -132,12 +136,14 @@ class GradientHooks:
         step.weighted += 1
         if step.gradients is not None:
             step.gradients[position] = gradient.clone()
+        elif _kernel_can_read(step, gradient):
+            weighted, step.errors = _fast_dqn_step(step, gradient, self._algorithm.model.gamma)
+            return weighted
         return gradient * step.weights.view(-1, *[1] * (gradient.ndim - 1))
 
     def _errors(self, step: _GradientStep) -> Tensor:
         if step.next_values is not None:
-            gamma = self._algorithm.model.gamma
-            return _fast_dqn_errors(step.outputs[0], step.next_values, step.samples, gamma)
+            step.targets = self._targets(step.samples, (step.next_values,), ())
         assert step.targets is not None
         outputs = tuple(output.detach() for output in step.outputs)
         if step.gradients is not None:
@@ -167,61 +173,78 @@ def _as_tuple(output: Any) -> tuple[Tensor, ...]:
     return (output,) if isinstance(output, Tensor) else tuple(output)
 
 
-def _kernel_can_read(output: Tensor, batch: Any) -> bool:
-    """Return whether `_fast_dqn_errors` can read this network's output and this batch."""
-    return (
-        output.is_cpu
-        and output.dtype is torch.float32
-        and has_memory(output)
-        and output.is_contiguous()
-        and not output.is_neg()
-        and batch.actions.dtype is torch.int64
-    )
+def _register_hook(tensor: Tensor, key: int, hook: Callable[[Tensor], Tensor]) -> None:
+    """Like `tensor.register_hook`, without its handle, for the reason given in `attach`."""
+    if tensor._backward_hooks is None and type(tensor) is Tensor and tensor.grad_fn is not None:
+        tensor._backward_hooks = OrderedDict({key: hook})
+        tensor.grad_fn._register_hook_dict(tensor)
+    else:
+        tensor.register_hook(hook)
 
 
-def _fast_dqn_errors(values: Tensor, next_values: Tensor, batch: Any, gamma: float) -> Tensor:
-    """Return DQN's (B,) TD errors from the online and the target network's outputs.
+def _kernel_can_read(step: _GradientStep, gradient: Tensor) -> bool:
+    """Return whether `_fast_dqn_step` can read these tensors' memory."""
+    if step.next_values is None or step.samples.actions.dtype is not torch.int64:
+        return False
+    shape = gradient.shape
+    for each in (gradient, step.outputs[0], step.next_values):
+        if not (
+            each.is_cpu
+            and each.dtype is torch.float32
+            and each.shape == shape
+            and has_memory(each)
+            and each.is_contiguous()
+            and not each.is_neg()
+        ):
+            return False
+    is_matrix = len(shape) == 2 and shape[0] == step.samples.actions.numel()
+    return is_matrix and not gradient.requires_grad
+
+
+def _fast_dqn_step(step: _GradientStep, gradient: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Return DQN's weighted gradient, and its (B,) TD errors.
 
     This is the fast path for host batches, where each small torch call costs microseconds. The
     tests hold it equal to the formulas in `algorithms.py`.
     """
-    rows, n_actions = next_values.shape
-    if values.shape != (rows, n_actions) or batch.actions.numel() != rows:
-        raise ValueError("A Q-network must give one row of values for each observation.")
-    if not _kernel_can_read(values, batch):
-        values = materialize(values).float().contiguous()
-    errors = torch.from_numpy(np.empty(rows, np.float32))
-    _dqn_errors(
-        values.data_ptr(),
-        next_values.data_ptr(),
+    assert step.next_values is not None
+    batch, (rows, n_actions) = step.samples, gradient.shape
+    weighted, errors = np.empty((rows, n_actions), np.float32), np.empty(rows, np.float32)
+    _dqn_step(
+        step.outputs[0].data_ptr(),
+        step.next_values.data_ptr(),
         batch.actions.data_ptr(),
         batch.rewards.data_ptr(),
         batch.dones.data_ptr(),
         0 if batch.discounts is None else batch.discounts.data_ptr(),
-        errors.data_ptr(),
-        rows,
-        n_actions,
+        step.weights.data_ptr(),
+        gradient.data_ptr(),
         float(gamma),
+        weighted,
+        errors,
     )
-    return errors
+    return torch.from_numpy(weighted), torch.from_numpy(errors)
 
 
 @kernel
-def _dqn_errors(
+def _dqn_step(
     values: int,
     next_values: int,
     actions: int,
     rewards: int,
     dones: int,
     discounts: int,
-    errors: int,
-    rows: int,
-    n_actions: int,
+    weights: int,
+    gradient: int,
     gamma: float,
+    weighted: Any,
+    errors: Any,
 ) -> None:
+    rows, n_actions = weighted.shape
     for row in range(rows):
         best = -np.inf
         for at in range(row * n_actions, (row + 1) * n_actions):
+            weighted[row, at - row * n_actions] = f32(gradient)[at] * f32(weights)[row]
             value = f32(next_values)[at]
             if value > best or value != value:  # a NaN wins, as in torch
                 best = value
@@ -229,4 +252,4 @@ def _dqn_errors(
         target = f32(rewards)[row] + (1 - f32(dones)[row]) * discount * best
         action = i64(actions)[row]
         taken = f32(values)[row * n_actions + action] if 0 <= action < n_actions else np.nan
-        f32(errors)[row] = taken - target
+        errors[row] = taken - target

@@ -6,7 +6,7 @@ each reward with the statistics of that moment.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +79,7 @@ class StepReplay(BaseReplay):
         self._final_obs: dict[int, list[Tensor]] = {}  # of truncated episodes, by id, if compact
         self._newest_obs: list[NDArray[Any]] = []  # the newest rows' observations, if compact
         self._ended = np.zeros((n_envs, 1), bool)  # which envs terminated on the newest step
+        self._none_ended = self._ended
 
         self._specs = dict(zip(self._obs_names, observation.values(), strict=True))
         self._action = action
@@ -124,6 +125,33 @@ class StepReplay(BaseReplay):
             self._with_retry(
                 self._store, storage, plans, self._sampler.head, values, ended, final_obs
             )
+
+    def expect(self, step: Sequence[Any]) -> None:
+        """Prepare `add_usual` for steps like this one, which `add` has accepted."""
+        if self._usual or self._compact or self._rows.frames or self._on_gpu:
+            return
+        views = [*map(self.field, (*self._obs_names, *self._next_names, "action", "reward"))]
+        pairs = list(zip(views, step, strict=True))
+        if all(type(given) is np.ndarray and given.dtype == view.dtype for view, given in pairs):
+            self._views = [view.reshape(len(view), *given.shape) for view, given in pairs]
+            self._views += [self.field("terminal"), self.field("timeout")]
+            self._usual = (*(each.shape for each in step), *(each.dtype for each in step))
+
+    def add_usual(self, obs: Any, after: Any, action: Any, reward: Any) -> bool:
+        """The fast path of `add`, for a step on which no episode ends. Return whether it applied.
+
+        It is written out, since each call and loop costs a small DQN about 0.2% of its time.
+        """
+        if not type(obs) is type(after) is type(action) is type(reward) is np.ndarray or (
+            obs.shape, after.shape, action.shape, reward.shape,
+            obs.dtype, after.dtype, action.dtype, reward.dtype,
+        ) != self._usual:  # fmt: skip
+            return False
+        with self._lock:
+            if self._interrupted or self._forked:
+                return False
+            self._with_retry(self._store_usual, self._sampler.head, obs, after, action, reward)
+        return True
 
     def detect_stacks(self, values: Arrays, ended: NDArray[np.bool_]) -> None:
         """Lay out an empty buffer's frame stacks from this step, not from the first one added."""
@@ -183,9 +211,10 @@ class StepReplay(BaseReplay):
     def set_progress(self, fraction: float) -> None:
         """Anneal beta to that fraction of the way to `beta_max`, unless it is further already."""
         steps = round(min(max(fraction, 0), 1) * self._sampler.options.beta_annealing_steps)
-        with self._lock:
-            self._before_write()
-            self._with_retry(self._sampler.anneal_to, steps)
+        if steps > self._sampler.beta_steps:
+            with self._lock:
+                self._before_write()
+                self._with_retry(self._sampler.anneal_to, steps)
 
     def copy_to(self, device: torch.device) -> StepReplay:
         state = self._shared_state()
@@ -278,6 +307,18 @@ class StepReplay(BaseReplay):
         if self._sampler.size < self._max_size:
             self._sampler.size += self._envs
 
+    def _store_usual(self, first: int, *step: Any) -> None:
+        sampler = self._sampler
+        if sampler.head == first:
+            row = first % self._capacity // self._envs
+            obs, after, action, reward, terminal, timeout = self._views
+            obs[row], after[row], action[row], reward[row] = step
+            terminal[row] = timeout[row] = 0.0
+            sampler.add_until(first + self._envs)
+        self._ended = self._none_ended
+        if sampler.size < self._max_size:
+            sampler.size += self._envs
+
     def _store_compact(
         self, head: int, values: Arrays, ended: Any, final_obs: dict[int, list[Tensor]]
     ) -> None:
@@ -331,6 +372,7 @@ class StepReplay(BaseReplay):
     def _set_storage(self, storage: Storage | None) -> None:
         assert storage is not None
         self._rows = storage
+        self._usual: tuple[Any, ...] = ()  # the shapes and dtypes that `add_usual` takes
 
         def reader(*names: str) -> Callable[[Tensor], list[Tensor]]:
             return self._backend.reader(storage.rows, [storage.columns[name] for name in names])
