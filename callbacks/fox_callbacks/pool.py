@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from fox_callbacks.gathering import gather_objects
 from fox_kernels import sort
 
 DEFAULT_CAPACITY = 65_536
@@ -140,6 +141,4 @@ def finite_columns(rows: Tensor) -> list[Tensor]:
 def _from_all_processes(rows: Tensor) -> Tensor:
     if not (dist.is_available() and dist.is_initialized()):
         return rows
-    parts = [rows] * dist.get_world_size()
-    dist.all_gather_object(parts, rows.cpu().clone())
-    return torch.cat(parts)
+    return torch.cat(gather_objects(rows.cpu().clone()))

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fox_callbacks.gathering import gather_objects
+
 T = TypeVar("T")
 
 
@@ -25,10 +27,7 @@ class ProcessGroup(NamedTuple):
 
     def gather(self, value: T) -> list[T]:
         """Return every process's value, in rank order."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
+        return gather_objects(value) if self.size > 1 else [value]
 
     def average(self, tensor: Tensor) -> None:
         if self.size > 1:

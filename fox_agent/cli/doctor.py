@@ -9,9 +9,10 @@ from importlib import metadata
 import torch
 
 import fox_agent
-from fox_kernels.cuda.crosscheck import CHECKS
+from fox_kernels.cuda.availability import compiled_backend
+from fox_kernels.cuda.selfcheck import run_checks
 from fox_kernels.dispatch import backend_for
-from fox_kernels.interface import Backend, BackendUnavailableError
+from fox_kernels.interface import BackendUnavailableError
 
 _PACKAGES = ("torch", "numpy", "numba", "pytorch-lightning", "gymnasium", "stable-baselines3")
 
@@ -41,25 +42,17 @@ def _check_gpu(index: int) -> bool:
     size = f"{gpu.total_memory / 2**30:.0f} GiB"
     _show(f"cuda:{index}", f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {size}")
     try:
-        backend = backend_for(torch.device("cuda", index))
+        backend = compiled_backend(torch.device("cuda", index))
     except BackendUnavailableError as reason:
         _show("", f"replay stays on the host. {reason}")
         return False
     _show("", f"back end: {backend.name}")
-    passed = [_check_kernel(name, backend) for name in CHECKS]
-    if not all(passed):
-        _show("", "Do not train on this GPU until that is fixed: use --accelerator cpu.")
-    return all(passed)
-
-
-def _check_kernel(name: str, backend: Backend) -> bool:
-    try:
-        CHECKS[name](backend)
-    except Exception as error:  # Whatever the GPU raises is a finding, and the rest still run.
-        _show("", f"FAILED  {name}: {' '.join(str(error).split())}")
-        return False
-    _show("", f"ok      {name}: agrees with the CPU")
-    return True
+    results = run_checks(backend)
+    for name, error in results:
+        _show("", f"FAILED  {name}: {error}" if error else f"ok      {name}: agrees with the CPU")
+    if failed := any(error for _, error in results):
+        _show("", "So no kernel is used on this GPU, and replay stays on the host.")
+    return not failed
 
 
 def _version(package: str) -> str:

@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import secrets
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -151,6 +153,17 @@ class BaseReplay(Persistent):
             self._before_write()
             if self._sampler.ranked_for:
                 self._with_retry(self._sampler.rank_if_due, self._sampler.countdown, 1)
+
+    @contextmanager
+    def _rehearsal(self) -> Iterator[None]:
+        """Undo the draws and the priority updates that are made inside this context."""
+        with self._lock:
+            self._before_write()
+            saved = self._sampler.snapshot()
+            try:
+                yield
+            finally:
+                self._with_retry(self._sampler.restore, saved)
 
     def priorities(self, indices: Any) -> Tensor:
         """Return the priorities of some items, and 0 for those that are no longer stored."""

@@ -222,6 +222,11 @@ class PrioritySampler:
         self.kernels.rebuild()
         self.size = 0
 
+    def snapshot(self) -> SamplerSnapshot:
+        tensors = {name: each.to("cpu", copy=True) for name, each in self.state.tensors().items()}
+        schedule = self.ranked_for, self.countdown, self.calibrated
+        return SamplerSnapshot(self.options, tensors, *schedule)
+
     def restore(self, saved: SamplerSnapshot) -> None:
         """Overwrite the state in place. Masses saved under other options are recomputed."""
         for name, tensor in self.state.tensors().items():

@@ -55,6 +55,7 @@ class StepReplay(BaseReplay):
 
     _FORMAT = "PrioritizedReplayBuffer"
     _READS_PER_ITEM = 2
+    _usual: tuple[Any, ...]  # the shapes and dtypes that `add_usual` takes
 
     def __init__(
         self,
@@ -372,7 +373,7 @@ class StepReplay(BaseReplay):
     def _set_storage(self, storage: Storage | None) -> None:
         assert storage is not None
         self._rows = storage
-        self._usual: tuple[Any, ...] = ()  # the shapes and dtypes that `add_usual` takes
+        self._usual = ()
 
         def reader(*names: str) -> Callable[[Tensor], list[Tensor]]:
             return self._backend.reader(storage.rows, [storage.columns[name] for name in names])

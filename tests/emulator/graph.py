@@ -30,7 +30,7 @@ class Graph:
         self.operations, self.memory = [], []
 
     def replay(self):
-        with torch.no_grad():
+        with torch.no_grad(), torch._C.DisableTorchFunction():
             for operation in self.operations:
                 operation()
 
@@ -79,7 +79,7 @@ def _allocate(meta):
 
 def _run_into(run, outputs):
     for output, value in zip(tree_leaves(outputs), tree_leaves(run()), strict=True):
-        if output is not None:
+        if output is not None and value.numel():  # a batch norm in eval mode saves nothing
             output.copy_(value)
 
 
@@ -124,7 +124,7 @@ class _Cuda:
 
 @contextmanager
 def emulated_graphs():
-    cuda, stream = _Cuda(), mock.Mock(spec=["wait_stream"])
+    cuda, stream = _Cuda(), mock.Mock(spec=["wait_stream", "record_event"])
     with mock.patch.multiple(
         torch.cuda,
         CUDAGraph=Graph,

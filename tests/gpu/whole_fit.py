@@ -55,7 +55,7 @@ class WholeFit:
         assert trainer.global_step == 12
         assert (replay.device, replay._backend.name) == (trainer.strategy.root_device, "cuda")
         assert replay.metrics()["updates"] == 16 * updates > 16 * 10
-        assert calls == (4 if cuda_graph else updates)  # Three to warm up, and the capture.
+        assert calls == (5 if cuda_graph else updates)  # Three to warm up, the capture, its check.
         assert 0 < mean_gradient_norm(trainer) <= CLIP
 
         obs, loaded = [0.0, 0.1, 0.0, -0.1], fox_agent.C51.load_from_checkpoint
@@ -67,7 +67,7 @@ class WholeFit:
             accelerator, 12, resume=tmp_path / "step=6.ckpt", cuda_graph=not cuda_graph
         )
         assert (trainer.global_step, resumed._training.updates) == (12, updates)
-        assert calls == (12 if cuda_graph else 4)
+        assert calls == (12 if cuda_graph else 5)
         assert resumed.replay.metrics()["updates"] == 16 * updates
         assert mean_gradient_norm(trainer) > 10 * CLIP  # This time nothing clipped.
 

@@ -47,6 +47,7 @@ class ExitLearner(CounterfactualLearner):
     """A replay item is a row of the table, paired with one of the table's sample of states."""
 
     updates_per_batch = 3.0
+    _CACHED = (*CounterfactualLearner._CACHED, "_states")
 
     @property
     def network(self) -> ExitForecaster:
@@ -158,7 +159,7 @@ class ExitLearner(CounterfactualLearner):
         directions = torch.linalg.svd(gains, full_matrices=False).Vh[:GAIN_COMPONENTS]
         scores = gains @ directions.T
         scores /= scores.std(0).clamp(min=1e-3)
-        inputs, folds = self._regressed.inputs[rows].cpu(), self._folds[rows].cpu()
+        inputs, folds = self._inputs[rows].cpu(), self._folds[rows].cpu()
         network.cpu()
         try:
             candidates, ones = build_candidates(inputs), torch.ones(len(rows))

@@ -20,6 +20,7 @@ from fox_agent.agent.counterfactual.model import (
 from fox_agent.agent.counterfactual.policy import ForecastPolicy
 from fox_agent.agent.counterfactual.table import CounterfactualTable
 from fox_agent.agent.seeding import derived_seed
+from fox_agent.agent.settings import C51Settings
 from fox_agent.agent.training import BaseLearner, Optimization
 from fox_agent.replay.buffer import PrioritizedReplay
 from fox_kernels import project
@@ -42,6 +43,17 @@ class CounterfactualLearner(BaseLearner):
     policy: ForecastPolicy
     lr_multiplier = 5.0  # it makes few updates, and its networks only learn corrections
     updates_per_batch = 1.0  # by default, for each `batch_size` env steps
+
+    # What `fit_table` caches. As buffers they follow the agent from one device to another.
+    _CACHED: tuple[str, ...] = (
+        *("_inputs", "_noise", "_signal", "_outcomes", "_folds", "_centered", "_continues"),
+        *("_normalized_means", "_calibration_rows", "_shape_calibration_rows"),
+    )
+
+    def __init__(self, policy: ForecastPolicy, settings: C51Settings) -> None:
+        super().__init__(policy, settings)
+        for name in self._CACHED:
+            self.register_buffer(name, None, persistent=False)
 
     @property
     def network(self) -> Forecaster:
@@ -73,7 +85,7 @@ class CounterfactualLearner(BaseLearner):
             network.to(device)
         self._fit_positions(table)
         self.policy.head.usual.fill_(table.rewards.std(0).max() / scale)
-        self._regressed = RegressionOutputs(*(part.to(device) for part in regressed))
+        self._inputs, self._noise, self._signal = (part.to(device) for part in regressed)
         self._outcomes, self._folds = outcomes.to(device), folds.to(device)
         # Not winsorised, so the distribution keeps its tails. In raw units, as PopArt's may change.
         self._centered = torch.from_numpy(raw - raw.mean(0)).float().to(device)
@@ -240,9 +252,9 @@ class CounterfactualLearner(BaseLearner):
         return self.network.reward(regressed, signal)
 
     def _regressed_at(self, rows: Tensor) -> RegressionOutputs:
-        inputs, noise, signal = self._regressed
-        unused = len(self.network.loadings) - signal.shape[-1]
-        return RegressionOutputs(inputs[rows], noise[rows], F.pad(signal[:, rows], (0, unused)))
+        unused = len(self.network.loadings) - self._signal.shape[-1]
+        signal = F.pad(self._signal[:, rows], (0, unused))
+        return RegressionOutputs(self._inputs[rows], self._noise[rows], signal)
 
     def _residuals(self, rows: Tensor, regressed: RegressionOutputs) -> Tensor:
         """Return each member's residuals divided by the noise: (members, rows, components)."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from fox_agent.agent.cuda_graph import GraphedFunction
 from fox_agent.agent.dqn.eligibility import (
@@ -145,6 +146,8 @@ class GraphedUpdate:
             lambda: learner.update(optimization, fused),
             learner.device,
             "The update",
+            written=functools.partial(_written_by_update, learner, optimization),
+            rehearsal=learner.replay._rehearsal,
             before_capture=learner.zero_grad,
             before_replay=learner.replay.before_replay,
         )
@@ -164,6 +167,21 @@ class GraphedUpdate:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
             if group["lr"] is not rate:
                 group["lr"] = rate.fill_(group["lr"])
+
+
+def _written_by_update(learner: Learner, optimization: Optimization) -> dict[str, list[Tensor]]:
+    assert learner.replay is not None
+    groups = {
+        "weights": learner.trainable(optimization),
+        "target weights": [*learner.target_copies().values()],
+        "buffers": [*learner.buffers()],
+        "priorities": [learner.replay._sampler.state.priority],
+    }
+    for state in optimization.optimizer.state.values():
+        for name, value in state.items():
+            if torch.is_tensor(value):
+                groups.setdefault(f"values of the optimiser's {name}", []).append(value)
+    return groups
 
 
 def prepare_optimizer(optimizer: torch.optim.Optimizer, device: torch.device, graph: bool) -> None:

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from fox_agent.agent.model.cvar import CANDIDATES, MEAN_WEIGHT, StartThreshold, utilities
 from fox_agent.agent.model.encoder import DefaultEncoder, WithMemory
@@ -92,6 +94,7 @@ class Policy(nn.Module):
         padding = torch.arange(max(sizes)) >= torch.tensor(sizes).unsqueeze(1)
         self.register_buffer("padding", padding, persistent=False)
         self.tried = TriedActions(layout.actions.sizes)
+        self.to(padding.device)  # the user's encoder or head may be on another
 
     @property
     def support(self) -> Support | None:
@@ -309,8 +312,11 @@ class Policy(nn.Module):
         zeros = self.layout.observations.zeros()
         if self.memory is not None:
             zeros[MEMORY] = torch.zeros(2, self.memory.width)
+        inputs = self.inputs(zeros)
+        if (own := next(chain(encoder.parameters(), encoder.buffers()), None)) is not None:
+            inputs = tree_map_only(Tensor, lambda each: each.to(own.device), inputs)
         with eval_mode(encoder):
-            features = encoder(self.inputs(zeros))
+            features = encoder(inputs)
         if not isinstance(features, Tensor) or features.dim() != 2 or len(features) != 2:
             given = tuple(features.shape) if isinstance(features, Tensor) else type(features)
             raise InvalidInputError(

@@ -73,6 +73,7 @@ class _C51(Contestant):
         from pytorch_lightning import Callback, Trainer
 
         from fox_agent.agent.lightning.schedule import EpochSchedule
+        from fox_agent.experiment.devices import claimed_device
 
         agent, envs = self._agent, self._agent._envs.num_envs
         schedule = EpochSchedule(agent.settings, envs)
@@ -86,13 +87,11 @@ class _C51(Contestant):
             ) -> None:
                 progress(agent.env_steps + schedule.vector_steps(index) * envs)
 
-        is_small = agent.settings.counterfactual or agent.fusable("32-true")
-        with quiet_trainer:
+        with quiet_trainer, claimed_device(agent) as device:
             Trainer(
                 max_epochs=math.ceil(rounds / schedule.rounds_per_epoch),
                 max_steps=rounds,
-                accelerator="cpu" if is_small else "auto",
-                devices=1,
+                **device,
                 callbacks=[Watch()],
                 logger=False,
                 limit_val_batches=0,

@@ -6,8 +6,6 @@ import dataclasses
 import functools
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from fox_agent.agent.c51 import C51
 from fox_agent.agent.seeding import derived_seed
 from fox_agent.agent.settings import changed_dqn_only_settings
@@ -16,6 +14,7 @@ from fox_agent.evaluation.accounts import net_log_return
 from fox_agent.evaluation.decisions import Segment
 from fox_agent.experiment.config.resolution import Config
 from fox_agent.experiment.data.desk_bars import DeskBars, held_out_desk, training_desk
+from fox_agent.experiment.devices import has_device
 from fox_agent.experiment.isolation import isolated
 from fox_agent.experiment.messages import Message, option
 from fox_agent.experiment.store.checkpoints import load_best
@@ -28,7 +27,7 @@ if TYPE_CHECKING:
 def check_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) -> None:
     """Refuse a missing device, and an env or settings that the agent would refuse."""
     name = config.run.accelerator
-    if name not in ("auto", "cpu") and not _has_device(name):
+    if name not in ("auto", "cpu") and not has_device(name):
         raise InvalidInputError(
             Message(
                 f"accelerator is {name}, but torch finds no such device: use ",
@@ -38,18 +37,6 @@ def check_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) ->
         )
     with isolated(config.run.threads):
         make_agent(config, job, dataset)
-
-
-def _has_device(name: str) -> bool:
-    found = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
-    return found.get(name, any(found.values()))
-
-
-def accelerator_for(agent: C51, config: Config) -> str:
-    """Resolve "auto" to the CPU for a network small enough to fuse: a GPU would be slower."""
-    asked = config.run.accelerator
-    is_small = agent.settings.counterfactual or agent.fusable(config.run.precision)
-    return "cpu" if asked == "auto" and is_small else asked
 
 
 def make_agent(config: Config, job: Job, dataset: Dataset | DeskBars | None) -> C51:

@@ -23,7 +23,8 @@ from fox_agent.agent.lightning.checkpoint import AtomicCheckpointIO
 from fox_agent.errors import DiskFullError
 from fox_agent.experiment.data.dataset import Dataset
 from fox_agent.experiment.data.desk_bars import DeskBars
-from fox_agent.experiment.execution.agents import accelerator_for, make_agent
+from fox_agent.experiment.devices import claimed_device
+from fox_agent.experiment.execution.agents import make_agent
 from fox_agent.experiment.execution.progress import Callback, Status
 from fox_agent.experiment.interrupts import Stopped
 from fox_agent.experiment.isolation import DISK_FULL, isolated, quiet_trainer
@@ -44,11 +45,13 @@ def fit(run: RunFolder, job: Job, report: Callback, must_stop: Callable[[], bool
     if must_stop():
         raise Stopped
     with isolated(run.config.run.threads), quiet_trainer:
-        _fit(run, job, _JobCallback(run, job, report, must_stop))
+        agent, settings = _agent(run, job), run.config.run
+        with claimed_device(agent, settings.accelerator, settings.precision) as device:
+            _fit(run, job, agent, _JobCallback(run, job, report, must_stop), device)
 
 
-def _fit(run: RunFolder, job: Job, callback: _JobCallback) -> None:
-    config, folder, agent = run.config, run.job_folder(job), _agent(run, job)
+def _fit(run: RunFolder, job: Job, agent: C51, callback: _JobCallback, device: Any) -> None:
+    config, folder = run.config, run.job_folder(job)
     folder.mkdir(parents=True, exist_ok=True)
     best, last = folder / "best.ckpt", folder / "last.ckpt"
     # best.ckpt stores its own score, since after a crash it may be newer than last.ckpt.
@@ -57,8 +60,7 @@ def _fit(run: RunFolder, job: Job, callback: _JobCallback) -> None:
         _read_checkpoint(last, agent)
     trainer = Trainer(
         max_epochs=config.epochs,
-        accelerator=accelerator_for(agent, config),
-        devices=1,
+        **device,
         precision=config.run.precision,
         gradient_clip_val=config.run.gradient_clip_val,
         callbacks=[callback],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from fox_kernels.cuda import driver
+from fox_kernels.cuda import driver, selfcheck
 from fox_kernels.cuda.backend import CudaBackend
 from fox_kernels.interface import Backend, BackendUnavailableError
 
@@ -13,11 +13,18 @@ _CUDA_MAJORS = (12, 13)
 
 
 def load(device: torch.device) -> Backend:
-    """Return the back end for a GPU, with every kernel compiled.
+    """Return the back end for a GPU, with every kernel compiled and checked.
 
     Raises:
         BackendUnavailableError: with one line that gives the cause and the fix.
     """
+    backend = compiled_backend(device)
+    selfcheck.require_agreement(backend)
+    return backend
+
+
+def compiled_backend(device: torch.device) -> Backend:
+    """Like `load`, without the check."""
     major = _check_torch(device)
     index = torch.cuda.current_device() if device.index is None else device.index
     package = f"cupy-cuda{major}x"

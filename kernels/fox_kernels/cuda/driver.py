@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +20,16 @@ def prepare(device: int) -> None:
         for file in source.files():
             for kernel in _module(file).values():
                 kernel.compile()
+
+
+def versions() -> str:
+    """Return the versions of CuPy, the compiler and the driver."""
+    import cupy
+
+    module = Path("/proc/driver/nvidia/version")  # CUDA's own number omits the driver's release
+    release = module.read_text() if module.exists() else ""
+    cuda = cupy.cuda.nvrtc.getVersion(), cupy.cuda.runtime.driverGetVersion()
+    return f"{cupy.__version__} {cuda} {release}"
 
 
 def launch(file: str, name: str, device: int, blocks: int, threads: int, args: list[Any]) -> None:

@@ -45,7 +45,7 @@ def test_the_graph_is_captured_again_after_another_trainer_has_freed_the_workspa
 
     callback = LambdaCallback(on_train_batch_start=end_another_trainer)
     agent, _, calls = fit(accelerator, 11, trainer={"callbacks": [callback]})
-    assert (calls, clear.call_count) == (2 * 4, 1)  # Three to warm up, and the capture.
+    assert (calls, clear.call_count) == (2 * 5, 1)  # Three to warm up, the capture, its check.
     assert_same_weights(agent, fit(accelerator, 11)[0])
 
 

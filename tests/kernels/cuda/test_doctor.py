@@ -4,22 +4,22 @@ import pytest
 import torch
 
 from fox_agent.cli import doctor, main
+from fox_kernels.cuda import driver
 from fox_kernels.cuda.crosscheck import CHECKS
-from fox_kernels.dispatch import backend_for
 from fox_kernels.interface import BackendUnavailableError
 from tests.emulator.gpu import planted
 
 
 @pytest.fixture
-def plug_in(monkeypatch):
+def plug_in(monkeypatch, tmp_path):
     def plug_in(load):
-        gpu = SimpleNamespace(name="Test GPU", major=9, minor=0, total_memory=80 * 2**30)
+        gpu = SimpleNamespace(name="Test GPU", uuid="0", major=9, minor=0, total_memory=80 * 2**30)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
-        monkeypatch.setattr(
-            doctor, "backend_for", lambda d: backend_for(d) if d == "cpu" else load()
-        )
+        monkeypatch.setattr(doctor, "compiled_backend", lambda _: load())
+        monkeypatch.setattr(driver, "versions", str)
+        monkeypatch.setenv("HOME", str(tmp_path))
 
     return plug_in
 

@@ -12,7 +12,7 @@ import torch
 
 from fox_agent.replay import PrioritizedReplay
 from fox_kernels import dispatch
-from fox_kernels.cuda import driver, load, source
+from fox_kernels.cuda import driver, load, selfcheck, source
 from fox_kernels.cuda.launch import Struct
 from fox_kernels.interface import BackendUnavailableError
 
@@ -48,6 +48,7 @@ def machine(monkeypatch):
     monkeypatch.setattr(driver, "_streams", {})
     monkeypatch.setattr(driver, "_module", driver._module.__wrapped__)
     monkeypatch.setattr(dispatch, "_load", dispatch._load.__wrapped__)
+    monkeypatch.setattr(selfcheck, "require_agreement", lambda _: None)
     return now
 
 
@@ -118,6 +119,10 @@ def test_the_real_cupy_takes_every_kind_of_argument_that_the_launcher_makes(cupy
         empty((1,), (1,), (packed.data, 2**47, -1, 0.5), stream=stream)
     with pytest.raises(TypeError):
         empty((1,), (1,), (packed,), stream=stream)
+
+
+def test_the_real_cupy_gives_the_versions_that_a_self_check_holds_for(cupy):
+    assert driver.versions().startswith(f"{cupy.__version__} (({torch.version.cuda[:2]}, ")
 
 
 def test_torch_still_has_the_calls_that_give_the_raw_stream():
