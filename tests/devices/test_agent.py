@@ -13,7 +13,6 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from fox_agent import C51, Logs
-from fox_agent.agent.model.export import GreedyPolicy
 from fox_envs import BracketTradingEnv, PortfolioEnv, TradingEnv
 from tests.agent.dqn.test_fused import Boards, ManyBranches
 from tests.agent.shop import Shop
@@ -137,6 +136,6 @@ def test_a_loss_of_ones_own_and_the_exported_policy(device):
     agent = example("munchausen", "Munchausen")("CartPole-v1", **TINY)
     trainer(device, max_epochs=2, gradient_clip_val=1.0).fit(agent)
     obs = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
-    exported = GreedyPolicy(agent.to(device)._policy)  # what `export` traces
+    exported = agent.to(device).export().module()
     assert exported(torch.from_numpy(obs)).tolist() == agent.predict(obs).tolist()
     assert len(agent.predicted_returns(gym.make("CartPole-v1"), episodes=1)[0])

@@ -124,7 +124,8 @@ class SecondDevice(TorchFunctionMode):
         target = source if target is None else indexed(target)
         if target.type == "meta":
             return tensor.to(target, dtype)
-        self.uploaded += tensor.nbytes * (source == HOST != target)
+        if source == HOST != target:
+            self.uploaded += tensor.nbytes
         return _tagged(tensor.to(dtype or tensor.dtype, copy=copy or target != source), target)
 
 

@@ -239,8 +239,8 @@ def _take_top(tree: Any, slots: Any, wanted: int) -> int:
     frontier = counters[Counter.FRONTIER.value]
     threshold = _top_threshold(tree, wanted) if cursor < frontier else 0.0
     while found < wanted and cursor < ranked:
-        ahead = ranking[min(cursor + _AHEAD, ranked - 1)]
-        if cursor + _AHEAD < frontier:
+        ahead = ranking[min(cursor + 2 * _AHEAD, ranked - 1)]
+        if cursor + 2 * _AHEAD < frontier:
             prefetch(f32(tree.priority), ahead)
         else:
             prefetch(place, ahead)
@@ -352,10 +352,11 @@ def _probs_by_mass(tree: Any, slots: Any, size: int, top: int, taken: int, out: 
     top_rows_left = top * (batches - 1 - counters[Counter.WINDOW_BATCHES.value])
     if top_rows_left > 0:
         cursor, ranked = counters[Counter.CURSOR.value], counters[Counter.RANKED.value]
-        for i in range(taken, size):
-            place = i32(tree.place)[slots[i]]
-            if cursor <= place < ranked and (place - cursor) * (1.0 - values[i]) < top_rows_left:
-                values[i] = 1.0
+        for i in range(taken, size):  # without branches, so that the cache misses overlap
+            prefetch(i32(tree.place), slots[min(i + 2 * _AHEAD, size - 1)])
+            place, prob = i32(tree.place)[slots[i]], values[i]
+            is_near = (place - cursor) * (1.0 - prob) < top_rows_left
+            values[i] = max(prob, np.float32((cursor <= place) & (place < ranked) & is_near))
 
 
 @internal

@@ -17,6 +17,7 @@ from fox_kernels.tensors import numpy_dtype
 _HEADER = 4  # a plan is: rows' address, capacity, width, columns; then offset, size, output of each
 _INLINE = 256  # bytes up to which a field is copied without a call of memcpy
 _AHEAD = 32  # rows being fetched while one is copied
+_AHEAD_BYTES = 4_096  # and their most bytes: on Intel's, more would be evicted before they are read
 _FETCHED = 512  # bytes of a row to prefetch; the hardware's prefetcher fetches the rest
 
 
@@ -85,12 +86,13 @@ def _gather(address: int, ids: int, count: int) -> None:
 
     # Ids that are drawn together lie within one capacity of each other, which saves a modulo each.
     lap = items[0] - items[0] % capacity
-    for ahead in range(count + _AHEAD):
+    lead = min(_AHEAD, _AHEAD_BYTES // (high - low + 64))
+    for ahead in range(count + lead):
         if ahead < count:
             row = rows + width * _slot(items[ahead], lap, capacity)
             for line in range((row + low) & -64, row + high, 64):
                 prefetch_once(u8(line), 0)
-        i = ahead - _AHEAD
+        i = ahead - lead
         if i >= 0:
             row = rows + width * _slot(items[i], lap, capacity)
             for at in range(_HEADER, _HEADER + 3 * columns, 3):
