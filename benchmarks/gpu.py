@@ -167,6 +167,18 @@ class Bench:
             ]
         return {"ms": 1e6 / speeds[1], "peer_ms": 1e6 / speeds[2]}
 
+    def desk(self):
+        """Per 1,000 env steps of a fit on a desk: with its envs on the GPU, and on the host."""
+        envs = 4 if self.emulated else 2**16
+        sizes = {"num_envs": envs, "steps_per_epoch": 32 * envs, "learning_starts": 8 * envs}
+        sizes |= {"batch_size": 16} if self.emulated else {}
+        with self._accelerator() as gpu:
+            times = [
+                1e3 * self._fit(gpu, "fox_envs:FoxHedging-v0", env_kwargs=terms, **sizes)
+                for terms in ({"device": str(self.device)}, {})
+            ]
+        return dict(zip(("ms", "peer_ms"), times, strict=True))
+
     def _accelerator(self):
         if not self.emulated:
             return nullcontext("gpu")
@@ -174,7 +186,7 @@ class Bench:
 
         return emulated_accelerator()
 
-    def _fit(self, accelerator, **settings):
+    def _fit(self, accelerator, env="CartPole-v1", **settings):
         from pytorch_lightning.callbacks import LambdaCallback
 
         from fox_agent import C51
@@ -185,7 +197,7 @@ class Bench:
             marks.append((time.perf_counter(), agent.env_steps))
 
         lengths = {"steps_per_epoch": self.scaled(4_000), "learning_starts": self.scaled(1_000)}
-        agent, marks = C51("CartPole-v1", seed=0, eval_episodes=0, **lengths, **settings), []
+        agent, marks = C51(env, seed=0, eval_episodes=0, **lengths | settings), []
         clock = LambdaCallback(on_train_epoch_end=mark)
         quiet_trainer(accelerator=accelerator, devices=1, max_epochs=3, callbacks=clock).fit(agent)
         (start, steps_before), _, (end, steps) = marks
@@ -217,6 +229,8 @@ def cases(bench):
         yield f"Sample and update, batch {size:,}, defaults", "TorchRL", measure, None, None
     measure = needing("gymnasium", bench.original_scale)
     yield "The original scale, per 1,000 env steps", "one CPU core", measure, 1.0, None
+    measure = needing("gymnasium", bench.desk)
+    yield "Fit C51 on a desk, per 1,000 env steps", "envs on the host", measure, 0.2, None
     for peer, settings in (("no graph", {"cuda_graph": False}), ("CPU", {"accelerator": "cpu"})):
         measure = needing("gymnasium", partial(bench.whole_fit, **settings))
         yield "Fit C51 on CartPole, per env step", peer, measure, None, None

@@ -132,6 +132,18 @@ def test_learning_offline_and_from_envs_on_the_device(device):
         assert np.isfinite(pickle.loads(pickle.dumps(agent)).q_values(np.ones(width))).all()
 
 
+@pytest.mark.parametrize("desk", ["FoxHedging-v0", "FoxMarketMaking-v0", "FoxExecution-v0"])
+def test_a_desk_runs_wholly_on_the_device(device, desk):
+    if device == "mps":
+        with pytest.raises(ValueError, match="device must be one where torch has float64"):
+            gym.make_vec(f"fox_envs:{desk}", 2, device=device)
+        return
+    agent = C51(f"fox_envs:{desk}", env_kwargs={"device": device}, **TINY)
+    trainer(device, max_epochs=2, limit_val_batches=0).fit(agent)
+    assert agent._training.updates > 0
+    assert np.isfinite(agent.validate())
+
+
 def test_a_loss_of_ones_own_and_the_exported_policy(device):
     agent = example("munchausen", "Munchausen")("CartPole-v1", **TINY)
     trainer(device, max_epochs=2, gradient_clip_val=1.0).fit(agent)
