@@ -15,7 +15,7 @@ from fox_agent import C51
 from fox_agent.errors import Refusal
 from fox_agent.experiment import Interrupted, Run, train, walk_forward
 from fox_agent.experiment.config.resolution import resolve
-from fox_agent.experiment.execution.agents import accelerator_for
+from fox_agent.experiment.devices import claimed_device
 from fox_envs import BarsError, BarsWarning
 from tests.cli.checkpoints import same, weights
 from tests.cli.conftest import run_command
@@ -162,9 +162,12 @@ def test_the_loaders_advice_is_spelt_for_whoever_called():
         ({"accelerator": "cuda"}, "cuda"),
     ],
 )
-def test_auto_leaves_the_gpu_to_a_network_that_cannot_be_fused(settings, expected):
+def test_auto_leaves_the_gpu_to_a_network_that_cannot_be_fused(settings, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     config = resolve({"env": "CartPole-v1", **settings})
-    assert accelerator_for(C51("CartPole-v1", fused=config.agent.fused), config) == expected
+    agent = C51("CartPole-v1", fused=config.agent.fused)
+    with claimed_device(agent, config.run.accelerator, config.run.precision) as device:
+        assert device["accelerator"] == expected
 
 
 def test_the_default_network_trains_on_the_cpu_beside_a_gpu(monkeypatch):
