@@ -187,7 +187,8 @@ def test_a_portfolio_is_trained_from_a_panel_with_assets_that_come_and_go(capsys
         if line.strip()
     }
     for name, answer in answers.items():
-        assert float(printed[name][-2]) == pytest.approx(answer["target_position"], abs=1e-4)
+        order = next(n for n, word in enumerate(printed[name]) if word in ("keep", "trade"))
+        assert float(printed[name][order - 1]) == pytest.approx(answer["target_position"], abs=1e-4)
     assert run.evaluate(max_gross=0.25, progress=False).metrics["agent"]["exposure"] < 0.27
     assert run.refit(panel, progress=False, jobs=1).predict(panel).keys() == assets.keys()
 

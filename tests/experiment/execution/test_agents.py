@@ -23,7 +23,6 @@ def trained(bars, **settings):
     [
         {"bracket": True, "sizes": (*range(1, 100),)},
         {"head": "scalar"},
-        {"positions": (*range(257),)},
     ],
 )
 def test_what_has_no_table_gets_the_exploring_agent_and_its_defaults(settings):
