@@ -18,5 +18,6 @@ def gather_objects(value: T) -> list[T]:
 @lru_cache(maxsize=1)
 def _host_group(world: Any) -> Any:
     """NCCL would hold every process's pickle on every GPU, and a pickle may be a whole replay."""
-    has_gloo = "gloo" in dist.get_backend(world) or not dist.is_gloo_available()
-    return None if has_gloo else dist.new_group(backend="gloo")
+    backend = dist.get_backend(world)
+    uses_gpu = "nccl" in backend and "gloo" not in backend
+    return dist.new_group(backend="gloo") if uses_gpu and dist.is_gloo_available() else None

@@ -141,8 +141,9 @@ class GraphedFunction(Generic[T]):
         with torch.random.fork_rng(gpus), self._rehearsal(), torch.no_grad():
             found = _on_host({"results": tree_leaves(self._replay()), **written})
             for name, tensors in written.items():
-                for tensor, saved in zip(tensors, before[name], strict=True):
-                    tensor.copy_(saved)
+                for tensor, saved, now in zip(tensors, before[name], found[name], strict=True):
+                    if not torch.equal(saved, now):
+                        tensor.copy_(saved)
         gradients = [(x, x.grad) for group in written.values() for x in group if x.requires_grad]
         result = self._run_on_side_stream()
         expected = _on_host({"results": tree_leaves(result), **self._written()})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
@@ -45,8 +46,9 @@ def _lowest_free_slot() -> Iterator[int]:
     """
     with contextlib.ExitStack() as stack:
         for slot in itertools.count():
-            path = Path(_SLOTS).expanduser() / f"{socket.gethostname()}-{slot}.lock"
+            path = Path(os.path.expanduser(_SLOTS), f"{socket.gethostname()}-{slot}.lock")
             try:
+                path.parent.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(path, timeout=0))
             except Timeout:
                 continue

@@ -106,12 +106,13 @@ class FusedLayersUpdate:
         if self._default_loss is not None:
             self._default_loss.begin(batch)
         with self._fused(rows):
-            self._loss = loss = learner.loss(batch, self._optimization)
+            loss = learner.loss(batch, self._optimization)
         self._weights = weights = batch.weights.numpy()
         if (fraction := learner.weighter.fraction.item()) != 0.5:
             errors = materialize(loss.td_errors).float().contiguous().numpy()
             curriculum(errors, batch.top.numpy(), fraction, weights)
         loss.losses.backward(torch.from_numpy(weights / np.float32(rows)))
+        self._loss = loss._replace(losses=loss.losses.detach())
         self._step()
         learner.update_priorities(batch, learner.priorities(loss.td_errors, loss.deviations))
 
@@ -145,5 +146,5 @@ class FusedLayersUpdate:
 
 
 def _result(loss: Loss, weights: Array) -> UpdateResult:
-    mean = (loss.losses.detach() * torch.from_numpy(weights)).mean()
+    mean = (loss.losses * torch.from_numpy(weights)).mean()
     return UpdateResult(mean, loss.points, loss.probs)

@@ -54,6 +54,10 @@ class DQNLoop(BaseLoop):
         if (support := learner.policy.support) is not None:
             support.on_move(self._on_atoms_moved)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the fast paths, whose views and addresses a copy must not share."""
+        return vars(self) | {"_updater": None}
+
     @property
     def replay(self) -> TransitionReplay:
         assert self.learner.replay is not None, "training has not been opened"

@@ -27,8 +27,8 @@ class GreedyPolicy(nn.Module):
         normalizer = Normalizer()
         normalizer.center.copy_(policy.normalizer.shift)
         normalizer.scale.copy_(policy.normalizer.scale)
-        replaced = {id(policy.agent_forward): None, id(policy.fast_greedy): None}
-        self.policy = copy.deepcopy(policy, replaced | {id(policy.normalizer): normalizer})
+        replaced = {id(policy.agent_forward): None, id(policy.normalizer): normalizer}
+        self.policy = copy.deepcopy(policy, replaced)
         valid = policy.tried.valid
         self.register_buffer("starts", torch.tensor(policy.layout.actions.starts))
         self.register_buffer("mask_columns", valid.flatten().cumsum(0).view_as(valid) - 1)

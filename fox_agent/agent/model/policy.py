@@ -96,6 +96,9 @@ class Policy(nn.Module):
         self.tried = TriedActions(layout.actions.sizes)
         self.to(padding.device)  # the user's encoder or head may be on another
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"fast_greedy": None}
+
     @property
     def support(self) -> Support | None:
         return self.head.support if isinstance(self.head, CategoricalHead) else None

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 
 from examples.quantile_head import QuantileHead
@@ -253,3 +253,16 @@ def test_a_copy_answers_with_its_own_weights(duplicate):
     twin, before = duplicate(agent), agent.q_values(OBS)
     nn.init.normal_(agent.network.last.weight)
     np.testing.assert_array_equal(twin.q_values(OBS), before)
+
+
+@pytest.mark.parametrize("head", ["categorical", "scalar"])
+def test_a_copy_made_during_a_fit_keeps_that_moments_weights_and_trains_on(head):
+    def keep(trainer, agent):
+        kept.append((copy.deepcopy(agent), agent.q_values(OBS)))
+
+    kept, callback = [], LambdaCallback(on_train_epoch_end=keep)
+    quiet_trainer(max_epochs=2, callbacks=[callback]).fit(small_agent(head=head))
+    twin, values = kept[0]
+    np.testing.assert_array_equal(twin.q_values(OBS), values)
+    quiet_trainer(max_epochs=1).fit(twin)
+    assert twin.env_steps == 2 * 80
