@@ -188,6 +188,9 @@ def tables(result: dict[str, dict[int, dict[str, float]]]) -> str:
             cells = [shown(times[peer]) for peer in PEERS]
             cells += [f"{shown(times[mode])} ({fastest / times[mode]:.1f}x)" for mode in MODES]
             lines.append(f"| {label.format(size)} | {' | '.join(cells)} |")
+    lines += ["", "| Rows | The defaults' time over plain sampling's |", "|---|---|"]
+    for size, times in result["cycle_us"].items():
+        lines.append(f"| {size:,} | {times['defaults'] / times['off']:.2f} |")
     lines += ["", f"| At ten times the capacity | {modes}", "|---" * 4 + "|"]
     for size, times in result["cycle_us"].items():
         pairs = [(times[f"{mode}, 10x"], times[mode]) for mode in MODES]
