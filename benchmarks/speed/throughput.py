@@ -22,6 +22,7 @@ from benchmarks.shared import harness
 
 ENV = "CartPole-v1"
 STEPS, WARM_UP, BUDGET, EVERY, GOAL = 20_000, 1_000, 50_000, 2_000, 475
+MORE_SEEDS = range(5, 15)
 WORK: dict[str, Any] = {"num_envs": 8, "hidden_sizes": (128, 128), "batch_size": 128}
 WORK |= {"updates_per_step": 1, "learning_starts": WARM_UP, "eval_episodes": 0}
 
@@ -203,6 +204,8 @@ def run(job: harness.Run) -> harness.Run:
 def main() -> None:
     names = [*EQUAL_WORK, LIMIT, *SOLVERS]
     jobs = [{"name": name, "seed": seed} for seed in harness.SEEDS for name in names]
+    # A shared host can halve its speed for seconds at a time, so the close race gets more rounds.
+    jobs += [{"name": name, "seed": seed} for seed in MORE_SEEDS for name in names[:3]]
     results = harness.complete("throughput", jobs, run, harness.parser(__doc__).parse_args())
     scores = {name: harness.scores(results, name=name) for name in names}
     medians = {name: statistics.median(values) for name, values in scores.items()}
