@@ -33,7 +33,7 @@ class GraphedFunction(Generic[T]):
     Args:
         name: Names the function in a warning.
         written: Returns the tensors that `function` changes, in groups that change alike.
-        rehearsal: A context that undoes whatever else a replay changes.
+        rollback: A context that undoes whatever else a replay changes.
         before_capture: Called just before the capture.
         before_replay: Called before each replay, to do the function's host-side work.
     """
@@ -45,13 +45,13 @@ class GraphedFunction(Generic[T]):
         name: str,
         *,
         written: Callable[[], Groups] = dict,
-        rehearsal: Callable[[], AbstractContextManager[object]] = nullcontext,
+        rollback: Callable[[], AbstractContextManager[object]] = nullcontext,
         before_capture: Callable[[], object] = lambda: None,
         before_replay: Callable[[], object] = lambda: None,
     ) -> None:
         self.is_disabled = False
         self._function, self._device, self._name = function, device, name
-        self._written, self._rehearsal = written, rehearsal
+        self._written, self._rollback = written, rollback
         self._before_capture, self._before_replay = before_capture, before_replay
         self._stream = torch.cuda.Stream(device)
         self._warmups = self._replays = self._next_check = 0
@@ -89,7 +89,7 @@ class GraphedFunction(Generic[T]):
         After that torch's random generator and allocator would stay in capture mode.
         """
         self._warmups += 1
-        waits = _Waits(self._device)
+        waits = _SyncDetector(self._device)
         with warnings.catch_warnings(), waits if self._warmups == _WARMUP else nullcontext():
             # torch warns about `capturable=True` at the first step that is not captured.
             warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
@@ -123,7 +123,8 @@ class GraphedFunction(Generic[T]):
                 result = self._function()
         except RuntimeError as error:
             torch.cuda.set_stream(current)  # an aborted capture does not restore the stream
-            self.disable_graph(f"its capture failed ({str(error).splitlines()[0]})")
+            cause = str(error).partition("\n")[0]
+            self.disable_graph(f"its capture failed ({cause})")
         else:
             self._captured, self._replays, self._next_check = (graph, result), 0, 1
 
@@ -138,7 +139,7 @@ class GraphedFunction(Generic[T]):
         written = self._written()
         before = _on_host(written)
         gpus = [self._device] if self._device.type == "cuda" else []
-        with torch.random.fork_rng(gpus), self._rehearsal(), torch.no_grad():
+        with torch.random.fork_rng(gpus), self._rollback(), torch.no_grad():
             found = _on_host({"results": tree_leaves(self._replay()), **written})
             for name, tensors in written.items():
                 for tensor, saved, now in zip(tensors, before[name], found[name], strict=True):
@@ -168,24 +169,25 @@ def _on_host(groups: Mapping[str, Sequence[Any]]) -> dict[str, list[Tensor]]:
 def _differ(found: list[Tensor], expected: list[Tensor], before: list[Tensor] | None) -> bool:
     """Return whether a tensor is off by more than a share of the largest change in its group."""
 
-    def distance(one: Tensor, other: Tensor | float) -> float:
-        gaps = one.double().nan_to_num(1e30, 1e30, -1e30) - other
-        return float(gaps.norm()) / max(gaps.numel(), 1) ** 0.5
-
     if [each.shape for each in found] != [each.shape for each in expected]:
         return True
-    ends = [each.double().nan_to_num(1e30, 1e30, -1e30) for each in expected]
-    # A result has no earlier value, so each is its own scale.
-    scales = [distance(each, 0.0) / 10 for each in ends]
-    if before is not None:
-        scales = [max(map(distance, before, ends), default=0.0)] * len(ends)
+    if before is None:  # A result has no earlier value, so each is its own scale.
+        scales = [_rms_distance(each, torch.zeros_like(each)) / 10 for each in expected]
+    else:
+        scales = [max(map(_rms_distance, before, expected), default=0.0)] * len(expected)
     return any(
-        distance(one, end) > _TOLERANCE * scale * one.is_floating_point()
-        for one, end, scale in zip(found, ends, scales, strict=True)
+        _rms_distance(one, other) > _TOLERANCE * scale * one.is_floating_point()
+        for one, other, scale in zip(found, expected, scales, strict=True)
     )
 
 
-class _Waits(TorchDispatchMode):
+def _rms_distance(one: Tensor, other: Tensor) -> float:
+    """Values that are not finite count as huge ones, so that like ones are equal."""
+    one, other = (each.double().nan_to_num(1e30, 1e30, -1e30) for each in (one, other))
+    return float((one - other).norm()) / max(one.numel(), 1) ** 0.5
+
+
+class _SyncDetector(TorchDispatchMode):
     """Notes this thread's first operation that makes the host wait for a device.
 
     `torch.cuda.set_sync_debug_mode` would also catch those of a fit in another thread.
@@ -199,12 +201,12 @@ class _Waits(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         kinds = {each.device.type for each in tree_leaves((args, result)) if torch.is_tensor(each)}
-        if self.first is None and self._kind in kinds and _waits(func, args, len(kinds) > 1):
+        if self.first is None and self._kind in kinds and _synchronises(func, args, len(kinds) > 1):
             self.first = str(func)
         return result
 
 
-def _waits(func: Any, args: Any, involves_host: bool) -> bool:
+def _synchronises(func: Any, args: Any, involves_host: bool) -> bool:
     operation = func.overloadpacket
     if operation in (_aten.index, _aten.index_put_):
         return involves_host or any(x is not None and x.dtype == torch.bool for x in args[1])

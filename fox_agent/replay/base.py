@@ -155,7 +155,7 @@ class BaseReplay(Persistent):
                 self._with_retry(self._sampler.rank_if_due, self._sampler.countdown, 1)
 
     @contextmanager
-    def _rehearsal(self) -> Iterator[None]:
+    def _rollback(self) -> Iterator[None]:
         """Undo the draws and the priority updates that are made inside this context."""
         with self._lock:
             self._before_write()

@@ -192,12 +192,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         infos: list[dict[str, Any]],
     ) -> None:
         """Store one step of every env, with the highest priority now in the buffer."""
-        is_usual = type(done) is np.ndarray and done.tolist() == self._none_done
-        if not (is_usual and self._replay.add_usual(obs, next_obs, action, reward)):
+        none_done = type(done) is np.ndarray and done.tolist() == self._none_done
+        if not (none_done and self._replay.fast_add(obs, next_obs, action, reward)):
             step = obs, next_obs, action, reward
             self._replay.add(*self._parse_step(*step, done, infos))
-            if is_usual and self._keys is None:
-                self._replay.expect(step)
+            if none_done and self._keys is None:
+                self._replay.prepare_fast_add(step)
 
     def _parse_step(
         self, obs: Any, next_obs: Any, action: Any, reward: Any, done: Any, infos: Any

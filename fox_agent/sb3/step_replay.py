@@ -21,7 +21,7 @@ from fox_agent.replay.memory import require_memory
 from fox_agent.replay.options import SamplingOptions
 from fox_agent.replay.sampler import DrawPlan
 from fox_agent.replay.storage import Layout, Storage, host_dtype
-from fox_kernels.cpu.jit import kernel
+from fox_agent.sb3.returns import host_returns
 from fox_kernels.interface import Backend
 from fox_kernels.state import Counter
 
@@ -55,7 +55,7 @@ class StepReplay(BaseReplay):
 
     _FORMAT = "PrioritizedReplayBuffer"
     _READS_PER_ITEM = 2
-    _usual: tuple[Any, ...]  # the shapes and dtypes that `add_usual` takes
+    _fast_specs: tuple[Any, ...]  # the shapes and dtypes that `fast_add` takes
 
     def __init__(
         self,
@@ -127,31 +127,31 @@ class StepReplay(BaseReplay):
                 self._store, storage, plans, self._sampler.head, values, ended, final_obs
             )
 
-    def expect(self, step: Sequence[Any]) -> None:
-        """Prepare `add_usual` for steps like this one, which `add` has accepted."""
-        if self._usual or self._compact or self._rows.frames or self._on_gpu:
+    def prepare_fast_add(self, step: Sequence[Any]) -> None:
+        """Prepare `fast_add` for steps like this one, which `add` has accepted."""
+        if self._fast_specs or self._compact or self._rows.frames or self._on_gpu:
             return
         views = [*map(self.field, (*self._obs_names, *self._next_names, "action", "reward"))]
         pairs = list(zip(views, step, strict=True))
         if all(type(given) is np.ndarray and given.dtype == view.dtype for view, given in pairs):
             self._views = [view.reshape(len(view), *given.shape) for view, given in pairs]
             self._views += [self.field("terminal"), self.field("timeout")]
-            self._usual = (*(each.shape for each in step), *(each.dtype for each in step))
+            self._fast_specs = (*(each.shape for each in step), *(each.dtype for each in step))
 
-    def add_usual(self, obs: Any, after: Any, action: Any, reward: Any) -> bool:
+    def fast_add(self, obs: Any, after: Any, action: Any, reward: Any) -> bool:
         """The fast path of `add`, for a step on which no episode ends. Return whether it applied.
 
-        It is written out, since each call and loop costs a small DQN about 0.2% of its time.
+        It is written out, since it runs at every env step.
         """
         if not type(obs) is type(after) is type(action) is type(reward) is np.ndarray or (
             obs.shape, after.shape, action.shape, reward.shape,
             obs.dtype, after.dtype, action.dtype, reward.dtype,
-        ) != self._usual:  # fmt: skip
+        ) != self._fast_specs:  # fmt: skip
             return False
         with self._lock:
             if self._interrupted or self._forked:
                 return False
-            self._with_retry(self._store_usual, self._sampler.head, obs, after, action, reward)
+            self._with_retry(self._store_fast, self._sampler.head, obs, after, action, reward)
         return True
 
     def detect_stacks(self, values: Arrays, ended: NDArray[np.bool_]) -> None:
@@ -197,7 +197,7 @@ class StepReplay(BaseReplay):
                 returns = self._torch_returns(ids, newest, n_steps, gamma, rescale)
             else:
                 fields = [self._rows.on_host(name) for name in _SCALARS]
-                returns = _host_returns(ids, fields, self._envs, newest, n_steps, gamma)
+                returns = host_returns(ids, fields, self._envs, newest, n_steps, gamma)
             last, terminal, reward, discount = returns
             obs, next_obs = self._assemble_stacks(obs), self._assemble_stacks(self._next_obs(last))
         return StepBatch(obs, action, next_obs, terminal, reward, discount if n_steps > 1 else None)
@@ -262,7 +262,7 @@ class StepReplay(BaseReplay):
     def _torch_returns(
         self, ids: Tensor, newest: int, n_steps: int, gamma: float, rescale: Rescale
     ) -> list[Tensor]:
-        """Like `_host_returns`, in plain torch: for a GPU, and for rescaled rewards."""
+        """Like `host_returns`, in plain torch: for a GPU, and for rescaled rewards."""
         chain = ids[:, None] + self._envs * torch.arange(n_steps, device=self._device)
         columns = self._read_scalars(chain.view(-1))
         terminal, reward, timeout = (column.view_as(chain) for column in columns)
@@ -308,7 +308,7 @@ class StepReplay(BaseReplay):
         if self._sampler.size < self._max_size:
             self._sampler.size += self._envs
 
-    def _store_usual(self, first: int, *step: Any) -> None:
+    def _store_fast(self, first: int, *step: Any) -> None:
         sampler = self._sampler
         if sampler.head == first:
             row = first % self._capacity // self._envs
@@ -373,7 +373,7 @@ class StepReplay(BaseReplay):
     def _set_storage(self, storage: Storage | None) -> None:
         assert storage is not None
         self._rows = storage
-        self._usual = ()
+        self._fast_specs = ()
 
         def reader(*names: str) -> Callable[[Tensor], list[Tensor]]:
             return self._backend.reader(storage.rows, [storage.columns[name] for name in names])
@@ -409,41 +409,3 @@ class StepReplay(BaseReplay):
 
 def _obs_of(name: str) -> str:
     return "obs/" + name.removeprefix("next/") if name.startswith("next/") else name
-
-
-def _host_returns(
-    ids: Tensor, fields: list[Any], envs: int, newest: int, n_steps: int, gamma: float
-) -> list[Tensor]:
-    """Return each n-step return's last id, and its (B, 1) terminal flag, reward and discount.
-
-    `fields` are the terminal, reward and timeout of every slot. Ids from `newest` on have no
-    successor yet.
-    """
-    last, out = np.empty(len(ids), np.int64), np.empty((3, len(ids), 1), np.float32)
-    _n_step_returns(ids.numpy(), *fields, envs, newest, n_steps, float(gamma), last, out)
-    return [torch.from_numpy(array) for array in (last, *out)]
-
-
-@kernel
-def _n_step_returns(
-    ids: Any,
-    terminal: Any,
-    reward: Any,
-    timeout: Any,
-    envs: int,
-    newest: int,
-    n_steps: int,
-    gamma: float,
-    last: Any,
-    out: Any,
-) -> None:
-    for row in range(len(ids)):
-        total, discount = 0.0, 1.0
-        for item in range(ids[row], ids[row] + n_steps * envs, envs):
-            slot = item % len(reward)
-            total += discount * reward[slot, 0]
-            discount *= gamma
-            last[row], out[0, row, 0] = item, terminal[slot, 0]
-            if terminal[slot, 0] or timeout[slot, 0] or item >= newest:
-                break
-        out[1, row, 0], out[2, row, 0] = total, discount

@@ -144,5 +144,6 @@ class WholeUpdate:
         with pytest.warns(UserWarning, match="cuda_graph=False"):
             losses = [rig.update().loss.item() for _ in range(8)]
         assert np.isfinite(losses).all()
+        assert torch.cuda.get_sync_debug_mode() == 0
         assert gc.isenabled()
         assert rig.replay.metrics()["updates"] == 8 * 32

@@ -134,9 +134,9 @@ def remap_output_layer(learner: Learner, old: Tensor, group: ProcessGroup) -> No
     policy = learner.policy
     assert policy.support is not None
     new, network = policy.support.atoms, policy.network
-    if (
-        (new - old).abs().amax(1) < 1e-3 * old.diff().quantile(0.5, 1, interpolation="lower")
-    ).all():
+    # Not `median`, which has no deterministic kernel on CUDA.
+    median_gap = old.diff().quantile(0.5, 1, interpolation="lower")
+    if ((new - old).abs().amax(1) < 1e-3 * median_gap).all():
         return  # the atoms only changed by the rounding of a PopArt update
     last = network.last
     if type(last) not in (nn.Linear, LookupLinear) or list(last.state_dict()) != ["weight", "bias"]:

@@ -14,18 +14,14 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class FusedAdam:
-    """Adam and the target network's Polyak update in one kernel, on the optimiser's own state.
-
-    Attributes:
-        parameters: Those that are stepped or have a target copy.
-    """
+    """Adam and the target network's Polyak update in one kernel, on the optimiser's own state."""
 
     def __init__(self, learner: Learner, optimization: Optimization) -> None:
         self._learner, self._optimizer = learner, optimization.optimizer
-        self.parameters, targets = learner.trainable(optimization), learner.target_copies()
+        self._parameters, targets = learner.trainable(optimization), learner.target_copies()
         self._tensors: list[Tensor] = []  # keeps alive what the table holds the addresses of
         rows = []
-        for weight in self.parameters:
+        for weight in self._parameters:
             state = []
             if weight.requires_grad:
                 own = self._optimizer.state[weight]
@@ -63,7 +59,8 @@ class FusedAdam:
         """Step these parameters alone from now on, by whatever those tensors then hold."""
         self._gradients = {weight: each.contiguous() for weight, each in gradients.items()}
         self._table[:, GRADIENT] = [
-            self._gradients[each].data_ptr() if each in gradients else 0 for each in self.parameters
+            self._gradients[each].data_ptr() if each in gradients else 0
+            for each in self._parameters
         ]
 
     def __call__(self) -> None:

@@ -19,7 +19,7 @@ from fox_kernels.nn.simd import LANES, Array, Integers
 _NO_THRESHOLDS, _NO_MASK = np.zeros(0, np.float32), np.zeros((0, 0, 0), np.bool_)
 
 
-class Outcome(NamedTuple):
+class TargetTerms(NamedTuple):
     """A batch's raw rewards and discounts, and PopArt's statistics."""
 
     reward: Array
@@ -67,10 +67,10 @@ class FusedCategoricalHead:
         scratch = self._rows, self._logits, target.sizes
         head.probabilities(features, *target.folded, *scratch, best, self._next_probs)
 
-    def errors(self, features: Array, actions: Integers, outcome: Outcome) -> None:
-        scratch, self._discounts = (self._rows, self._logits, self.layer.sizes), outcome.discount
+    def errors(self, features: Array, actions: Integers, terms: TargetTerms) -> None:
+        scratch, self._discounts = (self._rows, self._logits, self.layer.sizes), terms.discount
         head.probabilities(features, *self.layer.folded, *scratch, actions, self._probs)
-        loss.project(*outcome, self._atoms, self._next_probs, self._origins, self._projected)
+        loss.project(*terms, self._atoms, self._next_probs, self._origins, self._projected)
         outputs = self.td_errors.array, self._deviations, self.surprises.array
         loss.errors(self._projected, self._probs, self._atoms, *outputs)
 
@@ -112,9 +112,9 @@ class FusedScalarHead:
     def read_target(self, target: FusedOutputLayer, features: Array, best: Integers) -> None:
         self._following = target.outputs(features)[..., 0], best
 
-    def errors(self, features: Array, actions: Integers, outcome: Outcome) -> None:
+    def errors(self, features: Array, actions: Integers, terms: TargetTerms) -> None:
         taken = self.layer.outputs(features)[..., 0], actions
-        scalar.errors(*taken, *self._following, *outcome, self._signed, self.td_errors.array)
+        scalar.errors(*taken, *self._following, *terms, self._signed, self.td_errors.array)
 
     def backward(
         self, features: Array, actions: Integers, weights: Array, d_features: Array

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fox_agent.agent.dqn.fused_encoder import AutogradEncoder, FusedEncoder
-from fox_agent.agent.dqn.fused_heads import Outcome, fused_head
+from fox_agent.agent.dqn.fused_heads import TargetTerms, fused_head
 from fox_agent.agent.dqn.fused_network import FusedTrunk
 from fox_agent.agent.dqn.learner import Learner
 from fox_agent.agent.model.policy import Policy
@@ -98,8 +98,8 @@ class FusedPasses:
         if self._selector is None:
             best = target_head.best(features, next_obs, mask)
         head.read_target(target_head.layer, features, best)
-        outcome = Outcome(batch.reward.numpy(), batch.discount.numpy(), shift, scale)
-        head.errors(self._online(), self._actions, outcome)
+        terms = TargetTerms(batch.reward.numpy(), batch.discount.numpy(), shift, scale)
+        head.errors(self._online(), self._actions, terms)
 
     def backward(self, weights: Array) -> None:
         """Set `gradients` to those of the mean of the rows' losses times `weights`."""

@@ -147,7 +147,7 @@ class GraphedUpdate:
             learner.device,
             "The update",
             written=functools.partial(_written_by_update, learner, optimization),
-            rehearsal=learner.replay._rehearsal,
+            rollback=learner.replay._rollback,
             before_capture=learner.zero_grad,
             before_replay=learner.replay.before_replay,
         )

@@ -117,7 +117,7 @@ def eval_mode(network: nn.Module, exploring: bool = False) -> Iterator[None]:
 
 
 def _modules(root: nn.Module) -> list[nn.Module]:
-    """Like `root.modules()`, which builds a name for each and takes five times as long."""
+    """Like `root.modules()`, without building a name for each."""
     found, seen = [root], {root, None}
     for module in found:
         for child in module._modules.values():
